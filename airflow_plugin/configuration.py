@@ -7,8 +7,8 @@ from airflow.sdk.configuration import conf
 
 from airflow_plugin.core.artifacts.locations import connect_by_environment
 from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.errors import InputError, QuantgateError, first_line
-from airflow_plugin.core.settings import Settings
+from airflow_plugin.core.environment.settings import Settings
+from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line
 
 
 def configured_store() -> Store:

@@ -6,8 +6,8 @@ from typing import Any
 from airflow.sdk import BaseHook
 from airflow.sdk.exceptions import AirflowNotFoundException
 
-from airflow_plugin.core.errors import InputError
 from airflow_plugin.core.execution.job import Credentials
+from airflow_plugin.core.wording.errors import InputError
 
 __all__ = ["TensorFlowServingHook"]
 

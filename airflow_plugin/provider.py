@@ -6,7 +6,7 @@ from airflow_plugin import __version__
 
 
 def get_provider_info() -> dict[str, Any]:
-    from airflow_plugin.core.settings import DESCRIPTIONS
+    from airflow_plugin.core.environment.settings import DESCRIPTIONS
 
     options = {
         name: {"description": text, "version_added": "0.1.0", "type": "string", "example": None, "default": ""}

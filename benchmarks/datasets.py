@@ -6,16 +6,17 @@ from PIL import Image
 
 from airflow_plugin.core.data.blocks import Block
 from airflow_plugin.core.data.images import Decoding
-from airflow_plugin.core.data.recipes import Preprocessing, complete
+from airflow_plugin.core.data.recipes import complete
 from airflow_plugin.core.data.recognise import Hints, recognise
-from airflow_plugin.core.data.tfrec import write_tfrec
-from airflow_plugin.core.host import usable_cores
+from airflow_plugin.core.data.source import Preprocessing
+from airflow_plugin.core.data.tensor_records import write_tensor_records
+from airflow_plugin.core.environment.host import usable_cores
 from benchmarks.measuring import DATA, in_turn, middle, quantgate, ratio, report, seconds
 
 
 def write_records(path, x):
     with path.open("wb") as file:
-        write_tfrec(file, [Block({"x": x}, np.arange(len(x)))])
+        write_tensor_records(file, [Block({"x": x}, np.arange(len(x)))])
     return path
 
 

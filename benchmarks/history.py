@@ -5,11 +5,11 @@ import random
 from unittest import mock
 
 from airflow_plugin.core.artifacts.locations import Location
+from airflow_plugin.core.environment.host import describe_host
 from airflow_plugin.core.history.changes import Provenance
+from airflow_plugin.core.history.dag_results import DagResults
 from airflow_plugin.core.history.nights import Figures, History, Night
 from airflow_plugin.core.history.promotions import Ledger, Promotion
-from airflow_plugin.core.history.tasks import DagRecords
-from airflow_plugin.core.host import describe_host
 from benchmarks.measuring import report, seconds
 from tests.support.airflow_site import Site
 
@@ -49,7 +49,7 @@ def fill(store, count=3650):
         )
         entry = Promotion(version=day + 1, date=date, model_digest="", model="", verdict="")
         (store.root / "promotions" / DAG / f"{day + 1:08d}.json").write(entry.to_bytes())
-    DagRecords(store, DAG).add_pipeline(DAG)
+    DagResults(store, DAG).add_pipeline(DAG)
 
 
 def run(folder):

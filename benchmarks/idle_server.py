@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import numpy as np
 
-from airflow_plugin.core.data.tensor_proto import encode
-from airflow_plugin.core.protos import message
+from airflow_plugin.core.data.protobuf.builder import message
+from airflow_plugin.core.data.protobuf.tensor_proto import encode
+from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.serving import protocol
-from airflow_plugin.core.tensors import Tensor
 
 x = Tensor(name="x", dtype="float32", shape=(-1, *map(int, sys.argv[1].split(","))))
 signature = protocol.signature_of({"x": x}, {"y": Tensor(name="y", dtype="float32", shape=(-1, 10))})

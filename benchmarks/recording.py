@@ -9,8 +9,8 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from airflow_plugin.core.data.blocks import Block
-from airflow_plugin.core.data.tfrec import write_tfrec
-from airflow_plugin.core.host import usable_cores
+from airflow_plugin.core.data.tensor_records import write_tensor_records
+from airflow_plugin.core.environment.host import usable_cores
 from benchmarks.measuring import DATA, in_turn, middle, quantgate, ratio, report, rival, seconds
 
 BARE_SECONDS = 20
@@ -61,7 +61,7 @@ def samples(model, count):
 
 def write_records(path, model, x):
     with path.open("wb") as file:
-        meta = write_tfrec(
+        meta = write_tensor_records(
             file, [Block({Interpreter(str(model)).get_input_details()[0]["name"]: x}, np.arange(len(x)))]
         )
     path.with_name(f"{path.name}.meta").write_text(json.dumps(meta))

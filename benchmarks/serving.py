@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
-from airflow_plugin.core.execution.processes import GuardedProcess
+from airflow_plugin.core.environment.processes import GuardedProcess
 from airflow_plugin.core.serving.protocol import LARGE_MESSAGES
 from benchmarks.measuring import QUANTGATE, in_turn, middle, quantgate, ratio, report, rival, seconds
 from benchmarks.recording import bare_loop, side_by_side

@@ -7,9 +7,9 @@ from pathlib import Path
 from airflow_plugin import operators
 from airflow_plugin.cli.arguments import help_of, option_of
 from airflow_plugin.cli.main import build_parser
-from airflow_plugin.core.settings import DESCRIPTIONS
+from airflow_plugin.core.environment.settings import DESCRIPTIONS
 from airflow_plugin.core.specs.base import Role, value_type
-from airflow_plugin.core.specs.catalogue import SPECS
+from airflow_plugin.core.specs.table import SPECS
 
 INTRODUCTION = """# Reference
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from airflow_plugin.core.tools import tool_program
+from airflow_plugin.core.environment.tools import tool_program
 from tests.support.running import bare_outputs, refused
 from tests.support.zoo import tflite_of
 

@@ -13,11 +13,11 @@ from hypothesis.extra import numpy as arrays
 
 from airflow_plugin.core.data import limits
 from airflow_plugin.core.data.blocks import Block, join
+from airflow_plugin.core.data.protobuf.builder import message
 from airflow_plugin.core.data.recognise import Hints, recognise
-from airflow_plugin.core.data.tfrec import write_tfrec
-from airflow_plugin.core.data.tfrecord import frame
-from airflow_plugin.core.errors import InputError
-from airflow_plugin.core.protos import message
+from airflow_plugin.core.data.record_framing import frame
+from airflow_plugin.core.data.tensor_records import write_tensor_records
+from airflow_plugin.core.wording.errors import InputError
 from tests.support.running import refused
 
 DTYPES = [
@@ -30,7 +30,7 @@ reusing_tmp_path = settings(suppress_health_check=[HealthCheck.function_scoped_f
 
 def records(**columns):
     file = io.BytesIO()
-    meta = write_tfrec(file, [Block(columns, np.arange(len(next(iter(columns.values())))))])
+    meta = write_tensor_records(file, [Block(columns, np.arange(len(next(iter(columns.values())))))])
     return file.getvalue(), meta
 
 
@@ -219,7 +219,7 @@ def test_damaged_bytes_are_refused_and_never_misread(tmp_path, form, place, mask
 def test_claims_of_huge_sizes_are_refused_before_any_allocation(qg, monkeypatch):
     from google_crc32c import value
 
-    from airflow_plugin.core.data.tfrecord import _masked
+    from airflow_plugin.core.data.record_framing import _masked
 
     length = struct.pack("<Q", 1 << 40)
     with refused("the limit is 268,435,456"):

@@ -11,9 +11,9 @@ import grpc
 import pytest
 
 from airflow_plugin.core.execution.job import Credentials
-from airflow_plugin.core.loadtest.caller import Caller
-from airflow_plugin.core.loadtest.calls import Call, framed, request_headers
-from airflow_plugin.core.loadtest.dialling import Address
+from airflow_plugin.core.load_testing.caller import Caller
+from airflow_plugin.core.load_testing.calls import Call, framed, request_headers
+from airflow_plugin.core.load_testing.dialling import Address
 from airflow_plugin.core.serving.protocol import LARGE_MESSAGES
 from tests.support.running import refused, wait_for
 

@@ -18,7 +18,7 @@ from tensorflow_serving.apis import get_model_metadata_pb2, get_model_status_pb2
 from tensorflow_serving.apis.model_service_pb2_grpc import ModelServiceStub
 from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
 
-from airflow_plugin.core.execution.processes import GuardedProcess
+from airflow_plugin.core.environment.processes import GuardedProcess
 from tests.support.running import Quantgate
 from tests.support.servers import channel, request, serving
 
@@ -208,8 +208,8 @@ def test_health(server):
 def test_both_encodings_of_a_tensor_agree_with_tensorflows(dtype):
     from tensorflow.core.framework.tensor_pb2 import TensorProto
 
-    from airflow_plugin.core.data import tensor_proto
-    from airflow_plugin.core.protos import message
+    from airflow_plugin.core.data.protobuf import tensor_proto
+    from airflow_plugin.core.data.protobuf.builder import message
 
     array = (np.arange(6).reshape(2, 3) - 2).astype(dtype)
     for typed in (False, True):

@@ -13,8 +13,8 @@ import pytest
 
 from airflow_plugin.cli.arguments import spec_from
 from airflow_plugin.cli.main import build_parser
-from airflow_plugin.core.history.nights import Occasion
-from airflow_plugin.core.specs.catalogue import SPECS
+from airflow_plugin.core.history.nights import AirflowRun
+from airflow_plugin.core.specs.table import SPECS
 from tests.support.documents import PAGES, ROOT, blocks, commands
 
 
@@ -59,9 +59,10 @@ def test_the_readme_walk_through(qg, digits):
 def test_the_history_and_retention_commands(qg, digits):
     for day in (1, 2):
         model = qg.quantize(model=digits.float, calibration=qg.sample(dataset=digits.pool, count=100 * day))
-        night = Occasion("nightly_tflite", "run", datetime.date(2026, 3, day))
+        night = AirflowRun("nightly_tflite", "run", datetime.date(2026, 3, day))
         qg.promote(
-            model=model, verdict=qg.gate(evaluation=digits.evaluate(qg, model), max_accuracy_drop=0.05, occasion=night)
+            model=model,
+            verdict=qg.gate(evaluation=digits.evaluate(qg, model), max_accuracy_drop=0.05, airflow_run=night),
         )
     listed = [words for words in commands(ROOT / "docs" / "running.md", "quantgate") if words[0] != "init"]
     assert [qg.main(*words)[0] for words in listed] == [0] * 8

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from airflow_plugin.core.metrics.intervals import mean_drop, paired_drop
+from airflow_plugin.core.evaluation.intervals import mean_drop, paired_drop
 from tests.support.running import refused, stored
 
 

@@ -12,7 +12,7 @@ import pytest
 from airflow_plugin.core.artifacts.locations import Location
 from airflow_plugin.core.history import nights, pruning
 from airflow_plugin.core.history.changes import Provenance, what_changed
-from airflow_plugin.core.history.nights import Occasion
+from airflow_plugin.core.history.nights import AirflowRun
 from tests.support.running import Quantgate, refused
 from tests.support.zoo import tflite_of
 
@@ -30,13 +30,13 @@ def variants(digits):
 
 
 def night(qg, digits, file, day, backfill=False, **limits):
-    occasion = Occasion("p", f"run{day}", datetime.date(2026, 3, day), backfill)
+    airflow_run = AirflowRun("p", f"run{day}", datetime.date(2026, 3, day), backfill)
     model = qg.quantize(model=file)
     recording = qg.record(model=model, dataset=digits.data)
     evaluation = qg.evaluate(reference=digits.reference, candidate=recording, dataset=digits.data)
-    baseline = qg.baseline(candidate=recording, dataset=digits.data, occasion=occasion)
+    baseline = qg.baseline(candidate=recording, dataset=digits.data, airflow_run=airflow_run)
     limits = {"max_accuracy_drop": 0.05} | limits
-    return model, qg.gate(evaluation=evaluation, baseline_evaluation=baseline.uri, occasion=occasion, **limits)
+    return model, qg.gate(evaluation=evaluation, baseline_evaluation=baseline.uri, airflow_run=airflow_run, **limits)
 
 
 def ship(qg, digits, file, day, **more):
@@ -145,7 +145,7 @@ def test_history_show_and_diff(qg, digits, variants, monkeypatch):
     causes = json.loads(qg.main("diff", "p@2026-03-01", "p@2026-03-02", "--json")[1])["causes"]
     assert any("min_sqnr_db" in line for line in causes) and any(str(variants[1]) in line for line in causes)
     assert not any("setting date" in line for line in causes)
-    qg.gate(evaluation=digits.evaluate(qg, digits.int8), occasion=Occasion("p", "=1+1"))
+    qg.gate(evaluation=digits.evaluate(qg, digits.int8), airflow_run=AirflowRun("p", "=1+1"))
     assert list(csv.DictReader(io.StringIO(qg.main("history", "--csv")[1])))[-1]["run_id"] == "'=1+1"
     nights._read.cache_clear()
     read, opened = Location.read, []

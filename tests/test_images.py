@@ -9,8 +9,8 @@ from PIL import Image
 from airflow_plugin.core.data import recipes
 from airflow_plugin.core.data.label_files import read_classes, read_label_table
 from airflow_plugin.core.data.labels import name_labels
-from airflow_plugin.core.data.tfrecord import frame
-from airflow_plugin.core.protos import message
+from airflow_plugin.core.data.protobuf.builder import message
+from airflow_plugin.core.data.record_framing import frame
 from tests.support.running import refused, stored
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), "u1")

@@ -8,10 +8,10 @@ import grpc
 import numpy as np
 import pytest
 
-from airflow_plugin.core.loadtest.experiments import search
-from airflow_plugin.core.loadtest.histogram import Histogram
-from airflow_plugin.core.loadtest.results import figures_of
-from airflow_plugin.core.loadtest.window import Measurement, Traffic
+from airflow_plugin.core.load_testing.experiments import search
+from airflow_plugin.core.load_testing.histogram import Histogram
+from airflow_plugin.core.load_testing.results import figures_of
+from airflow_plugin.core.load_testing.window import Measurement, Traffic
 from tests.support.running import stored
 from tests.support.servers import X, scripted
 

@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_plugin.core.data.blocks import Block
-from airflow_plugin.core.data.tfrec import TfrecSource, write_tfrec
-from airflow_plugin.core.host import cgroup_quota
+from airflow_plugin.core.data.tensor_records import TensorRecordSource, write_tensor_records
+from airflow_plugin.core.environment.host import cgroup_quota
 from airflow_plugin.core.recording.engine import whole_batches
 from tests.support.running import alive, bare_outputs, descendants, refused, wait_for
 from tests.support.zoo import spec
@@ -96,9 +96,11 @@ def test_r6_samples_of_different_sizes_both_run(qg, zoo):
         spec("x", None, None, None, 1),
     )
     with (qg.folder / "ragged.tfrec").open("wb") as file:
-        write_tfrec(file, [Block({"x": np.ones((1, *size, 1), "f")}, np.arange(1)) for size in ((8, 8), (12, 10))])
+        write_tensor_records(
+            file, [Block({"x": np.ones((1, *size, 1), "f")}, np.arange(1)) for size in ((8, 8), (12, 10))]
+        )
     qg.record(model=model, dataset=qg.folder / "ragged.tfrec", output=qg.folder / "out.tfrec")
-    found = [array for block in TfrecSource(qg.folder / "out.tfrec").read() for array in block.arrays.values()]
+    found = [array for block in TensorRecordSource(qg.folder / "out.tfrec").read() for array in block.arrays.values()]
     assert [array.shape for array in found] == [(1, 6, 6, 1), (1, 10, 8, 1)] and all((a == 9).all() for a in found)
     with refused("write a .tfrec"):
         qg.arrays("record", model=model, dataset=qg.folder / "ragged.tfrec")

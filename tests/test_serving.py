@@ -11,11 +11,10 @@ import numpy as np
 import psutil
 import pytest
 
-from airflow_plugin.core.dispatch import perform
-from airflow_plugin.core.errors import QuantgateError
+from airflow_plugin.core.actions.table import perform
 from airflow_plugin.core.execution.job import Credentials
 from airflow_plugin.core.execution.runner import Runner
-from airflow_plugin.core.history.nights import Occasion
+from airflow_plugin.core.history.nights import AirflowRun
 from airflow_plugin.core.runtimes.runtime import Options
 from airflow_plugin.core.serving.batcher import Batcher
 from airflow_plugin.core.serving.catalogue import Catalogue
@@ -24,6 +23,7 @@ from airflow_plugin.core.serving.protocol import StatusError
 from airflow_plugin.core.serving.servable import Capacity
 from airflow_plugin.core.serving.tensorflow_serving import find_binary
 from airflow_plugin.core.specs.serving import StopSpec
+from airflow_plugin.core.wording.errors import QuantgateError
 from tests.support.running import alive, bare_outputs, descendants, refused, wait_for
 from tests.support.servers import X, predict, serving, stand_in_binary
 from tests.support.zoo import spec, tflite_of
@@ -38,7 +38,7 @@ def answer(endpoint, x, *arguments):
 
 def stop(qg, endpoint, credentials=None):
     runner = Runner(qg.store, credentials=credentials or Credentials())
-    return perform(StopSpec.build({"endpoint": endpoint}), runner, Occasion()).summary["stopped"]
+    return perform(StopSpec.build({"endpoint": endpoint}), runner, AirflowRun()).summary["stopped"]
 
 
 def family(endpoint):
@@ -123,7 +123,7 @@ def test_pixels_can_travel_as_uint8(qg, zoo):
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
 def test_s10_a_killed_load_test_leaves_no_server_and_no_client(qg, zoo, ending):
     command = qg.start("load-test", "--model", zoo.dense(), "--duration", 60)
-    wait_for(lambda: descendants(command.pid, "loadtest.sender"))
+    wait_for(lambda: descendants(command.pid, "load_testing.sender"))
     processes, folder = descendants(command.pid), Path(descendants(command.pid, "serving.keeper")[0].cmdline()[-1])
     command.send_signal(ending)
     command.communicate(timeout=30)

@@ -17,8 +17,8 @@ from blake3 import blake3
 
 from airflow_plugin.core.artifacts.cache import Cache
 from airflow_plugin.core.artifacts.digests import digest_file
-from airflow_plugin.core.data.stored import PartWriter
-from airflow_plugin.core.errors import InputError, QuantgateError
+from airflow_plugin.core.data.parts import PartWriter
+from airflow_plugin.core.wording.errors import InputError, QuantgateError
 from tests.support.running import COMMAND, Quantgate, alive, descendants, refused, wait_for
 
 X = np.arange(4000, dtype="f").reshape(-1, 4)

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from airflow_plugin.cli.main import build_parser
-from airflow_plugin.core.settings import DESCRIPTIONS
+from airflow_plugin.core.environment.settings import DESCRIPTIONS
 from tests.support.running import stored
 
 HERE = Path(__file__).parent

@@ -10,12 +10,12 @@ from airflow_plugin.cli.commands import Commands
 from airflow_plugin.cli.stages import show_result
 from airflow_plugin.core.artifacts.artifact import Artifact
 from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.errors import InputError, quoted
 from airflow_plugin.core.execution.runner import Result
-from airflow_plugin.core.formatting import Unit, show
 from airflow_plugin.core.history import lineage
 from airflow_plugin.core.history.nights import Figures, History, Night, pipelines
 from airflow_plugin.core.history.promotions import Ledger, Promotion
+from airflow_plugin.core.wording.errors import InputError, quoted
+from airflow_plugin.core.wording.numbers import Unit, show
 
 _RESULT = "An artifact's URI, or a verdict as PIPELINE or PIPELINE@DATE."
 

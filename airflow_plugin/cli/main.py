@@ -11,8 +11,8 @@ from airflow_plugin import __version__
 from airflow_plugin.cli import history, setup, stages, terminal
 from airflow_plugin.cli.commands import Commands
 from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.errors import QuantgateError, first_line, from_os_error
-from airflow_plugin.core.settings import Settings
+from airflow_plugin.core.environment.settings import Settings
+from airflow_plugin.core.wording.errors import QuantgateError, first_line, from_os_error
 
 
 def build_parser() -> tuple[argparse.ArgumentParser, Commands]:

@@ -12,13 +12,13 @@ from airflow_plugin.cli import terminal
 from airflow_plugin.cli.commands import Commands
 from airflow_plugin.cli.stages import show_result
 from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.errors import QuantgateError
-from airflow_plugin.core.execution.processes import last_lines
+from airflow_plugin.core.environment.host import library_versions, usable_cores
+from airflow_plugin.core.environment.processes import last_lines
+from airflow_plugin.core.environment.tools import PINS, install_tool, tool_versions
 from airflow_plugin.core.execution.runner import Result
+from airflow_plugin.core.history.dag_results import DagResults
 from airflow_plugin.core.history.nights import History
-from airflow_plugin.core.history.tasks import DagRecords
-from airflow_plugin.core.host import library_versions, usable_cores
-from airflow_plugin.core.tools import PINS, install_tool, tool_versions
+from airflow_plugin.core.wording.errors import QuantgateError
 from airflow_plugin.demo.examples import copy_example_dags, write_demo_data
 from airflow_plugin.demo.local_airflow import LocalAirflow, create_pool
 
@@ -61,7 +61,7 @@ def demo(arguments: argparse.Namespace, store: Store) -> int:
         errors = [line for line in log.read_text(errors="replace").splitlines() if "[error" in line or "ERROR" in line]
         raise QuantgateError(f"the DAG failed; see {log}:\n" + ("\n".join(errors[:3]) or last_lines(log)))
     verdict = store.open((store.root / nights[-1].artifact).uri)
-    tasks = DagRecords(store, _DEMO_DAG).run(str(nights[-1].run_id))
+    tasks = DagResults(store, _DEMO_DAG).run(str(nights[-1].run_id))
     reused = {task.task_id: task.reused for task in tasks if task.artifact}
     show_result("gate", Result(verdict, False, verdict.manifest.summary | {"reused_tasks": reused}), arguments.json)
     terminal.say(f"{sum(reused.values())} of {len(reused)} results were reused")

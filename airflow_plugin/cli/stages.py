@@ -8,16 +8,16 @@ from pathlib import Path
 from airflow_plugin.cli import terminal
 from airflow_plugin.cli.arguments import add_options, spec_from
 from airflow_plugin.cli.commands import Commands
+from airflow_plugin.core.actions.table import perform
 from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.dispatch import perform
-from airflow_plugin.core.errors import QuantgateError
 from airflow_plugin.core.execution.runner import Result, Runner
-from airflow_plugin.core.history.nights import Occasion
+from airflow_plugin.core.history.nights import AirflowRun
 from airflow_plugin.core.report.text import summary_rows
 from airflow_plugin.core.serving import lease
 from airflow_plugin.core.serving.keeper import LOG
-from airflow_plugin.core.specs.catalogue import SPECS
 from airflow_plugin.core.specs.serving import ServeSpec
+from airflow_plugin.core.specs.table import SPECS
+from airflow_plugin.core.wording.errors import QuantgateError
 
 
 def register(commands: Commands) -> None:
@@ -41,7 +41,7 @@ def run_stage(arguments: argparse.Namespace, store: Store) -> int:
     runner = Runner(store, terminal.reporter(arguments.verbose), getattr(arguments, "reuse", None))
     if isinstance(spec, ServeSpec):
         return _serve(spec, runner, arguments)
-    result = perform(spec, runner, Occasion(), getattr(arguments, "output", None))
+    result = perform(spec, runner, AirflowRun(), getattr(arguments, "output", None))
     show_result(spec.COMMAND, result, arguments.json)
     return 1 if spec.rejection(result.summary) else 0
 

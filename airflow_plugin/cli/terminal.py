@@ -7,9 +7,9 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+from airflow_plugin.core.documents.base import plain
 from airflow_plugin.core.execution.reporter import Reporter
 from airflow_plugin.core.report.text import Row, printable
-from airflow_plugin.core.stored import plain
 
 
 def say(text: str) -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from airflow_plugin.core.artifacts.locations import Location
 from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.execution.processes import module_command
-from airflow_plugin.core.tools import require_extra, run_program
+from airflow_plugin.core.environment.processes import module_command
+from airflow_plugin.core.environment.tools import require_extra, run_program
 
 
 def copy_example_dags(folder: Path, replace: bool) -> dict[str, bool]:

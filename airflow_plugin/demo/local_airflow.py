@@ -15,10 +15,10 @@ from typing import ClassVar, Self
 
 import psutil
 
-from airflow_plugin.core.errors import QuantgateError
-from airflow_plugin.core.execution.processes import GuardedProcess, describe_exit, last_lines, module_command
-from airflow_plugin.core.host import free_port, library_versions, usable_cores
+from airflow_plugin.core.environment.host import free_port, library_versions, usable_cores
+from airflow_plugin.core.environment.processes import GuardedProcess, describe_exit, last_lines, module_command
 from airflow_plugin.core.specs.serving import LOAD_TEST_POOL
+from airflow_plugin.core.wording.errors import QuantgateError
 
 _POOL = ["pools", "set", LOAD_TEST_POOL, "1", "Keeps Quantgate's load tests from measuring each other."]
 

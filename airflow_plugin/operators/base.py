@@ -8,17 +8,17 @@ from airflow.sdk import BaseOperator, XComArg
 from airflow.sdk.definitions.param import DagParam
 from airflow.sdk.exceptions import AirflowFailException
 
-from airflow_plugin.core.errors import InputError, QuantgateError, from_os_error
+from airflow_plugin.core.environment.user_code import names_function
 from airflow_plugin.core.specs.base import Role, Spec
-from airflow_plugin.core.user_code import names_function
+from airflow_plugin.core.wording.errors import InputError, QuantgateError, from_os_error
 from airflow_plugin.links import ResultLink
 from airflow_plugin.operators import trust
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
+    from airflow_plugin.core.environment.settings import Settings
     from airflow_plugin.core.execution.runner import Result, Runner
-    from airflow_plugin.core.settings import Settings
 
 _T = TypeVar("_T")
 Arg: TypeAlias = _T | str | XComArg | DagParam | None
@@ -49,8 +49,8 @@ class StageOperator(BaseOperator):
             setattr(self, name, value)
 
     def execute(self, context: "Context") -> Any:
+        from airflow_plugin.core.documents.base import plain
         from airflow_plugin.core.report.text import summary_rows
-        from airflow_plugin.core.stored import plain
 
         try:
             spec, result = self._perform(context)
@@ -84,11 +84,11 @@ class StageOperator(BaseOperator):
 
     def _perform(self, context: "Context") -> tuple[Spec, "Result"]:
         from airflow_plugin.configuration import configured_store
-        from airflow_plugin.core.dispatch import perform
+        from airflow_plugin.core.actions.table import perform
         from airflow_plugin.core.execution.reporter import Reporter
         from airflow_plugin.core.execution.runner import Runner
-        from airflow_plugin.core.history.nights import Occasion
-        from airflow_plugin.core.history.tasks import DagRecords, TaskRecord
+        from airflow_plugin.core.history.dag_results import AirflowTaskResult, DagResults
+        from airflow_plugin.core.history.nights import AirflowRun
         from airflow_plugin.hooks import TensorFlowServingHook
 
         run, index = context["dag_run"], context["ti"].map_index
@@ -97,7 +97,7 @@ class StageOperator(BaseOperator):
         if not self.allow_unknown_params:
             trust.refuse_unknown_params(conf, self.dag)
         store = configured_store()
-        records = DagRecords(store, self.dag_id)
+        records = DagResults(store, self.dag_id)
         records.forget(run.run_id, self.task_id, index)
         # A run from the command line or from an asset has no logical date.
         date = (run.logical_date or run.run_after).astimezone(self.dag.timezone).date()
@@ -116,10 +116,10 @@ class StageOperator(BaseOperator):
             runner.credentials = TensorFlowServingHook(conn_id)._credentials()
         self._runner = runner
         try:
-            result = perform(spec, runner, Occasion(self.dag_id, run.run_id, date, run.run_type == "backfill"))
+            result = perform(spec, runner, AirflowRun(self.dag_id, run.run_id, date, run.run_type == "backfill"))
         finally:
             self._runner = None
-        record = TaskRecord(
+        record = AirflowTaskResult(
             task_id=self.task_id,
             map_index=index,
             command=spec.COMMAND,

@@ -8,8 +8,8 @@ from airflow_plugin.operators.base import Arg, StageOperator
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
+    from airflow_plugin.core.environment.settings import Settings
     from airflow_plugin.core.execution.runner import Result
-    from airflow_plugin.core.settings import Settings
 
 
 class StartServerOperator(StageOperator):

@@ -8,7 +8,7 @@ from typing import Any
 from airflow.sdk import XComArg
 from airflow.sdk.definitions.param import DagParam
 
-from airflow_plugin.core.errors import InputError, quoted
+from airflow_plugin.core.wording.errors import InputError, quoted
 
 _SET_BY_THE_TRIGGER = re.compile(r"\b(conf|run_id|note|partition_key|triggering_asset_events)\b")
 _PARAM = re.compile(r"""\bparams\b(?:\.get\(\s*["'](\w+)|\.(?!items\b|values\b|get\b)(\w+)|\[\s*["'](\w+)["']\s*\])?""")

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, FastAPI, Path, Request
 from fastapi.responses import HTMLResponse
 
 from airflow_plugin.configuration import configured_store
-from airflow_plugin.core.errors import QuantgateError
+from airflow_plugin.core.wording.errors import QuantgateError
 from airflow_plugin.links import web_root
 from airflow_plugin.web.pages import DagPages, Page, message
 

@@ -6,9 +6,9 @@ from urllib.parse import quote
 
 from airflow_plugin.core.artifacts.artifact import ARTIFACT_PATH
 from airflow_plugin.core.artifacts.store import Store
+from airflow_plugin.core.history.dag_results import DagResults
 from airflow_plugin.core.history.nights import History, Night
 from airflow_plugin.core.history.promotions import Ledger
-from airflow_plugin.core.history.tasks import DagRecords
 from airflow_plugin.core.report.rendering import render
 from airflow_plugin.core.report.text import Row, summary_rows
 from airflow_plugin.core.report.trend import panels
@@ -29,7 +29,7 @@ def message(title: str, text: str, rows: Sequence[Row] = (), links: Sequence[Row
 class DagPages:
     def __init__(self, store: Store, dag_id: str, web_root: str) -> None:
         self._store, self._dag_id = store, dag_id
-        self._records = DagRecords(store, dag_id)
+        self._records = DagResults(store, dag_id)
         self._root = f"{web_root}/dags/{quote(dag_id, safe='')}"
 
     def trend(self) -> Page:

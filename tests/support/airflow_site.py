@@ -115,7 +115,7 @@ class Run:
 
     def recomputed(self):
         """The commands of the tasks that made a new artifact."""
-        from airflow_plugin.core.history.tasks import DagRecords
+        from airflow_plugin.core.history.dag_results import DagResults
 
-        records = DagRecords(self.site.qg.store, self.dag_id).run(self.run_id)
+        records = DagResults(self.site.qg.store, self.dag_id).run(self.run_id)
         return sorted(record.command for record in records if record.artifact and not record.reused)

@@ -16,17 +16,17 @@ import psutil
 import pytest
 
 from airflow_plugin.cli.main import run
+from airflow_plugin.core.actions.table import perform
 from airflow_plugin.core.artifacts.inputs import LocalInput
 from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.delivery import deliver
-from airflow_plugin.core.dispatch import perform
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.delivery.writing import deliver
+from airflow_plugin.core.documents.base import plain
+from airflow_plugin.core.environment.settings import Settings
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.execution.runner import Runner
-from airflow_plugin.core.history.nights import Occasion
-from airflow_plugin.core.settings import Settings
-from airflow_plugin.core.specs.catalogue import SPECS
-from airflow_plugin.core.stored import plain
+from airflow_plugin.core.history.nights import AirflowRun
+from airflow_plugin.core.specs.table import SPECS
+from airflow_plugin.core.wording.errors import InputError
 
 COMMAND = [sys.executable, "-m", "airflow_plugin.cli"]
 
@@ -62,12 +62,12 @@ class Quantgate:
     def __getattr__(self, name):
         spec = SPECS[name.replace("_", "-")]
 
-        def stage(output=None, reuse=None, occasion=None, untrusted=(), credentials=None, **values):
+        def stage(output=None, reuse=None, airflow_run=None, untrusted=(), credentials=None, **values):
             values = {key: _as_argument(value) for key, value in values.items()}
             runner = Runner(self.store, reuse=reuse, untrusted=untrusted)
             runner.credentials = credentials or runner.credentials
             with in_process():
-                return perform(spec.build(values), runner, occasion or Occasion(), output)
+                return perform(spec.build(values), runner, airflow_run or AirflowRun(), output)
 
         return stage
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from airflow_plugin.core.artifacts.digests import digest_files
 from airflow_plugin.core.artifacts.locations import Location
-from airflow_plugin.core.artifacts.manifest import MANIFEST, Manifest
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.documents.manifest import MANIFEST, Manifest
+from airflow_plugin.core.wording.errors import InputError
 
 ARTIFACT_PATH = re.compile(r"artifacts/[a-z_]+/[0-9a-f]{32}/[0-9]{8}T[0-9]{12}-[0-9a-f]{8}$")
 

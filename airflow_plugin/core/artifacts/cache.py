@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from airflow_plugin.core.artifacts.locations import RemoteLocation
-from airflow_plugin.core.artifacts.locks import locked
+from airflow_plugin.core.environment.locks import locked
 
 
 class Cache:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from airflow_plugin.core.host import usable_cores
+from airflow_plugin.core.environment.host import usable_cores
 
 _READ_BYTES = 1 << 20
 _LARGE_BYTES = 64 << 20

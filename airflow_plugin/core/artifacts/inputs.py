@@ -10,19 +10,19 @@ from airflow_plugin.core.artifacts.artifact import Artifact
 from airflow_plugin.core.artifacts.digests import digest_files, digest_json
 from airflow_plugin.core.artifacts.listing import companions, is_clutter, is_shard_of, list_files
 from airflow_plugin.core.artifacts.locations import RemoteLocation
-from airflow_plugin.core.artifacts.manifest import InputRecord, Manifest
 from airflow_plugin.core.artifacts.shards import PART_NAME, parts_of_shard
 from airflow_plugin.core.artifacts.store import Store, object_tags
-from airflow_plugin.core.errors import InputError, QuantgateError
-from airflow_plugin.core.stored import Record
+from airflow_plugin.core.documents.base import Value
+from airflow_plugin.core.documents.manifest import InputOrigin, Manifest
+from airflow_plugin.core.wording.errors import InputError, QuantgateError
 
 
-class LocalInput(Record):
+class LocalInput(Value):
     """An input as a stage sees it."""
 
     argument: str
     path: Path
-    origin: InputRecord
+    origin: InputOrigin
     manifest: Manifest | None = None
     members: list[Path] = []  # noqa: RUF012
     trusted: bool = True
@@ -63,7 +63,7 @@ class InputFetcher(contextlib.ExitStack):
             digest = digests[0] if len(digests) == 1 else digest_json(digests)
         else:
             digest = digest_json(dict(zip(names, digests, strict=True)))
-        return LocalInput(argument=argument, path=path, origin=InputRecord(uri=location.uri, digest=digest))
+        return LocalInput(argument=argument, path=path, origin=InputOrigin(uri=location.uri, digest=digest))
 
     def check_unchanged(self) -> None:
         for path, state in self._states.items():
@@ -83,7 +83,7 @@ class InputFetcher(contextlib.ExitStack):
         if artifact.location.local:
             self._states.update({folder: _state(*list_files(folder)) for folder in folders})
         path = artifact.path_in_store if self._store.holds(artifact) else None
-        origin = InputRecord(uri=artifact.uri, digest=artifact.manifest.digest, artifact=path)
+        origin = InputOrigin(uri=artifact.uri, digest=artifact.manifest.digest, artifact=path)
         return LocalInput(
             argument=argument, path=folders[0], origin=origin, manifest=artifact.manifest, members=folders[1:]
         )

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from airflow_plugin.core.errors import InputError, QuantgateError, first_line
+from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line
 
 Connect = Callable[[str, str | None], Any]
 """Gives the fsspec file system for a URL's scheme and, if the URL names one, its connection id."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from airflow_plugin.core.artifacts.listing import list_files
 from airflow_plugin.core.artifacts.locations import is_url
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.wording.errors import InputError
 
 
 def confine(argument: str, text: str, roots: Iterable[str]) -> None:

@@ -13,11 +13,11 @@ from airflow_plugin.core.artifacts.artifact import Artifact, DamagedArtifactErro
 from airflow_plugin.core.artifacts.cache import Cache
 from airflow_plugin.core.artifacts.digests import digest_files, digest_json
 from airflow_plugin.core.artifacts.locations import Connect, Location, RemoteLocation, connect_by_environment, locate
-from airflow_plugin.core.artifacts.locks import locked
-from airflow_plugin.core.artifacts.manifest import MANIFEST, Manifest, StoredFile
-from airflow_plugin.core.errors import InputError
-from airflow_plugin.core.settings import Settings
-from airflow_plugin.core.stored import NewerFormatError
+from airflow_plugin.core.documents.base import NewerFormatError
+from airflow_plugin.core.documents.manifest import MANIFEST, Manifest, StoredFile
+from airflow_plugin.core.environment.locks import locked
+from airflow_plugin.core.environment.settings import Settings
+from airflow_plugin.core.wording.errors import InputError
 
 
 def new_attempt_name() -> str:

@@ -5,18 +5,18 @@ import re
 import sys
 from pathlib import Path
 
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.documents.base import Document, Value
+from airflow_plugin.core.environment.tools import run_program, tool_program
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.runtimes.model_files import ModelFile, with_plain_constants
 from airflow_plugin.core.specs.models import CompileSpec
-from airflow_plugin.core.stored import Document, Record
-from airflow_plugin.core.tools import run_program, tool_program
+from airflow_plugin.core.wording.errors import InputError
 
 COMPILATION = "compilation.json"
 _SYSTEMS = {"u55": "Ethos_U55_High_End_Embedded", "u65": "Ethos_U65_High_End", "u85": "Ethos_U85_SYS_DRAM_Mid"}
 
 
-class Estimates(Record):
+class Estimates(Value):
     """From Vela's model of the hardware. Operators on the CPU add nothing to them."""
 
     accelerator: str

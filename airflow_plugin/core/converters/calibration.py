@@ -8,13 +8,13 @@ from airflow_plugin.core.artifacts.inputs import LocalInput
 from airflow_plugin.core.data.blocks import Arrays, fingerprint
 from airflow_plugin.core.data.opening import open_dataset
 from airflow_plugin.core.data.source import Source
-from airflow_plugin.core.data.statistics import Survey
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.data.survey import Survey
 from airflow_plugin.core.execution.job import Job
-from airflow_plugin.core.recording.batching import one_at_a_time
+from airflow_plugin.core.runtimes.batching import one_at_a_time
 from airflow_plugin.core.runtimes.facts import Calibration
 from airflow_plugin.core.runtimes.feeding import Feed
 from airflow_plugin.core.runtimes.runtime import Runtime
+from airflow_plugin.core.wording.errors import InputError
 
 
 def describe_calibration(item: LocalInput, source: Source, names: Mapping[str, str] | None = None) -> Calibration:

@@ -1,9 +1,9 @@
 """The `model` argument of a stage that also takes a PyTorch function."""
 
-from airflow_plugin.core.errors import InputError
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.runtimes.model_files import ModelFile, find_model
 from airflow_plugin.core.runtimes.opening import require_torch
+from airflow_plugin.core.wording.errors import InputError
 
 
 def load_model(model: str, job: Job, examples: str, batch_size: int | None = None) -> ModelFile:

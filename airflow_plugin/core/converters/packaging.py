@@ -2,15 +2,15 @@
 
 import os
 
-from airflow_plugin.core.data import tensor_proto
 from airflow_plugin.core.data.blocks import Arrays
 from airflow_plugin.core.data.opening import open_dataset
+from airflow_plugin.core.data.protobuf import tensor_proto
+from airflow_plugin.core.data.protobuf.builder import message
+from airflow_plugin.core.data.record_framing import frame
 from airflow_plugin.core.data.synthetic import SyntheticSource, samples_of
-from airflow_plugin.core.data.tfrecord import frame
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.documents.tensor import Tensor, pair_tensors
 from airflow_plugin.core.execution.job import Job
-from airflow_plugin.core.protos import message
-from airflow_plugin.core.recording.batching import one_at_a_time
+from airflow_plugin.core.runtimes.batching import one_at_a_time
 from airflow_plugin.core.runtimes.facts import MODEL_FACTS, ModelFacts, describe_model, stored_facts
 from airflow_plugin.core.runtimes.feeding import Feed
 from airflow_plugin.core.runtimes.model_files import ModelFile
@@ -18,7 +18,7 @@ from airflow_plugin.core.runtimes.opening import open_runtime
 from airflow_plugin.core.runtimes.runtime import ModelError, Options, Runtime, choose_signature
 from airflow_plugin.core.serving.protocol import StatusError, predict_request
 from airflow_plugin.core.serving.servable import Servable
-from airflow_plugin.core.tensors import Tensor, pair_tensors
+from airflow_plugin.core.wording.errors import InputError
 
 
 def example_inputs(runtime: Runtime, job: Job) -> Arrays | None:

@@ -15,11 +15,11 @@ import torch
 from airflow_plugin.core.artifacts.inputs import LocalInput
 from airflow_plugin.core.data.blocks import Arrays
 from airflow_plugin.core.data.opening import open_dataset
-from airflow_plugin.core.errors import InputError, QuantgateError, first_line, quoted
+from airflow_plugin.core.environment.user_code import load_function
 from airflow_plugin.core.runtimes import torch_graph
 from airflow_plugin.core.runtimes.pytorch import TorchRuntime, arguments, eval_module
 from airflow_plugin.core.specs.models import QuantizeSpec
-from airflow_plugin.core.user_code import load_function
+from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line, quoted
 
 
 @contextlib.contextmanager

@@ -13,11 +13,11 @@ from tensorflow.lite.python import convert
 from tensorflow.lite.python.optimize import calibrator
 
 from airflow_plugin.core.data.blocks import Arrays
-from airflow_plugin.core.errors import InputError, QuantgateError, first_line, quoted
 from airflow_plugin.core.runtimes.model_files import ModelFile, keras_major_version, with_plain_constants
 from airflow_plugin.core.runtimes.runtime import choose_signature
 from airflow_plugin.core.runtimes.tflite_graph import Graph
 from airflow_plugin.core.specs.models import QuantizeSpec
+from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line, quoted
 
 
 @contextlib.contextmanager

@@ -18,9 +18,9 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from airflow_plugin.core.data.blocks import Array
+from airflow_plugin.core.data.compression import first_bytes, looks_compressed, open_stream
 from airflow_plugin.core.data.limits import check_expansion, check_record_size, rows_per_block
-from airflow_plugin.core.data.streams import first_bytes, looks_compressed, open_stream
-from airflow_plugin.core.errors import InputError, first_line
+from airflow_plugin.core.wording.errors import InputError, first_line
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _DAMAGE = (

@@ -9,8 +9,8 @@ from airflow_plugin.core.data.blocks import Array, Block
 from airflow_plugin.core.data.labels import class_numbers, name_labels
 from airflow_plugin.core.data.limits import rows_per_block
 from airflow_plugin.core.data.source import Description, Stream
-from airflow_plugin.core.errors import InputError, quoted
-from airflow_plugin.core.tensors import Tensor
+from airflow_plugin.core.documents.tensor import Tensor
+from airflow_plugin.core.wording.errors import InputError, quoted
 
 ID_ARRAY = "sample_id"
 

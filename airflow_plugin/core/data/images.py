@@ -12,15 +12,15 @@ from xxhash import xxh3_64_intdigest
 
 from airflow_plugin.core.data import recipes
 from airflow_plugin.core.data.blocks import Block, join
+from airflow_plugin.core.data.compression import first_bytes
 from airflow_plugin.core.data.label_files import read_classes, read_label_table
 from airflow_plugin.core.data.labels import name_labels, normal
 from airflow_plugin.core.data.limits import check_record_size
+from airflow_plugin.core.data.record_framing import read_runs
 from airflow_plugin.core.data.source import Description, Preprocessing, Rows, Source
-from airflow_plugin.core.data.streams import first_bytes
-from airflow_plugin.core.data.tfrecord import read_runs
-from airflow_plugin.core.errors import InputError, quoted
-from airflow_plugin.core.parallel import map_in_order
-from airflow_plugin.core.tensors import Tensor
+from airflow_plugin.core.documents.tensor import Tensor
+from airflow_plugin.core.environment.threads import map_in_order
+from airflow_plugin.core.wording.errors import InputError, quoted
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".heic", ".avif")
 _MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")

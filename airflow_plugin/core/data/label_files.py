@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from airflow_plugin.core.data.labels import normal, whole_number
-from airflow_plugin.core.errors import InputError, quoted
+from airflow_plugin.core.wording.errors import InputError, quoted
 
 _NAME_HEADINGS = {
     "label", "labels", "class", "classes", "name", "names", "classname", "classnames", "labelname",

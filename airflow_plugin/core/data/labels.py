@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from airflow_plugin.core.data.blocks import Array
-from airflow_plugin.core.errors import InputError, quoted
+from airflow_plugin.core.wording.errors import InputError, quoted
 
 _NUMBER = re.compile(r"[+-]?[0-9]{1,9}(,00?|\.[0-9]*)?([eE][+-][0-9]{1,2})?")
 

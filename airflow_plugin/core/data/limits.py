@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.wording.errors import InputError
 
 MAX_RECORD_BYTES = 256 << 20
 MAX_IMAGE_PIXELS = 150_000_000

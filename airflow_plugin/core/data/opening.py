@@ -10,11 +10,11 @@ from airflow_plugin.core.data.prepared import Prepared
 from airflow_plugin.core.data.recipes import complete
 from airflow_plugin.core.data.recognise import Hints, recognise
 from airflow_plugin.core.data.source import Preprocessing, Source
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.documents.tensor import Tensor
+from airflow_plugin.core.environment.host import usable_cores
 from airflow_plugin.core.execution.job import Job
-from airflow_plugin.core.host import usable_cores
 from airflow_plugin.core.specs.data import SourceSpec
-from airflow_plugin.core.tensors import Tensor
+from airflow_plugin.core.wording.errors import InputError
 
 
 def open_dataset(

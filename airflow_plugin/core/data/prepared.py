@@ -9,7 +9,7 @@ from airflow_plugin.core.data import recipes
 from airflow_plugin.core.data.blocks import Array, Block, regroup
 from airflow_plugin.core.data.limits import rows_per_block
 from airflow_plugin.core.data.source import Preprocessing, Rows, Source
-from airflow_plugin.core.errors import InputError, quoted
+from airflow_plugin.core.wording.errors import InputError, quoted
 
 
 class Prepared(Source):

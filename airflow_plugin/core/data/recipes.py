@@ -10,7 +10,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from airflow_plugin.core.data.blocks import Array
 from airflow_plugin.core.data.limits import MAX_IMAGE_PIXELS
 from airflow_plugin.core.data.source import Preprocessing
-from airflow_plugin.core.errors import InputError, first_line
+from airflow_plugin.core.wording.errors import InputError, first_line
 
 Image.MAX_IMAGE_PIXELS = None  # `decode` applies our own limit, from the header.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from airflow_plugin.core.artifacts.listing import SHARD_NAME, list_files
-from airflow_plugin.core.data import tfrecord
 from airflow_plugin.core.data.array_files import ArrayFile, is_idx, open_idx, open_npy, open_npz
 from airflow_plugin.core.data.arrays import ArraySource
+from airflow_plugin.core.data.compression import first_bytes, looks_compressed
 from airflow_plugin.core.data.images import Decoding, ImageFolder, ImageRecords, is_image
+from airflow_plugin.core.data.parts import DATASET_INDEX, DatasetIndex, StoredSource
+from airflow_plugin.core.data.record_framing import read_runs, starts_with_record
 from airflow_plugin.core.data.source import Chain, Source
-from airflow_plugin.core.data.stored import DATASET_INDEX, DatasetIndex, StoredSource
-from airflow_plugin.core.data.streams import first_bytes, looks_compressed
-from airflow_plugin.core.data.tfrec import TfrecSource
-from airflow_plugin.core.errors import InputError, quoted
+from airflow_plugin.core.data.tensor_records import TensorRecordSource
+from airflow_plugin.core.wording.errors import InputError, quoted
 
 _KNOWN = "a prepared dataset, .npz, .npy, TFRecords, IDX or images"
 
@@ -34,7 +34,7 @@ class Hints:
 
 def _kind(path: Path) -> str | None:
     head = first_bytes(path)
-    if tfrecord.starts_with_record(head):
+    if starts_with_record(head):
         return "tfrecord"
     if head.startswith((b"PK\x03\x04", b"\x93NUMPY")):
         return "npz" if head.startswith(b"PK") else "npy"
@@ -44,7 +44,7 @@ def _kind(path: Path) -> str | None:
         except InputError:
             if head.startswith(b"\x1f\x8b"):  # Text can look like a zlib header, but not like gzip's.
                 raise
-        if tfrecord.starts_with_record(head):
+        if starts_with_record(head):
             return "tfrecord"
     # A data file with a damaged start must not pass for a stray file, and be left out.
     if SHARD_NAME.fullmatch(path.name) or ".tfrec" in path.suffix or Path(f"{path}.meta").is_file():
@@ -112,13 +112,13 @@ def _open_records(where: Path, paths: list[Path], hints: Hints) -> Source:
     if hints.labels:
         raise InputError("TFRecords carry their own labels: set label_feature, not labels")
     filled = [path for path in paths if path.stat().st_size or Path(f"{path}.meta").is_file()]
-    first = next((run for path in filled for run in tfrecord.read_runs(path)), None)
+    first = next((run for path in filled for run in read_runs(path)), None)
     if first is None:
         raise InputError(f"{where} holds no samples")
     if hints.image_feature or "image/encoded" in first.features(0):
         return ImageRecords(filled, hints.image_feature or "image/encoded", hints.label_feature, hints.decoding())
     parts: dict[str, Source] = {
-        str(path): TfrecSource(path, hints.label_feature, labelled=not hints.outputs) for path in filled
+        str(path): TensorRecordSource(path, hints.label_feature, labelled=not hints.outputs) for path in filled
     }
     return Chain(parts) if len(parts) > 1 else parts[str(filled[0])]
 

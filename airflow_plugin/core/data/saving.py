@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from airflow_plugin.core.data.blocks import Block
+from airflow_plugin.core.data.parts import DATASET_INDEX, DatasetIndex, PartWriter
 from airflow_plugin.core.data.source import Description
-from airflow_plugin.core.data.statistics import Survey
-from airflow_plugin.core.data.stored import DATASET_INDEX, DatasetIndex, PartWriter
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.data.survey import Survey
+from airflow_plugin.core.documents.base import Json
 from airflow_plugin.core.execution.job import Job
-from airflow_plugin.core.stored import Json
+from airflow_plugin.core.wording.errors import InputError
 
 
 def save_dataset(

@@ -9,15 +9,15 @@ import numpy as np
 
 from airflow_plugin.core.artifacts.shards import share
 from airflow_plugin.core.data.blocks import Array, Block
-from airflow_plugin.core.errors import InputError
-from airflow_plugin.core.stored import Record
-from airflow_plugin.core.tensors import Tensor
+from airflow_plugin.core.documents.base import Value
+from airflow_plugin.core.documents.tensor import Tensor
+from airflow_plugin.core.wording.errors import InputError
 
 Rows = range | Array | None
 """Ascending row numbers, or None for all."""
 
 
-class Preprocessing(Record):
+class Preprocessing(Value):
     """See `SourceSpec` for each setting."""
 
     preset: Literal["tensorflow", "torchvision"] | None = None
@@ -32,7 +32,7 @@ class Preprocessing(Record):
     shape: list[int] | None = None
 
 
-class Description(Record):
+class Description(Value):
     """What is known of a set of samples besides the samples."""
 
     tensors: list[Tensor] = []  # noqa: RUF012

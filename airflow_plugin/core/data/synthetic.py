@@ -8,8 +8,8 @@ import numpy as np
 from airflow_plugin.core.data.blocks import Array, Block
 from airflow_plugin.core.data.limits import check_record_size, rows_per_block
 from airflow_plugin.core.data.source import Description, Stream
-from airflow_plugin.core.errors import InputError
-from airflow_plugin.core.tensors import Tensor
+from airflow_plugin.core.documents.tensor import Tensor
+from airflow_plugin.core.wording.errors import InputError
 
 
 def samples_of(inputs: Sequence[Tensor]) -> list[Tensor]:

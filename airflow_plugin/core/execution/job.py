@@ -7,10 +7,10 @@ from pathlib import Path
 from pydantic import Field, PrivateAttr
 
 from airflow_plugin.core.artifacts.inputs import LocalInput
-from airflow_plugin.core.stored import Json, Record
+from airflow_plugin.core.documents.base import Json, Value
 
 
-class Credentials(Record):
+class Credentials(Value):
     """How to reach a server. It travels over a pipe, and is never stored."""
 
     target: str | None = None
@@ -20,7 +20,7 @@ class Credentials(Record):
     repository: str | None = None
 
 
-class Job(Record):
+class Job(Value):
     inputs: dict[str, LocalInput]
     output: Path
     """Empty at the start. What the stage leaves here becomes the artifact."""

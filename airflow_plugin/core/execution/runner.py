@@ -13,17 +13,17 @@ from airflow_plugin import __version__
 from airflow_plugin.core.artifacts.artifact import Artifact
 from airflow_plugin.core.artifacts.digests import digest_json
 from airflow_plugin.core.artifacts.inputs import InputFetcher, LocalInput
-from airflow_plugin.core.artifacts.manifest import Manifest
 from airflow_plugin.core.artifacts.roots import confine
 from airflow_plugin.core.artifacts.store import Store, describe_files
-from airflow_plugin.core.errors import InputError, QuantgateError, from_os_error
-from airflow_plugin.core.execution.child import Child
+from airflow_plugin.core.documents.base import Json
+from airflow_plugin.core.documents.manifest import Manifest
+from airflow_plugin.core.environment.host import describe_host, library_versions
+from airflow_plugin.core.environment.tools import tool_versions
 from airflow_plugin.core.execution.job import Credentials, Job
 from airflow_plugin.core.execution.reporter import Reporter
-from airflow_plugin.core.host import describe_host, library_versions
+from airflow_plugin.core.execution.stage_process import Child
 from airflow_plugin.core.specs.base import Spec
-from airflow_plugin.core.stored import Json
-from airflow_plugin.core.tools import tool_versions
+from airflow_plugin.core.wording.errors import InputError, QuantgateError, from_os_error
 
 
 @dataclass(frozen=True)

@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterator
 from typing import Literal
 
 from airflow_plugin.core.converters.arm import Compilation
-from airflow_plugin.core.formatting import Unit, show
-from airflow_plugin.core.loadtest.results import LoadTest
-from airflow_plugin.core.metrics.evaluation import Evaluation
-from airflow_plugin.core.metrics.intervals import Interval, lowest_plausible, mean_drop, paired_drop, samples_needed
+from airflow_plugin.core.documents.base import Value
+from airflow_plugin.core.evaluation.evaluation import Evaluation
+from airflow_plugin.core.evaluation.intervals import Interval, lowest_plausible, mean_drop, paired_drop, samples_needed
+from airflow_plugin.core.load_testing.results import LoadTest
 from airflow_plugin.core.specs.judging import DEFAULT_BUDGET, GateSpec
-from airflow_plugin.core.stored import Record
+from airflow_plugin.core.wording.numbers import Unit, show
 
 Status = Literal["pass", "fail", "inconclusive"]
 
 
-class Check(Record):
+class Check(Value):
     name: str
     """The argument that sets the limit, or the name of a check that always applies."""
     title: str

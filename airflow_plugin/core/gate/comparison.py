@@ -1,12 +1,12 @@
 """The stored comparison of several verdicts."""
 
+from airflow_plugin.core.documents.base import Document, Value
 from airflow_plugin.core.history.nights import Figures
-from airflow_plugin.core.stored import Document, Record
 
 COMPARISON = "comparison.json"
 
 
-class Entry(Record):
+class Entry(Value):
     name: str
     uri: str
     model_digest: str

@@ -1,13 +1,13 @@
 """The stored verdict: all that the report shows."""
 
 from airflow_plugin.core.converters.arm import Compilation
+from airflow_plugin.core.documents.base import Document, Json
+from airflow_plugin.core.evaluation.evaluation import Evaluation
 from airflow_plugin.core.gate.checks import Check, Status
 from airflow_plugin.core.history.changes import Change, Provenance
 from airflow_plugin.core.history.nights import Figures, Night
 from airflow_plugin.core.history.promotions import Promotion
-from airflow_plugin.core.loadtest.results import LoadTest
-from airflow_plugin.core.metrics.evaluation import Evaluation
-from airflow_plugin.core.stored import Document, Json
+from airflow_plugin.core.load_testing.results import LoadTest
 
 VERDICT = "verdict.json"
 

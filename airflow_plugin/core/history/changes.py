@@ -2,13 +2,13 @@
 
 from typing import Literal
 
-from airflow_plugin.core.host import Host
-from airflow_plugin.core.stored import Json, Record
+from airflow_plugin.core.documents.base import Json, Value
+from airflow_plugin.core.environment.host import Host
 
 Kind = Literal["model", "data", "calibration", "settings", "libraries", "host"]
 
 
-class Provenance(Record):
+class Provenance(Value):
     """Digests of content, so a file that was moved or touched is no change."""
 
     model: str | None = None
@@ -24,7 +24,7 @@ class Provenance(Record):
     host: Host
 
 
-class Change(Record):
+class Change(Value):
     what: Kind
     detail: str
 

@@ -5,12 +5,12 @@ import tempfile
 
 from airflow_plugin.core.artifacts.artifact import Artifact
 from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.documents.base import Json
 from airflow_plugin.core.execution.reporter import Reporter
 from airflow_plugin.core.execution.runner import Runner
 from airflow_plugin.core.history.changes import differing
-from airflow_plugin.core.specs.catalogue import SPECS
-from airflow_plugin.core.stored import Json
+from airflow_plugin.core.specs.table import SPECS
+from airflow_plugin.core.wording.errors import InputError
 
 _NO_CAUSE = {"endpoint", "shard_index", "date"}
 """Settings that differ between any two runs."""

@@ -8,10 +8,10 @@ from functools import lru_cache
 
 from airflow_plugin.core.artifacts.locations import Location
 from airflow_plugin.core.artifacts.store import Store, new_attempt_name
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.documents.base import Document, Value
 from airflow_plugin.core.history.changes import Change, Provenance
 from airflow_plugin.core.specs.base import NAME_PATTERN
-from airflow_plugin.core.stored import Document, Record
+from airflow_plugin.core.wording.errors import InputError
 
 _FILE = re.compile(r"(?P<date>\d{4}-\d\d-\d\d)_[0-9T]+-[0-9a-f]+_(?P<outcome>accepted|rejected)\.json")
 
@@ -27,7 +27,7 @@ def pipeline_folder(base: Location, pipeline: str) -> Location:
 
 
 @dataclass(frozen=True)
-class Occasion:
+class AirflowRun:
     """The Airflow run that a stage belongs to, if any."""
 
     dag_id: str | None = None
@@ -40,7 +40,7 @@ class Occasion:
         return str(date - datetime.timedelta(days=self.backfill))
 
 
-class Figures(Record):
+class Figures(Value):
     samples: int | None = None
     reference_top1: float | None = None
     candidate_top1: float | None = None

@@ -12,10 +12,10 @@ from pathlib import Path
 from airflow_plugin.core.artifacts.artifact import Artifact
 from airflow_plugin.core.artifacts.repository import MODEL_FILES, publish, versions
 from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.documents.base import Document
 from airflow_plugin.core.history.nights import pipeline_folder
 from airflow_plugin.core.runtimes.model_files import identify
-from airflow_plugin.core.stored import Document
+from airflow_plugin.core.wording.errors import InputError
 
 
 class Promotion(Document):

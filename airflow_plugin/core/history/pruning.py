@@ -9,14 +9,14 @@ from datetime import UTC, datetime
 
 from airflow_plugin.core.artifacts.artifact import ARTIFACT_PATH
 from airflow_plugin.core.artifacts.locations import Location
-from airflow_plugin.core.artifacts.locks import locked
-from airflow_plugin.core.artifacts.manifest import MANIFEST, Manifest
 from airflow_plugin.core.artifacts.repository import versions
 from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.documents.base import Json, NewerFormatError
+from airflow_plugin.core.documents.manifest import MANIFEST, Manifest
+from airflow_plugin.core.environment.locks import locked
 from airflow_plugin.core.history.promotions import Ledger
 from airflow_plugin.core.specs.judging import PruneSpec
-from airflow_plugin.core.stored import Json, NewerFormatError
+from airflow_plugin.core.wording.errors import InputError
 
 
 @dataclass

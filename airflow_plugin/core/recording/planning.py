@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from airflow_plugin.core.data.blocks import Array, Arrays
-from airflow_plugin.core.host import usable_cores
-from airflow_plugin.core.recording.batching import Batching, one_at_a_time
+from airflow_plugin.core.environment.host import usable_cores
+from airflow_plugin.core.runtimes.batching import Batching, one_at_a_time
 from airflow_plugin.core.runtimes.runtime import ModelError, Runtime
 
 FLOAT_TOLERANCE = 1e-5

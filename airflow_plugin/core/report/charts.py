@@ -5,10 +5,10 @@ from typing import Any
 
 from markupsafe import Markup
 
+from airflow_plugin.core.evaluation.layer_errors import LayerError
 from airflow_plugin.core.gate.checks import Check
 from airflow_plugin.core.gate.comparison import Comparison
-from airflow_plugin.core.loadtest.results import LoadTest
-from airflow_plugin.core.metrics.layers import LayerError
+from airflow_plugin.core.load_testing.results import LoadTest
 from airflow_plugin.core.report.drawing import COLOURS, chart, legend, shortened
 
 _HALF = 4.5

@@ -1,8 +1,8 @@
 """Self-contained reports: no script, and nothing fetched."""
 
+from airflow_plugin.core.evaluation.classification import class_name
 from airflow_plugin.core.gate.comparison import Comparison
 from airflow_plugin.core.gate.verdict import Verdict
-from airflow_plugin.core.metrics.classification import class_name
 from airflow_plugin.core.report import charts
 from airflow_plugin.core.report.rendering import render
 

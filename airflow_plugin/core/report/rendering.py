@@ -2,7 +2,7 @@
 
 import jinja2
 
-from airflow_plugin.core.formatting import show
+from airflow_plugin.core.wording.numbers import show
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__),

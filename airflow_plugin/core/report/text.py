@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from airflow_plugin.core.formatting import show
-from airflow_plugin.core.stored import Json
+from airflow_plugin.core.documents.base import Json
+from airflow_plugin.core.wording.numbers import show
 
 Row = tuple[str, str]
 

@@ -9,8 +9,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from airflow_plugin.core.formatting import Unit, show
 from airflow_plugin.core.history.nights import Night
+from airflow_plugin.core.wording.numbers import Unit, show
 
 LEFT, RIGHT, TOP, BOTTOM = 64, 884, 10, 140
 _PANELS: list[tuple[str, str, Unit, float, str]] = [

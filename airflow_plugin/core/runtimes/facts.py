@@ -4,16 +4,16 @@ from zlib_ng import zlib_ng
 
 from airflow_plugin.core.artifacts.inputs import LocalInput
 from airflow_plugin.core.data.source import Preprocessing
-from airflow_plugin.core.data.statistics import ValueRange
+from airflow_plugin.core.data.survey import ValueRange
+from airflow_plugin.core.documents.base import Document, Json, Value
+from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.runtimes.model_files import ModelFile
 from airflow_plugin.core.runtimes.runtime import Runtime, Structure
-from airflow_plugin.core.stored import Document, Json, Record
-from airflow_plugin.core.tensors import Tensor
 
 MODEL_FACTS = "model.json"
 
 
-class Calibration(Record):
+class Calibration(Value):
     digest: str
     count: int
     ranges: dict[str, ValueRange]

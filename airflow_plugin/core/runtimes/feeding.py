@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from airflow_plugin.core.data.blocks import Array, Arrays
-from airflow_plugin.core.errors import InputError, quoted
+from airflow_plugin.core.documents.tensor import Tensor, format_shape, pair_tensors, shapes_fit
 from airflow_plugin.core.runtimes.quantization import quantize
-from airflow_plugin.core.tensors import Tensor, format_shape, pair_tensors, shapes_fit
+from airflow_plugin.core.wording.errors import InputError, quoted
 
 
 class Feed:

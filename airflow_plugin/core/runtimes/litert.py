@@ -11,11 +11,11 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType, load_delegate
 
 from airflow_plugin.core.data.blocks import Array, Arrays
-from airflow_plugin.core.errors import InputError, first_line, quoted
+from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.runtimes.quantization import dequantize
 from airflow_plugin.core.runtimes.runtime import Layer, ModelError, Options, Runtime, Structure, choose_signature
 from airflow_plugin.core.runtimes.tflite_graph import Graph
-from airflow_plugin.core.tensors import Tensor
+from airflow_plugin.core.wording.errors import InputError, first_line, quoted
 
 _RESOLVERS = {
     "xnnpack": OpResolverType.AUTO,

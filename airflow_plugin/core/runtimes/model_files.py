@@ -13,7 +13,7 @@ from airflow_plugin.core.artifacts.inputs import LocalInput
 from airflow_plugin.core.artifacts.listing import list_files
 from airflow_plugin.core.artifacts.locations import Location
 from airflow_plugin.core.artifacts.repository import versions
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.wording.errors import InputError
 
 Format = Literal["tflite", "saved_model", "keras", "h5", "pt2", "tosa"]
 

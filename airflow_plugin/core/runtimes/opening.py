@@ -1,9 +1,9 @@
 """Picking the runtime by the model's format. Each framework is imported only when a model needs it."""
 
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.environment.tools import require_extra
 from airflow_plugin.core.runtimes.model_files import ModelFile
 from airflow_plugin.core.runtimes.runtime import Options, Runtime
-from airflow_plugin.core.tools import require_extra
+from airflow_plugin.core.wording.errors import InputError
 
 
 def require_torch() -> None:

@@ -12,10 +12,10 @@ import torch.ao.quantization.fx._decomposed  # Registers the operators that INT8
 from torch.utils import _pytree as pytree
 
 from airflow_plugin.core.data.blocks import Array, Arrays
-from airflow_plugin.core.errors import InputError, first_line
+from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.runtimes import torch_graph
 from airflow_plugin.core.runtimes.runtime import Layer, ModelError, Options, SharedRuntime, Structure
-from airflow_plugin.core.tensors import Tensor
+from airflow_plugin.core.wording.errors import InputError, first_line
 
 warnings.filterwarnings("ignore", "The given (NumPy array|buffer) is not writable")
 

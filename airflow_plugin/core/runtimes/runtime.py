@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from airflow_plugin.core.data.blocks import Array, Arrays
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.documents.base import Value
+from airflow_plugin.core.documents.tensor import Tensor, fixed_batch
 from airflow_plugin.core.specs.models import Kernels
-from airflow_plugin.core.stored import Record
-from airflow_plugin.core.tensors import Tensor, fixed_batch
+from airflow_plugin.core.wording.errors import InputError
 
 
 class ModelError(InputError):
@@ -25,7 +25,7 @@ class Options:
     delegate_options: dict[str, str] = field(default_factory=dict)
 
 
-class Layer(Record):
+class Layer(Value):
     name: str
     operator: str
     shape: tuple[int, ...]
@@ -35,7 +35,7 @@ class Layer(Record):
     """The lowest and highest value that a quantised output can hold."""
 
 
-class Structure(Record):
+class Structure(Value):
     """What a model's graph says of its quantisation."""
 
     quantized: bool = False

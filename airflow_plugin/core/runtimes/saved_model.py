@@ -11,10 +11,10 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import config_pb2
 
-from airflow_plugin.core.data import tensor_proto
 from airflow_plugin.core.data.blocks import Arrays
-from airflow_plugin.core.errors import InputError, first_line
+from airflow_plugin.core.data.protobuf import tensor_proto
 from airflow_plugin.core.runtimes.runtime import ModelError, Options, Runtime, SharedRuntime, choose_signature
+from airflow_plugin.core.wording.errors import InputError, first_line
 
 
 class SavedModelRuntime(SharedRuntime):

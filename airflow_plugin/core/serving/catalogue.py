@@ -9,14 +9,14 @@ from typing import Any
 import grpc
 
 from airflow_plugin.core.artifacts.locations import Location
-from airflow_plugin.core.data.tfrecord import read_runs
-from airflow_plugin.core.errors import first_line
-from airflow_plugin.core.protos import message
+from airflow_plugin.core.data.protobuf.builder import message
+from airflow_plugin.core.data.record_framing import read_runs
 from airflow_plugin.core.runtimes.model_files import identify
 from airflow_plugin.core.runtimes.opening import open_runtime
 from airflow_plugin.core.runtimes.runtime import Options
 from airflow_plugin.core.serving.protocol import AVAILABLE, END, LOADING, StatusError, invalid
 from airflow_plugin.core.serving.servable import Capacity, Servable
+from airflow_plugin.core.wording.errors import first_line
 
 
 @dataclass(frozen=True)

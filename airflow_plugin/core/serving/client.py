@@ -8,16 +8,16 @@ from typing import Any
 
 import grpc
 
-from airflow_plugin.core.data import tensor_proto
 from airflow_plugin.core.data.blocks import Arrays
+from airflow_plugin.core.data.protobuf import tensor_proto
+from airflow_plugin.core.data.protobuf.builder import message
 from airflow_plugin.core.data.synthetic import SyntheticSource, samples_of
-from airflow_plugin.core.errors import InputError, QuantgateError
+from airflow_plugin.core.documents.tensor import Tensor, pair_tensors
 from airflow_plugin.core.execution.job import Credentials
-from airflow_plugin.core.protos import message
 from airflow_plugin.core.runtimes.runtime import ModelError, Runtime, choose_signature
 from airflow_plugin.core.serving import lease, protocol
 from airflow_plugin.core.specs.serving import Endpoint
-from airflow_plugin.core.tensors import Tensor, pair_tensors
+from airflow_plugin.core.wording.errors import InputError, QuantgateError
 
 _PASSING = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.RESOURCE_EXHAUSTED)
 _DENIED = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)

@@ -14,20 +14,20 @@ import grpc
 import uvloop
 from google.protobuf.message import DecodeError
 
-from airflow_plugin.core.protos import message
+from airflow_plugin.core.data.protobuf.builder import message
+from airflow_plugin.core.documents.base import Value
 from airflow_plugin.core.runtimes.runtime import Options
 from airflow_plugin.core.serving import protocol
 from airflow_plugin.core.serving.catalogue import Catalogue, model_spec
 from airflow_plugin.core.serving.protocol import StatusError, invalid
 from airflow_plugin.core.serving.servable import Capacity
 from airflow_plugin.core.specs.models import Kernels
-from airflow_plugin.core.stored import Record
 
 PORT_FILE = "port"
 _UNKNOWN, _SERVING = 2, 1
 
 
-class EmbeddedConfig(Record):
+class EmbeddedConfig(Value):
     address: str
     repository: Path
     watch: bool

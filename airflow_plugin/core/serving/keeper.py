@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from airflow_plugin.core.execution.processes import GuardedProcess
+from airflow_plugin.core.environment.processes import GuardedProcess
 
 LAUNCH, LEASE, LOG, PID, EXIT = "launch.json", "lease", "server.log", "pid", "exit"
 

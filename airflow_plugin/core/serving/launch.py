@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from airflow_plugin.core.artifacts.inputs import LocalInput
-from airflow_plugin.core.errors import InputError, QuantgateError
+from airflow_plugin.core.documents.tensor import fixed_batch
+from airflow_plugin.core.environment.host import free_port, usable_cores
+from airflow_plugin.core.environment.processes import child_environment, last_lines, module_command
 from airflow_plugin.core.execution.job import Credentials, Job
-from airflow_plugin.core.execution.processes import child_environment, last_lines, module_command
-from airflow_plugin.core.host import free_port, usable_cores
 from airflow_plugin.core.runtimes.facts import ModelFacts, describe_model, stored_facts
 from airflow_plugin.core.runtimes.model_files import find_model
 from airflow_plugin.core.runtimes.opening import open_runtime
@@ -25,7 +25,7 @@ from airflow_plugin.core.serving.embedded import PORT_FILE, EmbeddedConfig
 from airflow_plugin.core.serving.servable import Capacity
 from airflow_plugin.core.serving.tensorflow_serving import find_binary, server_command
 from airflow_plugin.core.specs.serving import Endpoint, ServerOptions, ServeSpec
-from airflow_plugin.core.tensors import fixed_batch
+from airflow_plugin.core.wording.errors import InputError, QuantgateError
 
 _EVERY_INTERFACE = ("0.0.0.0", "::", "[::]")
 

@@ -8,10 +8,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from airflow_plugin.core.errors import InputError, QuantgateError
-from airflow_plugin.core.execution.processes import describe_exit, last_lines
+from airflow_plugin.core.environment.processes import describe_exit, last_lines
 from airflow_plugin.core.serving.keeper import EXIT, LEASE, LOG
 from airflow_plugin.core.specs.serving import Endpoint
+from airflow_plugin.core.wording.errors import InputError, QuantgateError
 
 
 def check_host(endpoint: Endpoint) -> None:

@@ -4,10 +4,10 @@ from typing import Any
 
 import grpc
 
-from airflow_plugin.core.data import tensor_proto
 from airflow_plugin.core.data.blocks import Arrays
-from airflow_plugin.core.protos import message
-from airflow_plugin.core.tensors import Tensor
+from airflow_plugin.core.data.protobuf import tensor_proto
+from airflow_plugin.core.data.protobuf.builder import message
+from airflow_plugin.core.documents.tensor import Tensor
 
 PREDICTION_SERVICE = "tensorflow.serving.PredictionService"
 MODEL_SERVICE = "tensorflow.serving.ModelService"

@@ -9,15 +9,15 @@ from typing import Any
 
 import grpc
 
-from airflow_plugin.core.data import tensor_proto
 from airflow_plugin.core.data.blocks import Arrays
-from airflow_plugin.core.errors import InputError
-from airflow_plugin.core.protos import message
+from airflow_plugin.core.data.protobuf import tensor_proto
+from airflow_plugin.core.data.protobuf.builder import message
+from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.runtimes.model_files import ModelFile
 from airflow_plugin.core.runtimes.runtime import Runtime
 from airflow_plugin.core.serving.batcher import Batcher
 from airflow_plugin.core.serving.protocol import DEFAULT_SIGNATURE, StatusError, invalid, signature_of
-from airflow_plugin.core.tensors import Tensor
+from airflow_plugin.core.wording.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from airflow_plugin.core.artifacts.inputs import InputFetcher
 from airflow_plugin.core.artifacts.locations import Location
 from airflow_plugin.core.artifacts.repository import publish, versions
 from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.errors import InputError
 from airflow_plugin.core.execution.job import Credentials
 from airflow_plugin.core.runtimes.model_files import find_model
+from airflow_plugin.core.wording.errors import InputError
 
 
 def model_folder(store: Store, credentials: Credentials, name: str) -> Location:

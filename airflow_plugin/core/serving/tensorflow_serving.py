@@ -4,8 +4,8 @@ import os
 import shutil
 from pathlib import Path
 
-from airflow_plugin.core.errors import InputError
 from airflow_plugin.core.serving.servable import Capacity
+from airflow_plugin.core.wording.errors import InputError
 
 _NAME = "tensorflow_model_server"
 

@@ -15,9 +15,9 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.fields import FieldInfo
 
-from airflow_plugin.core.errors import InputError
-from airflow_plugin.core.stored import Json
-from airflow_plugin.core.user_code import names_function
+from airflow_plugin.core.documents.base import Json
+from airflow_plugin.core.environment.user_code import names_function
+from airflow_plugin.core.wording.errors import InputError
 
 
 class Role(enum.Enum):

@@ -5,8 +5,8 @@ from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
+from airflow_plugin.core.documents.base import Json
 from airflow_plugin.core.specs.base import NAME_PATTERN, Input, OptionalInput, Role, Spec
-from airflow_plugin.core.stored import Json
 
 _Share = Annotated[float, Field(ge=0, le=1)]
 DEFAULT_BUDGET = 0.01

@@ -4,16 +4,16 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from airflow_plugin.core.documents.base import Json, Value
+from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.specs.base import NAME_PATTERN, OptionalInput, Role, Spec
 from airflow_plugin.core.specs.models import INPUT_MAP_HELP, KERNELS_HELP, Kernels
-from airflow_plugin.core.stored import Json, Record
-from airflow_plugin.core.tensors import Tensor
 
 LOAD_TEST_POOL = "quantgate_load_test"
 """A pool of one slot, which `quantgate init` creates, so that parallel runs do not measure each other."""
 
 
-class Endpoint(Record):
+class Endpoint(Value):
     """How to reach one version of a served model. It holds no secret, so it can travel in XCom."""
 
     target: str

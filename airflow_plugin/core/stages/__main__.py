@@ -11,9 +11,9 @@ from pathlib import Path
 from types import ModuleType
 
 from airflow_plugin.core.artifacts.inputs import LocalInput
-from airflow_plugin.core.errors import InputError, QuantgateError, first_line, from_os_error
+from airflow_plugin.core.documents.base import Json, plain
 from airflow_plugin.core.execution.job import Job
-from airflow_plugin.core.stored import Json, plain
+from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line, from_os_error
 
 
 class Session:
@@ -31,7 +31,7 @@ class Session:
     def answer(self, request: Json) -> Json:
         spec = self._stage.run.__annotations__["spec"].build(request["spec"])
         if "deliver" in request:
-            from airflow_plugin.core.delivery import deliver
+            from airflow_plugin.core.delivery.writing import deliver
 
             deliver(spec, LocalInput.model_validate(request["deliver"]), Path(request["to"]))
             return {}

@@ -1,12 +1,12 @@
 """Put several verdicts side by side, and name the smallest model that passes."""
 
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.documents.base import Json
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.gate.comparison import COMPARISON, Comparison, Entry
 from airflow_plugin.core.gate.verdict import VERDICT, Verdict
 from airflow_plugin.core.report.pages import REPORT, comparison_page
 from airflow_plugin.core.specs.judging import CompareSpec
-from airflow_plugin.core.stored import Json
+from airflow_plugin.core.wording.errors import InputError
 
 
 def run(spec: CompareSpec, job: Job) -> Json:

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, cast
 from airflow_plugin.core.converters import arm
 from airflow_plugin.core.converters.calibration import CalibrationSet
 from airflow_plugin.core.converters.factories import load_model
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.documents.base import Json
+from airflow_plugin.core.environment.tools import require_extra, tool_program
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.runtimes.facts import deflated_size, stored_facts
 from airflow_plugin.core.runtimes.model_files import ModelFile
 from airflow_plugin.core.runtimes.opening import open_runtime
 from airflow_plugin.core.specs.models import CompileSpec
-from airflow_plugin.core.stored import Json
-from airflow_plugin.core.tools import require_extra, tool_program
+from airflow_plugin.core.wording.errors import InputError
 
 if TYPE_CHECKING:
     from airflow_plugin.core.runtimes.pytorch import TorchRuntime
@@ -31,7 +31,7 @@ def run(spec: CompileSpec, job: Job) -> Json:
         arm.tflite_to_tosa(model, tosa.path, job)
     elif model.format == "pt2":
         runtime = cast("TorchRuntime", open_runtime(model))
-        from airflow_plugin.core.converters.torch_tools import convert_with_tool
+        from airflow_plugin.core.converters.isolated_torch import convert_with_tool
 
         shutil.copyfile(convert_with_tool("tosa", runtime, CalibrationSet(job, runtime), None, job).path, tosa.path)
         job.note("ExecuTorch quantised the model with its own quantiser, so this is not the .pt2 that `quantize` makes")

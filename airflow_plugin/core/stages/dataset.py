@@ -4,15 +4,15 @@ from airflow_plugin.core.data.opening import open_prepared, skipped_images
 from airflow_plugin.core.data.prepared import Prepared
 from airflow_plugin.core.data.saving import save_dataset
 from airflow_plugin.core.data.source import Preprocessing
-from airflow_plugin.core.data.statistics import Survey
+from airflow_plugin.core.data.survey import Survey
 from airflow_plugin.core.data.synthetic import SyntheticSource, samples_of
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.documents.base import Json
+from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.runtimes.model_files import find_model
 from airflow_plugin.core.runtimes.opening import open_runtime
 from airflow_plugin.core.specs.data import DatasetSpec
-from airflow_plugin.core.stored import Json
-from airflow_plugin.core.tensors import Tensor
+from airflow_plugin.core.wording.errors import InputError
 
 
 def run(spec: DatasetSpec, job: Job) -> Json:

@@ -9,24 +9,24 @@ from airflow_plugin.core.data.blocks import Array, Arrays, Block
 from airflow_plugin.core.data.labels import check_same_classes
 from airflow_plugin.core.data.opening import open_dataset
 from airflow_plugin.core.data.source import Source
-from airflow_plugin.core.errors import InputError, quoted
+from airflow_plugin.core.documents.base import Json
+from airflow_plugin.core.documents.tensor import Tensor, format_shape, pair_tensors, shapes_fit
+from airflow_plugin.core.evaluation.classification import Flip
+from airflow_plugin.core.evaluation.differences import Differences
+from airflow_plugin.core.evaluation.evaluation import EVALUATION, Evaluation
+from airflow_plugin.core.evaluation.findings import diagnose
+from airflow_plugin.core.evaluation.layer_errors import LayerError, compare_layers
+from airflow_plugin.core.evaluation.own_metric import OwnMetric
+from airflow_plugin.core.evaluation.pairing import in_step, read_in_order, row_order
+from airflow_plugin.core.evaluation.pictures import picture
+from airflow_plugin.core.evaluation.scores import choose_scores, start_classification
 from airflow_plugin.core.execution.job import Job
-from airflow_plugin.core.metrics.classification import Flip
-from airflow_plugin.core.metrics.differences import Differences
-from airflow_plugin.core.metrics.evaluation import EVALUATION, Evaluation
-from airflow_plugin.core.metrics.findings import diagnose
-from airflow_plugin.core.metrics.layers import LayerError, compare_layers
-from airflow_plugin.core.metrics.own_metric import OwnMetric
-from airflow_plugin.core.metrics.pairing import in_step, read_in_order, row_order
-from airflow_plugin.core.metrics.pictures import picture
-from airflow_plugin.core.metrics.scores import choose_scores, start_classification
-from airflow_plugin.core.recording.index import Recording, open_recording
-from airflow_plugin.core.recording.layers import read_layer_values
+from airflow_plugin.core.recording.reading import Recording, open_recording
+from airflow_plugin.core.recording.tracing import read_layer_values
 from airflow_plugin.core.runtimes.facts import Calibration, ModelFacts
 from airflow_plugin.core.runtimes.quantization import dequantize
 from airflow_plugin.core.specs.judging import EvaluateSpec
-from airflow_plugin.core.stored import Json
-from airflow_plugin.core.tensors import Tensor, format_shape, pair_tensors, shapes_fit
+from airflow_plugin.core.wording.errors import InputError, quoted
 
 _VALUES_AT_ONCE = 1 << 16
 """Few enough that the intermediate arrays stay in the processor's cache."""

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, cast
 
 from airflow_plugin.core.converters.factories import load_model
 from airflow_plugin.core.converters.packaging import example_inputs, package
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.documents.base import Json
+from airflow_plugin.core.environment.tools import run_program
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.runtimes.model_files import ModelFile, identify
 from airflow_plugin.core.runtimes.opening import open_runtime
 from airflow_plugin.core.specs.models import ExportSpec
-from airflow_plugin.core.stored import Json
-from airflow_plugin.core.tools import run_program
+from airflow_plugin.core.wording.errors import InputError
 
 if TYPE_CHECKING:
     from airflow_plugin.core.runtimes.pytorch import TorchRuntime
@@ -53,8 +53,8 @@ def _from_pytorch(source: ModelFile, spec: ExportSpec, job: Job) -> ModelFile:
     if spec.format == "pt2" and not (spec.batch_size and "model" in job.inputs):
         return source
     runtime = cast("TorchRuntime", open_runtime(source))
+    from airflow_plugin.core.converters.isolated_torch import convert_with_tool
     from airflow_plugin.core.converters.pytorch import export_again
-    from airflow_plugin.core.converters.torch_tools import convert_with_tool
 
     if (example := example_inputs(runtime, job)) is None:
         raise InputError("the model's inputs have no fixed size, so a dataset is needed to trace it")

@@ -4,7 +4,10 @@ from typing import TypeVar
 
 from airflow_plugin import __version__
 from airflow_plugin.core.converters.arm import COMPILATION, Compilation
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.documents.base import Document, Json
+from airflow_plugin.core.environment.host import describe_host, library_versions
+from airflow_plugin.core.evaluation.evaluation import EVALUATION, Evaluation
+from airflow_plugin.core.evaluation.intervals import paired_drop
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.gate import checks
 from airflow_plugin.core.gate.checks import Check, Status
@@ -12,13 +15,10 @@ from airflow_plugin.core.gate.verdict import VERDICT, Verdict
 from airflow_plugin.core.history.changes import Provenance, what_changed
 from airflow_plugin.core.history.nights import Figures, Night, today
 from airflow_plugin.core.history.promotions import Promotion
-from airflow_plugin.core.host import describe_host, library_versions
-from airflow_plugin.core.loadtest.results import LOAD_TEST, LoadTest
-from airflow_plugin.core.metrics.evaluation import EVALUATION, Evaluation
-from airflow_plugin.core.metrics.intervals import paired_drop
+from airflow_plugin.core.load_testing.results import LOAD_TEST, LoadTest
 from airflow_plugin.core.report.pages import REPORT, verdict_page
 from airflow_plugin.core.specs.judging import GateSpec
-from airflow_plugin.core.stored import Document, Json
+from airflow_plugin.core.wording.errors import InputError
 
 _D = TypeVar("_D", bound=Document)
 _LIBRARIES = (

@@ -1,11 +1,11 @@
 """Join the shards of a recording. The result names them, and copies nothing."""
 
-from airflow_plugin.core.data.stored import merge_shapes
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.data.parts import merge_shapes
+from airflow_plugin.core.documents.base import Json
 from airflow_plugin.core.execution.job import Job
-from airflow_plugin.core.recording.index import RECORDING_INDEX, RecordingIndex, read_index
+from airflow_plugin.core.recording.reading import RECORDING_INDEX, RecordingIndex, read_index
 from airflow_plugin.core.specs.recording import JoinSpec
-from airflow_plugin.core.stored import Json
+from airflow_plugin.core.wording.errors import InputError
 
 
 def run(spec: JoinSpec, job: Job) -> Json:

@@ -4,20 +4,20 @@ import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from airflow_plugin.core.errors import InputError, QuantgateError
+from airflow_plugin.core.documents.base import Json
 from airflow_plugin.core.execution.job import Job
-from airflow_plugin.core.loadtest.dialling import Address
-from airflow_plugin.core.loadtest.experiments import alternate, search
-from airflow_plugin.core.loadtest.fleet import Fleet
-from airflow_plugin.core.loadtest.payloads import Payloads, build_payloads
-from airflow_plugin.core.loadtest.results import FEWEST_FOR_P99, LOAD_TEST, Figures, LoadTest, figures_of, series_of
-from airflow_plugin.core.loadtest.sender import Setup
-from airflow_plugin.core.loadtest.window import Measurement, Traffic
-from airflow_plugin.core.recording.index import Recording, open_recording
+from airflow_plugin.core.load_testing.dialling import Address
+from airflow_plugin.core.load_testing.experiments import alternate, search
+from airflow_plugin.core.load_testing.fleet import Fleet
+from airflow_plugin.core.load_testing.payloads import Payloads, build_payloads
+from airflow_plugin.core.load_testing.results import FEWEST_FOR_P99, LOAD_TEST, Figures, LoadTest, figures_of, series_of
+from airflow_plugin.core.load_testing.sender import Setup
+from airflow_plugin.core.load_testing.window import Measurement, Traffic
+from airflow_plugin.core.recording.reading import Recording, open_recording
 from airflow_plugin.core.serving.client import Client, ServedRuntime, connect
 from airflow_plugin.core.serving.launch import temporary_server
 from airflow_plugin.core.specs.serving import Endpoint, LoadTestSpec
-from airflow_plugin.core.stored import Json
+from airflow_plugin.core.wording.errors import InputError, QuantgateError
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, cast
 from airflow_plugin.core.converters.calibration import CalibrationSet
 from airflow_plugin.core.converters.factories import load_model
 from airflow_plugin.core.converters.packaging import package
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.documents.base import Json
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.runtimes.facts import Calibration
 from airflow_plugin.core.runtimes.model_files import ModelFile
 from airflow_plugin.core.runtimes.opening import open_runtime
 from airflow_plugin.core.runtimes.runtime import Options, Runtime
 from airflow_plugin.core.specs.models import QuantizeSpec
-from airflow_plugin.core.stored import Json
+from airflow_plugin.core.wording.errors import InputError
 
 if TYPE_CHECKING:
     from airflow_plugin.core.runtimes.litert import LiteRtRuntime
@@ -68,7 +68,7 @@ def _quantize(
         quantize(cast("TorchRuntime", runtime), spec, samples, path)
         return ModelFile("pt2", path), samples.facts
     if samples and model.format == "pt2":
-        from airflow_plugin.core.converters.torch_tools import convert_with_tool
+        from airflow_plugin.core.converters.isolated_torch import convert_with_tool
 
         model = convert_with_tool("tflite", cast("TorchRuntime", runtime), [next(iter(samples))], None, job)
         runtime = open_runtime(model)

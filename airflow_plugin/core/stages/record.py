@@ -11,23 +11,23 @@ from airflow_plugin.core.artifacts.shards import part_name
 from airflow_plugin.core.converters.factories import load_model
 from airflow_plugin.core.data.blocks import Block, join
 from airflow_plugin.core.data.opening import open_dataset
+from airflow_plugin.core.data.parts import PartWriter
 from airflow_plugin.core.data.source import Rows, Source
-from airflow_plugin.core.data.statistics import ValueRange
-from airflow_plugin.core.data.stored import PartWriter
-from airflow_plugin.core.errors import InputError, quoted
+from airflow_plugin.core.data.survey import ValueRange
+from airflow_plugin.core.documents.base import Json
 from airflow_plugin.core.execution.job import Job
-from airflow_plugin.core.recording.batching import one_at_a_time
 from airflow_plugin.core.recording.engine import infer
-from airflow_plugin.core.recording.index import RECORDING_INDEX, InputUse, RecordingIndex
-from airflow_plugin.core.recording.layers import default_layer_samples, trace_layers
 from airflow_plugin.core.recording.planning import plan_batches, split_cores
+from airflow_plugin.core.recording.reading import RECORDING_INDEX, InputUse, RecordingIndex
+from airflow_plugin.core.recording.tracing import default_layer_samples, trace_layers
+from airflow_plugin.core.runtimes.batching import one_at_a_time
 from airflow_plugin.core.runtimes.facts import ModelFacts, describe_model, stored_facts
 from airflow_plugin.core.runtimes.feeding import Feed
 from airflow_plugin.core.runtimes.opening import open_runtime
 from airflow_plugin.core.runtimes.quantization import dequantize
 from airflow_plugin.core.runtimes.runtime import Layer, ModelError, Options, Runtime
 from airflow_plugin.core.specs.recording import RecordSpec
-from airflow_plugin.core.stored import Json
+from airflow_plugin.core.wording.errors import InputError, quoted
 
 
 def run(spec: RecordSpec, job: Job) -> Json:

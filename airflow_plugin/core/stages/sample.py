@@ -11,11 +11,11 @@ from airflow_plugin.core.data.opening import open_dataset, open_prepared, skippe
 from airflow_plugin.core.data.sampling import pick_order
 from airflow_plugin.core.data.saving import save_dataset
 from airflow_plugin.core.data.source import Source
-from airflow_plugin.core.data.statistics import Survey
-from airflow_plugin.core.errors import InputError
+from airflow_plugin.core.data.survey import Survey
+from airflow_plugin.core.documents.base import Json
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.specs.data import SampleSpec
-from airflow_plugin.core.stored import Json
+from airflow_plugin.core.wording.errors import InputError
 
 
 def run(spec: SampleSpec, job: Job) -> Json:

@@ -1,9 +1,9 @@
 """Start a server for a model, or wait for the version that was staged on a standing one."""
 
+from airflow_plugin.core.documents.base import Json
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.serving.launch import facts_of, ready, start_server, with_model
 from airflow_plugin.core.specs.serving import Endpoint, ServeSpec
-from airflow_plugin.core.stored import Json
 
 
 def run(spec: ServeSpec, job: Job) -> Json:

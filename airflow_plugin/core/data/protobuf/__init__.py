@@ -1,0 +1,1 @@
+"""TensorFlow's protobuf messages, without importing TensorFlow."""

@@ -1,0 +1,1 @@
+"""Copying a result out of the store, for a command's `--output`."""

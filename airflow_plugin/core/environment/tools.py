@@ -1,0 +1,71 @@
+"""Optional parts: extras, and programs that cannot share Airflow's environment and have venvs of their own."""
+
+import importlib.util
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from airflow_plugin.core.environment.locks import locked
+from airflow_plugin.core.environment.processes import describe_exit, last_lines
+from airflow_plugin.core.wording.errors import InputError, QuantgateError
+
+PINS = {
+    "tosa": ("tosa-tools==2026.11.0",),
+    "litert-torch": ("torch==2.13.0", "litert-torch==0.10.0"),
+    "executorch": ("torch==2.13.0", "executorch[ethos-u]==1.5.1"),
+}
+_RECEIPT = "installed.txt"
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise InputError(
+            f'this needs {missing[0]}, which comes with the extra "{extra}": '
+            f"run `pip install '.[{extra}]'` in Quantgate's folder"
+        )
+
+
+def tool_versions(tools: Path, names: Iterable[str]) -> dict[str, str]:
+    """What each of the named tools was installed from, for those that are installed."""
+    receipts = {name: tools / name / _RECEIPT for name in names}
+    return {name: receipt.read_text() for name, receipt in receipts.items() if receipt.is_file()}
+
+
+def tool_program(tools: Path, name: str, program: str) -> Path:
+    if name not in tool_versions(tools, [name]):
+        raise InputError(f'the tool "{name}" is not in {tools}; set it up with `quantgate install-tool {name}`')
+    return tools / name / "bin" / program
+
+
+def install_tool(tools: Path, name: str) -> Path:
+    folder, pins = tools / name, " ".join(PINS[name])
+    with locked(tools / f"{name}.lock"):
+        if tool_versions(tools, [name]).get(name) != pins:
+            shutil.rmtree(folder, ignore_errors=True)
+            pip = [str(folder / "bin" / "python"), "-m", "pip", "install", "--quiet", *PINS[name]]
+            for command in ([sys.executable, "-m", "venv", str(folder)], pip):
+                if status := subprocess.call(command, stdout=sys.stderr):
+                    raise QuantgateError(f"installing {pins} {describe_exit(status)}")
+            (folder / _RECEIPT).write_text(pins)
+    return folder
+
+
+def run_program(purpose: str, command: Sequence[object], scratch: Path) -> str:
+    """Run a program to its end, and return what it printed."""
+    log = scratch / "program.log"
+    with log.open("wb") as output:
+        try:
+            status = subprocess.call(
+                list(map(str, command)), stdin=subprocess.DEVNULL, stdout=output, stderr=output, cwd=scratch
+            )
+        except OSError as error:
+            raise InputError(f"cannot run {command[0]} to {purpose}: {error.strerror}") from None
+    if status:
+        failure = InputError if status > 0 else QuantgateError
+        raise failure(
+            f"could not {purpose}: {Path(str(command[0])).name} {describe_exit(status)}. "
+            f"Its last output:\n{last_lines(log)}"
+        )
+    return log.read_text(errors="replace")
