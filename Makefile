@@ -17,7 +17,7 @@ PYTEST := $(BIN)/python -m pytest
 	$(COMPILE)
 	touch $@
 
-.venv/.everything: .venv/.created pyproject.toml constraints.txt airflow_plugin/core/tools.py
+.venv/.everything: .venv/.created pyproject.toml constraints.txt airflow_plugin/core/environment/tools.py
 	$(INSTALL) --editable ".[demo,torch,arm]" --group dev
 	$(COMPILE)
 	$(BIN)/quantgate install-tool tosa

@@ -6,7 +6,7 @@ from typing import Any
 from airflow.sdk import BaseHook
 from airflow.sdk.exceptions import AirflowNotFoundException
 
-from airflow_plugin.core.execution.job import Credentials
+from airflow_plugin.core.documents.endpoint import Credentials, Endpoint
 from airflow_plugin.core.wording.errors import InputError
 
 __all__ = ["TensorFlowServingHook"]
@@ -39,15 +39,10 @@ class TensorFlowServingHook(BaseHook):
         extra = connection.extra_dejson
         if not connection.host:
             raise InputError(f'the connection "{self.conn_id}" has no host')
-        authority = extra.get("ca_certificate") or None
-        if authority and "-----BEGIN" not in authority:
-            try:
-                authority = Path(authority).read_text()
-            except OSError as error:
-                raise InputError(f'cannot read the ca_certificate of "{self.conn_id}": {error.strerror}') from None
-        host = (
-            f"[{connection.host}]" if connection.host.count(":") > 1 and "[" not in connection.host else connection.host
-        )
+        authority = self._read_certificate(extra.get("ca_certificate"))
+        host = connection.host
+        if host.count(":") > 1 and "[" not in host:  # An IPv6 address needs brackets before a port.
+            host = f"[{host}]"
         return Credentials(
             target=host if host.startswith("unix:") else f"{host}:{connection.port or 8500}",
             tls=str(extra.get("tls")).lower() in ("true", "1", "yes") or authority is not None,
@@ -55,6 +50,14 @@ class TensorFlowServingHook(BaseHook):
             token=connection.password or None,
             repository=extra.get("repository") or None,
         )
+
+    def _read_certificate(self, text_or_path: str | None) -> str | None:
+        if not text_or_path or "-----BEGIN" in text_or_path:
+            return text_or_path or None
+        try:
+            return Path(text_or_path).read_text()
+        except OSError as error:
+            raise InputError(f'cannot read the ca_certificate of "{self.conn_id}": {error.strerror}') from None
 
     def test_connection(self) -> tuple[bool, str]:
         """Any answer from the model service proves the address, the certificate and the token."""
@@ -66,9 +69,10 @@ class TensorFlowServingHook(BaseHook):
             credentials = self._credentials()
         except InputError as error:
             return False, str(error)
-        with Client(str(credentials.target), credentials) as client:
+        no_such_model = Endpoint(target=str(credentials.target), name="quantgate-connection-test")
+        with Client(no_such_model, credentials) as client:
             try:
-                client.statuses("quantgate-connection-test", None)
+                client.ask_readiness()
             except grpc.RpcError as error:
                 if error.code() != grpc.StatusCode.NOT_FOUND:
                     return False, str(client.explain(error))

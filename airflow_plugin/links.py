@@ -8,7 +8,7 @@ from airflow.sdk.configuration import conf
 
 
 def web_root() -> str:
-    """The path of our routes, under whatever prefix Airflow is served at."""
+    """Return the path of the plugin's routes, under whatever prefix Airflow is served at."""
     return f"{urlsplit(conf.get('api', 'base_url', fallback='') or '').path.rstrip('/')}/quantgate"
 
 

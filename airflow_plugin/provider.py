@@ -6,11 +6,11 @@ from airflow_plugin import __version__
 
 
 def get_provider_info() -> dict[str, Any]:
-    from airflow_plugin.core.environment.settings import DESCRIPTIONS
+    from airflow_plugin.core.environment.settings import SETTING_DESCRIPTIONS
 
     options = {
         name: {"description": text, "version_added": "0.1.0", "type": "string", "example": None, "default": ""}
-        for name, text in DESCRIPTIONS.items()
+        for name, text in SETTING_DESCRIPTIONS.items()
     }
     extras = {
         "tls": ("Use TLS", "boolean"),

@@ -41,13 +41,15 @@ def record_in_shards(
 ) -> XComArg:
     """Record in mapped tasks, and return the joined recording. Other arguments go to RecordOutputsOperator."""
     with TaskGroup(group_id):
-        indexes = (
-            list(range(shards)) if isinstance(shards, int) else _ListShards(task_id="list_shards", shards=shards).output
-        )
-        partial = RecordOutputsOperator.partial(
+        indexes: list[int] | XComArg
+        if isinstance(shards, int):
+            indexes = list(range(shards))
+        else:
+            indexes = _ListShards(task_id="list_shards", shards=shards).output
+        shard_task = RecordOutputsOperator.partial(
             task_id="shard", model=model, dataset=dataset, shard_count=shards, **arguments
         )
-        return JoinRecordingsOperator(task_id="join", shards=partial.expand(shard_index=indexes).output).output
+        return JoinRecordingsOperator(task_id="join", shards=shard_task.expand(shard_index=indexes).output).output
 
 
 @dataclass(frozen=True)
@@ -77,18 +79,23 @@ def evaluate_models(
         return record_in_shards(model=model, dataset=dataset, shards=shards, group_id=name)
 
     with TaskGroup(group_id):
-        ours, theirs = record("record_reference", reference), record("record_candidate", candidate)
+        reference_recording = record("record_reference", reference)
+        candidate_recording = record("record_candidate", candidate)
         evaluation = EvaluateQuantizationOperator(
-            task_id="evaluate", reference=ours, candidate=theirs, dataset=dataset, **arguments
+            task_id="evaluate",
+            reference=reference_recording,
+            candidate=candidate_recording,
+            dataset=dataset,
+            **arguments,
         )
         baseline = CompareWithPromotedOperator(
             task_id="compare_with_promoted",
-            candidate=theirs,
+            candidate=candidate_recording,
             dataset=dataset,
             pipeline=pipeline,
             scores_output=arguments.get("scores_output"),
         )
-    return Evaluated(evaluation.output, baseline.output, theirs)
+    return Evaluated(evaluation.output, baseline.output, candidate_recording)
 
 
 def serve_and_load_test(
@@ -104,12 +111,12 @@ def serve_and_load_test(
     With `after`, the test waits until the evaluation has freed the machine, and checks every answer against the
     candidate's recording. Other arguments go to StartServerOperator if it has them, or else to LoadTestOperator.
     """
-    server = {name: arguments.pop(name) for name in list(arguments) if name in ServeSpec.model_fields}
+    server_arguments = {name: arguments.pop(name) for name in list(arguments) if name in ServeSpec.model_fields}
     if "baseline_model" in arguments:  # The load test serves that one itself, and must do so alike.
-        arguments |= {name: value for name, value in server.items() if name in ServerOptions.model_fields}
-    arguments = {"fail_if_invalid": False, "recording": after and after.recording} | arguments
+        arguments |= {name: value for name, value in server_arguments.items() if name in ServerOptions.model_fields}
+    arguments = {"fail_if_invalid": False, "recording": after.recording if after else None} | arguments
     with TaskGroup(group_id):
-        start = StartServerOperator(task_id="start_server", model=model, **server)
+        start = StartServerOperator(task_id="start_server", model=model, **server_arguments)
         test = LoadTestOperator(task_id="load_test", endpoint=start.output, dataset=dataset, **arguments)
         test >> StopServerOperator(task_id="stop_server", endpoint=start.output).as_teardown(setups=start)
     if after:

@@ -6,10 +6,10 @@ from PIL import Image
 
 from airflow_plugin.core.data.blocks import Block
 from airflow_plugin.core.data.images import Decoding
-from airflow_plugin.core.data.recipes import complete
+from airflow_plugin.core.data.recipes import with_preset_defaults
 from airflow_plugin.core.data.recognise import Hints, recognise
-from airflow_plugin.core.data.source import Preprocessing
 from airflow_plugin.core.data.tensor_records import write_tensor_records
+from airflow_plugin.core.documents.dataset import Preprocessing
 from airflow_plugin.core.environment.host import usable_cores
 from benchmarks.measuring import DATA, in_turn, middle, quantgate, ratio, report, seconds
 
@@ -75,7 +75,9 @@ def prepare_photos(folder, shorter):
         .batch(8)
         .prefetch(2)
     )
-    hints = Hints(lambda: Decoding(complete(Preprocessing(preset="tensorflow")), usable_cores()[0], False, print))
+    hints = Hints(
+        lambda: Decoding(with_preset_defaults(Preprocessing(preset="tensorflow")), usable_cores().number, False, print)
+    )
     times = in_turn(
         ours=lambda: seconds(lambda: drain(recognise(images, hints).read())),
         theirs=lambda: seconds(lambda: drain(rows.as_numpy_iterator())),

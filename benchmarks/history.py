@@ -5,11 +5,12 @@ import random
 from unittest import mock
 
 from airflow_plugin.core.artifacts.locations import Location
+from airflow_plugin.core.documents.night import KeyFigures, Night, Provenance
+from airflow_plugin.core.documents.promotion import Promotion
 from airflow_plugin.core.environment.host import describe_host
-from airflow_plugin.core.history.changes import Provenance
 from airflow_plugin.core.history.dag_results import DagResults
-from airflow_plugin.core.history.nights import Figures, History, Night
-from airflow_plugin.core.history.promotions import Ledger, Promotion
+from airflow_plugin.core.history.nights import History
+from airflow_plugin.core.history.promotions import Ledger
 from benchmarks.measuring import report, seconds
 from tests.support.airflow_site import Site
 
@@ -22,7 +23,7 @@ def fill(store, count=3650):
     )
     for day in range(count):
         date, drop = str(datetime.date(2016, 1, 1) + datetime.timedelta(day)), random.gauss(0.004, 0.002)
-        figures = Figures(
+        figures = KeyFigures(
             samples=10_000,
             candidate_top1=0.9 - drop,
             drop=drop,

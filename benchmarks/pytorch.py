@@ -9,7 +9,7 @@ from tests.support.networks import ResNet18
 
 
 def run(folder):
-    torch.set_num_threads(usable_cores()[0])
+    torch.set_num_threads(usable_cores().number)
     model, x = ResNet18().eval(), np.random.default_rng(0).normal(size=(2400, 3, 224, 224)).astype("f")
 
     def bare(rows, batch):

@@ -40,7 +40,7 @@ def bare_loop(model, x):
 
 
 def side_by_side(model, x):
-    cores = usable_cores()[0]
+    cores = usable_cores().number
     with ThreadPoolExecutor(cores) as pool:
         list(pool.map(lambda share: bare_loop(model, share), np.array_split(x, cores)))
 

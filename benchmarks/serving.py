@@ -15,7 +15,7 @@ import tensorflow as tf
 from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
 from airflow_plugin.core.environment.processes import GuardedProcess
-from airflow_plugin.core.serving.protocol import LARGE_MESSAGES
+from airflow_plugin.core.serving.client import LARGE_MESSAGES
 from benchmarks.measuring import QUANTGATE, in_turn, middle, quantgate, ratio, report, rival, seconds
 from benchmarks.recording import bare_loop, side_by_side
 
@@ -103,7 +103,7 @@ def client_cost(shape, count):
     report(
         f"requests of {shape}: {middle(cost['ours']):.3f} ms of CPU each, "
         f"{ratio(cost['ours'], cost['usual'])} the tf.data "
-        f"client's (target: 0.33×), {ratio(cost['ours'], cost['nvidia'])} perf_analyzer's"
+        f"client's (target: 0.5×), {ratio(cost['ours'], cost['nvidia'])} perf_analyzer's"
     )
 
 

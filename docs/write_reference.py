@@ -7,8 +7,9 @@ from pathlib import Path
 from airflow_plugin import operators
 from airflow_plugin.cli.arguments import help_of, option_of
 from airflow_plugin.cli.main import build_parser
-from airflow_plugin.core.environment.settings import DESCRIPTIONS
-from airflow_plugin.core.specs.base import Role, value_type
+from airflow_plugin.core.environment.settings import SETTING_DESCRIPTIONS
+from airflow_plugin.core.specs.base import Role
+from airflow_plugin.core.specs.parsing import value_type
 from airflow_plugin.core.specs.table import SPECS
 
 INTRODUCTION = """# Reference
@@ -78,7 +79,7 @@ def reference():
         "",
         "| Setting | Meaning |",
         "|---|---|",
-        *(f"| `{name}` | {text} |" for name, text in DESCRIPTIONS.items()),
+        *(f"| `{name}` | {text} |" for name, text in SETTING_DESCRIPTIONS.items()),
     ]
     return "\n".join([*lines, ""])
 

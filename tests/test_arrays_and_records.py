@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from airflow_plugin.core.data import limits
-from airflow_plugin.core.data.blocks import Block, join
-from airflow_plugin.core.data.protobuf.builder import message
+from airflow_plugin.core.data.blocks import Block, join_blocks
+from airflow_plugin.core.data.protobuf.tensorflow_messages import TENSORFLOW_MESSAGES
 from airflow_plugin.core.data.recognise import Hints, recognise
-from airflow_plugin.core.data.record_framing import frame
+from airflow_plugin.core.data.record_framing import frame_record, masked_checksum
 from airflow_plugin.core.data.tensor_records import write_tensor_records
 from airflow_plugin.core.wording.errors import InputError
 from tests.support.running import refused
@@ -35,7 +35,7 @@ def records(**columns):
 
 
 def read(path):
-    return join(list(recognise(path, Hints(None)).read())).arrays
+    return join_blocks(list(recognise(path, Hints(None)).read())).arrays
 
 
 def write(path, content):
@@ -144,13 +144,13 @@ def test_features_in_any_order_and_in_typed_fields(qg):
     def record(row, typed):
         entries = []
         for name in ("a", "b") if row % 3 else ("b", "a"):
-            tensor, values = message("TensorProto")(dtype=1), X[row] * (1 if name == "a" else -1)
+            tensor, values = TENSORFLOW_MESSAGES.TensorProto(dtype=1), X[row] * (1 if name == "a" else -1)
             tensor.tensor_shape.dim.add(size=1), tensor.tensor_shape.dim.add(size=6)
             tensor.MergeFrom(type(tensor)(**{"float_val": values} if typed else {"tensor_content": values.tobytes()}))
-            example = message("Example")()
+            example = TENSORFLOW_MESSAGES.Example()
             example.features.feature[name].bytes_list.value.append(tensor.SerializeToString())
             entries.append(example.features.SerializeToString())
-        return frame(b"\n" + bytes([sum(map(len, entries))]) + b"".join(entries))
+        return frame_record(b"\n" + bytes([sum(map(len, entries))]) + b"".join(entries))
 
     for typed in (False, True):
         found = read(write(qg.folder / "any", b"".join(record(row, typed) for row in range(5))))
@@ -219,11 +219,9 @@ def test_damaged_bytes_are_refused_and_never_misread(tmp_path, form, place, mask
 def test_claims_of_huge_sizes_are_refused_before_any_allocation(qg, monkeypatch):
     from google_crc32c import value
 
-    from airflow_plugin.core.data.record_framing import _masked
-
     length = struct.pack("<Q", 1 << 40)
     with refused("the limit is 268,435,456"):
-        read(write(qg.folder / "huge.tfrec", length + struct.pack("<I", _masked(value(length)))))
+        read(write(qg.folder / "huge.tfrec", length + struct.pack("<I", masked_checksum(value(length)))))
     with (qg.folder / "huge.npy").open("wb") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (1 << 40, 4)})
     with refused("cut short"):

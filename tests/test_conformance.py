@@ -18,6 +18,7 @@ from tensorflow_serving.apis import get_model_metadata_pb2, get_model_status_pb2
 from tensorflow_serving.apis.model_service_pb2_grpc import ModelServiceStub
 from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
 
+from airflow_plugin.core.data.protobuf.tensorflow_messages import TENSORFLOW_MESSAGES
 from airflow_plugin.core.environment.processes import GuardedProcess
 from tests.support.running import Quantgate
 from tests.support.servers import channel, request, serving
@@ -209,14 +210,15 @@ def test_both_encodings_of_a_tensor_agree_with_tensorflows(dtype):
     from tensorflow.core.framework.tensor_pb2 import TensorProto
 
     from airflow_plugin.core.data.protobuf import tensor_proto
-    from airflow_plugin.core.data.protobuf.builder import message
 
     array = (np.arange(6).reshape(2, 3) - 2).astype(dtype)
     for typed in (False, True):
-        ours = tensor_proto.encode(array, message("TensorProto")(), typed=typed).SerializeToString()
-        np.testing.assert_array_equal(tf.io.parse_tensor(ours, dtype), array)
-        assert bool(TensorProto.FromString(ours).tensor_content) != typed
+        encoded = tensor_proto.encode_tensor(
+            array, TENSORFLOW_MESSAGES.TensorProto(), as_list=typed
+        ).SerializeToString()
+        np.testing.assert_array_equal(tf.io.parse_tensor(encoded, dtype), array)
+        assert bool(TensorProto.FromString(encoded).tensor_content) != typed
     repeated = tf.make_tensor_proto(array[0, 0], shape=[2, 3]).SerializeToString()
     np.testing.assert_array_equal(
-        tensor_proto.decode(message("TensorProto").FromString(repeated)), np.full((2, 3), array[0, 0])
+        tensor_proto.decode_tensor(TENSORFLOW_MESSAGES.TensorProto.FromString(repeated)), np.full((2, 3), array[0, 0])
     )

@@ -13,7 +13,7 @@ import pytest
 
 from airflow_plugin.cli.arguments import spec_from
 from airflow_plugin.cli.main import build_parser
-from airflow_plugin.core.history.nights import AirflowRun
+from airflow_plugin.core.execution.invocation import AirflowRun
 from airflow_plugin.core.specs.table import SPECS
 from tests.support.documents import PAGES, ROOT, blocks, commands
 

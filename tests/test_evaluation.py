@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from airflow_plugin.core.evaluation.intervals import mean_drop, paired_drop
+from airflow_plugin.core.tasks.intervals import student_interval, tango_interval
 from tests.support.running import refused, stored
 
 
@@ -26,16 +26,16 @@ def paired(qg, count, lost, gained):
 
 def test_the_interval_matches_a_published_example():
     """Cavo et al.'s table (59, 6, 16, 80), as worked in Fagerland, Lydersen and Laake's contingencytables."""
-    found = paired_drop(6, 16, 161)
+    found = tango_interval(6, 16, 161)
     assert [round(value, 4) for value in (found.estimate, found.lower, found.upper)] == [-0.0621, -0.1240, -0.0054]
 
 
 def test_the_interval_holds_at_the_edges():
     z2 = stats.norm.ppf(0.975) ** 2
-    assert paired_drop(0, 0, 50).upper == pytest.approx(z2 / (50 + z2)) == -paired_drop(0, 0, 50).lower
-    assert paired_drop(5, 0, 5).upper == 1 and paired_drop(0, 5, 5).lower == -1
+    assert tango_interval(0, 0, 50).upper == pytest.approx(z2 / (50 + z2)) == -tango_interval(0, 0, 50).lower
+    assert tango_interval(5, 0, 5).upper == 1 and tango_interval(0, 5, 5).lower == -1
     drops = np.random.default_rng(0).normal(size=20)
-    found = mean_drop(drops.mean(), drops.std(ddof=1), 20)
+    found = student_interval(drops.mean(), drops.std(ddof=1), 20)
     assert (found.lower, found.upper) == pytest.approx(stats.ttest_1samp(drops, 0).confidence_interval())
 
 
@@ -45,7 +45,7 @@ def test_false_passes_stay_at_the_stated_level(count, gain):
     """The true drop equals the budget, so at most 2.5% may pass, give or take the counts' discreteness."""
     draws = np.random.default_rng(count).multinomial(count, [gain + 0.01, gain, 0.99 - 2 * gain], 10_000)[:, :2]
     outcomes, times = np.unique(draws, axis=0, return_counts=True)
-    passes = np.array([paired_drop(*outcome, count).upper <= 0.01 for outcome in outcomes.tolist()])
+    passes = np.array([tango_interval(*outcome, count).upper <= 0.01 for outcome in outcomes.tolist()])
     assert times[passes].sum() / 10_000 <= 0.03
     assert count < 5000 or times[passes].sum() / 10_000 >= 0.015
 

@@ -4,15 +4,17 @@ import io
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from airflow_plugin.core.artifacts.locations import Location
-from airflow_plugin.core.history import nights, pruning
-from airflow_plugin.core.history.changes import Provenance, what_changed
-from airflow_plugin.core.history.nights import AirflowRun
+from airflow_plugin.core.documents.night import Provenance
+from airflow_plugin.core.execution.invocation import AirflowRun
+from airflow_plugin.core.history import nights
+from airflow_plugin.core.history.changes import what_changed
 from tests.support.running import Quantgate, refused
 from tests.support.zoo import tflite_of
 
@@ -147,7 +149,7 @@ def test_history_show_and_diff(qg, digits, variants, monkeypatch):
     assert not any("setting date" in line for line in causes)
     qg.gate(evaluation=digits.evaluate(qg, digits.int8), airflow_run=AirflowRun("p", "=1+1"))
     assert list(csv.DictReader(io.StringIO(qg.main("history", "--csv")[1])))[-1]["run_id"] == "'=1+1"
-    nights._read.cache_clear()
+    nights._read_night.cache_clear()
     read, opened = Location.read, []
     monkeypatch.setattr(Location, "read", lambda place: opened.append(place) or read(place))
     assert nights.History(qg.store, "p").last_good("2026-03-02").date == "2026-03-01" and len(opened) == 1
@@ -192,8 +194,8 @@ def test_pruning_keeps_what_promoted_and_recent_results_need(qg, digits, variant
     sample = qg.sample(dataset=old, count=5)
     (abandoned := qg.root / "artifacts/model" / ("0" * 32) / "20260101T000000000000-00000000").mkdir(parents=True)
     assert qg.prune(older_than_days=0).summary["removed"] == 0  # A running pipeline may need them.
-    later = pruning.time.time() + 40 * 86400
-    monkeypatch.setattr(pruning.time, "time", lambda: later)
+    later = time.time() + 40 * 86400
+    monkeypatch.setattr(time, "time", lambda: later)
     qg.store.mark_used(sample.artifact)
     os.utime(qg.store.usage_mark(sample.artifact.location).uri, (later, later))
     before = qg.artifacts()

@@ -7,10 +7,11 @@ import pytest
 from PIL import Image
 
 from airflow_plugin.core.data import recipes
-from airflow_plugin.core.data.label_files import read_classes, read_label_table
-from airflow_plugin.core.data.labels import name_labels
-from airflow_plugin.core.data.protobuf.builder import message
-from airflow_plugin.core.data.record_framing import frame
+from airflow_plugin.core.data.class_lists import read_classes
+from airflow_plugin.core.data.label_tables import read_label_table
+from airflow_plugin.core.data.labels import number_named_labels
+from airflow_plugin.core.data.protobuf.tensorflow_messages import TENSORFLOW_MESSAGES
+from airflow_plugin.core.data.record_framing import frame_record
 from tests.support.running import refused, stored
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), "u1")
@@ -170,12 +171,12 @@ def test_a_label_table_that_does_not_match_the_folder_is_refused(tmp_path, text,
 
 
 def test_a_slip_in_a_label_does_not_become_a_class():
-    assert name_labels("table", ["0", "1.1E+01", "\uff12", "3.0"], None)[0].tolist() == [0, 11, 2, 3]
+    assert number_named_labels("table", ["0", "1.1E+01", "\uff12", "3.0"], None)[0].tolist() == [0, 11, 2, 3]
     with refused('"n/a"'):
-        name_labels("table", ["0", "1", "2", "n/a"], None)
+        number_named_labels("table", ["0", "1", "2", "n/a"], None)
     with refused('"Cat" and "cat"'):
-        name_labels("table", ["Cat", "cat", "dog"], None)
-    assert name_labels("table", ["Cat", "cat", "dog"], ["dog", "cat"])[0].tolist() == [1, 1, 0]
+        number_named_labels("table", ["Cat", "cat", "dog"], None)
+    assert number_named_labels("table", ["Cat", "cat", "dog"], ["dog", "cat"])[0].tolist() == [1, 1, 0]
 
 
 def test_a_flat_folder_with_and_without_labels(qg):
@@ -187,10 +188,10 @@ def test_a_flat_folder_with_and_without_labels(qg):
 
 def shards(qg, image="image/encoded", label="image/class/label"):
     def record(value):
-        example = message("Example")()
+        example = TENSORFLOW_MESSAGES.Example()
         example.features.feature[image].bytes_list.value.append(shade(value))
         example.features.feature[label].int64_list.value.append(value)
-        return frame(example.SerializeToString())
+        return frame_record(example.SerializeToString())
 
     parts = {"validation-00000-of-00002": [1, 2], "validation-00001-of-00002": [3], "train-00000-of-00001": [9]}
     return tree(qg.folder / "records", {name: b"".join(map(record, values)) for name, values in parts.items()})
@@ -268,5 +269,5 @@ def test_the_tensorflow_resize_matches_at_other_scales(height, width, size):
     high, wide = (sides * (np.float32(int(size * 256 / 224)) / sides.min())).astype(int)
     expected = tf.compat.v1.image.resize(pixels, [high, wide])[(high - size) // 2 :, (wide - size) // 2 :][:size, :size]
     np.testing.assert_allclose(
-        recipes.crop(pixels, recipes.complete(recipes.Preprocessing(image_size=size))), expected, atol=0.02
+        recipes.crop(pixels, recipes.with_preset_defaults(recipes.Preprocessing(image_size=size))), expected, atol=0.02
     )

@@ -8,10 +8,11 @@ import grpc
 import numpy as np
 import pytest
 
-from airflow_plugin.core.load_testing.experiments import search
+from airflow_plugin.core.load_testing.experiments import search_highest_rate
+from airflow_plugin.core.load_testing.figures import load_figures
 from airflow_plugin.core.load_testing.histogram import Histogram
-from airflow_plugin.core.load_testing.results import figures_of
-from airflow_plugin.core.load_testing.window import Measurement, Traffic
+from airflow_plugin.core.load_testing.measurement import Measurement
+from airflow_plugin.core.load_testing.traffic import Traffic
 from tests.support.running import stored
 from tests.support.servers import X, scripted
 
@@ -136,13 +137,17 @@ def test_poisson_arrivals_have_exponential_gaps(qg):
 
 
 def test_percentiles_over_several_clients_match_numpy():
-    values, parts = np.random.default_rng(0).lognormal(size=30_001), [Histogram() for _ in range(3)]
-    for part, share in zip(parts, np.array_split(np.sort(values), 3), strict=True):
+    values, merged = np.random.default_rng(0).lognormal(size=30_001), Histogram()
+    for share in np.array_split(np.sort(values), 3):
+        part = Histogram()
         part.extend(share.tolist())
-    found = Histogram.merged(parts).summary()
-    for percent in (50, 90, 99):
-        assert found[f"p{percent}"] == pytest.approx(np.percentile(values, percent, method="inverted_cdf"), rel=0.001)
-    assert (found["min"], found["max"], found["mean"]) == (values.min(), values.max(), pytest.approx(values.mean()))
+        merged.merge(part)
+    for percent in (50, 90, 95, 99):
+        exact = np.percentile(values, percent, method="inverted_cdf")
+        assert getattr(merged.distribution(), f"p{percent}") == pytest.approx(exact, rel=0.001)
+    distribution = merged.distribution()
+    assert (distribution.min, distribution.max) == (values.min(), values.max())
+    assert distribution.mean == pytest.approx(values.mean())
 
 
 @pytest.mark.parametrize("start", [50, 1500])
@@ -152,10 +157,10 @@ def test_the_search_finds_the_rate_of_a_known_queue(start):
     def at_rate(rate):
         found = Measurement(seconds=1)
         found.latency_ms.extend([1000 * np.log(100) / max(1, 1000 - rate)] * 100)
-        return figures_of(found, Traffic(rate=rate, timeout_seconds=1), 1)
+        return load_figures(found, Traffic(rate=rate, timeout_seconds=1), 1)
 
-    found = search(at_rate, start, 20)
-    assert 770 / 1.1 <= found["highest_rate"] <= 770 and found["limited_by"] == "latency"
+    found = search_highest_rate(at_rate, start, 20)
+    assert 770 / 1.1 <= found.highest_rate <= 770 and found.limited_by == "latency"
 
 
 def test_two_models_in_alternating_windows_and_a_sweep(qg, zoo):

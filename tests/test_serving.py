@@ -11,18 +11,14 @@ import numpy as np
 import psutil
 import pytest
 
-from airflow_plugin.core.actions.table import perform
-from airflow_plugin.core.execution.job import Credentials
-from airflow_plugin.core.execution.runner import Runner
-from airflow_plugin.core.history.nights import AirflowRun
-from airflow_plugin.core.runtimes.runtime import Options
-from airflow_plugin.core.serving.batcher import Batcher
-from airflow_plugin.core.serving.catalogue import Catalogue
-from airflow_plugin.core.serving.embedded import Services
-from airflow_plugin.core.serving.protocol import StatusError
-from airflow_plugin.core.serving.servable import Capacity
-from airflow_plugin.core.serving.tensorflow_serving import find_binary
-from airflow_plugin.core.specs.serving import StopSpec
+from airflow_plugin.core.documents.endpoint import Credentials
+from airflow_plugin.core.runtimes.runtime import RuntimeOptions
+from airflow_plugin.core.serving.embedded.batcher import Batcher
+from airflow_plugin.core.serving.embedded.services import TensorFlowServingServices
+from airflow_plugin.core.serving.embedded.status import StatusError
+from airflow_plugin.core.serving.embedded.versions import LoadedVersions
+from airflow_plugin.core.serving.embedded.workers import Capacity
+from airflow_plugin.core.serving.model_server_binary import find_binary
 from airflow_plugin.core.wording.errors import QuantgateError
 from tests.support.running import alive, bare_outputs, descendants, refused, wait_for
 from tests.support.servers import X, predict, serving, stand_in_binary
@@ -37,8 +33,7 @@ def answer(endpoint, x, *arguments):
 
 
 def stop(qg, endpoint, credentials=None):
-    runner = Runner(qg.store, credentials=credentials or Credentials())
-    return perform(StopSpec.build({"endpoint": endpoint}), runner, AirflowRun()).summary["stopped"]
+    return qg.stop(endpoint=endpoint, credentials=credentials).summary["stopped"]
 
 
 def family(endpoint):
@@ -123,7 +118,7 @@ def test_pixels_can_travel_as_uint8(qg, zoo):
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
 def test_s10_a_killed_load_test_leaves_no_server_and_no_client(qg, zoo, ending):
     command = qg.start("load-test", "--model", zoo.dense(), "--duration", 60)
-    wait_for(lambda: descendants(command.pid, "load_testing.sender"))
+    wait_for(lambda: descendants(command.pid, "load_testing.client_process"))
     processes, folder = descendants(command.pid), Path(descendants(command.pid, "serving.keeper")[0].cmdline()[-1])
     command.send_signal(ending)
     command.communicate(timeout=30)
@@ -203,7 +198,7 @@ def test_tls_and_a_bearer_token_through_a_connection(qg, zoo, monkeypatch):
     )
     (qg.folder / "models" / "model" / "1").mkdir(parents=True)
     shutil.copy(zoo.dense(), qg.folder / "models" / "model" / "1" / "model.tflite")
-    (catalogue := Catalogue(qg.folder / "models", Options(), Capacity(), 1)).refresh()
+    (versions := LoadedVersions(qg.folder / "models", RuntimeOptions(), Capacity(), 1)).refresh()
 
     async def refuse(_, context):
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, "no")
@@ -233,7 +228,7 @@ def test_tls_and_a_bearer_token_through_a_connection(qg, zoo, monkeypatch):
         assert qg.load_test(conn_id="good", name="model", requests=100, credentials=credentials).summary["valid"]
 
     async def serve():
-        server = grpc.aio.server(handlers=Services(catalogue).handlers(), interceptors=[Guard()])
+        server = grpc.aio.server(handlers=TensorFlowServingServices(versions).handlers(), interceptors=[Guard()])
         identity = grpc.ssl_server_credentials([(key.read_bytes(), certificate.read_bytes())])
         port = server.add_secure_port("127.0.0.1:0", identity)
         await server.start()
@@ -276,10 +271,10 @@ def test_a_batch_leaves_out_requests_whose_callers_have_left():
 def test_a_version_that_was_half_copied_loads_once_it_is_whole(tmp_path, zoo, capsys):
     (path := tmp_path / "model" / "1" / "model.tflite").parent.mkdir(parents=True)
     path.write_bytes(zoo.dense().read_bytes()[:200])
-    catalogue = Catalogue(tmp_path, Options(), Capacity(), 1)
+    versions = LoadedVersions(tmp_path, RuntimeOptions(), Capacity(), 1)
     for _ in range(2):
-        catalogue.refresh()
-    assert "damaged" in catalogue.models["model"][1].error and capsys.readouterr().err.count(str(path.parent)) == 1
+        versions.refresh()
+    assert "damaged" in versions.models["model"][1].error and capsys.readouterr().err.count(str(path.parent)) == 1
     shutil.copy(zoo.dense(), path)
-    catalogue.refresh()
-    assert catalogue.models["model"][1].servable and not catalogue.models["model"][1].error
+    versions.refresh()
+    assert versions.models["model"][1].servable and not versions.models["model"][1].error

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from airflow_plugin.cli.main import build_parser
-from airflow_plugin.core.environment.settings import DESCRIPTIONS
+from airflow_plugin.core.environment.settings import SETTING_DESCRIPTIONS
 from tests.support.running import stored
 
 HERE = Path(__file__).parent
@@ -49,7 +49,7 @@ def surface():
             for option in a.option_strings or [a.dest]
             if option not in ("-h", "--help")
         )
-    yield from (f"setting {name}" for name in DESCRIPTIONS)
+    yield from (f"setting {name}" for name in SETTING_DESCRIPTIONS)
     yield from (f"route {route.path}" for route in router.routes)
     for path in DAGS:
         dag = runpy.run_path(str(path))["dag"]
@@ -90,8 +90,8 @@ def test_parsing_the_dags_imports_nothing_heavy_and_touches_no_data(tmp_path):
 
 def test_a_store_of_the_first_release_opens_whole(qg):
     """The store holds two promoted nights of a model that gives x/2 + 2, and one artifact of every kind."""
-    from airflow_plugin.core.gate.comparison import Comparison
-    from airflow_plugin.core.gate.verdict import Verdict
+    from airflow_plugin.core.documents.comparison import Comparison
+    from airflow_plugin.core.documents.verdict import Verdict
     from airflow_plugin.web.pages import DagPages
 
     shutil.copytree(HERE / "store_v1", qg.root)

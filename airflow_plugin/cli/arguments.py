@@ -1,66 +1,66 @@
 """A command's options, made from its spec."""
 
 import argparse
+import shlex
 import typing
 from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from airflow_plugin.core.specs.base import Role, Spec, value_type
+from airflow_plugin.core.specs.base import Role, Spec
+from airflow_plugin.core.specs.parsing import value_type
 
 _IN_AIRFLOW_ONLY = ("conn_id", "endpoint", "lease_seconds")
 """Connections and endpoints come from Airflow, and a server in the foreground lives as long as its command."""
 _SHORT_NAMES = {"duration_seconds": "--duration"}
 
 
-def option_of(name: str) -> str | None:
-    return None if name in _IN_AIRFLOW_ONLY else _SHORT_NAMES.get(name, f"--{name.replace('_', '-')}")
+def option_of(argument: str) -> str | None:
+    """Return the option that sets a spec's argument, or None if the command line has none."""
+    if argument in _IN_AIRFLOW_ONLY:
+        return None
+    return _SHORT_NAMES.get(argument, f"--{argument.replace('_', '-')}")
 
 
 def help_of(field: FieldInfo) -> str:
-    plain = field.is_required() or field.default is None or field.default is False
-    shown = (
-        "on" if field.default is True else f"{field.default:g}" if isinstance(field.default, float) else field.default
-    )
-    return str(field.description) + ("" if plain else f" Default: {shown}.")
+    if field.is_required() or field.default is None or field.default is False:
+        return str(field.description)
+    if field.default is True:
+        return f"{field.description} Default: on."
+    default = f"{field.default:g}" if isinstance(field.default, float) else field.default
+    return f"{field.description} Default: {default}."
 
 
-def add_options(parser: argparse.ArgumentParser, spec: type[Spec]) -> None:
-    for name, field in spec.fields_in_order().items():
-        if (option := option_of(name)) is None:
-            continue
-        kind = value_type(field.annotation)
-        origin = typing.get_origin(kind)
-        settings: dict[str, Any] = {
-            "dest": name,
-            "help": help_of(field).replace("%", "%%"),
-            "required": field.is_required(),
-        }
-        if kind is bool:
-            settings |= {"action": argparse.BooleanOptionalAction if field.default else "store_true", "default": None}
-        elif origin is typing.Literal:
-            settings["metavar"] = "|".join(typing.get_args(kind)) if len(typing.get_args(kind)) < 6 else "NAME"
-        elif Role.INPUT in field.metadata:
-            settings |= {"metavar": "PATH", "nargs": "+" if origin is list else None}
-        elif name == "command":
-            settings |= {"metavar": "'PROGRAM ARGUMENTS'", "type": _words}
-        elif origin in (list, dict):
-            settings |= {"metavar": "A,B" if origin is list else "A=B", "nargs": "+", "action": "extend"}
-        else:
-            settings["metavar"] = {int: "N", float: "X"}.get(kind, "TEXT")
-        parser.add_argument(option, **settings)
+def add_options(parser: argparse.ArgumentParser, spec_class: type[Spec]) -> None:
+    for name, field in spec_class.fields_in_order().items():
+        if option := option_of(name):
+            help_text = help_of(field).replace("%", "%%")
+            parser.add_argument(option, dest=name, help=help_text, required=field.is_required(), **_syntax(name, field))
 
 
-def _words(text: str) -> list[str]:
-    import shlex
+def _syntax(name: str, field: FieldInfo) -> dict[str, Any]:
+    """Return how argparse should read the option. Values stay text, for the spec to validate."""
+    kind = value_type(field.annotation)
+    origin = typing.get_origin(kind)
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction if field.default else "store_true", "default": None}
+    if origin is typing.Literal:
+        choices = typing.get_args(kind)
+        return {"metavar": "|".join(choices) if len(choices) < 6 else "NAME"}
+    if Role.INPUT in field.metadata:
+        return {"metavar": "PATH", "nargs": "+" if origin is list else None}
+    if name == "command":
+        return {"metavar": "'PROGRAM ARGUMENTS'", "type": shlex.split}
+    if origin in (list, dict):
+        return {"metavar": "A,B" if origin is list else "A=B", "nargs": "+", "action": "extend"}
+    return {"metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
 
-    return shlex.split(text)
 
-
-def spec_from(arguments: argparse.Namespace, spec: type[Spec]) -> Spec:
+def spec_from(arguments: argparse.Namespace, spec_class: type[Spec]) -> Spec:
     values = {}
-    for name, field in spec.model_fields.items():
+    for name, field in spec_class.model_fields.items():
         value = getattr(arguments, name, None)
-        is_words = name == "command" or Role.INPUT in field.metadata
-        values[name] = ",".join(value) if isinstance(value, list) and not is_words else value
-    return spec.build(values)
+        # `--keep-float a,b c` names three layers, but a comma in a path or a command is part of it.
+        may_hold_commas = name == "command" or Role.INPUT in field.metadata
+        values[name] = ",".join(value) if isinstance(value, list) and not may_hold_commas else value
+    return spec_class.build(values)

@@ -8,7 +8,7 @@ import signal
 import sys
 
 from airflow_plugin import __version__
-from airflow_plugin.cli import history, setup, stages, terminal
+from airflow_plugin.cli import history, installation, results, stages, terminal, tryout
 from airflow_plugin.cli.commands import Commands
 from airflow_plugin.core.artifacts.store import Store
 from airflow_plugin.core.environment.settings import Settings
@@ -25,7 +25,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, Commands]:
     )
     parser.add_argument("--version", action="version", version=f"quantgate {__version__}")
     commands = Commands(parser)
-    for group in (setup, stages, history):
+    for group in (tryout, installation, stages, results, history):
         group.register(commands)
     return parser, commands
 

@@ -10,21 +10,22 @@ from airflow_plugin.cli.arguments import add_options, spec_from
 from airflow_plugin.cli.commands import Commands
 from airflow_plugin.core.actions.table import perform
 from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.execution.runner import Result, Runner
-from airflow_plugin.core.history.nights import AirflowRun
-from airflow_plugin.core.report.text import summary_rows
+from airflow_plugin.core.execution.invocation import Invocation
+from airflow_plugin.core.execution.job import JobContext
+from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.serving import lease
-from airflow_plugin.core.serving.keeper import LOG
+from airflow_plugin.core.serving.keeper import LOG_FILE
 from airflow_plugin.core.specs.serving import ServeSpec
 from airflow_plugin.core.specs.table import SPECS
 from airflow_plugin.core.wording.errors import QuantgateError
 
 
 def register(commands: Commands) -> None:
-    for name, spec in SPECS.items():
-        parser = commands.add(name, run_stage, str(spec.__doc__))
-        add_options(parser, spec)
-        if getattr(spec, "KIND", None):
+    for name, spec_class in SPECS.items():
+        parser = commands.add(name, run_command, str(spec_class.__doc__))
+        add_options(parser, spec_class)
+        parser.set_defaults(output=None, reuse=None)
+        if spec_class.KIND:
             parser.add_argument(
                 "--output", type=Path, metavar="PATH", help="Also write the result here, as its extension says."
             )
@@ -36,41 +37,31 @@ def register(commands: Commands) -> None:
         parser.add_argument("--verbose", action="store_true", help="Show what the libraries print.")
 
 
-def run_stage(arguments: argparse.Namespace, store: Store) -> int:
+def run_command(arguments: argparse.Namespace, store: Store) -> int:
     spec = spec_from(arguments, SPECS[arguments.subcommand])
-    runner = Runner(store, terminal.reporter(arguments.verbose), getattr(arguments, "reuse", None))
+    reporter = terminal.new_reporter(arguments.verbose)
+    invocation = Invocation(store, reporter, reuse=arguments.reuse, output=arguments.output)
     if isinstance(spec, ServeSpec):
-        return _serve(spec, runner, arguments)
-    result = perform(spec, runner, AirflowRun(), getattr(arguments, "output", None))
-    show_result(spec.COMMAND, result, arguments.json)
+        return _serve_in_the_foreground(spec, invocation, arguments.json)
+    result = perform(spec, invocation)
+    terminal.print_result(spec.COMMAND, result, arguments.json)
     return 1 if spec.rejection(result.summary) else 0
 
 
-def show_result(command: str, result: Result, as_json: bool) -> None:
-    if as_json:
-        terminal.print_json(result.to_json())
-        return
-    rows = summary_rows(command, result.summary)
-    if result.reused:
-        rows += [("note", note) for note in result.summary.get("notes", [])]
-    if result.artifact and "report.html" in result.artifact.manifest.files:
-        rows.append(("report", f"{result.uri}/report.html"))
-    terminal.print_rows(rows + ([("reused" if result.reused else "uri", result.uri)] if result.uri else []))
-
-
-def _serve(spec: ServeSpec, runner: Runner, arguments: argparse.Namespace) -> int:
-    result = runner.run(spec, context={"owner": os.getpid()})
+def _serve_in_the_foreground(spec: ServeSpec, invocation: Invocation, as_json: bool) -> int:
+    result = run_stage(spec, invocation, JobContext(owner_pid=os.getpid()))
     folder = Path(result.summary["folder"])
     try:
-        if arguments.json:
+        if as_json:
             terminal.print_json(result.to_json())
         else:
             shown = ("target", "server") if spec.repository else ("target", "name", "version", "server")
-            terminal.print_rows([*((name, str(result.summary[name])) for name in shown), ("log", str(folder / LOG))])
+            rows = [(name, str(result.summary[name])) for name in shown]
+            terminal.print_rows([*rows, ("log", str(folder / LOG_FILE))])
         terminal.say("serving; press Ctrl-C to stop")
-        while folder.exists() and not lease.crash(folder):
+        while folder.exists() and not lease.describe_crash(folder):
             time.sleep(0.2)
-        raise QuantgateError(lease.crash(folder) or "the server's keeper was ended")
+        raise QuantgateError(lease.describe_crash(folder) or "the server's keeper was ended")
     except KeyboardInterrupt:
         return 0
     finally:

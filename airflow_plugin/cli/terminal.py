@@ -1,15 +1,25 @@
-"""What people see: a short table on stdout, and progress on stderr."""
+"""What people see: a short table on stdout, and progress on stderr.
+
+Rich is imported where it is used, so that `--help` and `--json` start without it.
+"""
 
 import json
 import shutil
 import sys
-import textwrap
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
-from airflow_plugin.core.documents.base import plain
+from airflow_plugin.core.documents.base import strict_json
+from airflow_plugin.core.documents.verdict import REPORT_FILE
+from airflow_plugin.core.execution.invocation import Result
 from airflow_plugin.core.execution.reporter import Reporter
-from airflow_plugin.core.report.text import Row, printable
+from airflow_plugin.core.report.text import Row, printable, summary_rows
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+    from rich.table import Table
+
+_UNLIMITED_WIDTH = 10_000
 
 
 def say(text: str) -> None:
@@ -17,29 +27,64 @@ def say(text: str) -> None:
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(plain(value), allow_nan=False), flush=True)
+    print(json.dumps(strict_json(value), allow_nan=False), flush=True)
+
+
+def print_result(command: str, result: Result, as_json: bool) -> None:
+    if as_json:
+        print_json(result.to_json())
+        return
+    rows = summary_rows(command, result.summary)
+    if result.reused:  # Otherwise the notes were shown while the stage ran.
+        rows += [("note", note) for note in result.summary.get("notes", [])]
+    if result.artifact:
+        if REPORT_FILE in result.artifact.manifest.files:
+            rows.append(("report", f"{result.uri}/{REPORT_FILE}"))
+        rows.append(("reused" if result.reused else "uri", result.artifact.uri))
+    print_rows(rows)
 
 
 def print_rows(rows: Sequence[Row]) -> None:
-    """Paths are never broken, so that they can be copied."""
-    width = max((len(name) for name, _ in rows), default=0)
-    room = max(40, shutil.get_terminal_size().columns - width - 2) if sys.stdout.isatty() else 10_000
-    for name, text in rows:
-        lines = textwrap.wrap(printable(text), room, break_long_words=False, break_on_hyphens=False) or [""]
-        print(f"{name:<{width}}  " + f"\n{'':<{width}}  ".join(lines), flush=True)
+    """Print labels with their texts. A terminal gets them wrapped, but no path is broken, so that it can be copied."""
+    from rich.constrain import Constrain
+    from rich.table import Table
+
+    label_width = max((len(label) for label, _ in rows), default=0)
+    room = max(40, shutil.get_terminal_size().columns - label_width - 2) if sys.stdout.isatty() else _UNLIMITED_WIDTH
+    table = Table.grid(padding=(0, 2))
+    for label, text in rows:
+        text = printable(text)
+        longest_word = max(map(len, text.split()), default=0)
+        table.add_row(label, Constrain(text, max(room, longest_word)))
+    _print(table)
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    lines = [headings, *([printable(cell) for cell in row] for row in rows)]
-    widths = [max(len(line[column]) for line in lines) for column in range(len(headings))]
-    for line in lines:
-        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    from rich.table import Table
+
+    table = Table(*headings, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(printable, row))
+    _print(table)
 
 
-class _Bar(Reporter):
+def _print(table: "Table") -> None:
+    from rich.console import Console
+
+    # Cells hold users' text, so nothing in them is read as markup.
+    console = Console(width=_UNLIMITED_WIDTH, markup=False, emoji=False, highlight=False)
+    for line in console.render_lines(table, pad=False):
+        print("".join(segment.text for segment in line).rstrip(), flush=True)
+
+
+def _say_note(text: str) -> None:
+    say(f"note: {text}")
+
+
+class _ProgressBar(Reporter):
     def __init__(self) -> None:
-        super().__init__(lambda text: say(f"note: {text}"))
-        self._bar: Any = None
+        super().__init__(_say_note)
+        self._bar: Progress | None = None
 
     def progress(self, done: float, total: float | None, unit: str) -> None:
         if self._bar is None:
@@ -58,8 +103,9 @@ class _Bar(Reporter):
             self._bar = None
 
 
-def reporter(verbose: bool = False) -> Reporter:
-    result = _Bar() if sys.stderr.isatty() else Reporter(lambda text: say(f"note: {text}"))
+def new_reporter(verbose: bool = False) -> Reporter:
+    """Return a progress bar for a terminal, and plain lines for anything else."""
+    reporter = _ProgressBar() if sys.stderr.isatty() else Reporter(_say_note)
     if verbose:
-        result.output = say
-    return result
+        reporter.output = say
+    return reporter

@@ -12,7 +12,7 @@ from airflow_plugin.core.environment.tools import require_extra, run_program
 
 
 def copy_example_dags(folder: Path, replace: bool) -> dict[str, bool]:
-    """Each DAG's file name, and whether it was written."""
+    """Copy the DAGs, keeping existing files unless `replace` is set. Return whether each file was written."""
     package = Path(__file__).parents[1]
     source = next(path for path in (package / "example_dags", package.parent / "dags") if path.is_dir())
     folder.mkdir(parents=True, exist_ok=True)

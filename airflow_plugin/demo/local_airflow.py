@@ -20,20 +20,21 @@ from airflow_plugin.core.environment.processes import GuardedProcess, describe_e
 from airflow_plugin.core.specs.serving import LOAD_TEST_POOL
 from airflow_plugin.core.wording.errors import QuantgateError
 
-_POOL = ["pools", "set", LOAD_TEST_POOL, "1", "Keeps Quantgate's load tests from measuring each other."]
+_CREATE_POOL = ["pools", "set", LOAD_TEST_POOL, "1", "Keeps Quantgate's load tests from measuring each other."]
 
 
 def create_pool() -> str:
     """Create the pool in the Airflow that this environment is configured for, unless it is there."""
-    for command in (["pools", "get", LOAD_TEST_POOL], _POOL):
-        done = subprocess.run(
+    for command in (["pools", "get", LOAD_TEST_POOL], _CREATE_POOL):
+        outcome = subprocess.run(
             module_command("airflow", *command), capture_output=True, text=True, stdin=subprocess.DEVNULL
         )
-        if done.returncode == 0:
+        if outcome.returncode == 0:
             return LOAD_TEST_POOL
-    last = (done.stderr.strip() or done.stdout.strip()).splitlines()[-1:]
+    last_line = (outcome.stderr.strip() or outcome.stdout.strip()).splitlines()[-1:]
     raise QuantgateError(
-        f"cannot create the pool {LOAD_TEST_POOL} ({''.join(last)[:200]}); run `airflow db migrate`, then this again"
+        f"cannot create the pool {LOAD_TEST_POOL} ({''.join(last_line)[:200]}); "
+        "run `airflow db migrate`, then this again"
     )
 
 
@@ -56,7 +57,7 @@ class LocalAirflow(contextlib.ExitStack):
             "CORE__DAGS_FOLDER": self.dags,
             "CORE__LOAD_EXAMPLES": False,
             "CORE__EXECUTOR": "LocalExecutor",
-            "CORE__PARALLELISM": min(8, max(2, usable_cores()[0])),
+            "CORE__PARALLELISM": min(8, max(2, usable_cores().number)),
             "CORE__EXECUTION_API_SERVER_URL": f"{self.url}/execution/",
             "CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin",
             "CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": home / "passwords.json",
@@ -72,7 +73,9 @@ class LocalAirflow(contextlib.ExitStack):
         }
         # The user's own Airflow settings must not reach this one, or it would migrate their database.
         self.environment = {
-            n: v for n, v in os.environ.items() if not n.startswith("AIRFLOW") or n.startswith("AIRFLOW_CONN_")
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith("AIRFLOW") or name.startswith("AIRFLOW_CONN_")
         }
         self.environment |= {f"AIRFLOW__{name}": str(value) for name, value in configuration.items()}
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
@@ -93,14 +96,14 @@ class LocalAirflow(contextlib.ExitStack):
         finally:
             log.unlink(missing_ok=True)
 
-    def _start(self, command: Sequence[str], log: Path, **more: str) -> GuardedProcess:
+    def _start(self, command: Sequence[str], log: Path, **environment: str) -> GuardedProcess:
         with log.open("wb") as output:
             return GuardedProcess(
                 command,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env=self.environment | more,
+                env=self.environment | environment,
                 cwd=self.home,
             )
 
@@ -112,7 +115,7 @@ class LocalAirflow(contextlib.ExitStack):
             receipt, version = self.home / "prepared.txt", str(library_versions(["apache-airflow"]))
             if not receipt.is_file() or receipt.read_text() != version:
                 self.run("db", "migrate")
-                self.run(*_POOL)
+                self.run(*_CREATE_POOL)
                 receipt.write_text(version)
 
         with ThreadPoolExecutor(1) as pool:
@@ -138,8 +141,10 @@ class LocalAirflow(contextlib.ExitStack):
             component.close()
             for process in family:
                 with contextlib.suppress(psutil.Error):
-                    # A keeper removes its server's folder on SIGTERM.
-                    process.terminate() if "airflow_plugin.core.serving.keeper" in process.cmdline() else process.kill()
+                    if "airflow_plugin.core.serving.keeper" in process.cmdline():
+                        process.terminate()  # On SIGTERM, a keeper removes its server's folder.
+                    else:
+                        process.kill()
 
     def check_running(self) -> None:
         for name, component in self._running.items():
@@ -152,16 +157,17 @@ class LocalAirflow(contextlib.ExitStack):
         try:
             for name, arguments in self.COMPONENTS.items():
                 if name == "scheduler":  # Its first task needs the API server.
-                    self._wait_for("metadatabase")
+                    self._wait_until_healthy("metadatabase")
                 self.start_component(name, *arguments)
-            self._wait_for("scheduler")
+            self._wait_until_healthy("scheduler")
         except BaseException:
             self.close()
             raise
         return self
 
-    def _wait_for(self, part: str) -> None:
-        opener, deadline = (urllib.request.build_opener(urllib.request.ProxyHandler({})), time.monotonic() + 240)
+    def _wait_until_healthy(self, part: str) -> None:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        deadline = time.monotonic() + 240
         while time.monotonic() < deadline:
             self.check_running()
             with contextlib.suppress(OSError), opener.open(f"{self.url}/api/v2/monitor/health", timeout=10) as reply:

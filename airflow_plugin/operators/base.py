@@ -1,4 +1,7 @@
-"""What every operator does: build its spec after templating, run it, and publish the result."""
+"""What every operator does: build its spec after templating, perform it, and publish the result.
+
+Airflow imports this module whenever it parses a DAG, so what only a running task needs is imported in the methods.
+"""
 
 import datetime
 from collections.abc import Mapping, Sequence
@@ -8,8 +11,8 @@ from airflow.sdk import BaseOperator, XComArg
 from airflow.sdk.definitions.param import DagParam
 from airflow.sdk.exceptions import AirflowFailException
 
-from airflow_plugin.core.environment.user_code import names_function
-from airflow_plugin.core.specs.base import Role, Spec
+from airflow_plugin.core.documents.base import strict_json
+from airflow_plugin.core.specs.base import Spec
 from airflow_plugin.core.wording.errors import InputError, QuantgateError, from_os_error
 from airflow_plugin.links import ResultLink
 from airflow_plugin.operators import trust
@@ -17,8 +20,11 @@ from airflow_plugin.operators import trust
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
+    from airflow_plugin.core.artifacts.store import Store
+    from airflow_plugin.core.documents.endpoint import Credentials
     from airflow_plugin.core.environment.settings import Settings
-    from airflow_plugin.core.execution.runner import Result, Runner
+    from airflow_plugin.core.execution.invocation import AirflowRun, Result
+    from airflow_plugin.core.execution.launcher import Launcher
 
 _T = TypeVar("_T")
 Arg: TypeAlias = _T | str | XComArg | DagParam | None
@@ -40,31 +46,26 @@ class StageOperator(BaseOperator):
         super().__init__(**kwargs)
         self.reuse = reuse
         self.allow_unknown_params = allow_unknown_params
-        self._runner: Runner | None = None
+        self._launcher: Launcher | None = None
 
     def _keep(self, arguments: Mapping[str, Any]) -> None:
-        """Store the constructor's arguments, given as its `locals()`."""
-        self._written = {name: arguments[name] for name in self.SPEC.model_fields}
-        for name, value in self._written.items():
+        """Store the constructor's arguments, given as its `locals()`. Airflow renders the attributes, not the copy."""
+        self._as_written = {name: arguments[name] for name in self.SPEC.model_fields}
+        for name, value in self._as_written.items():
             setattr(self, name, value)
 
     def execute(self, context: "Context") -> Any:
-        from airflow_plugin.core.documents.base import plain
-        from airflow_plugin.core.report.text import summary_rows
-
         try:
             spec, result = self._perform(context)
         except (QuantgateError, OSError) as error:
             failure = from_os_error(error) if isinstance(error, OSError) else error
             self.log.error("%s", failure)
-            kind = AirflowFailException if isinstance(failure, InputError) else QuantgateError
-            raise kind(str(failure)) from None
-        for name, text in summary_rows(spec.COMMAND, result.summary):
-            self.log.info("%s: %s", name, text)
-        if result.uri:
-            self.log.info("%s %s", "reused" if result.reused else "stored", result.uri)
+            # Bad input stays bad, so it fails the task with no retry.
+            error_class = AirflowFailException if isinstance(failure, InputError) else QuantgateError
+            raise error_class(str(failure)) from None
+        self._log_result(result)
         if self.do_xcom_push:
-            context["ti"].xcom_push("summary", plain(result.summary))
+            context["ti"].xcom_push("summary", strict_json(result.summary))
         if reason := spec.rejection(result.summary):
             if self.do_xcom_push:  # A failed task returns nothing, and a notifier may still want the report.
                 context["ti"].xcom_push("return_value", result.uri)
@@ -72,79 +73,103 @@ class StageOperator(BaseOperator):
         return self._finish(result, context)
 
     def on_kill(self) -> None:
-        if self._runner:
-            self._runner.kill()
+        if self._launcher:
+            self._launcher.kill()
 
     def _finish(self, result: "Result", context: "Context") -> Any:
+        """Return the task's value."""
         return result.uri
 
     def _defaults(self, settings: "Settings") -> dict[str, Any]:
-        """Arguments that the deployment's settings supply."""
+        """Return the arguments that the deployment's settings supply."""
         return {}
 
     def _perform(self, context: "Context") -> tuple[Spec, "Result"]:
         from airflow_plugin.configuration import configured_store
         from airflow_plugin.core.actions.table import perform
+        from airflow_plugin.core.execution.invocation import Invocation
         from airflow_plugin.core.execution.reporter import Reporter
-        from airflow_plugin.core.execution.runner import Runner
-        from airflow_plugin.core.history.dag_results import AirflowTaskResult, DagResults
-        from airflow_plugin.core.history.nights import AirflowRun
-        from airflow_plugin.hooks import TensorFlowServingHook
+        from airflow_plugin.core.execution.untrusted import refuse_untrusted
+        from airflow_plugin.core.history.dag_results import DagResults
 
-        run, index = context["dag_run"], context["ti"].map_index
-        index = -1 if index is None else index
-        conf = run.conf or {}
+        run = context["dag_run"]
+        map_index = -1 if context["ti"].map_index is None else context["ti"].map_index
         if not self.allow_unknown_params:
-            trust.refuse_unknown_params(conf, self.dag)
+            trust.refuse_unknown_params(run.conf or {}, self.dag)
         store = configured_store()
-        records = DagResults(store, self.dag_id)
-        records.forget(run.run_id, self.task_id, index)
-        # A run from the command line or from an asset has no logical date.
-        date = (run.logical_date or run.run_after).astimezone(self.dag.timezone).date()
-        values = {name: _fetched(getattr(self, name)) for name in self.SPEC.model_fields}
-        overridden = trust.overridden_params(conf, self)
-        untrusted = {
-            n for n, value in values.items() if trust.came_from_the_run(self._written[n], value, overridden, index >= 0)
-        }
-        if str(values.get("pipeline")).startswith(f"{self.dag_id}."):  # These names are this DAG's own.
-            untrusted.discard("pipeline")
-        given = {name: value for name, value in values.items() if value is not None}
-        spec = _located(self.SPEC.build(self._defaults(store.settings) | given), store.settings.roots[0], date)
-        runner = Runner(store, Reporter(self.log.info, self.log.debug), self.reuse, untrusted)
-        runner.check_trust(spec)
-        if conn_id := getattr(spec, "conn_id", None) or getattr(getattr(spec, "endpoint", None), "conn_id", None):
-            runner.credentials = TensorFlowServingHook(conn_id)._credentials()
-        self._runner = runner
-        try:
-            result = perform(spec, runner, AirflowRun(self.dag_id, run.run_id, date, run.run_type == "backfill"))
-        finally:
-            self._runner = None
-        record = AirflowTaskResult(
-            task_id=self.task_id,
-            map_index=index,
-            command=spec.COMMAND,
-            artifact=result.artifact and result.artifact.path_in_store,
-            reused=result.reused,
-            summary=result.summary,
+        dag_results = DagResults(store, self.dag_id)
+        dag_results.forget(run.run_id, self.task_id, map_index)
+
+        rendered = {name: _fetched(getattr(self, name)) for name in self.SPEC.model_fields}
+        untrusted = trust.untrusted_arguments(
+            self, self._as_written, rendered, run.conf or {}, is_mapped=map_index >= 0
         )
-        records.add(run.run_id, record)
+        airflow_run = self._describe_run(run)
+        spec = self._build_spec(rendered, store, airflow_run)
+        refuse_untrusted(spec, untrusted, store)  # A run must not choose which connection is read.
+
+        invocation = Invocation(
+            store,
+            Reporter(self.log.info, self.log.debug),
+            reuse=self.reuse,
+            untrusted=untrusted,
+            credentials=_credentials_for(spec),
+            airflow_run=airflow_run,
+        )
+        self._launcher = invocation.launcher
+        try:
+            result = perform(spec, invocation)
+        finally:
+            self._launcher = None
+        dag_results.add(run.run_id, self.task_id, map_index, spec.COMMAND, result)
         return spec, result
+
+    def _describe_run(self, run: Any) -> "AirflowRun":
+        from airflow_plugin.core.execution.invocation import AirflowRun
+
+        moment = run.logical_date or run.run_after  # A run from the command line or an asset has no logical date.
+        date = moment.astimezone(self.dag.timezone).date()
+        return AirflowRun(self.dag_id, run.run_id, date, backfill=run.run_type == "backfill")
+
+    def _build_spec(self, rendered: Mapping[str, Any], store: "Store", airflow_run: "AirflowRun") -> Spec:
+        given = {name: value for name, value in rendered.items() if value is not None}
+        spec = self.SPEC.build(self._defaults(store.settings) | given)
+        return _with_full_paths(spec, store.settings.roots[0], airflow_run.date)
+
+    def _log_result(self, result: "Result") -> None:
+        from airflow_plugin.core.report.text import summary_rows
+
+        for label, text in summary_rows(self.SPEC.COMMAND, result.summary):
+            self.log.info("%s: %s", label, text)
+        if result.uri:
+            self.log.info("%s %s", "reused" if result.reused else "stored", result.uri)
 
 
 def _fetched(value: Any) -> Any:
-    """A mapped task's outputs in one request. Iterating over them logs an error at their end."""
+    """Get a mapped task's outputs in one request. Iterating over them logs an error at their end."""
     return value[:] if isinstance(value, Sequence) else value
 
 
-def _located(spec: Spec, root: str, date: datetime.date) -> Spec:
-    """The spec with the run's date in its paths, and with relative paths under the first root."""
+def _with_full_paths(spec: Spec, root: str, date: datetime.date | None) -> Spec:
+    """Put the run's date in place of `{date}`, and relative paths under the root."""
 
-    def locate(path: str) -> str:
-        path = path.replace("{date}", date.isoformat())
+    def full_path(path: str) -> str:
+        path = path.replace("{date}", str(date))
         return path if path.startswith(("/", "~")) or "://" in path else f"{root.rstrip('/')}/{path}"
 
-    paths = {}
-    for name in spec.arguments_with(Role.INPUT):
-        if (value := getattr(spec, name)) is not None and not (name == "model" and names_function(value)):
-            paths[name] = list(map(locate, value)) if isinstance(value, list) else locate(value)
+    paths = {
+        name: list(map(full_path, value)) if isinstance(value, list) else full_path(value)
+        for name, value in spec.path_arguments().items()
+    }
     return spec.model_copy(update=paths)
+
+
+def _credentials_for(spec: Spec) -> "Credentials":
+    """Read the connection that the spec names, itself or through its endpoint."""
+    from airflow_plugin.core.documents.endpoint import Credentials
+    from airflow_plugin.hooks import TensorFlowServingHook
+
+    conn_id = getattr(spec, "conn_id", None)
+    if not conn_id and (endpoint := getattr(spec, "endpoint", None)):
+        conn_id = endpoint.conn_id
+    return TensorFlowServingHook(conn_id)._credentials() if conn_id else Credentials()

@@ -11,7 +11,7 @@ from airflow_plugin.operators.base import Arg, StageOperator
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_plugin.core.execution.runner import Result
+    from airflow_plugin.core.execution.invocation import Result
 
 _PROMOTIONS = AssetAlias("quantgate.promotions")
 

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_plugin.core.environment.settings import Settings
-    from airflow_plugin.core.execution.runner import Result
+    from airflow_plugin.core.execution.invocation import Result
 
 
 class StartServerOperator(StageOperator):
@@ -43,7 +43,7 @@ class StartServerOperator(StageOperator):
         self._keep(locals())
 
     def _defaults(self, settings: "Settings") -> dict[str, Any]:
-        return {} if self._written["repository"] else {"conn_id": settings.serving_conn_id}
+        return {} if self._as_written["repository"] else {"conn_id": settings.serving_conn_id}
 
     def _finish(self, result: "Result", context: "Context") -> Any:
         return {name: value for name, value in result.summary.items() if name != "notes"}

@@ -1,4 +1,8 @@
-"""Which of a task's arguments came from whoever triggered the run."""
+"""Which of a task's arguments came from whoever triggered the run.
+
+In `source="{{ params.data }}"`, the path is the author's while the run keeps the default of `data`, and the
+trigger's once the run overrides it. `core.execution.untrusted` limits what such an argument may name.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -10,34 +14,64 @@ from airflow.sdk.definitions.param import DagParam
 
 from airflow_plugin.core.wording.errors import InputError, quoted
 
+_JINJA_CODE = re.compile(r"\{[{%].*?[}%]\}", re.DOTALL)
 _SET_BY_THE_TRIGGER = re.compile(r"\b(conf|run_id|note|partition_key|triggering_asset_events)\b")
-_PARAM = re.compile(r"""\bparams\b(?:\.get\(\s*["'](\w+)|\.(?!items\b|values\b|get\b)(\w+)|\[\s*["'](\w+)["']\s*\])?""")
+_USE_OF_PARAMS = re.compile(
+    r"""\bparams\b(?:
+          \.get\(\s*["'](\w+)                   # params.get("name")
+        | \.(?!items\b|values\b|get\b)(\w+)     # params.name
+        | \[\s*["'](\w+)["']\s*\]               # params["name"]
+    )?                                          # Any other use has no name, and may read them all.
+    """,
+    re.VERBOSE,
+)
 
 
 def refuse_unknown_params(conf: Mapping[str, Any], dag: Any) -> None:
-    """Airflow accepts a misspelt key, and the run would then pass on the default."""
+    """Refuse a misspelt key in the run's configuration. Airflow accepts it, and the run would pass on the default."""
+    if not dag.params:
+        return
     declared = list(dict.fromkeys(key for owner in (dag, *dag.tasks) for key in owner.params or ()))
     for key in conf:
-        if dag.params and key not in declared:
-            close = get_close_matches(key, declared, 1)
-            hint = f'did you mean "{close[0]}"?' if close else f"it has {quoted(declared, 40)}"
+        if key not in declared:
+            similar = get_close_matches(key, declared, 1)
+            hint = f'did you mean "{similar[0]}"?' if similar else f"it has {quoted(declared, 40)}"
             raise InputError(f'the run sets "{key}", which is no parameter of this DAG; {hint}')
 
 
-def overridden_params(conf: Mapping[str, Any], task: Any) -> dict[str, Any]:
-    """The run's values that differ from the author's defaults. The trigger form sends the defaults too.
+def untrusted_arguments(
+    task: Any, as_written: Mapping[str, Any], rendered: Mapping[str, Any], conf: Mapping[str, Any], is_mapped: bool
+) -> set[str]:
+    """Return the names of the task's arguments whose values the trigger may have chosen."""
+    overridden = {key: value for key, value in conf.items() if not _is_the_default(key, value, task)}
+    names = {name for name in rendered if came_from_the_run(as_written[name], rendered[name], overridden, is_mapped)}
+    if str(rendered.get("pipeline")).startswith(f"{task.dag_id}."):  # These pipelines are this DAG's own.
+        names.discard("pipeline")
+    return names
 
-    Airflow writes the run's values into the task's copy of each Param, or, where it has none, into the DAG's.
+
+def _is_the_default(key: str, value: Any, task: Any) -> bool:
+    """Tell whether the run only repeats the author's default, as the trigger form does for every field.
+
+    Airflow writes the run's value into the task's copy of the Param. Where the task has no copy, it overwrites the
+    DAG's own, and the default can no longer be known.
     """
-    dag_params = task.dag.params
+    if key not in task.dag.params or key not in task.params:
+        return False
+    dag_param = task.dag.params.get_param(key)
+    return task.params.get_param(key) is not dag_param and bool(dag_param.value == value)
 
-    def is_default(key: str) -> bool:
-        copied = (
-            key in dag_params and key in task.params and task.params.get_param(key) is not dag_params.get_param(key)
-        )
-        return copied and bool(dag_params.get_param(key).value == conf[key])
 
-    return {key: value for key, value in conf.items() if not is_default(key)}
+def came_from_the_run(as_written: Any, rendered: Any, overridden: Mapping[str, Any], is_mapped: bool) -> bool:
+    """Judge one argument, from the form that it has in the DAG's file and the value that it got."""
+    if isinstance(as_written, XComArg) and _is_from_quantgate(as_written):
+        return False  # That task has checked its own arguments.
+    parts = list(_leaves(as_written))
+    if any(_reads_the_run(part, overridden) for part in parts):
+        return True
+    # A mapped task has lost the written form of the values that it was expanded with.
+    is_computed = is_mapped or any(map(_is_computed, parts))
+    return is_computed and _holds_text_of(rendered, overridden)
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -50,30 +84,38 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def came_from_the_run(written: Any, rendered: Any, overridden: Mapping[str, Any], mapped: bool) -> bool:
-    """`written` is the argument as the DAG's file has it. A mapped task has lost that for expanded values."""
-    computed = mapped
-    for leaf in _leaves(written):
-        if isinstance(leaf, DagParam):
-            if leaf._name in overridden:
-                return True
-        elif isinstance(leaf, XComArg):
-            if not all(_is_ours(operator) for operator, _ in leaf.iter_references()):
-                computed = True
-            elif leaf is written:
-                return False
-        elif callable(leaf):
-            computed = True
-        elif code := " ".join(re.findall(r"\{[{%].*?[}%]\}", str(leaf), re.DOTALL)):
-            names = ["".join(groups) for groups in _PARAM.findall(code)]
-            if _SET_BY_THE_TRIGGER.search(code) or any(name in overridden if name else overridden for name in names):
-                return True
-            computed = True
-    # Through another task, a parameter can only be recognised by its text.
+def _jinja_code(part: Any) -> str:
+    if isinstance(part, DagParam | XComArg) or callable(part):
+        return ""
+    return " ".join(_JINJA_CODE.findall(str(part)))
+
+
+def _reads_the_run(part: Any, overridden: Mapping[str, Any]) -> bool:
+    """Tell whether the part visibly reads an overridden parameter, or anything else that the trigger sets."""
+    if isinstance(part, DagParam):
+        return part._name in overridden
+    code = _jinja_code(part)
+    if _SET_BY_THE_TRIGGER.search(code):
+        return True
+    names = {"".join(groups) for groups in _USE_OF_PARAMS.findall(code)}
+    may_read_all = "" in names
+    return bool(overridden) if may_read_all else not names.isdisjoint(overridden)
+
+
+def _is_computed(part: Any) -> bool:
+    """Tell whether the part gets its value at run time, by a way that cannot be followed from here."""
+    if isinstance(part, XComArg):
+        return not _is_from_quantgate(part)
+    return callable(part) or bool(_jinja_code(part))
+
+
+def _holds_text_of(rendered: Any, overridden: Mapping[str, Any]) -> bool:
+    """Look for a parameter's text, which is the only trace that it leaves after passing through another task."""
     texts = [leaf.strip() for leaf in _leaves(overridden) if isinstance(leaf, str) and leaf.strip()]
-    return computed and any(text in str(leaf) for leaf in _leaves(rendered) for text in texts)
+    return any(text in str(leaf) for leaf in _leaves(rendered) for text in texts)
 
 
-def _is_ours(operator: Any) -> bool:
-    kind = getattr(operator, "operator_class", type(operator))
-    return isinstance(kind, type) and hasattr(kind, "SPEC")
+def _is_from_quantgate(output: XComArg) -> bool:
+    # A mapped task is not an instance of its operator's class, but names it.
+    classes = [getattr(task, "operator_class", type(task)) for task, _ in output.iter_references()]
+    return all(isinstance(operator_class, type) and hasattr(operator_class, "SPEC") for operator_class in classes)

@@ -9,7 +9,7 @@ from fastapi.responses import HTMLResponse
 from airflow_plugin.configuration import configured_store
 from airflow_plugin.core.wording.errors import QuantgateError
 from airflow_plugin.links import web_root
-from airflow_plugin.web.pages import DagPages, Page, message
+from airflow_plugin.web.pages import DagPages, Page, message_page
 
 # The pages share Airflow's origin, so nothing in them may run, even if a stored report was tampered with.
 _HEADERS = {
@@ -59,4 +59,4 @@ app.include_router(router)
 
 @app.exception_handler(QuantgateError)
 def _store_failure(request: Request, error: QuantgateError) -> HTMLResponse:
-    return _respond(message("The store cannot be read", str(error), status=503))
+    return _respond(message_page("The store cannot be read", str(error), status=503))

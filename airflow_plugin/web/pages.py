@@ -6,12 +6,17 @@ from urllib.parse import quote
 
 from airflow_plugin.core.artifacts.artifact import ARTIFACT_PATH
 from airflow_plugin.core.artifacts.store import Store
+from airflow_plugin.core.documents.airflow_task import AirflowTaskResult
+from airflow_plugin.core.documents.metric import MetricLabel
+from airflow_plugin.core.documents.night import Night, shared_metric
+from airflow_plugin.core.documents.promotion import Promotion
+from airflow_plugin.core.documents.verdict import REPORT_FILE
 from airflow_plugin.core.history.dag_results import DagResults
-from airflow_plugin.core.history.nights import History, Night
+from airflow_plugin.core.history.nights import History
 from airflow_plugin.core.history.promotions import Ledger
 from airflow_plugin.core.report.rendering import render
 from airflow_plugin.core.report.text import Row, summary_rows
-from airflow_plugin.core.report.trend import panels
+from airflow_plugin.core.report.trend import Panel, trend_panels
 
 _NIGHTS_IN_TABLE = 60
 
@@ -22,68 +27,99 @@ class Page:
     status: int = 200
 
 
-def message(title: str, text: str, rows: Sequence[Row] = (), links: Sequence[Row] = (), status: int = 200) -> Page:
+def message_page(title: str, text: str, rows: Sequence[Row] = (), links: Sequence[Row] = (), status: int = 200) -> Page:
     return Page(render("message", title=title, text=text, rows=rows, links=links), status)
+
+
+@dataclass(frozen=True)
+class _PipelineTrend:
+    """One pipeline's part of the trend page."""
+
+    nights: list[Night]
+    metric: MetricLabel
+    panels: list[Panel]
+    promoted: Promotion | None
 
 
 class DagPages:
     def __init__(self, store: Store, dag_id: str, web_root: str) -> None:
         self._store, self._dag_id = store, dag_id
-        self._records = DagResults(store, dag_id)
+        self._results = DagResults(store, dag_id)
         self._root = f"{web_root}/dags/{quote(dag_id, safe='')}"
 
     def trend(self) -> Page:
-        def link(night: Night) -> str:
-            return f"{self._root}/nights/{night.pipeline}/{night.date}"
-
-        sections = []
-        for pipeline in self._records.pipelines():
-            runs = History(self._store, pipeline).nights(every_run=True)
-            if nights := list({night.date: night for night in runs if night.dag_id == self._dag_id}.values()):
-                recent = [(night, link(night)) for night in reversed(nights[-_NIGHTS_IN_TABLE:])]
-                promoted = Ledger(self._store, pipeline).latest("9999")
-                sections.append((pipeline, len(nights), recent, panels(nights, link), promoted))
-        if not sections:
-            return message("No verdicts yet", "The trend appears once a quality gate has run in this DAG.")
-        return Page(render("trend", dag_id=self._dag_id, pipelines=sections))
+        trends = list(filter(None, map(self._pipeline_trend, self._results.pipelines())))
+        if not trends:
+            return message_page("No verdicts yet", "The trend appears once a quality gate has run in this DAG.")
+        return Page(
+            render(
+                "trend",
+                dag_id=self._dag_id,
+                pipelines=trends,
+                link_to=self._night_link,
+                nights_in_table=_NIGHTS_IN_TABLE,
+            )
+        )
 
     def night(self, pipeline: str, date: str) -> Page:
-        runs = History(self._store, pipeline).on(date) if pipeline in self._records.pipelines() else []
-        ours = [night for night in runs if night.dag_id == self._dag_id]
-        return self._stored_report(ours[-1].artifact) if ours else message("No such night", "", status=404)
+        is_known = pipeline in self._results.pipelines()
+        runs = self._of_this_dag(History(self._store, pipeline).on(date)) if is_known else []
+        return self._stored_report(runs[-1].artifact) if runs else message_page("No such night", "", status=404)
 
     def report(self, run_id: str) -> Page:
-        records = self._records.run(run_id)
-        reports = [r for r in records if r.command == "compare"] or [r for r in records if r.command == "gate"]
+        """Show the run's comparison or verdict. If it has several, or none, list links to choose from."""
+        results = self._results.run(run_id)
+        comparisons = [result for result in results if result.command == "compare"]
+        reports = comparisons or [result for result in results if result.command == "gate"]
         if len(reports) == 1:
             return self._stored_report(reports[0].artifact)
-        links = [
-            (
-                record.task_id + (f" [{record.map_index}]" if record.map_index >= 0 else ""),
-                f"{self._root}/runs/{quote(run_id, safe='')}/tasks/{quote(record.task_id, safe='')}/{record.map_index}",
-            )
-            for record in reports or records
-        ]
+        links = [self._task_link(run_id, result) for result in reports or results]
         if reports:
-            return message("Reports", "This run has several.", links=links)
-        return message("No report", "No quality gate has finished in this run.", links=links, status=404)
+            return message_page("Reports", "This run has several.", links=links)
+        return message_page("No report", "No quality gate has finished in this run.", links=links, status=404)
 
     def task(self, run_id: str, task_id: str, map_index: int) -> Page:
-        if (record := self._records.task(run_id, task_id, map_index)) is None:
-            return message("No result", "This task has stored none, or it was pruned. See its log.", status=404)
-        if record.command in ("gate", "compare"):
-            return self._stored_report(record.artifact)
-        rows = summary_rows(record.command, record.summary) + [
-            ("note", note) for note in record.summary.get("notes", [])
-        ]
-        rows += [("artifact", (self._store.root / record.artifact).uri)] if record.artifact else []
-        text = f"The result of {record.command}" + (", reused from an earlier run." if record.reused else ".")
-        return message(task_id, text, rows)
+        result = self._results.task(run_id, task_id, map_index)
+        if result is None:
+            return message_page("No result", "This task has stored none, or it was pruned. See its log.", status=404)
+        if result.command in ("gate", "compare"):
+            return self._stored_report(result.artifact)
+        rows = summary_rows(result.command, result.summary)
+        rows += [("note", note) for note in result.summary.get("notes", [])]
+        if result.artifact:
+            rows.append(("artifact", (self._store.root / result.artifact).uri))
+        text = f"The result of {result.command}" + (", reused from an earlier run." if result.reused else ".")
+        return message_page(task_id, text, rows)
+
+    def _of_this_dag(self, nights: list[Night]) -> list[Night]:
+        """Two DAGs can share a pipeline, and the reader may be allowed to see only this one."""
+        return [night for night in nights if night.dag_id == self._dag_id]
+
+    def _pipeline_trend(self, pipeline: str) -> _PipelineTrend | None:
+        runs = self._of_this_dag(History(self._store, pipeline).nights(every_run=True))
+        last_run_by_date = {night.date: night for night in runs}
+        nights = list(last_run_by_date.values())
+        if not nights:
+            return None
+        return _PipelineTrend(
+            nights=nights,
+            metric=shared_metric([night.figures for night in nights]),
+            panels=trend_panels(nights, self._night_link),
+            promoted=Ledger(self._store, pipeline).latest(),
+        )
+
+    def _night_link(self, night: Night) -> str:
+        return f"{self._root}/nights/{night.pipeline}/{night.date}"
+
+    def _task_link(self, run_id: str, result: AirflowTaskResult) -> Row:
+        name = result.task_id + (f" [{result.map_index}]" if result.map_index >= 0 else "")
+        run, task = quote(run_id, safe=""), quote(result.task_id, safe="")
+        return name, f"{self._root}/runs/{run}/tasks/{task}/{result.map_index}"
 
     def _stored_report(self, artifact: str | None) -> Page:
-        content = (
-            artifact and ARTIFACT_PATH.fullmatch(artifact) and (self._store.root / artifact / "report.html").read()
-        )
+        content = None
+        if artifact and ARTIFACT_PATH.fullmatch(artifact):
+            content = (self._store.root / artifact / REPORT_FILE).read()
         if not content:
-            return message("This report was pruned", "Its verdict and figures remain in the trend.", status=404)
+            return message_page("This report was pruned", "Its verdict and figures remain in the trend.", status=404)
         return Page(content.decode(errors="replace"))

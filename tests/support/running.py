@@ -17,38 +17,34 @@ import pytest
 
 from airflow_plugin.cli.main import run
 from airflow_plugin.core.actions.table import perform
-from airflow_plugin.core.artifacts.inputs import LocalInput
 from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.delivery.writing import deliver
-from airflow_plugin.core.documents.base import plain
+from airflow_plugin.core.documents.endpoint import Credentials
 from airflow_plugin.core.environment.settings import Settings
-from airflow_plugin.core.execution.job import Job
-from airflow_plugin.core.execution.runner import Runner
-from airflow_plugin.core.history.nights import AirflowRun
+from airflow_plugin.core.execution.invocation import AirflowRun, Invocation
+from airflow_plugin.core.execution.job import StageRequest
+from airflow_plugin.core.execution.launcher import LocalLauncher
+from airflow_plugin.core.execution.untrusted import refuse_untrusted
 from airflow_plugin.core.specs.table import SPECS
+from airflow_plugin.core.stages.__main__ import answer
 from airflow_plugin.core.wording.errors import InputError
 
 COMMAND = [sys.executable, "-m", "airflow_plugin.cli"]
 
 
-class StandInChild(contextlib.nullcontext):
-    """Runs the real stage in this process, which spares each test the import of TensorFlow."""
+class StageInThisProcess(contextlib.nullcontext):
+    """Runs the real stage without a child process, which spares each test the import of TensorFlow."""
 
     def __init__(self, stage, reporter):
         super().__init__(self)
-        self.run = importlib.import_module(f"airflow_plugin.core.stages.{stage}").run
+        self._stage = importlib.import_module(f"airflow_plugin.core.stages.{stage}")
 
-    def call(self, request):
-        request = json.loads(json.dumps(request))
-        spec = self.run.__annotations__["spec"].build(request["spec"])
-        if "deliver" in request:
-            return deliver(spec, LocalInput.model_validate(request["deliver"]), Path(request["to"]))
-        job = Job.model_validate(request["job"])
-        return json.loads(json.dumps(plain({**self.run(spec, job), "notes": job.notes}), allow_nan=False))
+    def send(self, request):
+        request = StageRequest.model_validate(json.loads(json.dumps(request.to_json())))
+        return json.loads(json.dumps(answer(self._stage, request, lambda event: None), allow_nan=False))
 
 
 def in_process():
-    return mock.patch("airflow_plugin.core.execution.runner.Child", StandInChild)
+    return mock.patch.object(LocalLauncher, "start", StageInThisProcess)
 
 
 class Quantgate:
@@ -60,16 +56,23 @@ class Quantgate:
         self.store = Store(dataclasses.replace(Settings.load(), store=str(self.root), roots=(str(folder / "data"),)))
 
     def __getattr__(self, name):
-        spec = SPECS[name.replace("_", "-")]
+        spec_class = SPECS[name.replace("_", "-")]
 
-        def stage(output=None, reuse=None, airflow_run=None, untrusted=(), credentials=None, **values):
-            values = {key: _as_argument(value) for key, value in values.items()}
-            runner = Runner(self.store, reuse=reuse, untrusted=untrusted)
-            runner.credentials = credentials or runner.credentials
+        def run_command(output=None, reuse=None, airflow_run=None, untrusted=(), credentials=None, **values):
+            spec = spec_class.build({key: _as_argument(value) for key, value in values.items()})
+            refuse_untrusted(spec, untrusted, self.store)
+            invocation = Invocation(
+                self.store,
+                reuse=reuse,
+                untrusted=untrusted,
+                credentials=credentials or Credentials(),
+                airflow_run=airflow_run or AirflowRun(),
+                output=output,
+            )
             with in_process():
-                return perform(spec.build(values), runner, airflow_run or AirflowRun(), output)
+                return perform(spec, invocation)
 
-        return stage
+        return run_command
 
     def arguments(self, *words):
         return [*map(str, map(_as_argument, words)), "--store", str(self.root)]

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_serving.apis import get_model_metadata_pb2, predict_pb2, prediction_service_pb2_grpc
 
-from airflow_plugin.core.serving.protocol import LARGE_MESSAGES
+from airflow_plugin.core.serving.client import LARGE_MESSAGES
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from airflow_plugin.core.serving import embedded
-from airflow_plugin.core.serving.servable import Capacity
+from airflow_plugin.core.serving.embedded.workers import Capacity
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
 for flag, default in {

@@ -1,1 +1,3 @@
-"""Immutable results in a store, and the inputs that they are made from."""
+"""The store of artifacts, which are the stages' immutable results, and the fetching of the inputs that they are made
+from.
+"""

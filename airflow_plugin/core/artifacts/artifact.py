@@ -1,4 +1,4 @@
-"""One finished result, wherever it is kept."""
+"""An artifact: the folder of one stage's finished result, with the manifest that lists its files."""
 
 import re
 from collections.abc import Iterable
@@ -7,10 +7,12 @@ from pathlib import Path
 
 from airflow_plugin.core.artifacts.digests import digest_files
 from airflow_plugin.core.artifacts.locations import Location
-from airflow_plugin.core.documents.manifest import MANIFEST, Manifest
+from airflow_plugin.core.documents.base import DocumentType
+from airflow_plugin.core.documents.manifest import Manifest
 from airflow_plugin.core.wording.errors import InputError
 
 ARTIFACT_PATH = re.compile(r"artifacts/[a-z_]+/[0-9a-f]{32}/[0-9]{8}T[0-9]{12}-[0-9a-f]{8}$")
+"""An artifact's place within a store: artifacts/KIND/KEY/ATTEMPT."""
 
 
 class DamagedArtifactError(InputError):
@@ -25,14 +27,14 @@ class Artifact:
 
     @classmethod
     def at(cls, location: Location) -> "Artifact | None":
-        """The artifact at `location`, or None if an ordinary file or folder is there."""
-        content = (location / MANIFEST).read()
+        """Return the artifact at `location`, or None if an ordinary file or folder is there."""
+        content = (location / Manifest.FILE_NAME).read()
         in_store = ARTIFACT_PATH.search(location.uri)
         if content is None and in_store:
             raise InputError(f"{location} has no manifest: the artifact was pruned, or never finished")
         if content is None or not (in_store or Manifest.FORMAT.encode() in content):
             return None
-        manifest = Manifest.parse(content, location / MANIFEST)
+        manifest = Manifest.parse(content, location / Manifest.FILE_NAME)
         if any(name.startswith("/") or ".." in name.split("/") for name in manifest.files):
             raise DamagedArtifactError(location, "its manifest names a file outside it")
         return cls(location, manifest)
@@ -46,22 +48,30 @@ class Artifact:
         match = ARTIFACT_PATH.search(self.uri)
         return match[0] if match else None
 
-    def input_location(self, name: str) -> Location | None:
-        """Where the named input is in this artifact's own store, if it was an artifact."""
+    def input_artifact(self, name: str) -> "Artifact | None":
+        """Return the named input from this artifact's own store, or None if it was an ordinary file."""
         path = self.manifest.inputs[name].artifact
         if path is None or self.path_in_store is None or not ARTIFACT_PATH.match(path):
             return None
-        return self.location.parent.parent.parent.parent / path
+        store_root = self.location.parent.parent.parent.parent
+        return Artifact.at(store_root / path)
 
     def members(self) -> list["Artifact"]:
-        found = []
+        """Return the other artifacts that are part of this one, as shards are of a joined recording."""
+        members = []
         for name in self.manifest.members:
-            location = self.input_location(name)
-            member = Artifact.at(location) if location else None
+            member = self.input_artifact(name)
             if member is None or member.manifest.digest != self.manifest.inputs[name].digest:
                 raise DamagedArtifactError(self.location, f"its part {name} is not in the same store")
-            found.append(member)
-        return found
+            members.append(member)
+        return members
+
+    def read_document(self, kind: type[DocumentType]) -> DocumentType:
+        """Read the artifact's JSON file without fetching the rest."""
+        location = self.location / kind.FILE_NAME
+        if (content := location.read()) is None:
+            raise DamagedArtifactError(self.location, f"{kind.FILE_NAME} is missing")
+        return kind.parse(content, location)
 
     def verify(self, folder: Path, names: Iterable[str]) -> None:
         """Check a local copy of the named files against the manifest."""

@@ -1,4 +1,4 @@
-"""Bounded local copies of remote files."""
+"""Local copies of remote files, in a cache of bounded size."""
 
 import contextlib
 import os
@@ -21,6 +21,7 @@ class Cache:
 
     @contextlib.contextmanager
     def folder(self, key: str) -> Iterator[Path]:
+        """Yield the key's folder, which no process evicts until the block ends."""
         folder = self._root / key
         try:
             with locked(self._root / f"{key}.lock", shared=True):
@@ -34,12 +35,11 @@ class Cache:
         """Download those of the named files that `folder` lacks."""
 
         def download(name: str) -> None:
-            target, remote = folder / name, source / name
-            assert isinstance(remote, RemoteLocation)
+            target = folder / name
             target.parent.mkdir(parents=True, exist_ok=True)
             partial = target.with_name(f".{uuid.uuid4().hex}.partial")
             try:
-                remote.download(partial)
+                (source / name).download(partial)
                 # A link, so that a copy which another task is already reading is not replaced under it.
                 with contextlib.suppress(FileExistsError):
                     os.link(partial, target)

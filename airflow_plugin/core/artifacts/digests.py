@@ -1,7 +1,6 @@
-"""Content digests. BLAKE3, because inputs of many gigabytes are hashed on every run."""
+"""Digests of files. They use BLAKE3, because inputs of many gigabytes are hashed on every run."""
 
 import io
-import json
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,38 +17,39 @@ _LARGE_BYTES = 64 << 20
 def digest_file(path: Path) -> str:
     # Plain reads, since a mapped file that another process truncates would crash this one.
     with open(path, "rb", buffering=0) as file:
-        if (size := os.fstat(file.fileno()).st_size) > _LARGE_BYTES:
-            return _digest_large(file)
-        hasher, buffer = blake3(), memoryview(bytearray(min(_READ_BYTES, size + 1)))
+        file_size = os.fstat(file.fileno()).st_size
+        if file_size > _LARGE_BYTES:
+            return _digest_large_file(file)
+        hasher, buffer = blake3(), memoryview(bytearray(min(_READ_BYTES, file_size + 1)))
         while size := file.readinto(buffer):
             hasher.update(buffer[:size])
     return hasher.hexdigest()
 
 
-def _digest_large(file: io.FileIO) -> str:
-    """A stage waits for its key, so all cores hash one buffer while the next is read."""
-    hasher = blake3(max_threads=min(8, usable_cores()[0]))
-    full, spare = (memoryview(bytearray(4 * _READ_BYTES)) for _ in range(2))
+def _digest_large_file(file: io.FileIO) -> str:
+    """Hash one buffer on all cores while the next is read, since a stage cannot start before its inputs are hashed."""
+    hasher = blake3(max_threads=min(8, usable_cores().number))
+    full, spare = memoryview(bytearray(4 * _READ_BYTES)), memoryview(bytearray(4 * _READ_BYTES))
     with ThreadPoolExecutor(1) as reader:
         size = file.readinto(full)
         while size:
             reading = reader.submit(file.readinto, spare)
             hasher.update(full[:size])
-            size, full, spare = reading.result(), spare, full
+            size = reading.result()
+            full, spare = spare, full
     return hasher.hexdigest()
 
 
 def digest_files(paths: Sequence[Path]) -> list[str]:
+    """Return the files' digests in order. Each thread takes every nth file, since a task for each costs more."""
     if len(paths) < 2:
         return [digest_file(path) for path in paths]
     workers = min(4, len(paths))
     digests = [""] * len(paths)
+
+    def digest_share(first: int) -> None:
+        digests[first::workers] = [digest_file(path) for path in paths[first::workers]]
+
     with ThreadPoolExecutor(workers) as pool:
-        shares = pool.map(lambda first: [digest_file(path) for path in paths[first::workers]], range(workers))
-        for first, share in enumerate(shares):
-            digests[first::workers] = share
+        list(pool.map(digest_share, range(workers)))
     return digests
-
-
-def digest_json(value: object) -> str:
-    return blake3(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

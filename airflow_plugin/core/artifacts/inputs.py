@@ -1,19 +1,20 @@
-"""Bringing a stage's inputs onto this machine, and naming them by their bytes."""
+"""Bringing a stage's inputs onto this machine, and naming each by the digest of its bytes."""
 
 import contextlib
-import fnmatch
-import glob
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from airflow_plugin.core.artifacts.artifact import Artifact
-from airflow_plugin.core.artifacts.digests import digest_files, digest_json
-from airflow_plugin.core.artifacts.listing import companions, is_clutter, is_shard_of, list_files
+from airflow_plugin.core.artifacts.digests import digest_files
+from airflow_plugin.core.artifacts.listing import list_files, list_objects
 from airflow_plugin.core.artifacts.locations import RemoteLocation
 from airflow_plugin.core.artifacts.shards import PART_NAME, parts_of_shard
 from airflow_plugin.core.artifacts.store import Store, object_tags
-from airflow_plugin.core.documents.base import Value
+from airflow_plugin.core.documents.base import DocumentType, Value
+from airflow_plugin.core.documents.digest import digest_json
 from airflow_plugin.core.documents.manifest import InputOrigin, Manifest
+from airflow_plugin.core.specs.base import argument_of
 from airflow_plugin.core.wording.errors import InputError, QuantgateError
 
 
@@ -24,28 +25,48 @@ class LocalInput(Value):
     path: Path
     origin: InputOrigin
     manifest: Manifest | None = None
-    members: list[Path] = []  # noqa: RUF012
+    """None for an ordinary file or folder."""
+    members: list[Path] = []
     trusted: bool = True
     """False for what a run's parameters named, which must not be loaded as code."""
 
-    def expect(self, *kinds: str) -> None:
+    def expect(self, kind: str) -> None:
         """Refuse an artifact of another kind. Ordinary files pass, to be judged by their content."""
-        if self.manifest and self.manifest.kind not in kinds:
+        if self.manifest and self.manifest.kind != kind:
             raise InputError(
                 f"{self.argument}: {self.origin.uri} is the result of `{self.manifest.command}`, "
-                f"but a {kinds[0].replace('_', ' ')} is needed"
+                f"but a {kind.replace('_', ' ')} is needed"
             )
+
+    def read_document(self, kind: type[DocumentType]) -> DocumentType:
+        """Read the document from an artifact's folder, or from a file that `--output` wrote."""
+        self.expect(kind.FILE_NAME.removesuffix(".json"))
+        path = self.path / kind.FILE_NAME if self.path.is_dir() else self.path
+        if not path.is_file():
+            raise InputError(f"{self.argument}: {self.origin.uri} holds no {kind.FILE_NAME}")
+        return kind.parse(path.read_bytes(), self.origin.uri)
 
 
 class InputFetcher(contextlib.ExitStack):
-    """Holds the local copies until it is closed, and notices an input that changes meanwhile."""
+    """Holds the local copies until it is closed, and notices an input that changes meanwhile.
 
-    def __init__(self, store: Store) -> None:
+    `untrusted` names the arguments whose values came from a run's parameters.
+    """
+
+    def __init__(self, store: Store, untrusted: Collection[str] = ()) -> None:
         super().__init__()
         self._store = store
+        self._untrusted = untrusted
         self._states: dict[Path, str] = {}
 
     def fetch(self, argument: str, text: str, shard: tuple[int, int] | None = None) -> LocalInput:
+        """Fetch the path or URL in `text`. With a shard's index and count, leave out the other shards' parts."""
+        item = self._fetch(argument, text, shard)
+        made_by_a_stage = item.origin.artifact is not None
+        item.trusted = made_by_a_stage or argument_of(argument) not in self._untrusted
+        return item
+
+    def _fetch(self, argument: str, text: str, shard: tuple[int, int] | None) -> LocalInput:
         location = self._store.locate(text)
         if artifact := Artifact.at(location):
             return self._fetch_artifact(argument, artifact, shard)
@@ -54,21 +75,22 @@ class InputFetcher(contextlib.ExitStack):
         if not names:
             raise InputError(f"{argument}: {location} {'is empty' if path.is_dir() else 'does not exist'}")
         if location.local:
-            self._states[path] = _state(base, names)
+            self._states[path] = _file_state(base, names)
         try:
             digests = digest_files([base / name for name in names])
         except FileNotFoundError:
-            raise _changed(path) from None
-        if path.is_file():
+            raise _changed_error(path) from None
+        if path.is_file():  # Its name does not count. Further digests are those of its companions.
             digest = digests[0] if len(digests) == 1 else digest_json(digests)
         else:
             digest = digest_json(dict(zip(names, digests, strict=True)))
         return LocalInput(argument=argument, path=path, origin=InputOrigin(uri=location.uri, digest=digest))
 
     def check_unchanged(self) -> None:
+        """Raise if a local input was written to since it was fetched."""
         for path, state in self._states.items():
-            if _state(*list_files(path)) != state:
-                raise _changed(path)
+            if _file_state(*list_files(path)) != state:
+                raise _changed_error(path)
 
     def _fetch_artifact(self, argument: str, artifact: Artifact, shard: tuple[int, int] | None) -> LocalInput:
         names = list(artifact.manifest.files)
@@ -81,7 +103,7 @@ class InputFetcher(contextlib.ExitStack):
         folders = [self.enter_context(self._store.local_copy(artifact, names))]
         folders += [self.enter_context(self._store.local_copy(member)) for member in artifact.members()]
         if artifact.location.local:
-            self._states.update({folder: _state(*list_files(folder)) for folder in folders})
+            self._states.update({folder: _file_state(*list_files(folder)) for folder in folders})
         path = artifact.path_in_store if self._store.holds(artifact) else None
         origin = InputOrigin(uri=artifact.uri, digest=artifact.manifest.digest, artifact=path)
         return LocalInput(
@@ -89,36 +111,20 @@ class InputFetcher(contextlib.ExitStack):
         )
 
     def _download(self, location: RemoteLocation) -> Path:
-        base, objects = _list_remote(location)
+        """Copy an ordinary remote input into the cache, and return its path there."""
+        base, objects = list_objects(location)
         tags = object_tags(objects)
         folder = self.enter_context(self._store.cache.folder(digest_json([location.uri, tags])[:32]))
         self._store.cache.fetch(base, objects, folder)
-        if object_tags(_list_remote(location)[1]) != tags:
+        if object_tags(list_objects(location)[1]) != tags:
             for name in objects:
                 (folder / name).unlink(missing_ok=True)
-            raise _changed(location)
+            raise _changed_error(location)
         return folder / location.uri[len(base.uri) + 1 :]
 
 
-def _list_remote(location: RemoteLocation) -> tuple[RemoteLocation, dict[str, dict[str, object]]]:
-    base = location
-    while glob.has_magic(base.uri):
-        base = base._at(base.parent.uri)
-    objects = base.files()
-    if base != location:
-        pattern = location.uri[len(base.uri) + 1 :].replace("**/", "*")
-        objects = {name: info for name, info in objects.items() if fnmatch.fnmatchcase(name, pattern)}
-    elif not objects or "" in objects:
-        base = location._at(location.parent.uri)
-        if objects:
-            names = [location.name, *companions(location.name)]
-        else:
-            names = [name for name in base.children() if is_shard_of(location.name, name)]
-        objects = {name: info for name in names if (info := base._at(f"{base}/{name}").files().get(""))}
-    return base, {name: info for name, info in objects.items() if not any(map(is_clutter, name.split("/")))}
-
-
-def _state(base: Path, names: list[str]) -> str:
+def _file_state(base: Path, names: list[str]) -> str:
+    """Return a digest of the files' metadata, which changes when any of them is written to or replaced."""
     states = []
     for name in names:
         with contextlib.suppress(FileNotFoundError):
@@ -127,5 +133,5 @@ def _state(base: Path, names: list[str]) -> str:
     return digest_json(states)
 
 
-def _changed(where: object) -> QuantgateError:
+def _changed_error(where: object) -> QuantgateError:
     return QuantgateError(f"{where} changed while it was being read; try again once it is fully written")

@@ -1,11 +1,13 @@
 """Which files make up an ordinary input: a file, a folder, a prefix or a glob."""
 
+import fnmatch
 import glob
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from airflow_plugin.core.artifacts.locations import ObjectInfo, RemoteLocation
 from airflow_plugin.core.wording.errors import InputError
 
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
@@ -13,30 +15,35 @@ SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{3,})-of-(?P<total>\d{3,})(?
 
 
 def is_clutter(name: str) -> bool:
-    """Files that operating systems and editors leave among the data."""
+    """Tell whether this is a file that operating systems and editors leave among the data."""
     return name.startswith((".", "~$")) or name.lower() in _CLUTTER
 
 
+def _is_within_clutter(relative_path: str) -> bool:
+    return any(map(is_clutter, relative_path.split("/")))
+
+
 def companions(name: str) -> list[str]:
-    """Names of the files beside `name` that are read with it, if they exist."""
-    found = [f"{name}.meta"]
+    """Return the names of files that are read along with this one: a .tfrec's .meta, and an IDX file's labels."""
+    names = [f"{name}.meta"]
     if match := re.fullmatch(r"(.*)images([-.])idx3(.*?)(\.gz)?", name):
-        found += [f"{match[1]}labels{match[2]}idx1{match[3]}{suffix}" for suffix in ("", ".gz")]
-    return found
+        names += [f"{match[1]}labels{match[2]}idx1{match[3]}{suffix}" for suffix in ("", ".gz")]
+    return names
 
 
 def is_shard_of(prefix: str, name: str) -> bool:
-    """Whether `name` is a numbered shard, and `prefix` its stem. A mistyped file name matches nothing."""
+    """Tell whether `name` is a numbered shard whose stem is `prefix`, as "train-00001-of-00008" is of "train"."""
     match = SHARD_NAME.fullmatch(name) or re.fullmatch(r"(?P<stem>.*)[-_.]\d+(\.tfrec\w*(\.gz)?)?", name)
     return match is not None and match["stem"] == prefix.rstrip("-_.")
 
 
 def list_files(path: Path) -> tuple[Path, list[str]]:
-    """A base folder, and the input's files relative to it, in a fixed order. Empty if nothing matches."""
+    """Return a base folder, and the input's files relative to it in a fixed order. There may be none."""
     if path.is_dir():
         return path, sorted(_walk(str(path), "", frozenset()))
     if path.is_file():
-        return path.parent, [path.name, *(n for n in companions(path.name) if (path.parent / n).is_file())]
+        beside = [name for name in companions(path.name) if (path.parent / name).is_file()]
+        return path.parent, [path.name, *beside]
     if path.exists():
         raise InputError(f"{path} is a pipe or a device; give a regular file or a folder")
     if glob.has_magic(path.name) and path.parent.is_dir():
@@ -48,10 +55,31 @@ def list_files(path: Path) -> tuple[Path, list[str]]:
         names = os.listdir(path.parent) if path.parent.is_dir() else []
         return path.parent, sorted(name for name in names if is_shard_of(path.name, name))
     matches = (name for name in glob.glob(pattern, root_dir=base, recursive=True) if (base / name).is_file())
-    return base, sorted(name for name in matches if not any(map(is_clutter, name.split("/"))))
+    return base, sorted(name for name in matches if not _is_within_clutter(name))
+
+
+def list_objects(location: RemoteLocation) -> tuple[RemoteLocation, dict[str, ObjectInfo]]:
+    """Do in object storage what `list_files` does on disk. Each name comes with what the storage says of it."""
+    base = location
+    while glob.has_magic(base.uri):
+        base = base.parent
+    objects = base.files()
+    is_one_file = "" in objects
+    if base != location:
+        pattern = location.uri[len(base.uri) + 1 :].replace("**/", "*")
+        objects = {name: info for name, info in objects.items() if fnmatch.fnmatchcase(name, pattern)}
+    elif is_one_file or not objects:
+        base = location.parent
+        if is_one_file:
+            names = [location.name, *companions(location.name)]
+        else:
+            names = [name for name in base.children() if is_shard_of(location.name, name)]
+        objects = {name: info for name in names if (info := (base / name).files().get(""))}
+    return base, {name: info for name, info in objects.items() if not _is_within_clutter(name)}
 
 
 def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[str]:
+    """Yield the files below a folder, following links. `above` holds the real paths of the folders that led here."""
     real = os.path.realpath(folder)
     if real in above:  # A link back up would list the same files for ever.
         return

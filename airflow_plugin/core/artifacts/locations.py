@@ -6,9 +6,9 @@ import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line
@@ -16,11 +16,14 @@ from airflow_plugin.core.wording.errors import InputError, QuantgateError, first
 Connect = Callable[[str, str | None], Any]
 """Gives the fsspec file system for a URL's scheme and, if the URL names one, its connection id."""
 
+ObjectInfo = dict[str, Any]
+"""What object storage says of one object: its size, its tag and so on."""
+
 _URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+)://(?:(?P<connection>[^/@]*)@)?(?P<path>.*)", re.DOTALL)
 
 
 def connect_by_environment(scheme: str, connection: str | None) -> Any:
-    """Outside Airflow, credentials come from the file system's own variables and files."""
+    """Open a file system with the credentials in its own variables and files, as the command does."""
     import fsspec
 
     try:
@@ -34,6 +37,7 @@ def is_url(text: str) -> bool:
 
 
 def locate(text: str, connect: Connect = connect_by_environment) -> "Location":
+    """Turn a user's path or URL into a location."""
     if "\0" in text:
         raise InputError("a path cannot contain a NUL character")
     match = _URL.fullmatch(text)
@@ -54,15 +58,12 @@ class Location:
     def __str__(self) -> str:
         return self.uri
 
-    def __truediv__(self, name: str) -> "Location":
-        return self._at(f"{self.uri.rstrip('/')}/{name}")
-
-    def _at(self, uri: str) -> "Location":
-        return Location(uri)
+    def __truediv__(self, name: str) -> Self:
+        return replace(self, uri=f"{self.uri.rstrip('/')}/{name}")
 
     @property
-    def parent(self) -> "Location":
-        return self._at(self.uri.rpartition("/")[0] or "/")
+    def parent(self) -> Self:
+        return replace(self, uri=self.uri.rpartition("/")[0] or "/")
 
     @property
     def name(self) -> str:
@@ -70,10 +71,11 @@ class Location:
 
     @property
     def local(self) -> Path | None:
+        """The place as a path, or None if it is in object storage."""
         return Path(self.uri)
 
     def read(self) -> bytes | None:
-        """The file's bytes, or None if there is no such file."""
+        """Return the file's bytes, or None if there is no such file."""
         try:
             return Path(self.uri).read_bytes()
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
@@ -94,14 +96,14 @@ class Location:
             partial.unlink(missing_ok=True)
 
     def children(self) -> list[str]:
-        """Sorted names of the visible entries directly inside, or nothing if this is no folder."""
+        """Return the sorted names of the visible entries directly inside, or none if this is no folder."""
         try:
             return sorted(name for name in os.listdir(self.uri) if not name.startswith("."))
         except (FileNotFoundError, NotADirectoryError):
             return []
 
     def modified(self) -> float | None:
-        """When anything here or below last changed, or None if nothing is here."""
+        """Return when anything here or below last changed, or None if nothing is here."""
         times = []
         for path in (Path(self.uri), *Path(self.uri).rglob("*")):
             with contextlib.suppress(FileNotFoundError):
@@ -124,9 +126,6 @@ class RemoteLocation(Location):
 
     filesystem: Any = field(compare=False, repr=False)
 
-    def _at(self, uri: str) -> "RemoteLocation":
-        return RemoteLocation(uri, self.filesystem)
-
     @property
     def local(self) -> None:
         return None
@@ -140,6 +139,7 @@ class RemoteLocation(Location):
 
     @contextlib.contextmanager
     def _reaching(self) -> Iterator[None]:
+        """Wrap one request to the storage, so that it sees current content and its failures are worded."""
         self.filesystem.invalidate_cache()  # Other workers write here too.
         try:
             yield
@@ -162,14 +162,15 @@ class RemoteLocation(Location):
     def children(self) -> list[str]:
         with contextlib.suppress(FileNotFoundError), self._reaching():
             paths = {path.rstrip("/") for path in self.filesystem.ls(self.key, detail=False)} - {self.key}
-            return sorted(name for path in paths if not (name := path.rpartition("/")[2]).startswith("."))
+            names = (path.rpartition("/")[2] for path in paths)
+            return sorted(name for name in names if not name.startswith("."))
         return []
 
-    def files(self) -> dict[str, dict[str, Any]]:
-        """Every object here or below, by relative name. A lone file has the empty name."""
+    def files(self) -> dict[str, ObjectInfo]:
+        """Return every object here or below, by relative name. A lone file has the empty name."""
         with contextlib.suppress(FileNotFoundError), self._reaching():
-            found = self.filesystem.find(self.key, detail=True)
-            return {path[len(self.key) + 1 :]: info for path, info in found.items() if not path.endswith("/")}
+            objects = self.filesystem.find(self.key, detail=True)
+            return {path[len(self.key) + 1 :]: info for path, info in objects.items() if not path.endswith("/")}
         return {}
 
     def modified(self) -> float | None:

@@ -1,4 +1,6 @@
-"""Which stored parts belong to a shard. The parent fetches by this rule and the child reads by it."""
+"""Which stored parts of a dataset belong to a shard. The parent process fetches by this rule, and the stage reads by
+it.
+"""
 
 import re
 
@@ -9,11 +11,11 @@ def part_name(number: int) -> str:
     return f"part-{number:06d}.npz"
 
 
-def share(total: int, index: int, count: int) -> range:
-    """The `index`th of `count` consecutive, nearly equal shares of `range(total)`."""
+def even_share(total: int, index: int, count: int) -> range:
+    """Return the `index`th of `count` consecutive, nearly equal shares of `range(total)`."""
     return range(total * index // count, total * (index + 1) // count)
 
 
 def parts_of_shard(parts: int, index: int, count: int) -> range:
-    """Whole parts where there are enough to go round. Otherwise all, and the shard takes its share of rows."""
-    return share(parts, index, count) if parts >= count else range(parts)
+    """Return a shard's share of the parts. With too few to go round, it gets them all, and takes its share of rows."""
+    return even_share(parts, index, count) if parts >= count else range(parts)

@@ -11,21 +11,35 @@ from pathlib import Path
 
 from airflow_plugin.core.artifacts.artifact import Artifact, DamagedArtifactError
 from airflow_plugin.core.artifacts.cache import Cache
-from airflow_plugin.core.artifacts.digests import digest_files, digest_json
-from airflow_plugin.core.artifacts.locations import Connect, Location, RemoteLocation, connect_by_environment, locate
+from airflow_plugin.core.artifacts.digests import digest_files
+from airflow_plugin.core.artifacts.locations import (
+    Connect,
+    Location,
+    ObjectInfo,
+    RemoteLocation,
+    connect_by_environment,
+    locate,
+)
 from airflow_plugin.core.documents.base import NewerFormatError
-from airflow_plugin.core.documents.manifest import MANIFEST, Manifest, StoredFile
+from airflow_plugin.core.documents.digest import digest_json
+from airflow_plugin.core.documents.manifest import Manifest, StoredFile
 from airflow_plugin.core.environment.locks import locked
 from airflow_plugin.core.environment.settings import Settings
 from airflow_plugin.core.wording.errors import InputError
 
 
 def new_attempt_name() -> str:
-    """Unique, and sorts by time."""
+    """Return a name that is unique, and sorts by time."""
     return f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:8]}"
 
 
+def attempt_time(name: str) -> float:
+    """Return the timestamp in a name that `new_attempt_name` made."""
+    return datetime.strptime(name.partition("-")[0], "%Y%m%dT%H%M%S%f").replace(tzinfo=UTC).timestamp()
+
+
 def describe_files(folder: Path) -> dict[str, StoredFile]:
+    """Return the size and digest of every file in the folder, for a manifest."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     return {
         path.relative_to(folder).as_posix(): StoredFile(size=path.stat().st_size, digest=digest)
@@ -46,17 +60,29 @@ class Store:
         return locate(text, self._connect)
 
     def elsewhere(self, settings: Settings) -> "Store":
-        """Another store that reaches object storage in the same way."""
+        """Return another store that reaches object storage in the same way."""
         return Store(settings, self._connect)
 
     def open(self, uri: str) -> Artifact:
         artifact = Artifact.at(self.locate(uri))
         if artifact is None:
-            raise InputError(f"{uri} is not an artifact: it has no {MANIFEST}")
+            raise InputError(f"{uri} is not an artifact: it has no {Manifest.FILE_NAME}")
+        return artifact
+
+    def open_path(self, path_in_store: str) -> Artifact:
+        return self.open((self.root / path_in_store).uri)
+
+    def open_own(self, argument: str, uri: str, kind: str) -> Artifact:
+        """Open an argument that must be an artifact of this kind in this store, and mark it as used."""
+        artifact = Artifact.at(self.locate(uri))
+        if artifact is None or artifact.manifest.kind != kind or not self.holds(artifact):
+            hint = "; `quantize` takes a file in as it is" if kind == "model" else ""
+            raise InputError(f"{argument} is {uri}, but it must be the URI of a {kind} in the store {self.root}{hint}")
+        self.mark_used(artifact)
         return artifact
 
     def find(self, kind: str, key: str) -> Artifact | None:
-        """The earliest whole attempt under the key. Damaged ones are passed over, and so get rebuilt."""
+        """Return the earliest whole attempt under the key. Damaged ones are passed over, and so get rebuilt."""
         folder = self.root / "artifacts" / kind / key
         for attempt in folder.children():
             try:
@@ -64,7 +90,7 @@ class Store:
                 # The mark comes before the check, so that pruning either sees it or is seen by it.
                 self.mark_used(artifact)
                 for part in (artifact, *artifact.members()):
-                    with self.local_copy(part):
+                    with self.local_copy(part):  # It verifies every file.
                         pass
                 return self.open(artifact.uri)
             except NewerFormatError:
@@ -74,10 +100,11 @@ class Store:
         return None
 
     def holds(self, artifact: Artifact) -> bool:
-        ours = self.root / str(artifact.path_in_store)
-        return artifact.uri == ours.uri or (
-            ours.local is not None and ours.local.resolve() == Path(artifact.uri).resolve()
-        )
+        """Tell whether the artifact is in this store."""
+        expected = self.root / str(artifact.path_in_store)
+        if artifact.uri == expected.uri:
+            return True
+        return expected.local is not None and expected.local.resolve() == Path(artifact.uri).resolve()
 
     def mark_used(self, artifact: Artifact) -> None:
         """Restart the artifact's age, which pruning counts from its last use."""
@@ -91,7 +118,7 @@ class Store:
 
     @contextlib.contextmanager
     def local_copy(self, artifact: Artifact, names: list[str] | None = None) -> Iterator[Path]:
-        """A folder on this machine in which the named files, or all, are present and verified."""
+        """Yield a folder on this machine in which the named files, or all, are present and verified."""
         names = list(artifact.manifest.files) if names is None else names
         location = artifact.location
         if not isinstance(location, RemoteLocation):
@@ -116,7 +143,10 @@ class Store:
 
     @contextlib.contextmanager
     def workspace(self, name: str) -> Iterator[Path]:
-        """A folder for unfinished work, held by one process at a time. Its `checkpoints` outlive a failure."""
+        """Yield an empty folder for one attempt at a stage. Only one process at a time works under a name.
+
+        What the attempt puts beside that folder, such as checkpoints, outlives a failure that is worth a retry.
+        """
         folder, lock = self.work / name, self.work / f"{name}.lock"
         with locked(lock):
             attempt = folder / new_attempt_name()
@@ -134,10 +164,10 @@ class Store:
                 lock.unlink(missing_ok=True)
 
     def commit(self, folder: Path, manifest: Manifest) -> Artifact:
-        """Make the folder an artifact."""
+        """Make the folder an artifact. It appears whole or not at all."""
         location = self.root / "artifacts" / manifest.kind / manifest.key / new_attempt_name()
         if target := location.local:
-            Location(str(folder / MANIFEST)).write(manifest.to_bytes())
+            Location(str(folder / Manifest.FILE_NAME)).write(manifest.to_bytes())
             while True:  # Pruning removes a key's folder when it is empty.
                 target.parent.mkdir(parents=True, exist_ok=True)
                 try:
@@ -149,11 +179,11 @@ class Store:
         else:
             with ThreadPoolExecutor(8) as pool:
                 list(pool.map(lambda name: (location / name).upload(folder / name), manifest.files))
-            (location / MANIFEST).write(manifest.to_bytes())
+            (location / Manifest.FILE_NAME).write(manifest.to_bytes())
         return Artifact(location, manifest)
 
 
-def object_tags(files: dict[str, dict[str, object]]) -> dict[str, list[str]]:
-    """What changes when a remote object does, under the names that the common stores use."""
+def object_tags(files: dict[str, ObjectInfo]) -> dict[str, list[str]]:
+    """Return what changes when a remote object does, under the names that the common stores use."""
     fields = ("size", "ETag", "etag", "md5Hash", "generation", "LastModified", "mtime", "created")
     return {name: [str(info[field]) for field in fields if field in info] for name, info in files.items()}

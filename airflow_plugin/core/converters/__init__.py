@@ -1,1 +1,1 @@
-"""Adapters to the frameworks and tools that turn one model format into another."""
+"""The calls into TensorFlow, PyTorch and Arm's tools that convert and quantise models. `formats` chooses them."""

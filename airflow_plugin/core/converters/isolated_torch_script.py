@@ -1,6 +1,8 @@
-"""A script that runs in a tool's own environment, where Quantgate is not installed.
+"""Converts a .pt2 inside litert-torch's or ExecuTorch's own environment, where Quantgate is not installed.
 
-Usage: python torch_tool.py tflite|tosa MODEL.pt2 SAMPLES_FOLDER OUTPUT
+Usage: python isolated_torch_script.py litert-torch|executorch MODEL.pt2 SAMPLES_FOLDER OUTPUT
+
+`isolated_torch.py` starts it, after writing one .npz for each sample, and outputs.txt with the outputs' names.
 """
 
 import sys
@@ -52,14 +54,14 @@ def _to_tosa(program: Any, folder: Path, output: str) -> None:
     from executorch.exir.lowered_backend_module import get_lowered_submodules
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-    def call(sample: tuple[Any, ...]) -> Any:
+    def as_arguments(sample: tuple[Any, ...]) -> Any:
         return torch.utils._pytree.tree_unflatten(list(sample), program.call_spec.in_spec)
 
     target = TosaCompileSpec("TOSA-1.0+INT")
     quantizer = TOSAQuantizer(target)
     quantizer.set_global(get_symmetric_quantization_config(is_per_channel=True))
     prepared = prepare_pt2e(program.module(check_guards=False), quantizer)
-    for positional, keywords in map(call, _samples(folder)):
+    for positional, keywords in map(as_arguments, _samples(folder)):
         prepared(*positional, **keywords)
     lowered = to_edge_transform_and_lower(
         torch.export.export(convert_pt2e(prepared), positional, keywords),
@@ -69,14 +71,14 @@ def _to_tosa(program: Any, folder: Path, output: str) -> None:
     graph = lowered.exported_program().graph_module
     parts = get_lowered_submodules(graph)
     calls = [str(getattr(node.target, "__name__", "")) for node in graph.graph.nodes if node.op == "call_function"]
-    left = sorted({name for name in calls if not any(word in name for word in ("quantize", "getitem", "delegate"))})
-    if len(parts) != 1 or left:
-        sys.exit(f"the model does not fit in one TOSA graph; the Arm backend leaves out: {', '.join(left)}")
+    left_out = sorted({name for name in calls if not any(word in name for word in ("quantize", "getitem", "delegate"))})
+    if len(parts) != 1 or left_out:
+        sys.exit(f"the model does not fit in one TOSA graph; the Arm backend leaves out: {', '.join(left_out)}")
     Path(output).write_bytes(parts[0][1].processed_bytes)
 
 
 if __name__ == "__main__":
     with torch.no_grad():
-        {"tflite": _to_tflite, "tosa": _to_tosa}[sys.argv[1]](
-            torch.export.load(sys.argv[2]), Path(sys.argv[3]), sys.argv[4]
-        )
+        tool, program_file, samples_folder, output_file = sys.argv[1:]
+        convert = {"litert-torch": _to_tflite, "executorch": _to_tosa}[tool]
+        convert(torch.export.load(program_file), Path(samples_folder), output_file)

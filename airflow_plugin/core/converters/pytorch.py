@@ -1,4 +1,4 @@
-"""PyTorch modules to .pt2, and static INT8 through torchao's PT2E."""
+"""Exporting PyTorch modules as .pt2 programs, and quantising those to static INT8 with torchao."""
 
 import contextlib
 import dataclasses
@@ -17,13 +17,14 @@ from airflow_plugin.core.data.blocks import Arrays
 from airflow_plugin.core.data.opening import open_dataset
 from airflow_plugin.core.environment.user_code import load_function
 from airflow_plugin.core.runtimes import torch_graph
-from airflow_plugin.core.runtimes.pytorch import TorchRuntime, arguments, eval_module
+from airflow_plugin.core.runtimes.torch_program import TorchRuntime, call_arguments, eval_module
 from airflow_plugin.core.specs.models import QuantizeSpec
 from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line, quoted
 
 
 @contextlib.contextmanager
 def _explaining(action: str) -> Iterator[None]:
+    """Word a failure in one line, since PyTorch raises many types for a model that it cannot handle."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
@@ -36,19 +37,23 @@ def _explaining(action: str) -> Iterator[None]:
 def export_function(
     name: str, weights: LocalInput | None, examples: LocalInput | None, batch_size: int | None, path: Path
 ) -> None:
-    """The function returns a module, or a module and a tuple of example inputs."""
+    """Call the user's `module:function`, and write its module to `path`.
+
+    The function returns a module, or a module and a tuple of example inputs. Without those, the module is traced on
+    the first sample of `examples`.
+    """
     torch.manual_seed(0)  # A module without weights is then the same in every stage.
-    made = load_function(name)()
-    module, positional = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    returned = load_function(name)()
+    module, positional = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, None)
     if not isinstance(module, torch.nn.Module):
-        raise InputError(f'"{name}" returned {type(made).__name__}, but a torch.nn.Module is needed')
+        raise InputError(f'"{name}" returned {type(returned).__name__}, but a torch.nn.Module is needed')
     if weights:
         _load_weights(module, weights)
     keywords: dict[str, Any] = {}
     if positional is None:
         if examples is None:
             raise InputError(f'"{name}" returns no example inputs, so a dataset is needed to trace the model')
-        positional, keywords = _example_arguments(module, open_dataset(examples).head(1)[0].arrays)
+        positional, keywords = _example_arguments(module, open_dataset(examples).first_sample().arrays)
     elif isinstance(positional, torch.Tensor):
         positional = (positional,)
     _export(module.eval(), tuple(positional), keywords, batch_size, path)
@@ -56,7 +61,7 @@ def export_function(
 
 def _load_weights(module: Any, weights: LocalInput) -> None:
     with weights.path.open("rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"
+        is_safetensors = file.read(9)[8:] == b"{"  # Its JSON header follows eight bytes of length.
     if not is_safetensors and not weights.trusted:
         raise InputError("weights comes from the run's parameters, so it must be a .safetensors file, not a pickle")
     with _explaining(f"load the weights {weights.origin.uri}"):
@@ -71,6 +76,7 @@ def _load_weights(module: Any, weights: LocalInput) -> None:
                 raise InputError(
                     f"{weights.origin.uri} is neither a .safetensors file nor a plain state dict"
                 ) from None
+        # A training checkpoint has the weights under one of these keys.
         state = next((state[key] for key in ("state_dict", "model") if isinstance(state.get(key), dict)), state)
         try:
             missing, unexpected = module.load_state_dict(state, strict=False)
@@ -83,12 +89,12 @@ def _load_weights(module: Any, weights: LocalInput) -> None:
 
 
 def _example_arguments(module: Any, arrays: Arrays) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The dataset's arrays as arguments of `forward`, matched by name."""
-    tensors = {
-        name: torch.from_numpy(np.array(a, "float32" if a.dtype.kind == "f" else None)) for name, a in arrays.items()
-    }
-    parameters = inspect.signature(module.forward).parameters
-    if len(tensors) == 1 and not set(tensors) & set(list(parameters)[1:]):
+    """Turn the dataset's arrays into the positional and keyword arguments of `forward`, matched by name."""
+    tensors = {}
+    for name, array in arrays.items():
+        tensors[name] = torch.from_numpy(np.array(array, "float32" if array.dtype.kind == "f" else None))
+    parameters = list(inspect.signature(module.forward).parameters)
+    if len(tensors) == 1 and not set(tensors) & set(parameters[1:]):  # One array under any name is the first argument.
         return tuple(tensors.values()), {}
     if unknown := set(tensors) - set(parameters):
         raise InputError(
@@ -106,6 +112,10 @@ def _example_arguments(module: Any, arrays: Arrays) -> tuple[tuple[Any, ...], di
 def _export(
     module: Any, positional: tuple[Any, ...], keywords: dict[str, Any], batch_size: int | None, path: Path
 ) -> None:
+    """Trace the module and save it. With no `batch_size`, the batch is dynamic if the module allows it, and otherwise
+    1.
+    """
+
     def resize(tensor: Any) -> Any:  # A size of 1 would be fixed, so a dynamic batch is traced at 2.
         return tensor[:1].repeat_interleave(batch_size or 2, 0) if tensor.dim() else tensor
 
@@ -128,31 +138,33 @@ def _export(
         torch.export.save(program, file)
 
 
-def _tensors(runtime: TorchRuntime, sample: Arrays) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    return arguments(runtime.program, {name: torch.from_numpy(np.array(array)) for name, array in sample.items()})
+def _as_arguments(runtime: TorchRuntime, sample: Arrays) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return call_arguments(runtime.program, {name: torch.from_numpy(np.array(array)) for name, array in sample.items()})
 
 
-def _own_batch(runtime: TorchRuntime) -> int | None:
+def _fixed_batch_size(runtime: TorchRuntime) -> int | None:
     return None if any(tensor.shape and tensor.shape[0] < 0 for tensor in runtime.inputs) else runtime.fixed_batch
 
 
 def export_again(runtime: TorchRuntime, sample: Arrays, batch_size: int | None, path: Path) -> None:
-    """A program's copy in eval mode, without its example inputs."""
-    _export(eval_module(runtime.program), *_tensors(runtime, sample), batch_size or _own_batch(runtime), path)
+    """Write a copy of a program, in eval mode and without its example inputs."""
+    _export(
+        eval_module(runtime.program), *_as_arguments(runtime, sample), batch_size or _fixed_batch_size(runtime), path
+    )
 
 
-def quantize(runtime: TorchRuntime, spec: QuantizeSpec, samples: Iterable[Arrays], path: Path) -> None:
+def quantize_program(runtime: TorchRuntime, spec: QuantizeSpec, samples: Iterable[Arrays], path: Path) -> None:
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
     module = eval_module(runtime.program)
     with _explaining("quantise the model"), torch.no_grad():
         prepared = prepare_pt2e(module, _quantizer(module, spec))
         for sample in samples:
-            positional, keywords = _tensors(runtime, sample)
+            positional, keywords = _as_arguments(runtime, sample)
             prepared(*positional, **keywords)
         converted = convert_pt2e(prepared)
     _drop_unused_tensors(converted)
-    _export(converted, positional, keywords, _own_batch(runtime), path)
+    _export(converted, positional, keywords, _fixed_batch_size(runtime), path)
 
 
 def _quantizer(module: Any, spec: QuantizeSpec) -> Any:

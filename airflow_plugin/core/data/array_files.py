@@ -1,6 +1,7 @@
 """Streaming the rows of one array out of a .npy file, an .npz member or an IDX file."""
 
 import contextlib
+import errno
 import math
 import shutil
 import struct
@@ -15,21 +16,20 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from zlib_ng import zlib_ng
 
-from airflow_plugin.core.data.blocks import Array
+from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.data.compression import first_bytes, looks_compressed, open_stream
 from airflow_plugin.core.data.limits import check_expansion, check_record_size, rows_per_block
 from airflow_plugin.core.wording.errors import InputError, first_line
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+"""IDX is the format of MNIST. Its third byte names the type."""
+_Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
+# What zipfile and NumPy's header parser raise on damaged bytes.
 _DAMAGE = (
     zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError, RuntimeError, struct.error,
     SyntaxError, tokenize.TokenError, TypeError, OverflowError,
 )  # fmt: skip
-
-# zipfile has no setting for its checksum, and zlib's is slower than a disk. zlib-ng gives the same values.
-setattr(zipfile, "crc32", zlib_ng.crc32)  # noqa: B010
 
 
 @contextlib.contextmanager
@@ -39,16 +39,20 @@ def _refusing_damage(where: object) -> Iterator[None]:
     except _DAMAGE as error:
         raise InputError(f"{where} is damaged: {first_line(error, 200)}") from None
     except OSError as error:
-        if error.errno not in (None, 22):  # A damaged offset makes an invalid seek.
+        if error.errno not in (None, errno.EINVAL):  # A damaged offset makes an invalid seek.
             raise
         raise InputError(f"{where} is damaged: {first_line(error, 200)}") from None
 
 
 @dataclass(frozen=True)
 class ArrayFile:
+    """One stored array, of which only the header has been read."""
+
     where: str
-    open: Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
+    """Its name in error messages."""
+    open: _Opener
     offset: int
+    """Where the values start."""
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     fortran_order: bool = False
@@ -67,16 +71,17 @@ class ArrayFile:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
     def rows(self, step: int) -> Iterator[Array]:
-        """Blocks of `step` rows, in native byte order and C order."""
+        """Yield blocks of `step` rows, in native byte order and C order."""
         with _refusing_damage(self.where), self.open() as file:
             file.read(self.offset)
-            for block in (self._transposed if self.fortran_order else self._straight)(file, step):
+            read_rows = self._rows_in_fortran_order if self.fortran_order else self._rows_in_c_order
+            for block in read_rows(file, step):
                 yield np.ascontiguousarray(block, self.dtype.newbyteorder("="))
 
     def whole(self) -> Array:
         return np.concatenate(list(self.rows(rows_per_block(self.row_bytes))))
 
-    def _straight(self, file: IO[bytes], step: int) -> Iterator[Array]:
+    def _rows_in_c_order(self, file: IO[bytes], step: int) -> Iterator[Array]:
         for start in range(0, self.shape[0], step):
             count = min(step, self.shape[0] - start)
             data = file.read(count * self.row_bytes)
@@ -86,7 +91,7 @@ class ArrayFile:
                 raise InputError(f"{self.where} is damaged: it holds more data than its shape {self.shape}")
             yield np.frombuffer(data, self.dtype).reshape(count, *self.shape[1:])
 
-    def _transposed(self, file: IO[bytes], step: int) -> Iterator[Array]:
+    def _rows_in_fortran_order(self, file: IO[bytes], step: int) -> Iterator[Array]:
         """A sample is spread over the whole file, which is mapped afresh for each block to bound memory."""
         with tempfile.TemporaryFile() as copy:
             shutil.copyfileobj(file, copy)
@@ -98,7 +103,16 @@ class ArrayFile:
                 yield np.array(mapped[start : start + step], order="C")
 
 
-def _npy(where: str, opener: Callable[[], contextlib.AbstractContextManager[IO[bytes]]], size: int) -> ArrayFile:
+def read_side_by_side(files: dict[str, ArrayFile]) -> Iterator[tuple[slice, Arrays]]:
+    """Yield the same rows of each array, a block at a time, with those rows' place."""
+    step = rows_per_block(sum(file.row_bytes for file in files.values()))
+    streams = [file.rows(step) for file in files.values()]
+    for number, blocks in enumerate(zip(*streams, strict=True)):
+        start = number * step
+        yield slice(start, start + len(blocks[0])), dict(zip(files, blocks, strict=True))
+
+
+def _read_npy_header(where: str, opener: _Opener, size: int) -> ArrayFile:
     with _refusing_damage(where), opener() as file:
         version = np.lib.format.read_magic(file)
         read = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
@@ -110,12 +124,12 @@ def _npy(where: str, opener: Callable[[], contextlib.AbstractContextManager[IO[b
 
 
 def open_npy(path: Path) -> ArrayFile:
-    return _npy(str(path), partial(open_stream, path, False), path.stat().st_size)
+    return _read_npy_header(str(path), partial(open_stream, path, False), path.stat().st_size)
 
 
 def open_npz(path: Path) -> dict[str, ArrayFile]:
     @contextlib.contextmanager
-    def member(info: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
+    def open_member(info: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
         with zipfile.ZipFile(path) as archive, archive.open(info) as file:
             yield file
 
@@ -126,13 +140,15 @@ def open_npz(path: Path) -> dict[str, ArrayFile]:
     if any(info.comment for info in members):  # A damaged length there hides the members that follow.
         raise InputError(f"{path} is damaged: its list of arrays is malformed")
     check_expansion(path, sum(info.file_size for info in members))
-    return {
-        info.filename[:-4]: _npy(f'{path} (array "{info.filename[:-4]}")', partial(member, info), info.file_size)
-        for info in members
-    }
+    arrays = {}
+    for info in members:
+        name = info.filename.removesuffix(".npy")
+        arrays[name] = _read_npy_header(f'{path} (array "{name}")', partial(open_member, info), info.file_size)
+    return arrays
 
 
 def is_idx(head: bytes) -> bool:
+    """Tell whether a file starts as IDX does: two zeros, the type, and the number of axes."""
     return len(head) >= 8 and head[:2] == b"\0\0" and head[2] in _IDX_TYPES and 1 <= head[3] <= 8
 
 

@@ -1,4 +1,4 @@
-"""Consecutive samples of one shape: the unit in which data streams."""
+"""Blocks: consecutive samples of one shape. Data streams in blocks, so memory does not grow with the dataset."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ Arrays = dict[str, Array]
 @dataclass(frozen=True)
 class Block:
     arrays: Arrays
-    """Samples along axis 0."""
+    """The samples by array name, along axis 0."""
     ids: Array
     labels: Array | None = None
     fingerprints: Array | None = None
@@ -26,7 +26,7 @@ class Block:
 
     def __getitem__(self, rows: slice | Array) -> "Block":
         return Block(
-            {name: array[rows] for name, array in self.arrays.items()},
+            slice_arrays(self.arrays, rows),
             self.ids[rows],
             None if self.labels is None else self.labels[rows],
             None if self.fingerprints is None else self.fingerprints[rows],
@@ -34,51 +34,87 @@ class Block:
 
     @property
     def layout(self) -> dict[str, tuple[object, ...]]:
+        """Each array's type and sample shape. Blocks of one layout can be joined."""
         return {name: (array.dtype, array.shape[1:]) for name, array in self.arrays.items()}
 
     @property
     def row_bytes(self) -> int:
         return sum(array[:1].nbytes for array in self.arrays.values())
 
+    def arrays_and_labels(self) -> Arrays:
+        return self.arrays if self.labels is None else {**self.arrays, "label": self.labels}
+
     def source_fingerprints(self) -> Array:
         return fingerprint(self.arrays) if self.fingerprints is None else self.fingerprints
 
 
-def join(blocks: Sequence[Block]) -> Block:
+def row_count(arrays: Arrays) -> int:
+    return len(next(iter(arrays.values())))
+
+
+def single_samples(blocks: Iterable[Block]) -> Iterator[Block]:
+    for block in blocks:
+        for row in range(len(block)):
+            yield block[row : row + 1]
+
+
+def slice_arrays(arrays: Arrays, rows: slice | Array) -> Arrays:
+    return {name: array[rows] for name, array in arrays.items()}
+
+
+def join_arrays(pieces: Sequence[Arrays]) -> Arrays:
+    """Concatenate each name's arrays along axis 0."""
+    joined = {}
+    for name in pieces[0]:
+        joined[name] = np.concatenate([piece[name] for piece in pieces])
+    return joined
+
+
+def join_blocks(blocks: Sequence[Block]) -> Block:
     first = blocks[0]
     if len(blocks) == 1:
         return first
 
-    def column(name: str) -> Array | None:
-        return None if getattr(first, name) is None else np.concatenate([getattr(b, name) for b in blocks])
+    def optional_column(name: str) -> Array | None:
+        if getattr(first, name) is None:
+            return None
+        return np.concatenate([getattr(block, name) for block in blocks])
 
-    arrays = {name: np.concatenate([block.arrays[name] for block in blocks]) for name in first.arrays}
-    return Block(arrays, np.concatenate([b.ids for b in blocks]), column("labels"), column("fingerprints"))
+    arrays = join_arrays([block.arrays for block in blocks])
+    ids = np.concatenate([block.ids for block in blocks])
+    return Block(arrays, ids, optional_column("labels"), optional_column("fingerprints"))
 
 
-def regroup(blocks: Iterable[Block], rows: Callable[[Block], int]) -> Iterator[Block]:
-    """The same samples in blocks of `rows`. A block ends early only at the end or where the shape changes."""
+def regroup(blocks: Iterable[Block], rows_for: Callable[[Block], int]) -> Iterator[Block]:
+    """Yield the same samples in blocks of the size that `rows_for` gives for their layout.
+
+    A block ends early only at the end, or where the layout changes.
+    """
     waiting: list[Block] = []
-    held = 0
+    rows_waiting = 0
     for block in blocks:
         if waiting and block.layout != waiting[0].layout:
-            yield join(waiting)
-            waiting, held = [], 0
-        wanted = rows(block)
+            yield join_blocks(waiting)
+            waiting, rows_waiting = [], 0
+        wanted = rows_for(block)
         while len(block):
-            waiting.append(block[: wanted - held])
-            block = block[wanted - held :]
-            held += len(waiting[-1])
-            if held == wanted:
-                whole, waiting, held = join(waiting), [], 0
-                yield whole
+            waiting.append(block[: wanted - rows_waiting])
+            block = block[wanted - rows_waiting :]
+            rows_waiting += len(waiting[-1])
+            if rows_waiting == wanted:
+                full_block = join_blocks(waiting)
+                waiting, rows_waiting = [], 0  # Let go of the pieces before the consumer works on the whole.
+                yield full_block
     if waiting:
-        yield join(waiting)
+        yield join_blocks(waiting)
 
 
 def fingerprint(arrays: Arrays) -> Array:
-    """A 64-bit hash of each sample's values, the same on any machine and under any array names."""
-    total = np.zeros(len(next(iter(arrays.values()))), np.uint64)
+    """Return a 64-bit hash of each sample's values, the same on any machine and under any array names.
+
+    Floats are hashed as float32, so a sample that was saved again as float64 is still recognised.
+    """
+    total = np.zeros(row_count(arrays), np.uint64)
     for array in arrays.values():
         with np.errstate(over="ignore"):
             values = np.ascontiguousarray(array, "<f4" if array.dtype.kind == "f" else None)

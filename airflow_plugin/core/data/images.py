@@ -1,42 +1,49 @@
-"""Encoded images, in folders or TFRecords, decoded in parallel and only when they are read."""
+"""Encoded images, in folders or TFRecords. They are decoded in parallel, and only when they are read."""
 
 import abc
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from airflow_plugin.core.data import recipes
-from airflow_plugin.core.data.blocks import Block, join
+from airflow_plugin.core.data.blocks import Arrays, Block, join_blocks
 from airflow_plugin.core.data.compression import first_bytes
-from airflow_plugin.core.data.label_files import read_classes, read_label_table
-from airflow_plugin.core.data.labels import name_labels, normal
 from airflow_plugin.core.data.limits import check_record_size
-from airflow_plugin.core.data.record_framing import read_runs
-from airflow_plugin.core.data.source import Description, Preprocessing, Rows, Source
+from airflow_plugin.core.data.record_framing import read_record_groups
+from airflow_plugin.core.data.source import Rows, Source
+from airflow_plugin.core.documents.dataset import Description, Preprocessing
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.environment.threads import map_in_order
 from airflow_plugin.core.wording.errors import InputError, quoted
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".heic", ".avif")
-_MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_FIRST_BYTES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
+_MOST_SKIP_NOTES = 10
+
+
+def has_image_suffix(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
 
 
 def is_image(base: Path, name: str) -> bool:
-    """By content, or by a name that promises one, so that a broken image is not taken for a stray file."""
-    if name.lower().endswith(_SUFFIXES):
+    """Tell an image by its content or its name, so that a broken one is not taken for a stray file."""
+    if has_image_suffix(name):
         return True
     head = first_bytes(base / name, 12)
-    return head.startswith(_MAGIC) or head[8:] == b"WEBP"
+    return head.startswith(_FIRST_BYTES) or head[8:] == b"WEBP"
 
 
 @dataclass(frozen=True)
 class Decoding:
+    """How to turn encoded images into arrays."""
+
     settings: Preprocessing
     workers: int
     skip_bad: bool
@@ -44,26 +51,35 @@ class Decoding:
 
 
 @dataclass(frozen=True)
-class _Item:
+class EncodedImage:
     id: int | str
     label: int | None
     where: str
-    data: bytes | None = None
+    """The file's path, or a record's place for error messages."""
+    content: bytes | None = None
     """None for a file, which is read by the thread that decodes it."""
 
     def load(self) -> bytes:
-        if self.data is not None:
-            return self.data
+        if self.content is not None:
+            return self.content
         with open(self.where, "rb", buffering=0) as file:
             check_record_size(self.where, os.fstat(file.fileno()).st_size)
             return file.readall()
 
-    def block(self, data: bytes) -> Block:
+    def as_block(self, content: bytes, arrays: Arrays) -> Block:
+        """Return a block of this one sample, whose fingerprint is that of the encoded bytes."""
         labels = None if self.label is None else np.array([self.label])
-        return Block({}, np.array([self.id]), labels, np.array([xxh3_64_intdigest(data)], np.uint64))
+        return Block(arrays, np.array([self.id]), labels, np.array([xxh3_64_intdigest(content)], np.uint64))
+
+
+@dataclass(frozen=True)
+class _Skipped:
+    reason: str
 
 
 class ImageSource(Source):
+    """Decodes the images that a subclass lists."""
+
     def __init__(self, decoding: Decoding, labelled: bool, has_ids: bool, classes: list[str] | None) -> None:
         self._decoding = decoding
         self.skipped: list[str] = []
@@ -74,128 +90,87 @@ class ImageSource(Source):
         self.description = Description(
             tensors=[Tensor(name="image", dtype=self._dtype, shape=tuple(settings.shape or shape))],
             labelled=labelled,
-            has_ids=has_ids or decoding.skip_bad,
+            has_ids=has_ids or decoding.skip_bad,  # After a skip, a sample's number is no longer its row.
             classes=classes,
             preprocessing=settings,
         )
 
     @abc.abstractmethod
-    def _items(self) -> Iterator[_Item]: ...
+    def _images(self) -> Iterator[EncodedImage]: ...
 
     def total(self) -> int:
         if self.count is None:
-            self.count = sum(1 for _ in self._items())
+            self.count = sum(1 for _ in self._images())
         return self.count
 
     def catalog(self) -> Iterator[Block]:
-        items = self._items()
-        while blocks := [item.block(item.load()) for item in islice(items, 4096)]:
-            yield join(blocks)
+        images = self._images()
+        while blocks := [image.as_block(image.load(), {}) for image in islice(images, 4096)]:
+            yield join_blocks(blocks)
 
     def read(self, rows: Rows = None) -> Iterator[Block]:
         wanted = rows if rows is None or isinstance(rows, range) else set(rows.tolist())
-        items = (item for row, item in enumerate(self._items()) if wanted is None or row in wanted)
-        # Without a resize one decoded photo can be large, so fewer wait.
-        groups = iter(lambda: list(islice(items, 8 if self._decoding.settings.image_size else 1)), [])
+        images = (image for row, image in enumerate(self._images()) if wanted is None or row in wanted)
+        group_size = 8 if self._decoding.settings.image_size else 1  # A photo that is not resized can be large.
+        groups = iter(lambda: list(islice(images, group_size)), [])
         for results in map_in_order(lambda group: list(map(self._decode, group)), groups, self._decoding.workers):
             for result in results:
-                if isinstance(result, Block):
+                if isinstance(result, _Skipped):
+                    self._count_skipped(result.reason)
+                else:
                     yield result
-                elif result not in self.skipped:
-                    self.skipped.append(result)
-                    if len(self.skipped) <= 10:
-                        self._decoding.note(f"skipped {result}")
 
-    def _decode(self, item: _Item) -> Block | str:
-        data, settings = item.load(), self._decoding.settings
+    def _count_skipped(self, reason: str) -> None:
+        if reason not in self.skipped:  # A source can be read more than once.
+            self.skipped.append(reason)
+            if len(self.skipped) <= _MOST_SKIP_NOTES:
+                self._decoding.note(f"skipped {reason}")
+
+    def _decode(self, image: EncodedImage) -> Block | _Skipped:
+        content, settings = image.load(), self._decoding.settings
         try:
-            whole = recipes.decode(data, settings)
-            pixels = recipes.crop(whole, settings)
+            whole = recipes.decode(content, settings)
+            cropped = recipes.crop(whole, settings)
         except recipes.BadImageError as error:
             if self._decoding.skip_bad:
-                return f"{item.where}: {error}"
-            raise InputError(f"cannot decode {item.where}: {error}; mend it, or set skip_bad_images") from None
-        if whole.shape == pixels.shape and settings.resize != settings.image_size:
+                return _Skipped(f"{image.where}: {error}")
+            raise InputError(f"cannot decode {image.where}: {error}; mend it, or set skip_bad_images") from None
+        if whole.shape == cropped.shape and settings.resize != settings.image_size:
             size = settings.image_size
             self._decoding.note(
                 f"images that are {size} × {size} already are enlarged and cropped; set resize to {size} to keep them"
             )
-        batch = recipes.normalise(pixels[np.newaxis], settings, self._dtype)
-        block = item.block(data)
-        block.arrays["image"] = recipes.reshape(batch, settings)
-        return block
-
-
-class ImageFolder(ImageSource):
-    def __init__(
-        self, base: Path, names: list[str], table: Path | None, classes: list[str] | None, decoding: Decoding
-    ) -> None:
-        self._base = base
-        self._names = sorted((name for name in names if is_image(base, name)), key=normal)
-        self.count = len(self._names)
-        beside = [name for name in names if "/" not in name and not name.lower().endswith(_SUFFIXES)]
-        if classes is None and "classes.txt" in beside:
-            classes = read_classes(base / "classes.txt")
-            decoding.note("took the class list from classes.txt in the folder")
-        folders = None if table else self._class_folders()
-        tables = [name for name in beside if name.lower().endswith((".csv", ".tsv"))]
-        if not table and not folders and tables:
-            if len(tables) > 1:
-                raise InputError(f"{base} has the tables {quoted(tables)}; set labels to the one to use")
-            table = base / tables[0]
-            decoding.note(f"took the labels from {tables[0]} in the folder")
-        self._labels = None
-        if texts := read_label_table(table, self._names) if table else folders:
-            self._labels, classes = name_labels(table or base, texts, classes)
-        super().__init__(decoding, self._labels is not None, True, classes)
-
-    def _class_folders(self) -> list[str] | None:
-        """Each image's first folder below those that all share. None for a flat folder."""
-        depth = 0
-        while True:
-            steps = [name.split("/")[depth:-1][:1] for name in self._names]
-            folders = [step[0] for step in steps if step]
-            if not folders:
-                return None
-            if len(folders) < len(steps):
-                raise InputError(
-                    f'{self._base} has class folders, but "{self._names[steps.index([])]}" is in none of them; '
-                    "move it, or give a table of labels"
-                )
-            distinct = set(folders)
-            deeper = all(name.count("/") > depth + 1 for name in self._names)
-            if len(distinct) > 1 and {name.lower() for name in distinct} <= _SPLITS:
-                raise InputError(f"{self._base} holds the splits {quoted(sorted(distinct))}; give one of them")
-            if len(distinct) > 1:
-                return folders
-            if not deeper and all(name.count("/") == depth + 1 for name in self._names):
-                return None if folders[0].lower() in {"images", "img", "data", *_SPLITS} else folders
-            depth += 1
-
-    def _items(self) -> Iterator[_Item]:
-        for row, name in enumerate(self._names):
-            yield _Item(normal(name), None if self._labels is None else int(self._labels[row]), f"{self._base}/{name}")
+        batch = recipes.normalise(cropped[np.newaxis], settings, self._dtype)
+        return image.as_block(content, {"image": recipes.reshape(batch, settings)})
 
 
 class ImageRecords(ImageSource):
-    def __init__(self, paths: list[Path], image: str, label: str | None, decoding: Decoding) -> None:
-        self._paths, self._image = paths, image
-        self.count = None
-        first = next(run for path in paths for run in read_runs(path)).features(0)
-        self._label = label or ("image/class/label" if "image/class/label" in first else None)
-        super().__init__(decoding, self._label is not None, False, None)
+    """TFRecords with one encoded image in each, as ImageNet is usually stored."""
 
-    def _items(self) -> Iterator[_Item]:
-        records = ((run, row) for path in self._paths for run in read_runs(path) for row in range(len(run.payloads)))
-        for number, (run, row) in enumerate(records):
-            features, values = run.features(row), []
-            wanted = [("image_feature", self._image, "bytes_list"), ("label_feature", self._label, "int64_list")]
-            for argument, name, kind in wanted:
-                found = getattr(features[name], kind).value if name and name in features else []
-                if name and len(found) != 1:
-                    raise InputError(
-                        f'{run.where(row)} has no single value in "{name}"; '
-                        f"set {argument} to one of {quoted(sorted(features), 20)}"
-                    )
-                values.append(found[0] if name else None)
-            yield _Item(number, values[1], run.where(row), values[0])
+    def __init__(self, paths: list[Path], image_feature: str, label_feature: str | None, decoding: Decoding) -> None:
+        self._paths, self._image_feature, self._label_feature = paths, image_feature, label_feature
+        self.count = None
+        first_record = next(read_record_groups(*paths)).features(0)
+        if not label_feature and "image/class/label" in first_record:
+            self._label_feature = "image/class/label"
+        super().__init__(decoding, labelled=self._label_feature is not None, has_ids=False, classes=None)
+
+    def _images(self) -> Iterator[EncodedImage]:
+        numbers = itertools.count()
+        for group in read_record_groups(*self._paths):
+            for row in range(len(group)):
+                features, where = group.features(row), group.where(row)
+                content = _single_value(features, self._image_feature, "bytes_list", "image_feature", where)
+                label = None
+                if self._label_feature:
+                    label = _single_value(features, self._label_feature, "int64_list", "label_feature", where)
+                yield EncodedImage(next(numbers), label, where, content)
+
+
+def _single_value(features: Any, name: str, list_field: str, argument: str, where: str) -> Any:
+    values = getattr(features[name], list_field).value if name in features else []
+    if len(values) != 1:
+        raise InputError(
+            f'{where} has no single value in "{name}"; set {argument} to one of {quoted(sorted(features), 20)}'
+        )
+    return values[0]

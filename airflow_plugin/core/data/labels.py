@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -10,20 +11,29 @@ from airflow_plugin.core.data.blocks import Array
 from airflow_plugin.core.wording.errors import InputError, quoted
 
 _NUMBER = re.compile(r"[+-]?[0-9]{1,9}(,00?|\.[0-9]*)?([eE][+-][0-9]{1,2})?")
+"""A number as a spreadsheet may write a whole one: 3, 3.0, 3,00 or 1.1E+01."""
+_AMBIGUOUS = -1
 
 
-def normal(name: str) -> str:
-    """macOS stores accented file names decomposed, and editors store them composed."""
+def composed(name: str) -> str:
+    """Return the name in one Unicode form. macOS stores accented file names decomposed, and editors composed."""
     return unicodedata.normalize("NFC", name).strip()
 
 
+def _comparable(name: str) -> str:
+    """Return the name with full-width letters and digits as ordinary ones."""
+    return unicodedata.normalize("NFKC", name).strip()
+
+
 def whole_number(text: str) -> int | None:
-    value = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else 0.5
+    if not _NUMBER.fullmatch(text):
+        return None
+    value = float(text.replace(",", "."))
     return int(value) if value.is_integer() and abs(value) < 2**31 else None
 
 
 def class_numbers(where: object, values: Array) -> Array:
-    """Labels shaped [n], [n, 1] or one-hot."""
+    """Return one class number for each row of numeric labels, shaped [n], [n, 1] or one-hot."""
     rows = values.reshape(len(values), -1)
     if rows.shape[1] != 1:
         if not (np.isin(rows, (0, 1)).all() and (np.count_nonzero(rows, axis=1) == 1).all()):
@@ -38,61 +48,67 @@ def class_numbers(where: object, values: Array) -> Array:
     return numbers
 
 
-def name_labels(where: object, names: Sequence[str], classes: list[str] | None) -> tuple[Array, list[str] | None]:
-    """Number the names: by the class list, or as the numbers that they are, or else in sorted order."""
-    distinct = {name: _plain(name) for name in set(names)}
-    numbers = {name: whole_number(text) for name, text in distinct.items()}
-    numeric = None not in numbers.values()
-    if classes is None and not numeric:
-        classes = sorted(set(distinct.values()))
-        _refuse_slips(where, classes)
+def number_named_labels(
+    where: object, labels: Sequence[str], classes: list[str] | None
+) -> tuple[Array, list[str] | None]:
+    """Return the class numbers of labels that are text, and the class list.
+
+    They are numbered by the class list, or as the numbers that they spell, or else in sorted order.
+    """
+    numbers = {label: whole_number(_comparable(label)) for label in set(labels)}
+    are_numeric = None not in numbers.values()
+    if classes is None and not are_numeric:
+        classes = sorted(set(map(_comparable, numbers)))
+        _refuse_typing_slips(where, classes)
     if classes is not None:
-        places = _places(list(map(_plain, classes)))
-        listed = {name: places.get(text, places.get(text.casefold())) for name, text in distinct.items()}
-        if missing := sorted(name for name, place in listed.items() if place is None):
-            if not numeric or len(missing) < len(listed):
-                raise InputError(f"{where} has the classes {quoted(missing)}, which the class list lacks")
-        elif twice := sorted(name for name, place in listed.items() if place == -1):
-            raise InputError(f"the class list names {quoted(twice)} more than once, so their labels are unclear")
-        else:
-            numbers = listed
-    return np.array([numbers[name] for name in names], np.int64), classes
+        places = _places_in_list(numbers, classes)
+        only_number_the_list = are_numeric and all(place is None for place in places.values())
+        if not only_number_the_list:
+            _refuse_unclear_places(where, places)
+            numbers = places
+    return np.array([numbers[label] for label in labels], np.int64), classes
 
 
-def _plain(name: str) -> str:
-    """Full-width letters and digits as ordinary ones."""
-    return unicodedata.normalize("NFKC", name).strip()
-
-
-def _refuse_slips(where: object, classes: list[str]) -> None:
+def _refuse_typing_slips(where: object, classes: list[str]) -> None:
     """Without a class list, one mistyped label would become a class, and shift all that sort after it."""
     words = [name for name in classes if whole_number(name) is None]
     if 2 * len(words) < len(classes):
         raise InputError(f"{where} has numbers as labels, but also {quoted(words)}; mend them, or give a classes file")
-    seen: dict[str, str] = {}
+    first_spellings: dict[str, str] = {}
     for name in classes:
-        if len(name) > 1 and (twin := seen.setdefault(name.casefold().rstrip("."), name)) != name:
-            raise InputError(f'{where} has both "{twin}" and "{name}"; make them one, or give a classes file')
+        if len(name) > 1:  # Single letters, as in handwriting, differ by case on purpose.
+            twin = first_spellings.setdefault(name.casefold().rstrip("."), name)
+            if twin != name:
+                raise InputError(f'{where} has both "{twin}" and "{name}"; make them one, or give a classes file')
 
 
-def _places(classes: list[str]) -> dict[str, int]:
-    """Each class by its name, and less firmly by its first word, as in "n01440764 tench". -1 is ambiguous."""
+def _places_in_list(labels: Iterable[str], classes: list[str]) -> dict[str, int | None]:
+    """Find each label among the classes: as it is, or in another case, or as the first word of "n01440764 tench"."""
+    names = list(map(_comparable, classes))
+    first_words = [re.split(r"[\s,;]", name)[0].casefold() for name in names]
     places: dict[str, int] = {}
-    for key in (lambda name: re.split(r"[\s,;]", name)[0].casefold(), str.casefold, str):
-        found: dict[str, int] = {}
-        for place, name in enumerate(classes):
-            found[key(name)] = -1 if key(name) in found else place
-        places |= found
-    return places
+    for keys in (first_words, [name.casefold() for name in names], names):  # Each overrides the looser ones.
+        counts = Counter(keys)
+        places |= {key: place if counts[key] == 1 else _AMBIGUOUS for place, key in enumerate(keys)}
+    return {label: places.get(_comparable(label), places.get(_comparable(label).casefold())) for label in labels}
 
 
-def check_same_classes(first: str, ours: list[str] | None, second: str, theirs: list[str] | None) -> None:
-    if ours is None or theirs is None or ours == theirs:
+def _refuse_unclear_places(where: object, places: dict[str, int | None]) -> None:
+    if missing := sorted(label for label, place in places.items() if place is None):
+        raise InputError(f"{where} has the classes {quoted(missing)}, which the class list lacks")
+    if repeated := sorted(label for label, place in places.items() if place == _AMBIGUOUS):
+        raise InputError(f"the class list names {quoted(repeated)} more than once, so their labels are unclear")
+
+
+def check_same_classes(first_name: str, first: list[str] | None, second_name: str, second: list[str] | None) -> None:
+    """Refuse two class lists that differ. One that is unknown agrees with any."""
+    if first is None or second is None or first == second:
         return
-    place = next((n for n, pair in enumerate(zip(ours, theirs, strict=False)) if len(set(pair)) > 1), None)
-    detail = (
-        f"{len(ours)} classes against {len(theirs)}"
-        if place is None
-        else f'label {place} is "{ours[place]}" against "{theirs[place]}"'
+    detail = f"{len(first)} classes against {len(second)}"
+    for label, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            detail = f'label {label} is "{one}" against "{other}"'
+            break
+    raise InputError(
+        f"the class maps of {first_name} and {second_name} disagree: {detail}; give both the same classes file"
     )
-    raise InputError(f"the class maps of {first} and {second} disagree: {detail}; give both the same classes file")

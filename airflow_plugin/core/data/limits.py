@@ -13,6 +13,7 @@ BLOCK_BYTES = 4 << 20
 
 
 def check_expansion(path: Path, size: int) -> None:
+    """Refuse a compressed file that expands to `size` bytes, if that is both huge and far beyond its own size."""
     if size > MIN_EXPANSION_LIMIT_BYTES and size > MAX_EXPANSION * path.stat().st_size:
         raise InputError(
             f"{path} expands to more than {MIN_EXPANSION_LIMIT_BYTES >> 20:,} MiB and {MAX_EXPANSION} times "
@@ -26,4 +27,5 @@ def check_record_size(where: object, size: int) -> None:
 
 
 def rows_per_block(row_bytes: int) -> int:
+    """Return how many samples of this size to read at a time."""
     return max(1, min(8192, BLOCK_BYTES // max(1, row_bytes)))

@@ -1,38 +1,42 @@
-"""The stored form of datasets and recordings: an index, and uncompressed .npz parts of one shape each."""
+"""How the store holds samples, of datasets and recordings alike: as numbered, uncompressed .npz parts.
 
+A part holds samples of one shape, as the arrays tensor_0, tensor_1 and so on, with id, label and fingerprint.
+"""
+
+import itertools
 import math
 import os
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from airflow_plugin.core.artifacts.shards import part_name, parts_of_shard
-from airflow_plugin.core.data.array_files import open_npz
+from airflow_plugin.core.data.array_files import open_npz, read_side_by_side
 from airflow_plugin.core.data.blocks import Array, Block, regroup
-from airflow_plugin.core.data.limits import rows_per_block
-from airflow_plugin.core.data.source import Description, Rows, Source, describe_arrays, select
-from airflow_plugin.core.documents.base import Document
+from airflow_plugin.core.data.source import Rows, Source, describe_arrays, keep_rows, rows_within
+from airflow_plugin.core.documents.dataset import Description, PartsIndex
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.wording.errors import InputError
 
-DATASET_INDEX = "dataset.json"
 _PART_BYTES = 32 << 20
 
 
-class Index(Document):
-    description: Description
-    parts: list[int]
-    """The number of samples in each part."""
+class Part(NamedTuple):
+    path: Path
+    size: int
+    """Its number of samples."""
 
 
-class DatasetIndex(Index):
-    FORMAT = "quantgate.dataset"
+def list_parts(folder: Path, index: PartsIndex) -> list[Part]:
+    return [Part(folder / part_name(number), size) for number, size in enumerate(index.parts)]
 
 
-def write_member(archive: zipfile.ZipFile, name: str, rows: int, blocks: Iterable[Array]) -> None:
-    """Add an array to an .npz, a block of rows at a time."""
+def write_npz_member(archive: zipfile.ZipFile, name: str, rows: int, blocks: Iterable[Array]) -> None:
+    """Add an array to an .npz a block of rows at a time, where `np.savez` would need all of it in memory."""
     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
         for number, block in enumerate(blocks):
             if number == 0:
@@ -44,103 +48,103 @@ def write_member(archive: zipfile.ZipFile, name: str, rows: int, blocks: Iterabl
 class PartWriter:
     """Cuts samples into parts. Where it cuts depends only on the data, so equal data gives equal files."""
 
-    def __init__(self, folder: Path, expected: int | None) -> None:
+    def __init__(self, folder: Path, expected_count: int | None) -> None:
         self._folder = folder
-        # Enough parts to share among shards and to resume from, and few enough for an object store.
-        self._rows = max(128, math.ceil(expected / 64)) if expected else 8192
-        self.parts: list[int] = []
+        # About 64 parts are enough to share among shards and to resume from, and few enough for an object store.
+        self._most_rows = max(128, math.ceil(expected_count / 64)) if expected_count else 8192
+        self.part_sizes: list[int] = []
         self.tensors: list[Tensor] = []
 
     def write(self, blocks: Iterable[Block]) -> None:
-        for block in regroup(blocks, lambda b: max(1, min(self._rows, _PART_BYTES // max(1, b.row_bytes)))):
-            names = [tensor.name for tensor in self.tensors] or list(block.arrays)
-            columns: dict[str, Array | None] = {
-                f"tensor_{number}": block.arrays[name] for number, name in enumerate(names)
-            }
-            columns |= {"id": block.ids, "label": block.labels, "fingerprint": block.fingerprints}
-            partial = self._folder / ".partial"
-            with zipfile.ZipFile(partial, "w") as archive:
-                for name, array in columns.items():
-                    if array is not None:
-                        write_member(archive, name, len(array), [array])
-            os.replace(partial, self._folder / part_name(len(self.parts)))
-            self._count(describe_arrays(block), len(block))
+        for block in regroup(blocks, self._rows_per_part):
+            self._write_part(block)
+            self._count_part(describe_arrays(block), len(block))
 
     def resume(self, names: list[str]) -> int:
         """Take over the whole parts that an earlier attempt left, and return how many samples they hold."""
-        while (path := self._folder / part_name(len(self.parts))).is_file():
+        while (path := self._next_path()).is_file():
             try:
-                blocks = list(read_part(path, names))
+                blocks = list(_read_part(path, names))
             except (InputError, KeyError):
                 break
-            self._count(describe_arrays(blocks[0]), sum(map(len, blocks)))
-        return sum(self.parts)
+            self._count_part(describe_arrays(blocks[0]), sum(map(len, blocks)))
+        return sum(self.part_sizes)
 
-    def _count(self, tensors: list[Tensor], rows: int) -> None:
-        self.parts.append(rows)
+    def _rows_per_part(self, block: Block) -> int:
+        return max(1, min(self._most_rows, _PART_BYTES // max(1, block.row_bytes)))
+
+    def _next_path(self) -> Path:
+        return self._folder / part_name(len(self.part_sizes))
+
+    def _write_part(self, block: Block) -> None:
+        names = [tensor.name for tensor in self.tensors] or list(block.arrays)
+        columns: dict[str, Array | None] = {f"tensor_{number}": block.arrays[name] for number, name in enumerate(names)}
+        columns |= {"id": block.ids, "label": block.labels, "fingerprint": block.fingerprints}
+        unfinished = self._folder / ".partial"
+        with zipfile.ZipFile(unfinished, "w") as archive:
+            for name, array in columns.items():
+                if array is not None:
+                    write_npz_member(archive, name, len(array), [array])
+        os.replace(unfinished, self._next_path())
+
+    def _count_part(self, tensors: list[Tensor], size: int) -> None:
+        self.part_sizes.append(size)
         self.tensors = merge_shapes(self.tensors or tensors, tensors)
 
 
 def merge_shapes(tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
-    """The tensors, with -1 wherever the two lists differ in size."""
-    shapes = {tensor.name: tensor.shape for tensor in others}
+    """Return the tensors, with -1 wherever their namesakes among the others differ in size."""
+    other_shapes = {tensor.name: tensor.shape for tensor in others}
     merged = []
     for tensor in tensors:
-        ours, theirs, shape = tensor.shape, shapes[tensor.name], None
-        if ours is not None and theirs is not None and len(ours) == len(theirs):
-            shape = tuple(a if a == b else -1 for a, b in zip(ours, theirs, strict=True))
-        merged.append(tensor.model_copy(update={"shape": shape}))
+        shape, other_shape, common = tensor.shape, other_shapes[tensor.name], None
+        if shape is not None and other_shape is not None and len(shape) == len(other_shape):
+            common = tuple(size if size == other else -1 for size, other in zip(shape, other_shape, strict=True))
+        merged.append(tensor.model_copy(update={"shape": common}))
     return merged
 
 
-def read_part(path: Path, names: Sequence[str]) -> Iterator[Block]:
+def _read_part(path: Path, names: Sequence[str]) -> Iterator[Block]:
+    """Yield a part's samples with their tensors under these names, or with no names only their catalog."""
     members = open_npz(path)
-    wanted = {name: members[f"tensor_{number}"] for number, name in enumerate(names)}
-    columns = [members[name].whole() if name in members else None for name in ("label", "fingerprint")]
-    whole = Block({}, members["id"].whole(), *columns)
-    if not wanted:
-        yield whole
-    step = rows_per_block(sum(member.row_bytes for member in wanted.values()))
-    for number, values in enumerate(zip(*(member.rows(step) for member in wanted.values()), strict=True)):
-        block = whole[number * step : (number + 1) * step]
-        block.arrays.update(zip(wanted, values, strict=True))
-        yield block
+    labels, fingerprints = (members[name].whole() if name in members else None for name in ("label", "fingerprint"))
+    catalog = Block({}, members["id"].whole(), labels, fingerprints)
+    if not names:
+        yield catalog
+        return
+    tensors = {name: members[f"tensor_{number}"] for number, name in enumerate(names)}
+    for rows, arrays in read_side_by_side(tensors):
+        yield replace(catalog[rows], arrays=arrays)
 
 
-class StoredSource(Source):
-    def __init__(self, description: Description, parts: list[tuple[Path, int]]) -> None:
+class PartsSource(Source):
+    """A prepared dataset or a recording. Only the parts that hold wanted rows are opened."""
+
+    def __init__(self, description: Description, parts: list[Part]) -> None:
         self.description = description
         self._parts = parts
-        self.count = sum(count for _, count in parts)
-
-    @classmethod
-    def of(cls, folder: Path, index: Index) -> "StoredSource":
-        return cls(index.description, part_paths(folder, index))
+        self.count = sum(part.size for part in parts)
 
     def read(self, rows: Rows = None) -> Iterator[Block]:
+        names = [tensor.name for tensor in self.description.tensors]
         start = 0
-        for path, count in self._parts:
-            if len(np.empty(count, bool)[select(rows, start, count)]):
-                position = start
-                for block in read_part(path, [tensor.name for tensor in self.description.tensors]):
-                    if len(chosen := block[select(rows, position, len(block))]):
-                        yield chosen
-                    position += len(block)
-            start += count
+        for part in self._parts:
+            wanted_here = np.arange(part.size)[rows_within(rows, start, part.size)]
+            if len(wanted_here):
+                yield from keep_rows(_read_part(part.path, names), rows, start)
+            start += part.size
 
     def catalog(self) -> Iterator[Block]:
-        return (block for path, _ in self._parts for block in read_part(path, []))
+        for part in self._parts:
+            yield from _read_part(part.path, [])
 
     def ids(self) -> Array:
         return np.concatenate([block.ids for block in self.catalog()])
 
     def shard(self, index: int, count: int) -> range:
-        """The rows of a shard, which lie in the parts that were fetched for it."""
+        """Return the rows of a shard, which lie in the parts that were fetched for it."""
         if len(self._parts) < count:
             return super().shard(index, count)
-        parts = parts_of_shard(len(self._parts), index, count)
-        return range(*(sum(rows for _, rows in self._parts[:end]) for end in (parts.start, parts.stop)))
-
-
-def part_paths(folder: Path, index: Index) -> list[tuple[Path, int]]:
-    return [(folder / part_name(number), count) for number, count in enumerate(index.parts)]
+        own_parts = parts_of_shard(len(self._parts), index, count)
+        first_rows = [0, *itertools.accumulate(part.size for part in self._parts)]
+        return range(first_rows[own_parts.start], first_rows[own_parts.stop])

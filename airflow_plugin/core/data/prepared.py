@@ -1,5 +1,6 @@
-"""A source with preprocessing and label settings applied as it is read."""
+"""A source whose arrays are preprocessed, and whose labels are shifted, as it is read."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -7,12 +8,14 @@ import numpy as np
 
 from airflow_plugin.core.data import recipes
 from airflow_plugin.core.data.blocks import Array, Block, regroup
+from airflow_plugin.core.data.images import ImageSource
 from airflow_plugin.core.data.limits import rows_per_block
-from airflow_plugin.core.data.source import Preprocessing, Rows, Source
+from airflow_plugin.core.data.source import Rows, Source
+from airflow_plugin.core.documents.dataset import Preprocessing
 from airflow_plugin.core.wording.errors import InputError, quoted
 
 
-class Prepared(Source):
+class PreparedSource(Source):
     def __init__(self, source: Source, settings: Preprocessing | None, label_offset: int) -> None:
         self.source, self._settings, self._offset = source, settings, label_offset
         self.count = source.count
@@ -22,31 +25,35 @@ class Prepared(Source):
         if settings:
             tensors = source.description.tensors
             if len(tensors) > 1:
-                raise InputError(
-                    f"preprocessing applies to one array, but the source has {quoted(t.name for t in tensors)}"
-                )
-            first = self._transform(source.head(1)[0].arrays[tensors[0].name])
+                names = quoted(tensor.name for tensor in tensors)
+                raise InputError(f"preprocessing applies to one array, but the source has {names}")
+            first = self._preprocess(source.first_sample().arrays[tensors[0].name])
             changed = {"dtype": first.dtype.name, "shape": first.shape[1:], "scale": None, "zero_point": 0}
             self.description.tensors = [tensors[0].model_copy(update=changed)]
             self.description.preprocessing = settings
+
+    def skipped_images(self) -> int:
+        """Count the images that could not be decoded so far."""
+        return len(self.source.skipped) if isinstance(self.source, ImageSource) else 0
 
     def total(self) -> int:
         return self.source.total()
 
     def catalog(self) -> Iterator[Block]:
-        return map(self._relabel, self.source.catalog())
+        return map(self._shift_labels, self.source.catalog())
 
     def read(self, rows: Rows = None) -> Iterator[Block]:
-        blocks = map(self._relabel, self.source.read(rows))
+        blocks = map(self._shift_labels, self.source.read(rows))
         if not self._settings:
             yield from blocks
             return
-        grown = 4 * int(np.prod(self.description.tensors[0].shape or ()))
-        for block in regroup(blocks, lambda block: rows_per_block(max(grown, block.row_bytes))):
-            arrays = {name: self._transform(array) for name, array in block.arrays.items()}
+        # A sample may grow, as float32 and at a larger size, and a block must stay small either way.
+        bytes_after = 4 * math.prod(self.description.tensors[0].shape or ())
+        for block in regroup(blocks, lambda block: rows_per_block(max(bytes_after, block.row_bytes))):
+            arrays = {name: self._preprocess(array) for name, array in block.arrays.items()}
             yield replace(block, arrays=arrays, fingerprints=block.source_fingerprints())
 
-    def _relabel(self, block: Block) -> Block:
+    def _shift_labels(self, block: Block) -> Block:
         if block.labels is None:
             return block
         labels = block.labels + self._offset
@@ -57,7 +64,7 @@ class Prepared(Source):
             )
         return replace(block, labels=labels)
 
-    def _transform(self, batch: Array) -> Array:
+    def _preprocess(self, batch: Array) -> Array:
         settings = self._settings
         assert settings
         if settings.image_size or (settings.layout == "NCHW" and not settings.shape):

@@ -1,4 +1,8 @@
-"""Decoding, resizing and normalising: the TensorFlow ImageNet and torchvision recipes."""
+"""Decoding, resizing and normalising images, by TensorFlow's ImageNet recipe or by torchvision's.
+
+The steps are `decode`, `crop`, `normalise` and `reshape`. Each follows its framework's arithmetic closely, since a
+model is sensitive to the very pixels that it was trained on.
+"""
 
 import io
 from typing import Any
@@ -9,19 +13,19 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from airflow_plugin.core.data.blocks import Array
 from airflow_plugin.core.data.limits import MAX_IMAGE_PIXELS
-from airflow_plugin.core.data.source import Preprocessing
+from airflow_plugin.core.documents.dataset import Preprocessing
 from airflow_plugin.core.wording.errors import InputError, first_line
 
 Image.MAX_IMAGE_PIXELS = None  # `decode` applies our own limit, from the header.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
-_ORIENTATION = 0x0112
+_EXIF_ORIENTATION = 0x0112
 
 
 class BadImageError(Exception):
     """The bytes are not a whole image."""
 
 
-def complete(settings: Preprocessing) -> Preprocessing:
+def with_preset_defaults(settings: Preprocessing) -> Preprocessing:
     """Fill in what the preset implies, so that the stored settings stand by themselves."""
     given: dict[str, Any] = settings.model_dump(exclude_none=True)
     if settings.resize and not (settings.image_size or settings.preset):
@@ -42,7 +46,7 @@ def complete(settings: Preprocessing) -> Preprocessing:
 
 
 def decode(data: bytes, settings: Preprocessing) -> Array:
-    """Upright 8-bit pixels, [height, width, channels], whatever the file is called."""
+    """Return upright 8-bit pixels as [height, width, channels], whatever the file is called."""
     try:
         pixels = _decode_plain_jpeg(data) if settings.preset != "torchvision" and settings.channels != 1 else None
         if pixels is not None:
@@ -50,7 +54,7 @@ def decode(data: bytes, settings: Preprocessing) -> Array:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as opened:
             _check_size(*opened.size)
             image: Image.Image = opened
-            if opened.getexif().get(_ORIENTATION, 1) != 1:
+            if opened.getexif().get(_EXIF_ORIENTATION, 1) != 1:
                 image = ImageOps.exif_transpose(opened)
             if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, where it should be scaled.
                 image = Image.fromarray((np.clip(np.asarray(image), 0, 65535) >> 8).astype(np.uint8))
@@ -69,7 +73,7 @@ def _check_size(width: int, height: int) -> None:
 
 
 def _decode_plain_jpeg(data: bytes) -> Array | None:
-    """TensorFlow's INTEGER_FAST decoding, which Pillow does not offer. None leaves the image to Pillow."""
+    """Decode as TensorFlow's INTEGER_FAST method does, which Pillow does not offer. None leaves the image to Pillow."""
     if not data.startswith(b"\xff\xd8"):
         return None
     try:
@@ -77,7 +81,7 @@ def _decode_plain_jpeg(data: bytes) -> Array | None:
         _check_size(width, height)
         if colours in ("CMYK", "YCCK"):
             return None
-        if b"Exif\0" in data[:131072] and Image.open(io.BytesIO(data)).getexif().get(_ORIENTATION, 1) != 1:
+        if b"Exif\0" in data[:131072] and Image.open(io.BytesIO(data)).getexif().get(_EXIF_ORIENTATION, 1) != 1:
             return None
         return np.asarray(simplejpeg.decode_jpeg(data, "RGB", fastdct=True))
     except (ValueError, KeyError):
@@ -87,28 +91,33 @@ def _decode_plain_jpeg(data: bytes) -> Array | None:
 def crop(pixels: Array, settings: Preprocessing) -> Array:
     """Resize the shorter side, then take the centre."""
     size, shorter = settings.image_size, settings.resize
-    height, width, channels = pixels.shape
     if not size or not shorter:
         return pixels
     if settings.preset == "torchvision":
-        if pixels.dtype != np.uint8 or channels not in (1, 3):
-            raise InputError(f"the torchvision preset resizes uint8 images, not {pixels.dtype} {pixels.shape}")
-        wide, high = (int(shorter * side / min(height, width)) for side in (width, height))
-        if wide * high > MAX_IMAGE_PIXELS:
-            raise BadImageError(f"it is {width:,} × {height:,}, which is too thin to resize")
-        image = Image.fromarray(pixels if channels == 3 else pixels[..., 0])
-        left, top = round((wide - size) / 2), round((high - size) / 2)
-        image = image.resize((wide, high), Image.Resampling.BILINEAR).crop((left, top, left + size, top + size))
-        return np.atleast_3d(np.asarray(image))
+        return _crop_as_torchvision(pixels, size, shorter)
     return _crop_as_tensorflow(pixels, size, shorter)
 
 
+def _crop_as_torchvision(pixels: Array, size: int, shorter: int) -> Array:
+    height, width, channels = pixels.shape
+    if pixels.dtype != np.uint8 or channels not in (1, 3):
+        raise InputError(f"the torchvision preset resizes uint8 images, not {pixels.dtype} {pixels.shape}")
+    new_width, new_height = (int(shorter * side / min(height, width)) for side in (width, height))
+    if new_width * new_height > MAX_IMAGE_PIXELS:
+        raise BadImageError(f"it is {width:,} × {height:,}, which is too thin to resize")
+    image = Image.fromarray(pixels if channels == 3 else pixels[..., 0])
+    resized = image.resize((new_width, new_height), Image.Resampling.BILINEAR)
+    left, top = round((new_width - size) / 2), round((new_height - size) / 2)
+    return np.atleast_3d(np.asarray(resized.crop((left, top, left + size, top + size))))
+
+
 def _crop_as_tensorflow(pixels: Array, size: int, shorter: int) -> Array:
-    """TensorFlow 1's bilinear resize has no half-pixel centres, which makes it a plain affine map."""
+    """Resize and crop in one affine map, which TensorFlow 1's bilinear resize is, having no half-pixel centres."""
     import cv2
 
     cv2.setNumThreads(0)  # Images are decoded in parallel already.
-    ratio, steps, starts = np.float32(shorter) / np.float32(min(pixels.shape[:2])), [], []
+    ratio = np.float32(shorter) / np.float32(min(pixels.shape[:2]))  # In float32, so that it rounds as TensorFlow's.
+    steps, starts = [], []  # For each axis, in source pixels: how far apart the results lie, and where the first does.
     for side in pixels.shape[:2]:
         resized = max(size, int(np.float32(side) * ratio))
         steps.append(float(np.float32(side) / np.float32(resized)))
@@ -129,19 +138,27 @@ def normalise(batch: Array, settings: Preprocessing, dtype: str) -> Array:
         batch = batch.transpose(0, 3, 1, 2)
     if settings.divide_by or settings.mean or settings.std:
         batch = batch.astype(np.float32, order="C")
-        axis = 1 if settings.layout == "NCHW" else batch.ndim - 1
+        channel_axis = 1 if settings.layout == "NCHW" else batch.ndim - 1
         if settings.divide_by:
             batch /= np.float32(settings.divide_by)
-        for name, values, apply in (("mean", settings.mean, np.subtract), ("std", settings.std, np.divide)):
-            if values:
-                if len(values) not in (1, batch.shape[axis] if axis else 1):
-                    raise InputError(f"{name} has {len(values)} values, for samples of {list(batch.shape[1:])}")
-                apply(batch, np.array(values, np.float32).reshape(-1, *[1] * (batch.ndim - 1 - axis)), out=batch)
+        if settings.mean:
+            batch -= _per_channel("mean", settings.mean, batch, channel_axis)
+        if settings.std:
+            batch /= _per_channel("std", settings.std, batch, channel_axis)
     if dtype == "uint8" and batch.dtype != np.uint8:
         whole = settings.image_size or np.array_equal(batch, np.floor(batch))
         if settings.divide_by or settings.std or not (whole and batch.min() >= 0 and batch.max() < 256):
             raise InputError("dtype uint8 needs whole values from 0 to 255; use float32 for scaled data")
     return np.ascontiguousarray(batch, dtype)
+
+
+def _per_channel(argument: str, values: list[float], batch: Array, axis: int) -> Array:
+    """Shape one value, or one for each channel, so that it broadcasts along the batch's channel axis."""
+    channels = batch.shape[axis] if axis else 1
+    if len(values) not in (1, channels):
+        raise InputError(f"{argument} has {len(values)} values, for samples of {list(batch.shape[1:])}")
+    later_axes = batch.ndim - 1 - axis
+    return np.array(values, np.float32).reshape(-1, *[1] * later_axes)
 
 
 def reshape(batch: Array, settings: Preprocessing) -> Array:

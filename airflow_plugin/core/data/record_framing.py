@@ -1,5 +1,9 @@
-"""TFRecord framing: length, its checksum, payload, its checksum."""
+"""The TFRecord container, whatever its records hold. Each is: length, its checksum, payload, its checksum.
 
+Records of equal length are handed on together as the rows of one array, so that they can be decoded at once.
+"""
+
+import io
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,42 +17,51 @@ from google_crc32c import value as crc32c
 from airflow_plugin.core.data.blocks import Array
 from airflow_plugin.core.data.compression import first_bytes, looks_compressed, open_stream
 from airflow_plugin.core.data.limits import BLOCK_BYTES, MAX_RECORD_BYTES, check_record_size
-from airflow_plugin.core.data.protobuf.builder import message
+from airflow_plugin.core.data.protobuf.tensorflow_messages import TENSORFLOW_MESSAGES
 from airflow_plugin.core.wording.errors import InputError
 
 _HEADER = struct.Struct("<QI")
+_FOOTER_BYTES = 4
+_FRAMING_BYTES = _HEADER.size + _FOOTER_BYTES
 
 
-def _masked(crc: Any) -> Any:
+def masked_checksum(crc: Any) -> Any:
+    """Return the form in which TFRecords store a CRC-32C. It takes one number or an array."""
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def starts_with_record(head: bytes) -> bool:
-    return len(head) >= 12 and _masked(crc32c(head[:8])) == _HEADER.unpack_from(head)[1]
+    return len(head) >= _HEADER.size and masked_checksum(crc32c(head[:8])) == _HEADER.unpack_from(head)[1]
 
 
-def frame(payload: bytes) -> bytes:
-    length = struct.pack("<Q", len(payload))
-    return b"".join(
-        [length, struct.pack("<I", _masked(crc32c(length))), payload, struct.pack("<I", _masked(crc32c(payload)))]
-    )
+def frame_record(payload: bytes) -> bytes:
+    header = _HEADER.pack(len(payload), masked_checksum(crc32c(struct.pack("<Q", len(payload)))))
+    return b"".join([header, payload, struct.pack("<I", masked_checksum(crc32c(payload)))])
 
 
 @dataclass(frozen=True)
-class Run:
-    """Consecutive verified records of one length, one in each row."""
+class RecordGroup:
+    """Consecutive records of one length, whose checksums are right."""
 
     path: Path
     payloads: Array
-    number: int
-    offset: int
+    """One row of bytes for each record."""
+    first_number: int
+    first_offset: int
+
+    def __len__(self) -> int:
+        return len(self.payloads)
+
+    def offset_of(self, row: int) -> int:
+        return self.first_offset + row * (int(self.payloads.shape[1]) + _FRAMING_BYTES)
 
     def where(self, row: int) -> str:
-        return _where(self.path, self.number + row, self.offset + row * (self.payloads.shape[1] + 16))
+        return _where(self.path, self.first_number + row, self.offset_of(row))
 
     def features(self, row: int) -> Any:
+        """Parse the record as a tf.train.Example, and return its features by name."""
         try:
-            return message("Example").FromString(self.payloads[row].data).features.feature
+            return TENSORFLOW_MESSAGES.Example.FromString(self.payloads[row].data).features.feature
         except DecodeError:
             raise InputError(f"{self.where(row)} is not a tf.train.Example") from None
 
@@ -57,57 +70,71 @@ def _where(path: Path, number: int, offset: int) -> str:
     return f"{path}, record {number + 1:,} at offset {offset:,}"
 
 
-def read_runs(path: Path) -> Iterator[Run]:
-    """Every record. A plain file is told from a compressed one by its first checksum, not by magic bytes."""
-    from_start = first_bytes(path)
-    compressed = not starts_with_record(from_start) and looks_compressed(from_start)
-    number = offset = position = 0
-    data = np.empty(0, np.uint8)
-    with open_stream(path, compressed) as file:
-
-        def have(size: int) -> bool:
-            nonlocal data, position
-            if (left := len(data) - position) < size:
-                grown = np.empty(max(size, BLOCK_BYTES), np.uint8)
-                grown[:left] = data[position:]
-                data, position = grown[: left + file.readinto(grown[left:].data)], 0
-            return len(data) - position >= size
-
-        while have(1):
-            if not have(12):
-                raise InputError(f"{_where(path, number, offset)} is cut short")
-            header = data[position : position + 12].tobytes()
-            if not starts_with_record(header):
-                raise InputError(f"{_where(path, number, offset)} is damaged: its length fails its checksum")
-            size = _HEADER.unpack(header)[0] + 16
-            if size > MAX_RECORD_BYTES:
-                check_record_size(_where(path, number, offset), size - 16)
-            if not have(size):
-                raise InputError(f"{_where(path, number, offset)} is cut short")
-            records = _same_length(data[position:], header, size)
-            run = Run(path, records[:, 12:-4], number, offset)
-            _verify(run, records[:, -4:])
-            yield run
-            number, offset, position = number + len(records), offset + records.size, position + records.size
+def read_record_groups(*paths: Path) -> Iterator[RecordGroup]:
+    """Yield every record of the files, which may be compressed."""
+    for path in paths:
+        head = first_bytes(path)
+        # A record's length can look like a gzip header, so a valid checksum there is the better sign.
+        is_compressed = not starts_with_record(head) and looks_compressed(head)
+        with open_stream(path, is_compressed) as file:
+            yield from _read_groups(path, _ReadAhead(file))
 
 
-def _same_length(data: Array, header: bytes, size: int) -> Array:
-    """The leading records that share the header. The search widens, so that short runs stay cheap."""
-    records = data[: len(data) // size * size].reshape(-1, size)
-    if records[1:2, :12].tobytes() != header:
+class _ReadAhead:
+    """The bytes that come next in a file, as an array that can be cut into records without a copy."""
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._file = file
+        self.unread: Array = np.empty(0, np.uint8)
+
+    def has(self, size: int) -> bool:
+        """Read on until `unread` holds at least `size` bytes, and tell whether the file had that many."""
+        held = len(self.unread)
+        if held < size:
+            buffer = np.empty(max(size, BLOCK_BYTES), np.uint8)
+            buffer[:held] = self.unread
+            self.unread = buffer[: held + self._file.readinto(buffer[held:].data)]
+        return len(self.unread) >= size
+
+
+def _read_groups(path: Path, ahead: _ReadAhead) -> Iterator[RecordGroup]:
+    number = offset = 0
+    while ahead.has(1):
+        if not ahead.has(_HEADER.size):
+            raise InputError(f"{_where(path, number, offset)} is cut short")
+        header = ahead.unread[: _HEADER.size].tobytes()
+        if not starts_with_record(header):
+            raise InputError(f"{_where(path, number, offset)} is damaged: its length fails its checksum")
+        payload_bytes = _HEADER.unpack(header)[0]
+        if payload_bytes > MAX_RECORD_BYTES:
+            check_record_size(_where(path, number, offset), payload_bytes)
+        if not ahead.has(payload_bytes + _FRAMING_BYTES):
+            raise InputError(f"{_where(path, number, offset)} is cut short")
+        records = _leading_records(ahead.unread, header, payload_bytes + _FRAMING_BYTES)
+        group = RecordGroup(path, records[:, _HEADER.size : -_FOOTER_BYTES], number, offset)
+        _verify(group, records[:, -_FOOTER_BYTES:].tobytes())
+        yield group
+        number, offset = number + len(records), offset + records.size
+        ahead.unread = ahead.unread[records.size :]
+
+
+def _leading_records(data: Array, header: bytes, record_bytes: int) -> Array:
+    """Return the records at the start that share the header. The search widens, so that small groups stay cheap."""
+    records = data[: len(data) // record_bytes * record_bytes].reshape(-1, record_bytes)
+    if records[1:2, : _HEADER.size].tobytes() != header:
         return records[:1]
-    end, wanted = 2, np.frombuffer(header, np.uint8)
-    while end < len(records):
-        same = (records[end : end * 16, :12] == wanted).all(axis=1)
+    checked, wanted = 2, np.frombuffer(header, np.uint8)
+    while checked < len(records):
+        same = (records[checked : checked * 16, : _HEADER.size] == wanted).all(axis=1)
         if not same.all():
-            return records[: end + int(same.argmin())]
-        end *= 16
+            return records[: checked + int(same.argmin())]
+        checked *= 16
     return records
 
 
-def _verify(run: Run, checksums: Array) -> None:
-    if len(checksums) == 1 and _masked(crc32c(run.payloads[0])) == int.from_bytes(checksums.tobytes(), "little"):
-        return
-    found = _masked(np.fromiter(map(crc32c, run.payloads), np.uint64, len(checksums)))
-    if (wrong := found != np.frombuffer(checksums.tobytes(), "<u4")).any():
-        raise InputError(f"{run.where(int(wrong.argmax()))} is damaged: its data fails its checksum")
+def _verify(group: RecordGroup, stored_checksums: bytes) -> None:
+    if len(group) == 1 and masked_checksum(crc32c(group.payloads[0])) == int.from_bytes(stored_checksums, "little"):
+        return  # Images all differ in length, and arrays of one number would only slow them down.
+    computed = masked_checksum(np.fromiter(map(crc32c, group.payloads), np.uint64, len(group)))
+    if (wrong := computed != np.frombuffer(stored_checksums, "<u4")).any():
+        raise InputError(f"{group.where(int(wrong.argmax()))} is damaged: its data fails its checksum")

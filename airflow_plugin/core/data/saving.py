@@ -1,46 +1,49 @@
-"""Storing samples as a dataset artifact."""
+"""Storing samples as a dataset artifact, for the stages `dataset` and `sample`."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from airflow_plugin.core.data.blocks import Block
-from airflow_plugin.core.data.parts import DATASET_INDEX, DatasetIndex, PartWriter
-from airflow_plugin.core.data.source import Description
+from airflow_plugin.core.data.parts import PartWriter
 from airflow_plugin.core.data.survey import Survey
-from airflow_plugin.core.documents.base import Json
+from airflow_plugin.core.documents.dataset import DatasetIndex, Description, StoredSamplesSummary
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.wording.errors import InputError
 
 
 def save_dataset(
-    job: Job, description: Description, blocks: Iterable[Block], expected: int | None, survey: Survey
-) -> Json:
-    """Write the parts and the index, and return the summary."""
+    job: Job, description: Description, blocks: Iterable[Block], expected_count: int | None, survey: Survey
+) -> StoredSamplesSummary:
+    """Write the parts and their index into the job's output. The survey sees every sample on the way."""
 
     def surveyed() -> Iterator[Block]:
         for block in survey.watch(blocks):
             yield replace(block, fingerprints=block.source_fingerprints())
-            job.progress(survey.count, expected)
+            job.progress(survey.count, expected_count)
 
-    writer = PartWriter(job.output, expected)
+    writer = PartWriter(job.output, expected_count)
     writer.write(surveyed())
     if not survey.count:
         raise InputError("no usable samples are left")
     description = description.model_copy(update={"tensors": writer.tensors})
-    (job.output / DATASET_INDEX).write_bytes(DatasetIndex(description=description, parts=writer.parts).to_bytes())
-    for name, found in survey.ranges.items():
-        if found.non_finite:
-            job.note(f'"{name}" holds {found.non_finite:,} values that are NaN or infinite')
-    details = None if survey.find_outliers else {"min", "max", "non_finite"}
-    return {
-        "count": survey.count,
-        "inputs": {
-            tensor.name: {"dtype": tensor.dtype, "shape": tensor.shape}
-            | survey.ranges[tensor.name].model_dump(include=details)
-            for tensor in writer.tensors
-        },
-        "labelled": description.labelled,
-        "classes": len(survey.labels) or None,
-        "synthetic": description.synthetic,
-        "preprocessing": description.preprocessing and description.preprocessing.model_dump(exclude_none=True),
-    }
+    DatasetIndex(description=description, parts=writer.part_sizes).write_into(job.output)
+    for name, value_range in survey.ranges.items():
+        if value_range.non_finite:
+            job.note(f'"{name}" holds {value_range.non_finite:,} values that are NaN or infinite')
+    return _summarise(description, survey)
+
+
+def _summarise(description: Description, survey: Survey) -> StoredSamplesSummary:
+    range_fields = None if survey.find_outliers else {"min", "max", "non_finite"}
+    inputs = {}
+    for tensor in description.tensors:
+        value_range = survey.ranges[tensor.name].model_dump(include=range_fields)
+        inputs[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, **value_range}
+    return StoredSamplesSummary(
+        count=survey.count,
+        inputs=inputs,
+        labelled=description.labelled,
+        classes=len(survey.label_counts) or None,
+        synthetic=description.synthetic,
+        preprocessing=description.preprocessing.model_dump(exclude_none=True) if description.preprocessing else None,
+    )

@@ -1,79 +1,66 @@
-"""What streams past: ranges, outliers and class counts."""
+"""Noting the ranges, the outliers and the class counts of samples as they stream past."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from airflow_plugin.core.data.blocks import Array, Block
-from airflow_plugin.core.documents.base import Value
+from airflow_plugin.core.documents.dataset import Outlier, ValueRange
 
 OUTLIER_FACTOR = 8
 """A sample is an outlier if its largest magnitude is this many times that of nine samples in ten."""
+_OUTLIERS_LISTED = 10
 
 
-class Outlier(Value):
-    id: int | str
-    peak: float
+def range_of(array: Array) -> ValueRange:
+    """Return the lowest and highest finite value, and count the others."""
+    if not array.size or array.dtype.kind == "c":
+        return ValueRange()
+    low, high = float(array.min()), float(array.max())
+    if math.isfinite(low) and math.isfinite(high):
+        return ValueRange(min=low, max=high)
+    finite = array[np.isfinite(array)]
+    return range_of(finite).model_copy(update={"non_finite": array.size - finite.size})
 
 
-class ValueRange(Value):
-    min: float | None = None
-    max: float | None = None
-    non_finite: int = 0
-    typical_peak: float | None = None
-    outlier_count: int = 0
-    outliers: list[Outlier] = []  # noqa: RUF012
-
-    def widen(self, array: Array) -> None:
-        if not array.size or array.dtype.kind == "c":
-            return
-        low, high = float(array.min()), float(array.max())
-        if not np.isfinite([low, high]).all():
-            finite = array[np.isfinite(array)]
-            self.non_finite += array.size - finite.size
-            self.widen(finite)
-        else:
-            self.include(low, high)
-
-    def include(self, low: float, high: float) -> None:
-        self.min = low if self.min is None else min(self.min, low)
-        self.max = high if self.max is None else max(self.max, high)
-
-
-@dataclass
 class Survey:
-    find_outliers: bool = False
-    count: int = 0
-    ranges: dict[str, ValueRange] = field(default_factory=dict)
-    labels: Counter[int] = field(default_factory=Counter)
-    _peaks: dict[str, list[Array]] = field(default_factory=dict)
-    _ids: list[Array] = field(default_factory=list)
+    def __init__(self, find_outliers: bool = False) -> None:
+        """Finding outliers takes memory for each sample, so it is only for calibration sets."""
+        self.find_outliers = find_outliers
+        self.count = 0
+        self.ranges: dict[str, ValueRange] = {}
+        self.label_counts: Counter[int] = Counter()
+        self._peaks: dict[str, list[Array]] = {}
+        self._ids: list[Array] = []
 
     def watch(self, blocks: Iterable[Block]) -> Iterator[Block]:
+        """Pass the blocks through. The outliers are known once the last one has passed."""
         for block in blocks:
-            self.add(block)
+            self._add(block)
             yield block
         for name, peaks in self._peaks.items():
             self._mark_outliers(self.ranges[name], np.concatenate(peaks))
 
-    def add(self, block: Block) -> None:
+    def _add(self, block: Block) -> None:
         self.count += len(block)
         if block.labels is not None:
-            self.labels.update(block.labels.tolist())
+            self.label_counts.update(block.labels.tolist())
         for name, array in block.arrays.items():
-            self.ranges.setdefault(name, ValueRange()).widen(array)
+            self.ranges.setdefault(name, ValueRange()).merge(range_of(array))
             if self.find_outliers and array.dtype.kind == "f":
                 peaks = np.abs(array.reshape(len(array), -1)).max(axis=1, initial=0)
                 self._peaks.setdefault(name, []).append(np.nan_to_num(peaks.astype(np.float64), posinf=0))
         if self.find_outliers:
             self._ids.append(block.ids)
 
-    def _mark_outliers(self, found: ValueRange, peaks: Array) -> None:
-        found.typical_peak = float(np.quantile(peaks, 0.9, method="lower"))
-        rows = np.flatnonzero(peaks > OUTLIER_FACTOR * found.typical_peak) if found.typical_peak else peaks[:0]
-        found.outlier_count = len(rows)
+    def _mark_outliers(self, value_range: ValueRange, peaks: Array) -> None:
+        value_range.typical_peak = float(np.quantile(peaks, 0.9, method="lower"))
+        if not value_range.typical_peak:  # Nearly all samples are zeros, which gives no scale to judge by.
+            return
+        rows = np.flatnonzero(peaks > OUTLIER_FACTOR * value_range.typical_peak).tolist()
+        worst = sorted(rows, key=lambda row: -peaks[row])[:_OUTLIERS_LISTED]
         ids = np.concatenate(self._ids)
-        worst = sorted(rows.tolist(), key=lambda row: -peaks[row])[:10]
-        found.outliers = [Outlier(id=ids[row].item(), peak=peaks[row]) for row in worst]
+        value_range.outlier_count = len(rows)
+        value_range.outliers = [Outlier(id=ids[row].item(), peak=peaks[row]) for row in worst]

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from airflow_plugin.core.data.blocks import Array, Block
 from airflow_plugin.core.data.limits import check_record_size, rows_per_block
-from airflow_plugin.core.data.source import Description, Stream
+from airflow_plugin.core.data.source import SequentialSource
+from airflow_plugin.core.documents.dataset import Description
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.wording.errors import InputError
 
 
-def samples_of(inputs: Sequence[Tensor]) -> list[Tensor]:
-    """What one sample of each of a model's inputs looks like."""
+def sample_tensors(inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Describe one sample of each of a model's inputs, or refuse if an input's size or content is open."""
     tensors = []
     for tensor in inputs:
         if tensor.shape is None or -1 in tensor.shape[1:] or tensor.dtype == "object":
@@ -22,7 +24,7 @@ def samples_of(inputs: Sequence[Tensor]) -> list[Tensor]:
     return tensors
 
 
-class SyntheticSource(Stream):
+class SyntheticSource(SequentialSource):
     def __init__(
         self,
         tensors: list[Tensor],
@@ -42,26 +44,36 @@ class SyntheticSource(Stream):
         step = rows_per_block(2 * self._row_bytes)
         for start in range(0, self._count, step):
             ids = np.arange(start, min(self._count, start + step))
-            yield Block({t.name: self._draw(random, t, len(ids)) for t in self.description.tensors}, ids)
+            arrays = {tensor.name: self._draw(random, tensor, len(ids)) for tensor in self.description.tensors}
+            yield Block(arrays, ids)
+
+    def _bounds(self, dtype: np.dtype[Any]) -> Sequence[float]:
+        if self._range:
+            return self._range
+        if dtype.kind in "fc":
+            return 0, 255
+        if dtype.kind == "b" or dtype.itemsize > 2:  # Wide integers are indices or masks, and 0 and 1 are safe.
+            return 0, 1
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
 
     def _draw(self, random: np.random.Generator, tensor: Tensor, count: int) -> Array:
         dtype, shape = np.dtype(tensor.dtype), (count, *(tensor.shape or ()))
-        if dtype.kind in "fc":
-            low, high = self._range or (0, 255)
-        elif dtype.kind == "b" or dtype.itemsize > 2:  # Wide integers are indices or masks, and 0 and 1 are safe.
-            low, high = self._range or (0, 1)
-        else:
-            low, high = self._range or (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        low, high = self._bounds(dtype)
         if dtype.kind in "iu" and not np.iinfo(dtype).min <= low < high <= np.iinfo(dtype).max:
             raise InputError(f"value_range is {low:g} to {high:g}, which {dtype} cannot hold")
         if self._distribution == "uniform":
             if dtype.kind not in "fc":
                 return random.integers(math.ceil(low), math.floor(high), shape, endpoint=True).astype(dtype)
-            unit = random.random(shape)
-        else:  # On 0 to 255 this is a mean of 127 and a deviation of 60, cut at two deviations.
-            unit = random.standard_normal(shape)
-            while (outside := np.abs(unit) > 2).any():
-                unit[outside] = random.standard_normal(int(outside.sum()))
-            unit = (127 + 60 * unit) / 255
-        values = low + (high - low) * unit
+            fractions = random.random(shape)
+        else:
+            fractions = _truncated_normal(random, shape)
+        values = low + (high - low) * fractions
         return np.asarray(values if dtype.kind in "fc" else np.rint(values), dtype)
+
+
+def _truncated_normal(random: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """Draw values from 0 to 1 that, scaled to 255, have a mean of 127 and a deviation of 60, cut at two deviations."""
+    values = random.standard_normal(shape)
+    while (outside := np.abs(values) > 2).any():
+        values[outside] = random.standard_normal(int(outside.sum()))
+    return (127 + 60 * values) / 255

@@ -1,4 +1,4 @@
-"""Writing a result out of the store, in the format that the path's extension names."""
+"""Writing a result out of the store, in the format that the path's extension names. It runs in the stage's process."""
 
 import contextlib
 import json
@@ -11,83 +11,96 @@ from dataclasses import replace
 from pathlib import Path
 
 from airflow_plugin.core.artifacts.inputs import LocalInput
-from airflow_plugin.core.data.blocks import Array, Block
+from airflow_plugin.core.artifacts.locations import Location
+from airflow_plugin.core.data.blocks import Arrays, Block
 from airflow_plugin.core.data.opening import open_dataset
-from airflow_plugin.core.data.parts import write_member
+from airflow_plugin.core.data.parts import write_npz_member
 from airflow_plugin.core.data.source import Source
 from airflow_plugin.core.data.tensor_records import write_tensor_records
+from airflow_plugin.core.documents.compilation import TOSA_FILE
+from airflow_plugin.core.documents.verdict import REPORT_FILE
+from airflow_plugin.core.formats.finding import find_model
+from airflow_plugin.core.formats.table import published_suffixes
 from airflow_plugin.core.recording.reading import open_recording
-from airflow_plugin.core.runtimes.model_files import find_model
 from airflow_plugin.core.runtimes.quantization import dequantize
 from airflow_plugin.core.specs.base import Spec
 from airflow_plugin.core.wording.errors import InputError
 
 
-@contextlib.contextmanager
-def _whole(path: Path) -> Iterator[Path]:
-    """A name to write under, which becomes `path` only when the writing is done."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        yield partial
-        os.replace(partial, path)
-    finally:
-        shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
-
-
 def deliver(spec: Spec, result: LocalInput, path: Path) -> None:
     assert result.manifest
-    kind, suffix = result.manifest.kind, path.suffix.lower()
+    kind = result.manifest.kind
     if kind == "dataset":
         _write_samples(open_dataset(result), path, lambda block: block)
     elif kind == "recording":
-        _write_outputs(open_recording(result).source, path, getattr(spec, "dequantize", False))
+        _write_outputs(open_recording(result).source, path, as_float=getattr(spec, "dequantize", False))
     elif kind == "model":
         _write_model(result, path)
     else:
-        name = {".html": "report.html", ".tosa": "model.tosa"}.get(suffix, f"{kind}.json")
-        with _whole(path) as partial:
-            shutil.copyfile(result.path / name, partial)
+        file_name = {".html": REPORT_FILE, ".tosa": TOSA_FILE}.get(path.suffix.lower(), f"{kind}.json")
+        with _whole_or_nothing(path) as unfinished:
+            shutil.copyfile(result.path / file_name, unfinished)
+
+
+@contextlib.contextmanager
+def _whole_or_nothing(path: Path) -> Iterator[Path]:
+    """Yield a name to write under, which becomes `path` only when the writing is done."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        yield unfinished
+        os.replace(unfinished, path)
+    finally:
+        Location(str(unfinished)).remove()
 
 
 def _write_model(result: LocalInput, path: Path) -> None:
-    model = find_model(result)
-    if path.suffix.lower() in (".tflite", ".pt2") and not path.is_dir():
-        if path.suffix.lower() != f".{model.format}":
+    """Write the model's one file, or a version folder as a server reads it."""
+    model, suffix = find_model(result), path.suffix.lower()
+    if suffix in published_suffixes() and not path.is_dir():
+        if suffix != model.format.suffix:
             raise InputError(f'output is "{path}", but the model is a .{model.format}; it is at {result.origin.uri}')
-        with _whole(path) as partial:
-            shutil.copyfile(model.path, partial)
+        with _whole_or_nothing(path) as unfinished:
+            shutil.copyfile(model.path, unfinished)
     elif path.exists() and (path.is_file() or any(path.iterdir())):
         raise InputError(f'output "{path}" exists already, and is kept; the model is at {result.origin.uri}')
     else:
-        with _whole(path) as partial:
-            model.copy_to(partial)
+        with _whole_or_nothing(path) as unfinished:
+            model.copy_to(unfinished)
 
 
-def _write_outputs(source: Source, path: Path, as_float: bool) -> None:
+def _write_outputs(recorded: Source, path: Path, as_float: bool) -> None:
+    # Arm MLIA, which reads .tfrec files, knows outputs by their names in the graph.
+    use_graph_names = path.suffix.lower() == ".tfrec"
+
     def convert(block: Block) -> Block:
         arrays = {}
-        for tensor in source.description.tensors:
-            name = (tensor.tensor_name if path.suffix.lower() == ".tfrec" else None) or tensor.name
-            arrays[name] = dequantize(block.arrays[tensor.name], tensor.scale if as_float else None, tensor.zero_point)
+        for tensor in recorded.description.tensors:
+            name = tensor.tensor_name if use_graph_names and tensor.tensor_name else tensor.name
+            values = block.arrays[tensor.name]
+            arrays[name] = dequantize(values, tensor.scale, tensor.zero_point) if as_float else values
         return replace(block, arrays=arrays, labels=None)
 
-    _write_samples(source, path, convert)
+    _write_samples(recorded, path, convert)
 
 
 def _write_samples(source: Source, path: Path, convert: Callable[[Block], Block]) -> None:
     if path.suffix.lower() == ".tfrec":
-        meta = Path(f"{path}.meta")
-        with _whole(meta) as partial_meta, _whole(path) as partial, partial.open("wb") as file:
-            partial_meta.write_text(json.dumps(write_tensor_records(file, map(convert, source.read()))))
+        with (
+            _whole_or_nothing(Path(f"{path}.meta")) as unfinished_meta,
+            _whole_or_nothing(path) as unfinished,
+            unfinished.open("wb") as file,
+        ):
+            meta = write_tensor_records(file, map(convert, source.read()))
+            unfinished_meta.write_text(json.dumps(meta))
         return
-    if varying := [tensor for tensor in source.description.tensors if tensor.shape is None or -1 in tensor.shape]:
-        raise InputError(f"an .npz needs samples of one shape, but {varying[0]} varies; write a .tfrec")
+    for tensor in source.description.tensors:
+        if tensor.shape is None or -1 in tensor.shape:
+            raise InputError(f"an .npz needs samples of one shape, but {tensor} varies; write a .tfrec")
 
-    def columns() -> Iterator[dict[str, Array]]:
-        for block in map(convert, source.read()):
-            yield block.arrays if block.labels is None else {**block.arrays, "label": block.labels}
+    def read_columns() -> Iterator[Arrays]:
+        return (convert(block).arrays_and_labels() for block in source.read())
 
-    with _whole(path) as partial, zipfile.ZipFile(partial, "w") as archive:
-        for name in next(columns()):  # A zip file takes its members one after another.
-            write_member(archive, name, source.total(), (block[name] for block in columns()))
+    with _whole_or_nothing(path) as unfinished, zipfile.ZipFile(unfinished, "w") as archive:
+        for name in next(read_columns()):  # A zip file takes its members one after another, so each needs a pass.
+            write_npz_member(archive, name, source.total(), (columns[name] for columns in read_columns()))

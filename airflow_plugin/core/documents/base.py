@@ -1,10 +1,11 @@
-"""Versioned JSON documents: the base of every stored format."""
+"""The three base classes: a typed value, a stored JSON file, and a stage's summary."""
 
 import json
 import math
-from typing import Any, ClassVar, Literal, Self
+from pathlib import Path
+from typing import Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from airflow_plugin.core.wording.errors import InputError
 
@@ -12,13 +13,17 @@ Json = dict[str, Any]
 
 
 class Value(BaseModel):
-    """A typed value that crosses a process boundary or sits inside a document."""
+    """A typed value that travels between processes as JSON, or sits inside a document."""
 
     model_config = ConfigDict(defer_build=True, protected_namespaces=())
 
-    def __bool__(self) -> Literal[True]:
-        """Tells the type checker what `record and record.field` can be."""
-        return True
+    def to_json(self) -> Json:
+        content: Json = strict_json(self.model_dump(mode="json"))
+        return content
+
+
+class Summary(Value):
+    """What a stage tells of its result. It is printed, stored and pushed to XCom, so its keys are public."""
 
 
 class NewerFormatError(InputError):
@@ -26,48 +31,68 @@ class NewerFormatError(InputError):
 
 
 class Document(Value):
-    """A file that names its format and that format's version."""
+    """A JSON file in the store, which names its format and that format's version."""
 
     FORMAT: ClassVar[str]
     VERSION: ClassVar[int] = 1
+    FILE_NAME: ClassVar[str]
+    """The document's name in an artifact's folder. Those that lie outside artifacts have none."""
 
     def to_json(self) -> Json:
-        content: Json = plain(self.model_dump(mode="json"))
-        return {"format": self.FORMAT, "format_version": self.VERSION, **content}
+        return {"format": self.FORMAT, "format_version": self.VERSION, **super().to_json()}
 
     def to_bytes(self) -> bytes:
         return json.dumps(self.to_json(), indent=1, allow_nan=False).encode()
 
+    def write_into(self, folder: Path) -> None:
+        (folder / self.FILE_NAME).write_bytes(self.to_bytes())
+
+    @classmethod
+    def read_from(cls, folder: Path) -> Self:
+        return cls.parse((folder / cls.FILE_NAME).read_bytes(), folder / cls.FILE_NAME)
+
     @classmethod
     def parse(cls, content: bytes, where: object) -> Self:
+        """Read a file's bytes, refusing another format or a newer version. `where` names the file in errors."""
         try:
-            found = json.loads(content)
-            name, version = found["format"], int(found["format_version"])
+            fields = json.loads(content)
+            format_name, version = fields["format"], int(fields["format_version"])
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{where} is damaged, or is not a {cls.FORMAT} file") from None
-        if name != cls.FORMAT:
-            raise InputError(f"{where} is a {name} file, but a {cls.FORMAT} file is needed")
+        if format_name != cls.FORMAT:
+            raise InputError(f"{where} is a {format_name} file, but a {cls.FORMAT} file is needed")
         if version > cls.VERSION:
             raise NewerFormatError(
                 f"{where} has format version {version}, and this release reads up to {cls.VERSION}; upgrade Quantgate"
             )
         try:
-            return cls.model_validate(found)
+            return cls.model_validate(fields)
         except ValidationError as error:
             fault = error.errors()[0]
             raise InputError(f"{where} is damaged: {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
 
 
-def plain(value: Any) -> Any:
-    """Turn a value into strict JSON. NaN and infinity become null: XCom and JSON readers refuse them."""
+DocumentType = TypeVar("DocumentType", bound=Document)
+
+
+def omitted_when(default: object) -> Any:
+    """Declare a field that is left out of the JSON while it has its default.
+
+    Later results are keyed by a file's bytes, so a field that a result does not use must not change them.
+    """
+    return Field(default=default, exclude_if=lambda value: value == default)
+
+
+def strict_json(value: Any) -> Any:
+    """Turn a value into plain JSON types. NaN and infinity become null, since XCom and JSON readers refuse them."""
     if isinstance(value, BaseModel):
-        return plain(value.model_dump(mode="json"))
+        return strict_json(value.model_dump(mode="json"))
     if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): strict_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if hasattr(value, "tolist"):
-        return plain(value.tolist())
+        return [strict_json(item) for item in value]
+    if hasattr(value, "tolist"):  # A NumPy array or scalar.
+        return strict_json(value.tolist())
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return value

@@ -1,10 +1,18 @@
-"""The record of how an artifact was made. It is written last: no manifest, no artifact."""
+"""manifest.json: how an artifact was made. It is written last, so a folder without one is unfinished."""
 
-from airflow_plugin.core.artifacts.digests import digest_json
 from airflow_plugin.core.documents.base import Document, Json, Value
-from airflow_plugin.core.environment.host import Host
+from airflow_plugin.core.documents.digest import digest_json
 
-MANIFEST = "manifest.json"
+
+class Host(Value):
+    name: str
+    system: str
+    processor: str
+    cores: int
+
+    def hardware(self) -> Json:
+        """Return what can change a result. Containers get a new name on every start, so the name cannot."""
+        return self.model_dump(exclude={"name"})
 
 
 class StoredFile(Value):
@@ -13,6 +21,8 @@ class StoredFile(Value):
 
 
 class InputOrigin(Value):
+    """Where one of a stage's inputs came from, and the digest of its bytes."""
+
     uri: str
     digest: str
     artifact: str | None = None
@@ -21,15 +31,17 @@ class InputOrigin(Value):
 
 class Manifest(Document):
     FORMAT = "quantgate.manifest"
+    FILE_NAME = "manifest.json"
 
     kind: str
     command: str
     revision: int
     key: str
+    """A digest of all that decides the result. A stage with the same key is reused."""
     spec: Json
     inputs: dict[str, InputOrigin]
-    members: list[str] = []  # noqa: RUF012
-    """Names of the inputs whose files count as part of this artifact, in order."""
+    members: list[str] = []
+    """Names of the inputs whose files count as part of this artifact, in order: the shards of a joined recording."""
     files: dict[str, StoredFile]
     summary: Json
     libraries: dict[str, str]
@@ -39,6 +51,6 @@ class Manifest(Document):
 
     @property
     def digest(self) -> str:
-        """Identifies the content, whichever attempt wrote it."""
+        """A digest of the artifact's content, which is the same whichever attempt wrote it."""
         files = {name: file.digest for name, file in self.files.items()}
         return digest_json([files, [self.inputs[name].digest for name in self.members]])

@@ -1,4 +1,4 @@
-"""What this machine is, and how much of it a process may use."""
+"""What this machine is, what is installed on it, and how many of its cores a process may use."""
 
 import contextlib
 import importlib.metadata
@@ -8,30 +8,34 @@ import platform
 import socket
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
-from airflow_plugin.core.documents.base import Value
+from airflow_plugin.core.documents.manifest import Host
 from airflow_plugin.core.wording.errors import QuantgateError
 
 
-class Host(Value):
-    name: str
-    system: str
-    processor: str
-    cores: int
+class Cores(NamedTuple):
+    number: int
+    limited_by: str
 
 
 def describe_host() -> Host:
-    processor = platform.machine()
-    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
-        processor = next((line.split(":", 1)[1].strip() for line in lines if "model name" in line), processor)
     system = f"{platform.system()} {platform.machine()}"
-    return Host(name=socket.gethostname(), system=system, processor=processor, cores=usable_cores()[0])
+    return Host(name=socket.gethostname(), system=system, processor=_processor_name(), cores=usable_cores().number)
+
+
+def _processor_name() -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if "model name" in line:
+                return line.split(":", 1)[1].strip()
+    return platform.machine()
 
 
 def library_versions(names: Iterable[str]) -> dict[str, str]:
-    """Versions of those distributions that are installed, without importing them."""
+    """Return the versions of those distributions that are installed, without importing them."""
     versions = {}
     for name in names:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -40,7 +44,7 @@ def library_versions(names: Iterable[str]) -> dict[str, str]:
 
 
 def free_port(wanted: int = 0) -> int:
-    """The wanted port, or for 0 any port, if nothing listens on it."""
+    """Return the wanted port, or for 0 any port, after checking that nothing listens on it."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -50,18 +54,18 @@ def free_port(wanted: int = 0) -> int:
         return int(probe.getsockname()[1])
 
 
-def usable_cores() -> tuple[int, str]:
-    """The physical cores within the affinity mask and the cgroup quota, and which of them set the count."""
-    limits = [(psutil.cpu_count(logical=False) or psutil.cpu_count() or 1, "physical cores")]
+def usable_cores() -> Cores:
+    """Count the physical cores that this process may use. A container often gets fewer than the machine has."""
+    limits = [Cores(psutil.cpu_count(logical=False) or psutil.cpu_count() or 1, "physical cores")]
     if hasattr(os, "sched_getaffinity"):
-        limits.append((len(os.sched_getaffinity(0)), "CPU affinity"))
+        limits.append(Cores(len(os.sched_getaffinity(0)), "CPU affinity"))
     if quota := cgroup_quota():
-        limits.append((max(1, math.ceil(quota - 0.01)), "cgroup quota"))
-    return min(limits, key=lambda limit: limit[0])
+        limits.append(Cores(max(1, math.ceil(quota - 0.01)), "cgroup quota"))
+    return min(limits, key=lambda limit: limit.number)
 
 
 def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float | None:
-    """The tightest CPU quota, in cores, on this process's cgroup or any above it (v1 or v2)."""
+    """Return the tightest CPU quota, in cores, on this process's control group or any above it."""
     try:
         entries = [line.split(":", 2) for line in membership.read_text().splitlines()]
     except OSError:
@@ -70,14 +74,18 @@ def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
     for _, controllers, name in entries:
         if controllers and "cpu" not in controllers.split(","):
             continue
-        own = Path(name.lstrip("/"))
-        for group in (own, *own.parents):
-            with contextlib.suppress(OSError, ValueError):  # No such file, or "max": no limit here.
-                if controllers:
-                    files = [root / "cpu" / group / f"cpu.cfs_{part}_us" for part in ("quota", "period")]
-                    quota, period = (int(file.read_text()) for file in files)
-                else:
-                    quota, period = map(int, (root / group / "cpu.max").read_text().split())
-                if quota > 0:
-                    quotas.append(quota / period)
-    return min(quotas, default=None)
+        own_group = Path(name.lstrip("/"))
+        for group in (own_group, *own_group.parents):
+            with contextlib.suppress(OSError, ValueError):  # There is no such file, or it says "max": no limit here.
+                # Only version 1 of control groups names its controllers.
+                quotas.append(_version_1_quota(root / "cpu" / group) if controllers else _version_2_quota(root / group))
+    return min((quota for quota in quotas if quota > 0), default=None)
+
+
+def _version_1_quota(group: Path) -> float:
+    return int((group / "cpu.cfs_quota_us").read_text()) / int((group / "cpu.cfs_period_us").read_text())
+
+
+def _version_2_quota(group: Path) -> float:
+    quota, period = (group / "cpu.max").read_text().split()
+    return int(quota) / int(period)

@@ -27,7 +27,7 @@ def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[b
                 held = error.errno != errno.EWOULDBLOCK
             else:
                 held = True
-                if os.fstat(file.fileno()).st_nlink == 0:
+                if os.fstat(file.fileno()).st_nlink == 0:  # The last holder deleted the file while we waited.
                     continue
             yield held
             return

@@ -31,9 +31,16 @@ class GuardedProcess:
             self._guard.communicate()
             raise
 
+    def send_line(self, text: str) -> None:
+        """Write a line to the process's stdin. If it has died, the caller finds out on reading its answer."""
+        assert self.process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            self.process.stdin.write(text.encode() + b"\n")
+            self.process.stdin.flush()
+
     def kill(self) -> None:
-        """Safe in a signal handler. The guard is unreaped until `close`, so the group id is still ours."""
-        if self._guard.returncode is None:
+        """Kill the whole group. This is safe in a signal handler."""
+        if self._guard.returncode is None:  # Until `close` reaps the guard, no other group can get its id.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._guard.pid, signal.SIGKILL)
 
@@ -51,22 +58,23 @@ class GuardedProcess:
 
 
 def module_command(module: str, *arguments: str) -> list[str]:
-    """`python -m`, with the working folder kept off the import path."""
+    """Return the command for `python -m`, with the working folder kept off the import path."""
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
 def child_environment() -> dict[str, str]:
-    """This process's environment, in which a child finds this very package and stays quiet."""
+    """Return this process's variables, adjusted so that a child finds this very package and stays quiet."""
     defaults = {"TF_CPP_MIN_LOG_LEVEL": "2", "GRPC_VERBOSITY": "ERROR", "OPENBLAS_NUM_THREADS": "1"}
     # Children start programs but never fork themselves, so gRPC's fork handlers are only a hazard.
     environment = {**defaults, **os.environ, "PYTHONUNBUFFERED": "1", "GRPC_ENABLE_FORK_SUPPORT": "0"}
-    root = Path(__file__).parents[3]
-    if root.name not in ("site-packages", "dist-packages"):
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
+    package_parent = Path(__file__).parents[3]
+    if package_parent.name not in ("site-packages", "dist-packages"):  # A checkout, or Airflow's plugins folder.
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(package_parent), os.environ.get("PYTHONPATH")]))
     return environment
 
 
 def describe_exit(status: int) -> str:
+    """Word a process's exit status, to follow its name in a sentence."""
     if status >= 0:
         return f"exited with status {status}"
     name = next((member.name for member in signal.Signals if member == -status), str(-status))
@@ -74,7 +82,7 @@ def describe_exit(status: int) -> str:
 
 
 def last_lines(log: Path, count: int = 15) -> str:
-    """The end of a log, indented for an error message."""
+    """Return the end of a log, indented for an error message."""
     try:
         with log.open("rb") as file:
             file.seek(max(0, log.stat().st_size - 16_384))

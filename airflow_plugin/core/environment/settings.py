@@ -8,7 +8,7 @@ from pathlib import Path
 
 from airflow_plugin.core.wording.errors import InputError
 
-DESCRIPTIONS = {
+SETTING_DESCRIPTIONS = {
     "home": "Folder for the default store, the default root and the cache. Default: ~/.quantgate.",
     "store": "Where results are kept: a folder or an fsspec URL. Default: HOME/store.",
     "storage_conn_id": "Airflow connection for object storage URLs that do not name one.",

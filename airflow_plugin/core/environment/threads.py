@@ -5,14 +5,17 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-_In = TypeVar("_In")
-_Out = TypeVar("_Out")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
-def map_in_order(function: Callable[[_In], _Out], items: Iterable[_In], workers: int) -> Iterator[_Out]:
-    """Like `Executor.map`, which would read all of `items` before it gave the first result."""
+def map_in_order(function: Callable[[_Item], _Result], items: Iterable[_Item], workers: int) -> Iterator[_Result]:
+    """Apply the function on several threads, and yield the results in the order of the items.
+
+    Unlike `Executor.map`, it takes only a few items ahead, so a dataset larger than memory can stream through.
+    """
     pool = ThreadPoolExecutor(workers)
-    pending: deque[Future[_Out]] = deque()
+    pending: deque[Future[_Result]] = deque()
     try:
         for item in items:
             pending.append(pool.submit(function, item))

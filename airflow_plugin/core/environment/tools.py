@@ -1,4 +1,6 @@
-"""Optional parts: extras, and programs that cannot share Airflow's environment and have venvs of their own."""
+"""Optional parts: the package's extras, and tools that cannot share Airflow's environment and get a venv of their
+own.
+"""
 
 import importlib.util
 import shutil
@@ -11,15 +13,17 @@ from airflow_plugin.core.environment.locks import locked
 from airflow_plugin.core.environment.processes import describe_exit, last_lines
 from airflow_plugin.core.wording.errors import InputError, QuantgateError
 
-PINS = {
+TOOL_PINS = {
     "tosa": ("tosa-tools==2026.11.0",),
     "litert-torch": ("torch==2.13.0", "litert-torch==0.10.0"),
     "executorch": ("torch==2.13.0", "executorch[ethos-u]==1.5.1"),
 }
 _RECEIPT = "installed.txt"
+"""Written into a tool's folder once its installation has succeeded. It holds the pins."""
 
 
 def require_extra(extra: str, *modules: str) -> None:
+    """Refuse, naming the extra to install, unless all of the modules can be imported."""
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
         raise InputError(
             f'this needs {missing[0]}, which comes with the extra "{extra}": '
@@ -28,23 +32,25 @@ def require_extra(extra: str, *modules: str) -> None:
 
 
 def tool_versions(tools: Path, names: Iterable[str]) -> dict[str, str]:
-    """What each of the named tools was installed from, for those that are installed."""
+    """Return the pins that each of the named tools was installed from, for those that are installed."""
     receipts = {name: tools / name / _RECEIPT for name in names}
     return {name: receipt.read_text() for name, receipt in receipts.items() if receipt.is_file()}
 
 
 def tool_program(tools: Path, name: str, program: str) -> Path:
+    """Return the path of a program in a tool's environment, or refuse if the tool is not installed."""
     if name not in tool_versions(tools, [name]):
         raise InputError(f'the tool "{name}" is not in {tools}; set it up with `quantgate install-tool {name}`')
     return tools / name / "bin" / program
 
 
 def install_tool(tools: Path, name: str) -> Path:
-    folder, pins = tools / name, " ".join(PINS[name])
+    """Create the tool's environment in the folder `tools`, unless it is there at the pinned versions."""
+    folder, pins = tools / name, " ".join(TOOL_PINS[name])
     with locked(tools / f"{name}.lock"):
         if tool_versions(tools, [name]).get(name) != pins:
             shutil.rmtree(folder, ignore_errors=True)
-            pip = [str(folder / "bin" / "python"), "-m", "pip", "install", "--quiet", *PINS[name]]
+            pip = [str(folder / "bin" / "python"), "-m", "pip", "install", "--quiet", *TOOL_PINS[name]]
             for command in ([sys.executable, "-m", "venv", str(folder)], pip):
                 if status := subprocess.call(command, stdout=sys.stderr):
                     raise QuantgateError(f"installing {pins} {describe_exit(status)}")
@@ -53,7 +59,7 @@ def install_tool(tools: Path, name: str) -> Path:
 
 
 def run_program(purpose: str, command: Sequence[object], scratch: Path) -> str:
-    """Run a program to its end, and return what it printed."""
+    """Run a program to its end, and return what it printed. `purpose` completes "could not …" in errors."""
     log = scratch / "program.log"
     with log.open("wb") as output:
         try:
@@ -63,7 +69,7 @@ def run_program(purpose: str, command: Sequence[object], scratch: Path) -> str:
         except OSError as error:
             raise InputError(f"cannot run {command[0]} to {purpose}: {error.strerror}") from None
     if status:
-        failure = InputError if status > 0 else QuantgateError
+        failure = InputError if status > 0 else QuantgateError  # A signal, as for lack of memory, is worth a retry.
         raise failure(
             f"could not {purpose}: {Path(str(command[0])).name} {describe_exit(status)}. "
             f"Its last output:\n{last_lines(log)}"

@@ -12,7 +12,7 @@ from airflow_plugin.core.wording.errors import InputError, first_line
 
 
 def names_function(text: str) -> bool:
-    """Whether `text` is `module:function` rather than a path."""
+    """Tell whether `text` is `module:function` rather than a path."""
     return bool(re.fullmatch(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*", text)) and not os.path.exists(text)
 
 

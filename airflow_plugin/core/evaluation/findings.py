@@ -1,24 +1,35 @@
-"""Likely causes of damage, in plain words. Each has its evidence and a next step."""
+"""Likely causes of damage, in plain words. Each rule reads an evaluation, and gives evidence and a next step."""
 
 from collections.abc import Iterator
 
 from airflow_plugin.core.data.survey import OUTLIER_FACTOR
-from airflow_plugin.core.evaluation.evaluation import Evaluation, Finding
+from airflow_plugin.core.documents.dataset import ValueRange
+from airflow_plugin.core.documents.evaluation import Evaluation, Finding, LayerError, OutputErrors
+from airflow_plugin.core.tasks.table import task_of
 from airflow_plugin.core.wording.errors import quoted
 
 _RANGE_FACTOR = 4
+"""How many times wider or narrower than the evaluation data a calibration range may be."""
 _CLIPPED_SHARE = 0.01
 _SATURATED_SHARE = 0.01
 
 
 def diagnose(evaluation: Evaluation) -> list[Finding]:
-    """Causes come before their symptoms."""
-    rules = (_provenance, _labels, _scaling, _calibration, _clipped_inputs, _layers, _outputs, _overlap)
-    return [finding for rule in rules for finding in rule(evaluation)]
+    """Return the findings with causes before their symptoms, since the report leads with the first."""
+    return [
+        *_different_data(evaluation),
+        *task_of(evaluation).findings(evaluation),
+        *_calibration_ranges(evaluation),
+        *_synthetic_calibration(evaluation),
+        *_clipped_inputs(evaluation),
+        *_noisy_layer(evaluation.layers),
+        *_damaged_outputs(evaluation),
+        *_calibration_overlap(evaluation),
+    ]
 
 
-def _provenance(found: Evaluation) -> Iterator[Finding]:
-    if not found.same_dataset:
+def _different_data(evaluation: Evaluation) -> Iterator[Finding]:
+    if not evaluation.same_dataset:
         yield Finding(
             code="different_data",
             title="The two recordings were made from different dataset files",
@@ -27,68 +38,40 @@ def _provenance(found: Evaluation) -> Iterator[Finding]:
         )
 
 
-def _labels(found: Evaluation) -> Iterator[Finding]:
-    if not (accuracy := found.accuracy):
-        return
-    offset, top1 = max(accuracy.top1_by_offset.items(), key=lambda item: item[1])
-    if top1 > max(2 * accuracy.reference.top1, 2 * accuracy.chance, accuracy.reference.top1 + 0.2):
-        yield Finding(
-            code="label_offset",
-            title="The labels are off by one",
-            evidence=f"The reference scores {accuracy.reference.top1:.1%}, "
-            f"but {top1:.1%} with {offset:+d} added to each label.",
-            next_step=f"Prepare the dataset with label_offset changed by {offset:+d}.",
-        )
-    elif accuracy.labels_out_of_range:
-        yield Finding(
-            code="labels_out_of_range",
-            title="Some labels are not among the model's classes",
-            evidence=f"{accuracy.labels_out_of_range:,} labels lie outside 0 to {accuracy.classes - 1}.",
-            next_step="Check the class list and label_offset.",
-        )
-    elif accuracy.reference.top1 < accuracy.above_chance:
-        yield Finding(
-            code="reference_near_chance",
-            title="The float model is no better than guessing on this data",
-            evidence=f"It scores {accuracy.reference.top1:.1%}, and guessing scores {accuracy.chance:.1%}.",
-            next_step="Check that the preprocessing and the class list are those that the model was trained with.",
-        )
+def _calibrated_range(evaluation: Evaluation, input_name: str) -> ValueRange:
+    """Return what calibration saw of an input, or failing that the range that the quantised input can hold."""
+    ranges = evaluation.calibration.ranges if evaluation.calibration else {}
+    if input_name in ranges:
+        return ranges[input_name]
+    if len(ranges) == len(evaluation.inputs) == 1:  # A set that was given to `evaluate` has its own array's name.
+        return next(iter(ranges.values()))
+    limits = evaluation.candidate.structure.input_limits if evaluation.candidate else {}
+    low, high = limits.get(input_name, (None, None))
+    return ValueRange(min=low, max=high)
 
 
-def _scaling(found: Evaluation) -> Iterator[Finding]:
-    sure = found.confidence and found.confidence["reference"]
-    if found.accuracy and sure and sure > 0.995 and found.accuracy.reference.top1 < 0.95:
-        yield Finding(
-            code="overconfident_reference",
-            title="The float model is sure even of its mistakes, as if its inputs were too large",
-            evidence=f"Its mean confidence is {sure:.2%}, while its top-1 is {found.accuracy.reference.top1:.1%}.",
-            next_step="Check that the data is scaled as in training, for example with divide_by 255.",
-        )
-
-
-def _calibration(found: Evaluation) -> Iterator[Finding]:
-    ranges = found.calibration.ranges if found.calibration else {}
-    for name, use in found.inputs.items():
-        seen = ranges.get(name) or (next(iter(ranges.values())) if len(ranges) == len(found.inputs) == 1 else None)
-        limits = found.candidate.structure.input_limits.get(name) if found.candidate else None
-        low, high = (seen.min, seen.max) if seen else limits or (None, None)
-        if low is None or high is None or use.range.min is None or use.range.max is None:
+def _calibration_ranges(evaluation: Evaluation) -> Iterator[Finding]:
+    for name, use in evaluation.inputs.items():
+        calibrated, used = _calibrated_range(evaluation, name), use.range
+        if calibrated.min is None or calibrated.max is None or used.min is None or used.max is None:
             continue
-        span, used = high - low, use.range.max - use.range.min
+        calibrated_span, used_span = calibrated.max - calibrated.min, used.max - used.min
+        is_too_wide = calibrated_span > _RANGE_FACTOR * used_span
+        is_too_narrow = used_span > _RANGE_FACTOR * calibrated_span
         evidence = (
-            f'"{name}" was calibrated on {low:.4g} to {high:.4g}, '
-            f"and is evaluated on {use.range.min:.4g} to {use.range.max:.4g}."
+            f'"{name}" was calibrated on {calibrated.min:.4g} to {calibrated.max:.4g}, '
+            f"and is evaluated on {used.min:.4g} to {used.max:.4g}."
         )
-        if seen and seen.outliers and span > _RANGE_FACTOR * used:
-            worst = seen.outliers[0]
+        if is_too_wide and calibrated.outliers:
+            worst = calibrated.outliers[0]
             yield Finding(
                 code="calibration_outlier",
                 title="An outlier in the calibration set stretched the range",
                 evidence=f"Sample {worst.id} reaches {worst.peak:.4g}, over {OUTLIER_FACTOR} times the "
-                f"{seen.typical_peak:.4g} within which nine in ten stay. {evidence}",
-                next_step=f"Remove or mend the samples {quoted(item.id for item in seen.outliers)} in the pool.",
+                f"{calibrated.typical_peak:.4g} within which nine in ten stay. {evidence}",
+                next_step=f"Remove or mend the samples {quoted(item.id for item in calibrated.outliers)} in the pool.",
             )
-        elif used and (span > _RANGE_FACTOR * used or used > _RANGE_FACTOR * span):
+        elif used_span and (is_too_wide or is_too_narrow):
             yield Finding(
                 code="calibration_range",
                 title="The calibration range is unlike the evaluation data",
@@ -96,17 +79,20 @@ def _calibration(found: Evaluation) -> Iterator[Finding]:
                 next_step="Preprocess both alike: sample the calibration set with like set to the evaluation dataset, "
                 "and with no scaling of its own.",
             )
-    if found.calibration and found.calibration.synthetic:
+
+
+def _synthetic_calibration(evaluation: Evaluation) -> Iterator[Finding]:
+    if evaluation.calibration and evaluation.calibration.synthetic:
         yield Finding(
             code="synthetic_calibration",
             title="The model was calibrated on synthetic data",
-            evidence=f"Its ranges come from {found.calibration.count:,} random samples.",
+            evidence=f"Its ranges come from {evaluation.calibration.count:,} random samples.",
             next_step="Calibrate on real samples before you ship it.",
         )
 
 
-def _clipped_inputs(found: Evaluation) -> Iterator[Finding]:
-    for name, use in found.inputs.items():
+def _clipped_inputs(evaluation: Evaluation) -> Iterator[Finding]:
+    for name, use in evaluation.inputs.items():
         if use.clipped > _CLIPPED_SHARE * use.values:
             yield Finding(
                 code="clipped_inputs",
@@ -117,32 +103,35 @@ def _clipped_inputs(found: Evaluation) -> Iterator[Finding]:
             )
 
 
-def _layers(found: Evaluation) -> Iterator[Finding]:
-    for place, layer in enumerate(found.layers):
-        if not layer.sudden_drop:
-            continue
-        names = [layer.name]
-        if layer.sqnr_db > layer.channel_sqnr_db + 6 or not layer.has_weights:
-            # The fault is in the range of the output, which stays float only if its reader does too.
-            for later in found.layers[place + 1 :]:
-                names.append(later.name)
-                if later.has_weights:
-                    break
-        names = list(dict.fromkeys(names))
-        before = f"from {found.layers[place - 1].quality_db:.0f} dB " if place else ""
-        clipped = f", and {layer.clipped:.1%} of its values are clipped" if (layer.clipped or 0) > 0.001 else ""
-        yield Finding(
-            code="layer",
-            title=f'The noise jumps at the layer "{layer.name}"',
-            evidence=f"Its SQNR falls {before}to {layer.quality_db:.0f} dB{clipped}.",
-            next_step=f"If the calibration set is sound, quantise with keep_float set to {quoted(names, 20)}, "
-            "or try mode int16.",
-            keep_float=names,
-        )
+def _noisy_layer(layers: list[LayerError]) -> Iterator[Finding]:
+    for place, layer in enumerate(layers):
+        if layer.sudden_drop:
+            names = _layers_to_keep_in_float(layer, layers[place + 1 :])
+            before = f"from {layers[place - 1].quality_db:.0f} dB " if place else ""
+            clipped = f", and {layer.clipped:.1%} of its values are clipped" if (layer.clipped or 0) > 0.001 else ""
+            yield Finding(
+                code="layer",
+                title=f'The noise jumps at the layer "{layer.name}"',
+                evidence=f"Its SQNR falls {before}to {layer.quality_db:.0f} dB{clipped}.",
+                next_step=f"If the calibration set is sound, quantise with keep_float set to {quoted(names, 20)}, "
+                "or try mode int16.",
+                keep_float=names,
+            )
 
 
-def _outputs(found: Evaluation) -> Iterator[Finding]:
-    for name, errors in found.outputs.items():
+def _layers_to_keep_in_float(layer: LayerError, later_layers: list[LayerError]) -> list[str]:
+    names = [layer.name]
+    is_fault_in_output_range = layer.sqnr_db > layer.channel_sqnr_db + 6 or not layer.has_weights
+    if is_fault_in_output_range:  # A tensor stays in float only if the layer that reads it does too.
+        for later in later_layers:
+            names.append(later.name)
+            if later.has_weights:
+                break
+    return list(dict.fromkeys(names))
+
+
+def _damaged_outputs(evaluation: Evaluation) -> Iterator[Finding]:
+    for name, errors in evaluation.outputs.items():
         if errors.non_finite or errors.non_finite_references:
             yield Finding(
                 code="non_finite",
@@ -152,18 +141,7 @@ def _outputs(found: Evaluation) -> Iterator[Finding]:
                 next_step="Look for such values in the data, and for values beyond 65,504 in a float16 model.",
             )
         if errors.constant or errors.collapsed_channels:
-            listed = quoted(errors.collapsed_channels).replace('"', "")
-            channels = f"{len(errors.collapsed_channels):,} of its {errors.channels:,} channels ({listed})"
-            yield Finding(
-                code="collapsed_output",
-                title=f'The output "{name}" has collapsed' + ("" if errors.constant else " in some channels"),
-                evidence="The candidate gives every sample the same answer."
-                if errors.constant
-                else f"In {channels}, the error is about as large as the signal, "
-                f"while the whole tensor has {errors.sqnr_db:.0f} dB.",
-                next_step="Check the calibration range. "
-                "If the output joins values of different sizes, split it in two.",
-            )
+            yield _collapse(name, errors)
         elif (errors.saturated or 0) > _SATURATED_SHARE:
             yield Finding(
                 code="saturated_output",
@@ -173,11 +151,24 @@ def _outputs(found: Evaluation) -> Iterator[Finding]:
             )
 
 
-def _overlap(found: Evaluation) -> Iterator[Finding]:
-    if found.calibration_overlap:
+def _collapse(name: str, errors: OutputErrors) -> Finding:
+    title, evidence = f'The output "{name}" has collapsed', "The candidate gives every sample the same answer."
+    if not errors.constant:
+        listed = quoted(errors.collapsed_channels).replace('"', "")
+        title += " in some channels"
+        evidence = (
+            f"In {len(errors.collapsed_channels):,} of its {errors.channels:,} channels ({listed}), "
+            f"the error is about as large as the signal, while the whole tensor has {errors.sqnr_db:.0f} dB."
+        )
+    next_step = "Check the calibration range. If the output joins values of different sizes, split it in two."
+    return Finding(code="collapsed_output", title=title, evidence=evidence, next_step=next_step)
+
+
+def _calibration_overlap(evaluation: Evaluation) -> Iterator[Finding]:
+    if evaluation.calibration_overlap:
         yield Finding(
             code="calibration_overlap",
             title="Calibration samples are also in the evaluation set",
-            evidence=f"{found.calibration_overlap:,} of the {found.count:,} samples were also calibrated on.",
+            evidence=f"{evaluation.calibration_overlap:,} of the {evaluation.count:,} samples were also calibrated on.",
             next_step="Sample the calibration set with exclude set to the evaluation dataset.",
         )

@@ -1,4 +1,4 @@
-"""Where in the network the noise comes from."""
+"""Finding where in the network the noise comes from, by comparing the layers that both recordings traced."""
 
 import difflib
 from collections import Counter
@@ -6,86 +6,100 @@ from collections import Counter
 import numpy as np
 
 from airflow_plugin.core.data.blocks import Array
-from airflow_plugin.core.documents.base import Value
-from airflow_plugin.core.evaluation.differences import sqnr_db
-from airflow_plugin.core.runtimes.runtime import Layer
+from airflow_plugin.core.documents.evaluation import LayerError
+from airflow_plugin.core.documents.recording import Layer
+from airflow_plugin.core.evaluation.output_errors import sqnr_db
+from airflow_plugin.core.recording.reading import Recording
+from airflow_plugin.core.recording.tracing import read_layer_values
 
-SUDDEN_DROP_DB = 15
+_SUDDEN_DROP_DB = 15
 """Noise drifts up with depth in a healthy network. A broken scale shows as a step this large."""
 _POOR_DB = 12
 _INPUT_DB = 40
+"""About what 8 bits leave of the model's input, and so the level that the first layer is compared with."""
 
 
-class LayerError(Value):
-    name: str
-    operator: str
-    has_weights: bool
-    sqnr_db: float
-    channel_sqnr_db: float
-    """The median over channels. One huge channel can keep `sqnr_db` high while it wipes out the others."""
-    clipped: float | None
-    sudden_drop: bool = False
-
-    @property
-    def quality_db(self) -> float:
-        return min(self.sqnr_db, self.channel_sqnr_db)
-
-
-def compare_layers(
-    reference: list[Layer], reference_values: list[Array], candidate: list[Layer], candidate_values: list[Array]
-) -> list[LayerError]:
+def compare_layers(reference: Recording, candidate: Recording) -> list[LayerError]:
+    """Return each layer's error in the candidate's order. There are none unless both recordings were traced."""
+    reference_layers, reference_values = _traces(reference)
+    candidate_layers, candidate_values = _traces(candidate)
     errors = []
-    for ours, theirs in _align(reference, candidate):
-        wanted, found = reference_values[ours], candidate_values[theirs]
-        rows = min(len(wanted), len(found))  # The traces start at the same sample, but may differ in length.
-        if wanted.shape[1] == found.shape[1] and rows and np.isfinite(wanted[:rows]).all():
-            errors.append(_compare(reference[ours], candidate[theirs], wanted[:rows], found[:rows]))
-    levels: list[float] = [_INPUT_DB]
-    for error in errors:
-        if error.quality_db < min(_POOR_DB, min(_INPUT_DB, *levels[-3:]) - SUDDEN_DROP_DB):
-            error.sudden_drop = True
-            break
-        levels.append(error.quality_db)
+    for reference_place, candidate_place in _align(reference_layers, candidate_layers):
+        expected, actual = reference_values[reference_place], candidate_values[candidate_place]
+        rows = min(len(expected), len(actual))  # The traces start at the same sample, but may differ in length.
+        if expected.shape[1] == actual.shape[1] and rows and np.isfinite(expected[:rows]).all():
+            errors.append(_layer_error(candidate_layers[candidate_place], expected[:rows], actual[:rows]))
+    _mark_first_sudden_drop(errors)
     return errors
 
 
+def _traces(recording: Recording) -> tuple[list[Layer], list[Array]]:
+    if recording.index and recording.index.layers and recording.folder:
+        return recording.index.layers, read_layer_values(recording.folder)
+    return [], []
+
+
 def _align(reference: list[Layer], candidate: list[Layer]) -> list[tuple[int, int]]:
-    """By name where the converters kept the names, and otherwise by the sequence of operators and shapes."""
-
-    def keys(layers: list[Layer]) -> dict[object, int]:
-        seen: Counter[object] = Counter()
-        found: dict[object, int] = {}
-        for place, layer in enumerate(layers):
-            seen[key := (layer.name, layer.operator, layer.shape)] += 1
-            found[key, seen[key]] = place
-        return found
-
-    ours = keys(reference)
-    pairs = [(ours[key], place) for key, place in keys(candidate).items() if key in ours]
-    if 2 * len(pairs) > len(candidate):
-        return pairs
-    kinds = ([(layer.operator, layer.shape) for layer in layers] for layers in (reference, candidate))
-    matches = difflib.SequenceMatcher(None, next(kinds), next(kinds), autojunk=False).get_matching_blocks()
-    return [(match.a + step, match.b + step) for match in matches for step in range(match.size)]
+    """Pair the layers' places by name where the converters kept most names, and otherwise by operators and shapes."""
+    reference_places = _places_by_identity(reference)
+    by_name = [
+        (reference_places[identity], place)
+        for identity, place in _places_by_identity(candidate).items()
+        if identity in reference_places
+    ]
+    if 2 * len(by_name) > len(candidate):
+        return by_name
+    reference_steps = [(layer.operator, layer.shape) for layer in reference]
+    candidate_steps = [(layer.operator, layer.shape) for layer in candidate]
+    pairs = []
+    for match in difflib.SequenceMatcher(None, reference_steps, candidate_steps, autojunk=False).get_matching_blocks():
+        pairs += [(match.a + step, match.b + step) for step in range(match.size)]
+    return pairs
 
 
-def _compare(reference: Layer, candidate: Layer, wanted: Array, found: Array) -> LayerError:
-    signal = np.square(wanted, dtype=np.float64).sum(axis=0)
-    noise = np.square(np.nan_to_num(wanted - found), dtype=np.float64).sum(axis=0)
-    whole = sqnr_db(signal.sum(), noise.sum())
+def _places_by_identity(layers: list[Layer]) -> dict[object, int]:
+    """Key each layer by its name, operator and shape, and by how many such layers came before it."""
+    times_seen: Counter[object] = Counter()
+    places: dict[object, int] = {}
+    for place, layer in enumerate(layers):
+        kind = layer.name, layer.operator, layer.shape
+        places[kind, times_seen[kind]] = place
+        times_seen[kind] += 1
+    return places
+
+
+def _layer_error(layer: Layer, expected: Array, actual: Array) -> LayerError:
+    """Compare one layer's values, which are [positions, channels]."""
+    signal = np.square(expected, dtype=np.float64).sum(axis=0)
+    noise = np.square(np.nan_to_num(expected - actual), dtype=np.float64).sum(axis=0)
+    whole_db = sqnr_db(signal.sum(), noise.sum())
     # Pruned and dead channels hold next to nothing by design, as do most classes after a softmax.
-    alive = (np.ptp(wanted, axis=0) > 0) & (signal > 1e-14 * signal.max()) & (np.mean(wanted != 0, axis=0) > 0.05)
-    ratios = [sqnr_db(*pair) for pair in zip(signal[alive], noise[alive], strict=True)]
-    by_channel = len(ratios) > 2 and reference.operator.lower() not in ("softmax", "logistic", "sigmoid")
+    is_alive = (
+        (np.ptp(expected, axis=0) > 0) & (signal > 1e-14 * signal.max()) & (np.mean(expected != 0, axis=0) > 0.05)
+    )
+    channels_db = list(map(sqnr_db, signal[is_alive], noise[is_alive]))
+    has_telling_channels = len(channels_db) > 2 and layer.operator.lower() not in ("softmax", "logistic", "sigmoid")
     clipped = None
-    if candidate.limits:
-        low, high = candidate.limits
-        clipped = float(np.mean((wanted < low - (high - low) / 250) | (wanted > high + (high - low) / 250)))
+    if layer.limits:
+        low, high = layer.limits
+        slack = (high - low) / 250
+        clipped = float(np.mean((expected < low - slack) | (expected > high + slack)))
     return LayerError(
-        name=candidate.name,
-        operator=candidate.operator,
-        has_weights=candidate.has_weights,
-        sqnr_db=whole,
-        channel_sqnr_db=float(np.median(ratios)) if by_channel else whole,
+        name=layer.name,
+        operator=layer.operator,
+        has_weights=layer.has_weights,
+        sqnr_db=whole_db,
+        channel_sqnr_db=float(np.median(channels_db)) if has_telling_channels else whole_db,
         clipped=clipped,
     )
+
+
+def _mark_first_sudden_drop(errors: list[LayerError]) -> None:
+    """Mark the first layer that is poor, and far worse than the three before it. Later ones only inherit its noise."""
+    earlier_db: list[float] = []
+    for error in errors:
+        level_before = min([_INPUT_DB, *earlier_db[-3:]])
+        if error.quality_db < min(_POOR_DB, level_before - _SUDDEN_DROP_DB):
+            error.sudden_drop = True
+            return
+        earlier_db.append(error.quality_db)

@@ -1,1 +1,1 @@
-"""Running a stage in a child process."""
+"""Running a stage: fetching its inputs, reusing or launching it, and committing its result."""

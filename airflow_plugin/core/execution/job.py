@@ -4,53 +4,88 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from pydantic import Field, PrivateAttr
+from pydantic import PrivateAttr
 
 from airflow_plugin.core.artifacts.inputs import LocalInput
 from airflow_plugin.core.documents.base import Json, Value
+from airflow_plugin.core.documents.endpoint import Credentials
+from airflow_plugin.core.documents.night import Night
+from airflow_plugin.core.documents.promotion import Promotion
+
+_PROGRESS_INTERVAL_SECONDS = 0.2
 
 
-class Credentials(Value):
-    """How to reach a server. It travels over a pipe, and is never stored."""
+class JobContext(Value):
+    """What an action found out for its stage, which cannot reach the store itself."""
 
-    target: str | None = None
-    tls: bool = False
-    ca_certificate: str | None = None
-    token: str | None = Field(default=None, repr=False)
-    repository: str | None = None
+    last_good: Night | None = None
+    promoted: Promotion | None = None
+    """For the gate: the pipeline's last night that passed, and the model that it ships."""
+    staged_version: int | None = None
+    """For `serve`: the version that was put into a standing server's repository."""
+    owner_pid: int | None = None
+    """For `serve`: the process that the server must not outlive."""
+
+
+class Event(Value):
+    """One line from a stage's process to its parent. Exactly one of the first four fields is set."""
+
+    note: str | None = None
+    progress: tuple[float, float | None, str] | None = None
+    """What is done, the total if it is known, and their unit."""
+    answer: Json | None = None
+    error: str | None = None
+    is_bad_input: bool = False
+
+
+def _ignore(event: Event) -> None:
+    pass
 
 
 class Job(Value):
     inputs: dict[str, LocalInput]
     output: Path
-    """Empty at the start. What the stage leaves here becomes the artifact."""
+    """An empty folder. What the stage leaves here becomes the artifact."""
     scratch: Path
     checkpoints: Path
-    """Kept for the next attempt with the same key. The stage creates it if it wants it."""
+    """A folder that is kept for the next attempt with the same key. The stage creates it if it wants it."""
     tools: Path
     server_binary: str | None = None
-    credentials: Credentials = Field(default_factory=Credentials)
-    context: Json = Field(default_factory=dict)
-    """What the parent looked up for this stage in the store."""
-    notes: list[str] = Field(default_factory=list)
+    credentials: Credentials = Credentials()
+    context: JobContext = JobContext()
+    notes: list[str] = []
 
-    _listeners: list[Callable[[Json], None]] = PrivateAttr(default_factory=list)
+    _emit: Callable[[Event], None] = PrivateAttr(default_factory=lambda: _ignore)
     _last_progress: float = PrivateAttr(default=0.0)
 
-    def listen(self, emit: Callable[[Json], None]) -> None:
-        self._listeners.append(emit)
-
-    def _emit(self, event: Json) -> None:
-        for listener in self._listeners:
-            listener(event)
+    def send_events_to(self, emit: Callable[[Event], None]) -> None:
+        self._emit = emit
 
     def note(self, text: str) -> None:
         """Tell the user something, now and in the summary."""
         if text not in self.notes:
             self.notes.append(text)
-            self._emit({"note": text})
+            self._emit(Event(note=text))
 
     def progress(self, done: float, total: float | None, unit: str = "samples") -> None:
-        if time.monotonic() - self._last_progress > 0.2 or done == total:
+        """Report how far the stage is. It is cheap enough to call for every sample."""
+        if time.monotonic() - self._last_progress > _PROGRESS_INTERVAL_SECONDS or done == total:
             self._last_progress = time.monotonic()
-            self._emit({"done": done, "total": total, "unit": unit})
+            self._emit(Event(progress=(done, total, unit)))
+
+
+class Delivery(Value):
+    """A stored result, and the path that it should be written to."""
+
+    result: LocalInput
+    path: Path
+
+
+class StageRequest(Value):
+    """One line from the parent to a stage's process: a job to run, or a result to deliver."""
+
+    spec: Json
+    job: Job | None = None
+    delivery: Delivery | None = None
+    import_path: list[str] = []
+    """Where the parent would look for the user's modules, such as the DAG folder."""

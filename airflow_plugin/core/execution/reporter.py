@@ -1,8 +1,9 @@
 """Showing a running stage in a log."""
 
+import datetime
+import math
 import time
 from collections.abc import Callable
-from datetime import timedelta
 
 
 class Reporter:
@@ -10,29 +11,31 @@ class Reporter:
 
     def __init__(
         self,
-        write: Callable[[str], None] = lambda _: None,
+        write_note: Callable[[str], None] = lambda _: None,
         write_output: Callable[[str], None] = lambda _: None,
         interval_seconds: float = 15,
     ) -> None:
-        self.note = write
+        """`write_output` gets the lines that the stage's libraries print."""
+        self.note = write_note
         self.output = write_output
         self._interval_seconds = interval_seconds
-        self._first: tuple[float, float] | None = None
-        self._last_line = 0.0
+        self._done_at_start = math.inf
+        self._start_time = self._last_line_time = 0.0
 
     def progress(self, done: float, total: float | None, unit: str) -> None:
         now = time.monotonic()
-        if self._first is None or done < self._first[1]:
-            self._first, self._last_line = (now, done), now
-        if now - self._last_line <= self._interval_seconds or done == self._first[1]:
+        if done < self._done_at_start:  # The first report, or that of a new pass over the data.
+            self._done_at_start = done
+            self._start_time = self._last_line_time = now
+        if now - self._last_line_time <= self._interval_seconds or done == self._done_at_start:
             return
-        self._last_line = now
-        rate = (done - self._first[1]) / (now - self._first[0])
+        self._last_line_time = now
+        rate = (done - self._done_at_start) / (now - self._start_time)
         if total:
-            left = timedelta(seconds=round(max(0, total - done) / rate))
+            left = datetime.timedelta(seconds=round(max(0, total - done) / rate))
             self.note(f"{done:,.0f} of {total:,.0f} {unit}, {rate:,.1f} a second, {left} left")
         else:
             self.note(f"{done:,.0f} {unit}, {rate:,.1f} a second")
 
     def close(self) -> None:
-        """The stage is over."""
+        """Clear up after a stage has ended. A log needs nothing, but a progress bar does."""

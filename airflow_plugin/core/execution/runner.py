@@ -1,144 +1,125 @@
-"""The one path by which operators and commands run a stage."""
+"""The one path by which a stage runs: fetch its inputs, compute its key, reuse or run it, and commit the result."""
 
-import platform
+import datetime
+import os
 import sys
 import time
 import uuid
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from pathlib import Path
 
 from airflow_plugin import __version__
-from airflow_plugin.core.artifacts.artifact import Artifact
-from airflow_plugin.core.artifacts.digests import digest_json
-from airflow_plugin.core.artifacts.inputs import InputFetcher, LocalInput
-from airflow_plugin.core.artifacts.roots import confine
-from airflow_plugin.core.artifacts.store import Store, describe_files
+from airflow_plugin.core.artifacts.inputs import InputFetcher
+from airflow_plugin.core.artifacts.store import describe_files
 from airflow_plugin.core.documents.base import Json
-from airflow_plugin.core.documents.manifest import Manifest
-from airflow_plugin.core.environment.host import describe_host, library_versions
+from airflow_plugin.core.documents.digest import digest_json
+from airflow_plugin.core.documents.manifest import Manifest, StoredFile
 from airflow_plugin.core.environment.tools import tool_versions
-from airflow_plugin.core.execution.job import Credentials, Job
-from airflow_plugin.core.execution.reporter import Reporter
-from airflow_plugin.core.execution.stage_process import Child
+from airflow_plugin.core.execution.invocation import Invocation, Result
+from airflow_plugin.core.execution.job import Delivery, Job, JobContext, StageRequest
+from airflow_plugin.core.execution.launcher import RunningStage
 from airflow_plugin.core.specs.base import Spec
-from airflow_plugin.core.wording.errors import InputError, QuantgateError, from_os_error
+from airflow_plugin.core.wording.errors import QuantgateError, from_os_error
 
 
-@dataclass(frozen=True)
-class Result:
-    artifact: Artifact | None
-    reused: bool
-    summary: Json
+def run_stage(spec: Spec, invocation: Invocation, context: JobContext | None = None) -> Result:
+    """Return the stage's result, from the store if an earlier run had the same key."""
+    try:
+        with (
+            invocation.launcher.start(spec.STAGE, invocation.reporter) as stage,
+            InputFetcher(invocation.store, invocation.untrusted) as fetcher,
+        ):
+            result = _StageRun(spec, invocation, stage, fetcher).reuse_or_run(context or JobContext())
+            if invocation.output and result.uri:
+                delivery = Delivery(result=fetcher.fetch("result", result.uri), path=invocation.output.absolute())
+                stage.send(StageRequest(spec=spec.to_json(), delivery=delivery))
+            return result
+    except OSError as error:
+        raise from_os_error(error) from error
+    finally:
+        invocation.reporter.close()
 
-    @property
-    def uri(self) -> str | None:
-        return self.artifact.uri if self.artifact else None
 
-    def to_json(self) -> Json:
-        return {"uri": self.uri, "reused": self.reused, "summary": self.summary}
+class _StageRun:
+    def __init__(self, spec: Spec, invocation: Invocation, stage: RunningStage, fetcher: InputFetcher) -> None:
+        self._spec, self._invocation, self._stage, self._fetcher = spec, invocation, stage, fetcher
+        self._store = invocation.store
+        self._inputs = {name: fetcher.fetch(name, text, spec.shard_of(name)) for name, text in spec.inputs().items()}
+        self._environment = invocation.launcher.describe(spec.LIBRARIES)
+        self._versions = self._environment.libraries | tool_versions(self._store.settings.tools, spec.TOOLS)
+        self._key = self._compute_key()
 
-
-@dataclass
-class Runner:
-    store: Store
-    reporter: Reporter = field(default_factory=Reporter)
-    reuse: bool | None = None
-    """None reuses what is safe to, True also what called user code, and False nothing."""
-    untrusted: Collection[str] = ()
-    """Arguments whose values came from a run's parameters."""
-    credentials: Credentials = field(default_factory=Credentials)
-    _child: Child | None = None
-
-    def run(self, spec: Spec, *, output: Path | None = None, context: Json | None = None) -> Result:
-        """Run or reuse the stage. With `output`, also write the result there."""
-        if output:
-            spec.check_output(output)
-        try:
-            with Child(spec.STAGE, self.reporter) as child, InputFetcher(self.store) as fetcher:
-                self._child = child
-                inputs = {name: fetcher.fetch(name, text, spec.shard_of(name)) for name, text in spec.inputs().items()}
-                for item in inputs.values():
-                    ours = item.origin.artifact is not None
-                    item.trusted = ours or item.argument.partition(".")[0] not in self.untrusted
-                result = self._produce(spec, inputs, fetcher, child, context or {})
-                if output and result.uri:
-                    source = fetcher.fetch("result", result.uri).model_dump(mode="json")
-                    child.call({"spec": spec.to_json(), "deliver": source, "to": str(output.absolute())})
-                return result
-        except OSError as error:
-            raise from_os_error(error) from error
-        finally:
-            self._child = None
-            self.reporter.close()
-
-    def kill(self) -> None:
-        """End the running stage, from a signal handler or another thread."""
-        if child := self._child:
-            child.kill()
-
-    def check_trust(self, spec: Spec) -> None:
-        if names := sorted(spec.code_arguments() & set(self.untrusted)):
-            raise InputError(f"{names[0]} is for the DAG's author to set; it cannot come from a run's parameters")
-        for name, text in spec.inputs().items():
-            if name.partition(".")[0] in self.untrusted:
-                confine(name, text, [*self.store.settings.roots, f"{self.store.root}/artifacts"])
-
-    def _produce(
-        self, spec: Spec, inputs: dict[str, LocalInput], fetcher: InputFetcher, child: Child, context: Json
-    ) -> Result:
-        libraries = library_versions(spec.LIBRARIES) | tool_versions(self.store.settings.tools, spec.TOOLS)
-        digests = {name: item.origin.digest for name, item in inputs.items()}
-        key = digest_json([spec.COMMAND, spec.REVISION, spec.identity(), digests, libraries, platform.machine()])[:32]
-        reuse = spec.is_derived() and (not spec.calls_user_code() if self.reuse is None else self.reuse)
-        # Runs that race for one key queue up here, and all but the first find the result.
-        with self.store.workspace(key if reuse else uuid.uuid4().hex) as work:
-            if reuse and spec.KIND and (found := self.store.find(spec.KIND, key)):
-                return Result(found, True, found.manifest.summary)
-            job = Job(
-                inputs=inputs,
-                output=work / "output",
-                scratch=work / "scratch",
-                checkpoints=work.parent / "checkpoints",
-                tools=self.store.settings.tools,
-                server_binary=self.store.settings.server_binary,
-                credentials=self.credentials,
-                context=context,
-            )
-            job.output.mkdir()
-            job.scratch.mkdir()
+    def reuse_or_run(self, context: JobContext) -> Result:
+        kind, may_reuse = self._spec.KIND, self._may_reuse()
+        # Runs that race for one key queue up here, and all but the first find its result.
+        with self._store.workspace(self._key if may_reuse else uuid.uuid4().hex) as workspace:
+            if kind and may_reuse and (earlier := self._store.find(kind, self._key)):
+                return Result(earlier.manifest.summary, earlier, reused=True)
+            job = self._prepare_job(workspace, context)
             started = time.monotonic()
-            request = {"spec": spec.to_json(), "job": job.model_dump(mode="json")}
-            try:
-                summary = child.call(request | {"import_path": sys.path if spec.calls_user_code() else []})
-            finally:
-                self._check_inputs(fetcher, job)
-            if spec.KIND is None:
-                return Result(None, False, summary)
-            manifest = Manifest(
-                kind=spec.KIND,
-                command=spec.COMMAND,
-                revision=spec.REVISION,
-                key=key,
-                spec=spec.to_json(),
-                inputs={name: item.origin for name, item in inputs.items()},
-                members=spec.members(),
-                files=describe_files(job.output),
-                summary=summary,
-                libraries={"quantgate": __version__, "python": platform.python_version(), **libraries},
-                host=describe_host(),
-                created=datetime.now(UTC).isoformat(timespec="seconds"),
-                duration_seconds=round(time.monotonic() - started, 3),
-            )
-            return Result(self.store.commit(job.output, manifest), False, summary)
+            summary = self._run(job)
+            if kind is None:
+                return Result(summary)
+            manifest = self._manifest(kind, describe_files(job.output), summary, time.monotonic() - started)
+            return Result(summary, self._store.commit(job.output, manifest))
 
-    @staticmethod
-    def _check_inputs(fetcher: InputFetcher, job: Job) -> None:
-        """A changed input spoils the result and the checkpoints, and explains any failure."""
+    def _compute_key(self) -> str:
+        """Digest all that decides the result. Any change to this list would make every store recompute."""
+        spec, architecture = self._spec, self._environment.architecture
+        digests = {name: item.origin.digest for name, item in self._inputs.items()}
+        parts = [spec.COMMAND, spec.REVISION, spec.deciding_settings(), digests, self._versions, architecture]
+        return digest_json(parts)[:32]
+
+    def _may_reuse(self) -> bool:
+        if not self._spec.is_derived():
+            return False
+        if self._invocation.reuse is None:
+            return not self._spec.calls_user_code()
+        return self._invocation.reuse
+
+    def _prepare_job(self, workspace: Path, context: JobContext) -> Job:
+        job = Job(
+            inputs=self._inputs,
+            output=workspace / "output",
+            scratch=workspace / "scratch",
+            checkpoints=workspace.parent / "checkpoints",
+            tools=self._store.settings.tools,
+            server_binary=self._store.settings.server_binary,
+            credentials=self._invocation.credentials,
+            context=context,
+        )
+        job.output.mkdir()
+        job.scratch.mkdir()
+        return job
+
+    def _run(self, job: Job) -> Json:
+        import_path = [*sys.path, os.getcwd()] if self._spec.calls_user_code() else []
         try:
-            fetcher.check_unchanged()
+            return self._stage.send(StageRequest(spec=self._spec.to_json(), job=job, import_path=import_path))
+        finally:
+            self._refuse_changed_inputs(job)
+
+    def _refuse_changed_inputs(self, job: Job) -> None:
+        """An input that changed while the stage ran spoils the result and the checkpoints, and explains any failure."""
+        try:
+            self._fetcher.check_unchanged()
         except QuantgateError:
             for checkpoint in job.checkpoints.glob("*"):
                 checkpoint.unlink()
             raise
+
+    def _manifest(self, kind: str, files: dict[str, StoredFile], summary: Json, seconds: float) -> Manifest:
+        return Manifest(
+            kind=kind,
+            command=self._spec.COMMAND,
+            revision=self._spec.REVISION,
+            key=self._key,
+            spec=self._spec.to_json(),
+            inputs={name: item.origin for name, item in self._inputs.items()},
+            members=self._spec.members(),
+            files=files,
+            summary=summary,
+            libraries={"quantgate": __version__, "python": self._environment.python, **self._versions},
+            host=self._environment.host,
+            created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            duration_seconds=round(seconds, 3),
+        )

@@ -1,1 +1,1 @@
-"""Judging results against limits."""
+"""Judging results against the user's limits. `judging.judge` is the way in. Each `*_checks` module has one subject."""

@@ -1,59 +1,50 @@
-"""What a verdict rested on, and how that differs from another night."""
+"""Answering "what changed?": how one verdict's provenance differs from another's."""
 
-from typing import Literal
-
-from airflow_plugin.core.documents.base import Json, Value
-from airflow_plugin.core.environment.host import Host
-
-Kind = Literal["model", "data", "calibration", "settings", "libraries", "host"]
+from airflow_plugin.core.documents.base import Json
+from airflow_plugin.core.documents.night import Change, ChangeKind, Provenance
 
 
-class Provenance(Value):
-    """Digests of content, so a file that was moved or touched is no change."""
-
-    model: str | None = None
-    """What the candidate was made from."""
-    reference: str | None = None
-    candidate: str | None = None
-    data: str | None = None
-    data_note: str | None = None
-    calibration: str | None = None
-    calibration_note: str | None = None
-    settings: Json
-    libraries: dict[str, str]
-    host: Host
-
-
-class Change(Value):
-    what: Kind
-    detail: str
+def what_changed(before: Provenance, after: Provenance) -> list[Change]:
+    details: dict[ChangeKind, list[str]] = {
+        "model": _model_change(before, after),
+        "data": _digest_change(before.data, after.data, before.data_note, after.data_note),
+        "calibration": _digest_change(
+            before.calibration, after.calibration, before.calibration_note, after.calibration_note
+        ),
+        "settings": describe_differences(before.settings, after.settings),
+        "libraries": _library_changes(before.libraries, after.libraries),
+        "host": describe_differences(before.host.hardware(), after.host.hardware()),
+    }
+    if not any(details.values()):  # The quantised file follows from all the rest, so it is a cause only on its own.
+        details["model"] = [f"the quantised file, {text}" for text in _digest_change(before.candidate, after.candidate)]
+    return [Change(what=kind, detail="; ".join(lines)) for kind, lines in details.items() if lines]
 
 
-def _short(digest: str | None, note: str | None = None) -> str:
-    return "none" if digest is None else digest[:12] + (f" ({note})" if note else "")
-
-
-def differing(before: Json, after: Json) -> list[str]:
+def describe_differences(before: Json, after: Json) -> list[str]:
+    """Return a line such as "mode from int8 to int16" for each name whose value differs."""
     names = sorted(name for name in {*before, *after} if before.get(name) != after.get(name))
     return [f"{name} from {before.get(name, 'unset')} to {after.get(name, 'unset')}" for name in names]
 
 
-def what_changed(before: Provenance, after: Provenance) -> list[Change]:
-    details: dict[Kind, list[str]] = {kind: [] for kind in ("model", "data", "calibration")}
+def _model_change(before: Provenance, after: Provenance) -> list[str]:
     if before.model != after.model:
-        details["model"] = [f"from {_short(before.model)} to {_short(after.model)}"]
-    elif before.reference != after.reference:
-        details["model"] = [f"the reference, from {_short(before.reference)} to {_short(after.reference)}"]
-    if before.data != after.data:
-        details["data"] = [f"from {_short(before.data, before.data_note)} to {_short(after.data, after.data_note)}"]
-    if before.calibration != after.calibration:
-        old, new = (_short(side.calibration, side.calibration_note) for side in (before, after))
-        details["calibration"] = [f"from {old} to {new}"]
-    details["settings"] = differing(before.settings, after.settings)
-    shared = before.libraries.keys() & after.libraries.keys()  # One that was absent cannot have been used.
-    details["libraries"] = differing(*({name: side.libraries[name] for name in shared} for side in (before, after)))
-    # Containers get a new name on every start, so the name alone is no change.
-    details["host"] = differing(*(side.host.model_dump(exclude={"name"}) for side in (before, after)))
-    if before.candidate != after.candidate and not any(details.values()):
-        details["model"] = [f"the quantised file, from {_short(before.candidate)} to {_short(after.candidate)}"]
-    return [Change(what=kind, detail="; ".join(lines)) for kind, lines in details.items() if lines]
+        return _digest_change(before.model, after.model)
+    return [f"the reference, {text}" for text in _digest_change(before.reference, after.reference)]
+
+
+def _library_changes(before: dict[str, str], after: dict[str, str]) -> list[str]:
+    shared = before.keys() & after.keys()  # One that was absent cannot have been used.
+    return describe_differences({name: before[name] for name in shared}, {name: after[name] for name in shared})
+
+
+def _digest_change(
+    before: str | None, after: str | None, note_before: str | None = None, note_after: str | None = None
+) -> list[str]:
+    """Return one line if the digests differ, and otherwise none."""
+    return [] if before == after else [f"from {_short(before, note_before)} to {_short(after, note_after)}"]
+
+
+def _short(digest: str | None, note: str | None) -> str:
+    if digest is None:
+        return "none"
+    return f"{digest[:12]} ({note})" if note else digest[:12]

@@ -1,49 +1,46 @@
-"""Which result each task of an Airflow run had, so that the UI needs nothing but the store."""
+"""Which result each task of a DAG's runs had, and which pipelines the DAG has gated. The web pages read both."""
 
 from urllib.parse import quote
 
-from airflow_plugin.core.artifacts.digests import digest_json
 from airflow_plugin.core.artifacts.locations import Location
 from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.documents.base import Document, Json
+from airflow_plugin.core.documents.airflow_task import AirflowTaskResult
+from airflow_plugin.core.documents.digest import digest_json
+from airflow_plugin.core.execution.invocation import Result
 
 
-class AirflowTaskResult(Document):
-    FORMAT = "quantgate.task"
-
-    task_id: str
-    map_index: int
-    command: str
-    artifact: str | None
-    """Its path within the store."""
-    reused: bool
-    summary: Json
-
-
-def _step(name: str) -> str:
-    """Any text as one harmless step of a path."""
+def _path_step(name: str) -> str:
+    """Turn any text, such as a run's id, into one harmless and unique step of a path."""
     return f"{quote(name, safe='').replace('%', '_').replace('.', '_')[:80]}-{digest_json(name)[:16]}"
 
 
 class DagResults:
     def __init__(self, store: Store, dag_id: str) -> None:
-        self._folder = store.root / "dags" / _step(dag_id)
+        self._folder = store.root / "dags" / _path_step(dag_id)
 
     def _file(self, run_id: str, task_id: str, map_index: int) -> Location:
-        return self._folder / "runs" / _step(run_id) / f"{_step(task_id)}.{map_index}.json"
+        return self._folder / "runs" / _path_step(run_id) / f"{_path_step(task_id)}.{map_index}.json"
 
-    def add(self, run_id: str, record: AirflowTaskResult) -> None:
-        self._file(run_id, record.task_id, record.map_index).write(record.to_bytes())
+    def add(self, run_id: str, task_id: str, map_index: int, command: str, result: Result) -> None:
+        document = AirflowTaskResult(
+            task_id=task_id,
+            map_index=map_index,
+            command=command,
+            artifact=result.artifact.path_in_store if result.artifact else None,
+            reused=result.reused,
+            summary=result.summary,
+        )
+        self._file(run_id, task_id, map_index).write(document.to_bytes())
 
     def forget(self, run_id: str, task_id: str, map_index: int) -> None:
-        """A task that runs again must not show its last try's result."""
+        """Remove a task's result, since a task that runs again must not show that of its last try."""
         self._file(run_id, task_id, map_index).remove()
 
     def task(self, run_id: str, task_id: str, map_index: int) -> AirflowTaskResult | None:
         return _read(self._file(run_id, task_id, map_index))
 
     def run(self, run_id: str) -> list[AirflowTaskResult]:
-        folder = self._folder / "runs" / _step(run_id)
+        folder = self._folder / "runs" / _path_step(run_id)
         return list(filter(None, (_read(folder / name) for name in folder.children())))
 
     def add_pipeline(self, pipeline: str) -> None:

@@ -1,23 +1,17 @@
-"""Every verdict of a pipeline, as one small immutable file each."""
+"""A pipeline's history: every verdict that it has had, as one small file each, which never changes."""
 
-import datetime
+import functools
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import lru_cache
+from typing import NamedTuple
 
 from airflow_plugin.core.artifacts.locations import Location
 from airflow_plugin.core.artifacts.store import Store, new_attempt_name
-from airflow_plugin.core.documents.base import Document, Value
-from airflow_plugin.core.history.changes import Change, Provenance
+from airflow_plugin.core.documents.night import Night
 from airflow_plugin.core.specs.base import NAME_PATTERN
 from airflow_plugin.core.wording.errors import InputError
 
-_FILE = re.compile(r"(?P<date>\d{4}-\d\d-\d\d)_[0-9T]+-[0-9a-f]+_(?P<outcome>accepted|rejected)\.json")
-
-
-def today() -> datetime.date:
-    return datetime.datetime.now(datetime.UTC).date()
+_FILE_NAME = re.compile(r"(?P<date>\d{4}-\d\d-\d\d)_[0-9T]+-[0-9a-f]+_(?P<outcome>accepted|rejected)\.json")
 
 
 def pipeline_folder(base: Location, pipeline: str) -> Location:
@@ -26,62 +20,20 @@ def pipeline_folder(base: Location, pipeline: str) -> Location:
     return base / pipeline
 
 
-@dataclass(frozen=True)
-class AirflowRun:
-    """The Airflow run that a stage belongs to, if any."""
-
-    dag_id: str | None = None
-    run_id: str | None = None
-    date: datetime.date | None = None
-    backfill: bool = False
-
-    def last_visible(self, date: datetime.date) -> str:
-        """A backfill looks only at earlier dates. Any other run also sees the earlier runs of its own."""
-        return str(date - datetime.timedelta(days=self.backfill))
-
-
-class Figures(Value):
-    samples: int | None = None
-    reference_top1: float | None = None
-    candidate_top1: float | None = None
-    drop: float | None = None
-    drop_lower: float | None = None
-    drop_upper: float | None = None
-    budget: float | None = None
-    baseline_drop: float | None = None
-    agreement: float | None = None
-    sqnr_db: float | None = None
-    size_bytes: int | None = None
-    p50_ms: float | None = None
-    p99_ms: float | None = None
-    samples_per_second: float | None = None
-
-
-class Night(Document):
-    FORMAT = "quantgate.night"
-
-    pipeline: str
-    date: str
-    verdict: str
-    accepted: bool
-    reason: str
-    figures: Figures
-    provenance: Provenance
-    changes: list[Change]
-    artifact: str
-    """The verdict's path within the store."""
-    dag_id: str | None = None
-    run_id: str | None = None
-
-
-def pipelines(store: Store) -> list[str]:
+def list_pipelines(store: Store) -> list[str]:
     return (store.root / "history").children()
 
 
-@lru_cache(maxsize=20_000)
-def _read(location: Location) -> Night | None:
+@functools.lru_cache(maxsize=20_000)
+def _read_night(location: Location) -> Night | None:
     content = location.read()
     return None if content is None else Night.parse(content, location)
+
+
+class _NightFile(NamedTuple):
+    name: str
+    date: str
+    accepted: bool
 
 
 class History:
@@ -94,22 +46,27 @@ class History:
         outcome = "accepted" if night.accepted else "rejected"
         (self._folder / f"{night.date}_{new_attempt_name()}_{outcome}.json").write(night.to_bytes())
 
-    def _files(self) -> list[re.Match[str]]:
-        return [match for name in self._folder.children() if (match := _FILE.fullmatch(name))]
-
     def last_good(self, up_to: str) -> Night | None:
-        good = [file[0] for file in self._files() if file["date"] <= up_to and file["outcome"] == "accepted"]
-        return _read(self._folder / good[-1]) if good else None
+        """Return the latest accepted verdict of that date or an earlier one."""
+        good = [file for file in self._files() if file.accepted and file.date <= up_to]
+        return _read_night(self._folder / good[-1].name) if good else None
 
     def on(self, date: str) -> list[Night]:
-        """Every run of that date, oldest first."""
-        return list(filter(None, (_read(self._folder / file[0]) for file in self._files() if file["date"] == date)))
+        """Return every run of that date, oldest first."""
+        return self._read([file for file in self._files() if file.date == date])
 
     def nights(self, *, every_run: bool = False) -> list[Night]:
-        """Oldest first. Without `every_run`, only the last run of each date."""
-        names = {file[0] if every_run else file["date"]: file[0] for file in self._files()}
-        locations = [self._folder / name for name in names.values()]
+        """Return the nights, oldest first. Without `every_run`, only the last run of each date counts."""
+        files = self._files()
+        return self._read(files if every_run else list({file.date: file for file in files}.values()))
+
+    def _files(self) -> list[_NightFile]:
+        matches = filter(None, map(_FILE_NAME.fullmatch, self._folder.children()))
+        return [_NightFile(match[0], match["date"], match["outcome"] == "accepted") for match in matches]
+
+    def _read(self, files: list[_NightFile]) -> list[Night]:
+        locations = [self._folder / file.name for file in files]
         if self._folder.local:
-            return list(filter(None, map(_read, locations)))
-        with ThreadPoolExecutor(16) as pool:
-            return list(filter(None, pool.map(_read, locations)))
+            return list(filter(None, map(_read_night, locations)))
+        with ThreadPoolExecutor(16) as pool:  # Each read waits for the network.
+            return list(filter(None, pool.map(_read_night, locations)))

@@ -1,40 +1,20 @@
 """Which model a pipeline ships: a ledger in the store, and numbered versions that a server can watch.
 
-An entry is claimed by creating the next file exclusively, so racing runs take turns. The version's folder
-follows, and whoever finds it missing finishes it.
+An entry is claimed by creating the ledger's next file exclusively, so racing runs take turns, and the loser decides
+again. The version's folder follows, and whoever finds it missing finishes it.
 """
 
 import bisect
 import contextlib
-import tempfile
-from pathlib import Path
 
-from airflow_plugin.core.artifacts.artifact import Artifact
-from airflow_plugin.core.artifacts.repository import MODEL_FILES, publish, versions
+from airflow_plugin.core.artifacts.locations import Location
+from airflow_plugin.core.artifacts.model_repository import version_folders
 from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.documents.base import Document
+from airflow_plugin.core.documents.promotion import Promotion
+from airflow_plugin.core.formats.finding import identify_model
+from airflow_plugin.core.formats.publishing import is_published, publish
 from airflow_plugin.core.history.nights import pipeline_folder
-from airflow_plugin.core.runtimes.model_files import identify
 from airflow_plugin.core.wording.errors import InputError
-
-
-class Promotion(Document):
-    FORMAT = "quantgate.promotion"
-
-    version: int
-    date: str
-    """Never earlier than that of the entry before."""
-    model_digest: str
-    model: str
-    verdict: str
-    """These two are paths within the store."""
-    new_version: bool = True
-    """False where a later night passed the same model, which a backfill must then not replace."""
-    restores: int | None = None
-    """After a rollback, the earlier version that this one repeats."""
-    withdrawn: list[str] = []  # noqa: RUF012
-    """Digests of the models that were rolled back, and that no run promotes again."""
-    run_id: str | None = None
 
 
 class Ledger:
@@ -44,84 +24,97 @@ class Ledger:
         promoted = store.locate(store.settings.promoted) if store.settings.promoted else store.root / "promoted"
         self.repository = promoted / pipeline
 
-    def _read(self, name: str) -> Promotion:
-        return Promotion.parse((self._folder / name).read() or b"", self._folder / name)
+    def version_folder(self, entry: Promotion) -> Location:
+        return self.repository / str(entry.version)
 
     def entries(self) -> list[Promotion]:
         return [self._read(name) for name in self._folder.children()]
 
-    def latest(self, up_to: str) -> Promotion | None:
-        """What was promoted as of that date, by bisection."""
+    def latest(self, up_to: str = "9999") -> Promotion | None:
+        """Return what was promoted as of that date. The entries are in order of date, so few need reading."""
         names = self._folder.children()
         place = bisect.bisect_right(names, up_to, key=lambda name: self._read(name).date)
         return self._read(names[place - 1]) if place else None
 
-    def promote(self, wanted: Promotion) -> tuple[Promotion, str]:
-        """The entry that now stands, and why it is not a new version of the wanted model, if it is not."""
+    def promote(self, wanted: Promotion) -> tuple[Promotion, str | None]:
+        """Return the entry that now stands, and the reason if that is not a new version of the wanted model."""
         while True:
-            count, last = self._settle()
-            if last and last.date > wanted.date:
-                return last, f"version {last.version} is from a later night, {last.date}, and stays"
-            if last and wanted.model_digest in last.withdrawn:
-                return last, "this model was rolled back; `quantgate rollback --to-version` brings it back"
-            same = last is not None and last.model_digest == wanted.model_digest
-            unchanged = f"version {last.version} is this very model" if last and same else ""
-            if last and same and last.date == wanted.date:
-                retried = last.new_version and last.verdict == wanted.verdict and wanted.run_id is not None
-                return last, "" if retried else unchanged
-            version = last.version if last and same else self._next_version(last)
-            update = {"version": version, "new_version": not same, "withdrawn": last.withdrawn if last else []}
-            if self._claim(count, entry := wanted.model_copy(update=update)):
-                return entry, unchanged
+            next_number, last = self._finish_last_entry()
+            if last and (reason := _why_not_promotable(wanted, last)):
+                return last, reason
+            entry, reason = wanted.model_copy(update={"withdrawn": last.withdrawn if last else []}), None
+            if last and last.model_digest == wanted.model_digest:
+                reason = f"version {last.version} is this very model"
+                if last.date == wanted.date:
+                    # A task that is tried again must report its earlier try's promotion as its own.
+                    is_retry = last.new_version and last.verdict == wanted.verdict and wanted.run_id is not None
+                    return last, None if is_retry else reason
+                entry.version, entry.new_version = last.version, False
+            else:
+                entry.version = self._next_version(last)
+            if self._claim(next_number, entry):
+                return entry, reason
 
     def roll_back(self, to_version: int | None) -> Promotion:
         """Publish an earlier model as a new version, since a server takes the highest number."""
         while True:
-            count, last = self._settle()
-            options = [entry for entry in self.entries() if entry.new_version]
-            if last and to_version is None:
-                options = [entry for entry in options if entry.model_digest not in (last.model_digest, *last.withdrawn)]
-            else:
-                options = [entry for entry in options if entry.version == to_version]
-            if not (last and options):
+            next_number, last = self._finish_last_entry()
+            target = self._rollback_target(last, to_version) if last else None
+            if last is None or target is None:
                 wanted = "no earlier model" if to_version is None else f"no version {to_version}"
                 raise InputError(f'the pipeline "{self._pipeline}" has {wanted} to roll back to')
-            target = options[-1]
             if target.model_digest == last.model_digest:
                 return last
-            with self._store.local_copy(self._model(target)):  # It must be whole before anything is claimed.
-                withdrawn = sorted({*last.withdrawn, last.model_digest} - {target.model_digest})
-                update = {"version": self._next_version(last), "date": last.date, "restores": target.version}
-                if self._claim(
-                    count, entry := target.model_copy(update=update | {"withdrawn": withdrawn, "run_id": None})
-                ):
+            with self._store.local_copy(self._store.open_path(target.model)):  # It must be whole before it is claimed.
+                entry = target.model_copy(update={"date": last.date, "restores": target.version, "run_id": None})
+                entry.version = self._next_version(last)
+                entry.withdrawn = sorted({*last.withdrawn, last.model_digest} - {target.model_digest})
+                if self._claim(next_number, entry):
                     return entry
 
-    def _next_version(self, last: Promotion | None) -> int:
-        return max([last.version if last else 0, *versions(self.repository)]) + 1
+    def _rollback_target(self, last: Promotion, to_version: int | None) -> Promotion | None:
+        newest_first = [entry for entry in reversed(self.entries()) if entry.new_version]
+        if to_version is not None:
+            return next((entry for entry in newest_first if entry.version == to_version), None)
+        unwanted = {last.model_digest, *last.withdrawn}
+        return next((entry for entry in newest_first if entry.model_digest not in unwanted), None)
 
-    def _settle(self) -> tuple[int, Promotion | None]:
+    def _read(self, name: str) -> Promotion:
+        return Promotion.parse((self._folder / name).read() or b"", self._folder / name)
+
+    def _next_version(self, last: Promotion | None) -> int:
+        return max([last.version if last else 0, *version_folders(self.repository)]) + 1
+
+    def _finish_last_entry(self) -> tuple[int, Promotion | None]:
+        """Publish the last entry if its run died before doing so. Return the next file's number, and that entry."""
         names = self._folder.children()
         if not names:
-            return 0, None
-        self._publish(last := self._read(names[-1]))
-        return int(names[-1].removesuffix(".json")), last
+            return 1, None
+        last = self._read(names[-1])
+        self._publish(last)
+        return int(names[-1].removesuffix(".json")) + 1, last
 
-    def _claim(self, count: int, entry: Promotion) -> bool:
+    def _claim(self, number: int, entry: Promotion) -> bool:
+        """Add the entry and publish its version, unless another run has just taken that place."""
         try:
-            (self._folder / f"{count + 1:08d}.json").write(entry.to_bytes(), exclusive=True)
+            (self._folder / f"{number:08d}.json").write(entry.to_bytes(), exclusive=True)
         except FileExistsError:
             return False
         self._publish(entry)
         return True
 
-    def _model(self, entry: Promotion) -> Artifact:
-        return self._store.open((self._store.root / entry.model).uri)
-
     def _publish(self, entry: Promotion) -> None:
-        if set(MODEL_FILES) & set((self.repository / str(entry.version)).children()):
+        if is_published(self.version_folder(entry)):
             return
-        with self._store.local_copy(self._model(entry)) as folder, tempfile.TemporaryDirectory() as copy:
-            identify(folder, entry.model).copy_to(Path(copy, "version"))
+        with self._store.local_copy(self._store.open_path(entry.model)) as folder:
+            model = identify_model(folder, entry.model)
             with contextlib.suppress(FileExistsError):  # Another run has just done the same.
-                publish(Path(copy, "version"), self.repository, entry.version, resume=True)
+                publish(model, self.version_folder(entry))
+
+
+def _why_not_promotable(wanted: Promotion, last: Promotion) -> str | None:
+    if last.date > wanted.date:
+        return f"version {last.version} is from a later night, {last.date}, and stays"
+    if wanted.model_digest in last.withdrawn:
+        return "this model was rolled back; `quantgate rollback --to-version` brings it back"
+    return None

@@ -1,1 +1,5 @@
-"""Sending traffic to a server, and measuring its answers."""
+"""Load tests: sending prebuilt requests to a server, timing its answers and checking them.
+
+The stage builds the requests (payloads.py) and starts client processes (clients.py, client_process.py). Each sends
+one window of traffic at a time (sender.py), and the stage turns their measurements into figures (figures.py).
+"""

@@ -1,65 +1,92 @@
-"""Measurements of several windows: two models in turn, and the search for the highest rate."""
+"""Measurements that take several windows: two models in turn, a sweep, and the search for the highest rate."""
 
+import math
 import statistics
 from collections.abc import Callable
 
-from airflow_plugin.core.documents.base import Json
-from airflow_plugin.core.load_testing.fleet import Fleet
-from airflow_plugin.core.load_testing.results import FEWEST_FOR_P99, Comparison, Figures, figures_of
-from airflow_plugin.core.load_testing.window import Measurement, Traffic
+from airflow_plugin.core.documents.load_test import BaselineLoad, LoadFigures, RateSearch, SearchStep
+from airflow_plugin.core.load_testing.clients import LoadClients
+from airflow_plugin.core.load_testing.figures import FEWEST_FOR_P99, load_figures
+from airflow_plugin.core.load_testing.measurement import Measurement
+from airflow_plugin.core.load_testing.traffic import Traffic
 
-_PAIRS = 6
+_PAIRS_OF_WINDOWS = 6
+_MOST_SEARCH_STEPS = 12
 
 
-def alternate(fleet: Fleet, baseline: Fleet, traffic: Traffic, batch_size: int) -> tuple[Measurement, Comparison]:
-    """Short windows in the order AB BA AB, so that the machine's drift falls on both models alike."""
-    windows: dict[Fleet, list[Measurement]] = {fleet: [], baseline: []}
-    pairs = min(_PAIRS, traffic.requests or _PAIRS)
-    server_seconds = []
+def alternate(
+    model: LoadClients, baseline: LoadClients, traffic: Traffic, batch_size: int
+) -> tuple[Measurement, BaselineLoad]:
+    """Measure both in short windows in the order AB BA AB, so that the machine's drift falls on both alike."""
+    pairs = min(_PAIRS_OF_WINDOWS, traffic.requests or _PAIRS_OF_WINDOWS)
+    windows: dict[LoadClients, list[Measurement]] = {model: [], baseline: []}
     for number in range(pairs):
-        part = {
-            "requests": traffic.requests and (traffic.requests + number) // pairs,
-            "duration_seconds": traffic.duration_seconds and traffic.duration_seconds / pairs,
-            "seed": traffic.seed + number,
-        }
-        for side in (baseline, fleet) if number % 2 else (fleet, baseline):
-            windows[side].append(side.measure(traffic.model_copy(update=part)))
-        server_seconds.append(fleet.server_cpu_seconds)
-    fleet.server_cpu_seconds = None if None in server_seconds else sum(filter(None, server_seconds))
+        for clients in (baseline, model) if number % 2 else (model, baseline):
+            windows[clients].append(clients.measure(_one_window(traffic, number, pairs)))
 
-    def ratio(figure: Callable[[Measurement], float | None]) -> float | None:
-        values = [(figure(ours), figure(theirs)) for ours, theirs in zip(*windows.values(), strict=True)]
-        ratios = [ours / theirs for ours, theirs in values if ours and theirs]
+    def median_ratio(figure: Callable[[Measurement], float | None]) -> float | None:
+        values = zip(map(figure, windows[model]), map(figure, windows[baseline]), strict=True)
+        ratios = [of_model / of_baseline for of_model, of_baseline in values if of_model and of_baseline]
         return statistics.median(ratios) if len(ratios) == pairs else None
 
-    closed = traffic.rate is None  # An open loop's throughput is only the rate that it offers.
-    ours, theirs = (Measurement.combined(parts, at_once=False) for parts in windows.values())
-    return ours, Comparison(
-        figures=figures_of(theirs, traffic, batch_size),
-        latency_ratio=ratio(lambda window: window.latency_ms.percentile(50)),
-        throughput_ratio=ratio(
-            lambda window: window.latency_ms.count / window.seconds if window.seconds and closed else None
-        ),
+    comparison = BaselineLoad(
+        figures=load_figures(Measurement.of_windows(windows[baseline]), traffic, batch_size),
+        latency_ratio=median_ratio(lambda window: window.latency_ms.percentile(50)),
+        throughput_ratio=None if traffic.rate else median_ratio(_throughput),  # An open loop's is only its rate.
         windows=pairs,
     )
+    return Measurement.of_windows(windows[model]), comparison
 
 
-def search(at_rate: Callable[[float], Figures], start_rate: float, p99_ms: float) -> Json:
-    """Double the rate until the bound breaks, then halve the gap to within 10%."""
-    good, bad, rate = 0.0, float("inf"), max(start_rate, 1.0)
+def _one_window(traffic: Traffic, number: int, count: int) -> Traffic:
+    window = traffic.model_copy(update={"seed": traffic.seed + number})
+    if traffic.requests:
+        window.requests = (traffic.requests + number) // count  # These add up to exactly the whole.
+    if traffic.duration_seconds:
+        window.duration_seconds = traffic.duration_seconds / count
+    return window
+
+
+def _throughput(window: Measurement) -> float | None:
+    return window.latency_ms.count / window.seconds if window.seconds else None
+
+
+def measure_at(
+    clients: LoadClients,
+    traffic: Traffic,
+    batch_size: int,
+    *,
+    concurrency: int | None = None,
+    rate: float | None = None,
+) -> LoadFigures:
+    """Measure once more at another load. A slow rate gets long enough for its 99th percentile."""
+    point = traffic.model_copy(update={"concurrency": concurrency, "rate": rate})
+    if rate and point.duration_seconds:
+        point.duration_seconds = max(point.duration_seconds, 1.3 * FEWEST_FOR_P99 / rate)
+    return load_figures(clients.measure(point), point, batch_size)
+
+
+def search_highest_rate(at_rate: Callable[[float], LoadFigures], start_rate: float, p99_ms: float) -> RateSearch:
+    """Double the rate until the p99 is beyond its bound, and then halve the gap to within 10%."""
+    highest_good, lowest_bad, rate = 0.0, math.inf, max(start_rate, 1.0)
+    too_slow_to_try = max(start_rate / 4, FEWEST_FOR_P99 / 60)  # One window of enough requests would take minutes.
     limited_by, steps = None, []
-    for _ in range(12):
-        found = at_rate(rate)
-        p99 = found.latency_ms["p99"]
-        within = found.valid and not found.failed and p99 is not None and p99 <= p99_ms
-        steps.append({"rate": rate, "p99_ms": p99, "within": within})
+    for _ in range(_MOST_SEARCH_STEPS):
+        figures = at_rate(rate)
+        measured_ms = figures.latency_ms.p99
+        within = figures.valid and not figures.failed and measured_ms is not None and measured_ms <= p99_ms
+        steps.append(SearchStep(rate=rate, p99_ms=measured_ms, within=within))
         if within:
-            good = rate
+            highest_good = rate
         else:
-            bad = rate
-            limited_by = "errors" if found.failed or found.wrong_answers else "latency" if found.valid else "client"
-        # Below this rate, one window of enough requests would take minutes.
-        if bad <= good * 1.1 or (not good and rate < max(start_rate / 4, FEWEST_FOR_P99 / 60)):
+            lowest_bad, limited_by = rate, _what_limits(figures)
+        if lowest_bad <= highest_good * 1.1 or (not highest_good and rate < too_slow_to_try):
             break
-        rate = rate * 2 if bad == float("inf") else (good + bad) / 2
-    return {"p99_ms": p99_ms, "highest_rate": good or None, "limited_by": limited_by, "steps": steps}
+        rate = rate * 2 if lowest_bad == math.inf else (highest_good + lowest_bad) / 2
+    return RateSearch(p99_ms=p99_ms, highest_rate=highest_good or None, limited_by=limited_by, steps=steps)
+
+
+def _what_limits(figures: LoadFigures) -> str:
+    if figures.failed or figures.wrong_answers:
+        return "errors"
+    return "latency" if figures.valid else "client"

@@ -1,1 +1,1 @@
-"""Running a dataset through a model."""
+"""Recording: running a whole dataset through a model on all cores, and keeping every output."""

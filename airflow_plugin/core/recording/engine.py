@@ -1,70 +1,67 @@
-"""Inference on worker threads, while the calling thread reads and writes.
+"""Inference on worker threads, while the calling thread reads the inputs and writes the outputs.
 
 The runtimes release the GIL, so threads scale as processes would, without copies of the data.
 """
 
-import queue
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
-from airflow_plugin.core.data.blocks import Block, join
+from airflow_plugin.core.data.blocks import Block, join_blocks, row_count
 from airflow_plugin.core.data.limits import rows_per_block
 from airflow_plugin.core.environment.threads import map_in_order
-from airflow_plugin.core.recording.planning import Plan
+from airflow_plugin.core.recording.planning import BatchPlan
 from airflow_plugin.core.runtimes.feeding import Feed
-from airflow_plugin.core.runtimes.runtime import Runtime
+from airflow_plugin.core.runtimes.runtime import Runtime, RuntimePool
 
-_TASK_SECONDS = 0.05
+_SECONDS_PER_CHUNK = 0.05
+"""How much work a thread takes at a time: enough to hide the hand-over, and little enough to share evenly."""
 
 
 def infer(
-    runtime: Runtime, feed: Feed, plan: Plan, workers: int, blocks: Iterable[Block], samples: int | None
+    runtime: Runtime, feed: Feed, plan: BatchPlan, workers: int, blocks: Iterable[Block], sample_count: int | None
 ) -> Iterator[Block]:
-    """Each sample's outputs, in order."""
-    idle: queue.SimpleQueue[Runtime] = queue.SimpleQueue()
-    for number in range(workers):
-        idle.put(runtime.for_thread() if number else runtime)
+    """Yield each sample's outputs, in order, with its id and label."""
+    pool = RuntimePool(runtime, workers)
 
-    def work(block: Block) -> list[Block]:
-        inputs, own = feed.convert(block.arrays), idle.get()
-        try:
-            groups = plan.batching.run(own, inputs)
-        finally:
-            idle.put(own)
+    def run_chunk(chunk: Block) -> list[Block]:
+        inputs = feed.convert(chunk.arrays)
+        with pool.borrow() as own_runtime:
+            output_groups = plan.batching.run(own_runtime, inputs)
         results, start = [], 0
-        for outputs in groups:
-            rows = block[start : start + len(next(iter(outputs.values())))]
-            results.append(Block(outputs, rows.ids, rows.labels))
-            start += len(rows)
+        for outputs in output_groups:
+            samples = chunk[start : start + row_count(outputs)]
+            results.append(Block(outputs, samples.ids, samples.labels))
+            start += len(samples)
         return results
 
-    def task_rows(block: Block) -> int:
-        limits = [_TASK_SECONDS / plan.seconds_per_sample, rows_per_block(block.row_bytes)]
-        return int(min(*limits, samples / workers if samples else limits[0]))
+    def rows_per_chunk(block: Block) -> int:
+        rows = min(_SECONDS_PER_CHUNK / plan.seconds_per_sample, rows_per_block(block.row_bytes))
+        return int(min(rows, sample_count / workers) if sample_count else rows)
 
     # A worker needs the GIL for a moment between calls, and by default would wait 5 ms for it.
     sys.setswitchinterval(0.0002)
-    for results in map_in_order(work, whole_batches(blocks, plan.batching.samples, task_rows), workers):
+    for results in map_in_order(run_chunk, whole_batches(blocks, plan.batching.samples, rows_per_chunk), workers):
         yield from results
 
 
-def whole_batches(blocks: Iterable[Block], batch: int, rows: Callable[[Block], int]) -> Iterator[Block]:
-    """The same samples, in whole batches of about `rows` together. Only a batch that spans blocks is copied.
+def whole_batches(blocks: Iterable[Block], batch_size: int, rows_for: Callable[[Block], int]) -> Iterator[Block]:
+    """Cut the samples into chunks of whole batches, each of about `rows_for` rows.
 
-    A batch ends early only at the end or where the shape changes.
+    Only a batch that spans two blocks is copied. A batch ends early only at the end, or where the shape changes.
     """
-    rest: Block | None = None
+    unfinished: Block | None = None
     for block in blocks:
-        if rest and block.layout == rest.layout:
-            rest, block = join([rest, block[: batch - len(rest)]]), block[batch - len(rest) :]
-            if len(rest) < batch:
+        if unfinished and block.layout == unfinished.layout:
+            missing = batch_size - len(unfinished)
+            unfinished, block = join_blocks([unfinished, block[:missing]]), block[missing:]
+            if len(unfinished) < batch_size:
                 continue
-        if rest:
-            yield rest
-        whole = len(block) // batch * batch
-        if whole:
-            step = max(1, rows(block) // batch) * batch
-            yield from (block[start : min(whole, start + step)] for start in range(0, whole, step))
-        rest = block[whole:]
-    if rest:
-        yield rest
+        if unfinished:
+            yield unfinished
+        end = len(block) // batch_size * batch_size
+        if end:
+            step = max(1, rows_for(block) // batch_size) * batch_size
+            yield from (block[start : min(end, start + step)] for start in range(0, end, step))
+        unfinished = block[end:]
+    if unfinished:
+        yield unfinished

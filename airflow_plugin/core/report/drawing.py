@@ -10,7 +10,10 @@ from typing import Any
 
 from markupsafe import Markup, escape
 
-# Stand-ins, which `Chart.svg` swaps for the page's variables so that one drawing serves light and dark.
+Axes = Any
+"""Matplotlib's class, which is slow to import and so is not named here."""
+
+# Stand-ins, which `_for_the_page` swaps for the page's variables so that one drawing serves light and dark.
 COLOURS = {
     "ink": "#010101", "soft": "#020202", "line": "#030303", "accent": "#040404", "second": "#050505",
     "pass": "#060606", "fail": "#070707", "inconclusive": "#080808",
@@ -34,18 +37,21 @@ def _styled() -> Iterator[None]:
         yield
 
 
-def chart(description: str, draw: Callable[[Any], None], width: float = 9, height: float = 2.6) -> Markup:
-    """`draw` gets the axes. Sizes are in inches, and the page scales the result."""
+def svg_chart(description: str, draw: Callable[[Axes], None], width: float = 9, height: float = 2.6) -> Markup:
+    """Call `draw` with empty axes, and return the drawing. Sizes are in inches, and the page scales the result."""
     with _styled():
         from matplotlib.figure import Figure
 
         figure = Figure((width, height), layout="constrained")
         draw(figure.subplots())
         buffer = io.StringIO()
-        figure.savefig(
-            buffer, format="svg", transparent=True, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
-        )
-    svg = buffer.getvalue()
+        no_metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        figure.savefig(buffer, format="svg", transparent=True, metadata=no_metadata)
+    return _for_the_page(buffer.getvalue(), description)
+
+
+def _for_the_page(svg: str, description: str) -> Markup:
+    """Take away the file's own size, colours and font, and label it for screen readers."""
     svg = re.sub(r"<style.*?</style>|<!--.*?-->", "", svg[svg.index("<svg") :], flags=re.DOTALL)
     for name, colour in COLOURS.items():
         svg = svg.replace(f": {colour}", f": var(--{name})")
@@ -54,10 +60,11 @@ def chart(description: str, draw: Callable[[Any], None], width: float = 9, heigh
     return Markup(re.sub(r"<svg[^>]*?(viewBox=\"[^\"]*\")[^>]*>", lambda match: f"{label} {match[1]}>", svg, count=1))
 
 
-def legend(axes: Any) -> None:
+def add_legend(axes: Axes) -> None:
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0.2, borderpad=0)
 
 
 def shortened(name: str, limit: int = 34) -> str:
-    name = "".join(mark if mark.isprintable() else " " for mark in name)
+    """Keep the end of a long name, which is where layers' names differ."""
+    name = "".join(character if character.isprintable() else " " for character in name)
     return name if len(name) <= limit else f"…{name[1 - limit :]}"

@@ -1,26 +1,25 @@
-"""Self-contained reports: no script, and nothing fetched."""
+"""The reports of a verdict and of a comparison. Each is one file, with no script and nothing fetched."""
 
-from airflow_plugin.core.evaluation.classification import class_name
-from airflow_plugin.core.gate.comparison import Comparison
-from airflow_plugin.core.gate.verdict import Verdict
-from airflow_plugin.core.report import charts
+from airflow_plugin.core.documents.comparison import Comparison
+from airflow_plugin.core.documents.night import shared_metric
+from airflow_plugin.core.documents.verdict import Verdict
+from airflow_plugin.core.report.latency_charts import latency_charts
+from airflow_plugin.core.report.quality_charts import comparison_chart, interval_chart, layer_chart
 from airflow_plugin.core.report.rendering import render
-
-REPORT = "report.html"
 
 
 def verdict_page(verdict: Verdict) -> str:
-    found = verdict.evaluation
+    evaluation = verdict.evaluation
     return render(
         "verdict",
-        v=verdict,
-        e=found,
-        intervals=[(check, charts.interval_chart(check)) for check in verdict.checks if check.interval],
-        layer_chart=charts.layer_chart(found.layers) if found and found.layers else None,
-        latency_charts=charts.latency_charts(verdict.load_test) if verdict.load_test else [],
-        class_name=lambda label: "NaN" if label == -1 else class_name(found.classes if found else None, label) or label,
+        verdict=verdict,
+        evaluation=evaluation,
+        interval_charts=[(check, interval_chart(check)) for check in verdict.checks if check.interval],
+        layer_chart=layer_chart(evaluation.layers) if evaluation and evaluation.layers else None,
+        latency_charts=latency_charts(verdict.load_test) if verdict.load_test else [],
     )
 
 
 def comparison_page(comparison: Comparison) -> str:
-    return render("comparison", c=comparison, chart=charts.comparison_chart(comparison))
+    metric = shared_metric([model.figures for model in comparison.models])
+    return render("comparison", comparison=comparison, metric=metric, chart=comparison_chart(comparison.models))

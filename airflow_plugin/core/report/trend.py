@@ -1,82 +1,135 @@
 """A pipeline's nights as small charts, in which each point is a link.
 
 They are laid out here, not by Matplotlib: the API server draws them on request, and its import alone would
-take most of the second that the page may take.
+take most of the second that the page may take. Positions are in the units of the template's SVG.
 """
 
 import datetime
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from airflow_plugin.core.history.nights import Night
+from airflow_plugin.core.documents.night import KeyFigures, Night, shared_metric
 from airflow_plugin.core.wording.numbers import Unit, show
 
-LEFT, RIGHT, TOP, BOTTOM = 64, 884, 10, 140
-_PANELS: list[tuple[str, str, Unit, float, str]] = [
-    ("drop", "Top-1 drop", "points", 100, "points, with the budget dashed"),
-    ("size_bytes", "Size", "bytes", 1e-3, "kB"),
-    ("p99_ms", "p99 latency", "ms", 1, "ms"),
-]
+_LEFT, _RIGHT, _TOP, _BOTTOM = 100, 848, 10, 140
+_LONE_BUDGET_HALF_WIDTH = 30
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+    verdict: str
+    label: str
+    link: str
 
 
 @dataclass(frozen=True)
 class Panel:
+    """One chart, ready for the template."""
+
     title: str
-    unit: str
-    points: list[tuple[float, float, str, str, str]]
-    """Each night's position, verdict, label and link."""
-    budget: list[tuple[float, float]]
-    levels: list[tuple[float, str]]
-    dates: list[tuple[float, str]]
+    caption: str
+    points: list[Point]
+    budget_line: list[tuple[float, float]]
+    grid_lines: list[tuple[float, str]]
+    date_marks: list[tuple[float, str]]
 
 
-def _levels(low: float, high: float) -> list[float]:
-    rough = (high - low or 1) / 4
-    power = 10.0 ** math.floor(math.log10(rough))
-    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+@dataclass(frozen=True)
+class _Series:
+    """One figure over the nights. A night that lacks it has None."""
+
+    title: str
+    caption: str
+    unit: Unit
+    values: list[float | None]
+    scale: float = 1
+    """What a value is multiplied by to give the caption's unit."""
+    budgets: list[float | None] = field(default_factory=list)
+
+
+def trend_panels(nights: list[Night], link_to: Callable[[Night], str]) -> list[Panel]:
+    """Return the panels for quality, size and latency, as far as the nights have them. Nights come oldest first."""
+    figures = [night.figures for night in nights]
+    all_series = [
+        _quality_series(figures),
+        _Series("Size", "kB", "bytes", [night.size_bytes for night in figures], scale=1e-3),
+        _Series("p99 latency", "ms", "ms", [night.p99_ms for night in figures]),
+    ]
+    dates, links = _DateAxis(nights), [link_to(night) for night in nights]
+    return [
+        _lay_out(series, nights, dates, links)
+        for series in all_series
+        if any(value is not None for value in series.values)
+    ]
+
+
+def _quality_series(figures: list[KeyFigures]) -> _Series:
+    metric = shared_metric(figures)
+    drops = [night.drop_of(metric) for night in figures]
+    if all(drop is None for drop in drops):
+        return _Series("SQNR", "dB", "dB", [night.sqnr_db for night in figures])
+    in_points = metric.drop_unit == "points"
+    return _Series(
+        title=f"{metric.heading} drop",
+        caption=("points" if in_points else "its own unit") + ", with the budget dashed",
+        unit=metric.drop_unit,
+        values=drops,
+        scale=100 if in_points else 1,
+        budgets=[None if drop is None else night.budget for night, drop in zip(figures, drops, strict=True)],
+    )
+
+
+class _DateAxis:
+    def __init__(self, nights: list[Night]) -> None:
+        days = [datetime.date.fromisoformat(night.date).toordinal() for night in nights]
+        self._first_day, self.span = days[0], days[-1] - days[0]
+        self.positions = [self._position(day) for day in days]
+        marked_days = range(days[0], days[-1] + 1, max(1, math.ceil(self.span / 6)))
+        self.marks = [(self._position(day), str(datetime.date.fromordinal(day))) for day in marked_days]
+
+    def _position(self, day: int) -> float:
+        share = (day - self._first_day) / self.span if self.span else 0.5
+        return round(_LEFT + (_RIGHT - _LEFT) * share, 1)
+
+
+def _lay_out(series: _Series, nights: list[Night], dates: _DateAxis, links: list[str]) -> Panel:
+    plotted = [series.scale * value for value in (0, *series.values, *series.budgets) if value is not None]
+    levels = _round_levels(min(plotted), max(plotted))
+    units_per_level = (_BOTTOM - _TOP) / (levels[-1] - levels[0])
+
+    def height(level: float) -> float:
+        return round(_BOTTOM - (level - levels[0]) * units_per_level, 1)
+
+    points = [
+        Point(
+            x,
+            height(series.scale * value),
+            night.verdict,
+            f"{night.date}: {show(value, series.unit)}, {night.verdict}",
+            link,
+        )
+        for night, value, x, link in zip(nights, series.values, dates.positions, links, strict=True)
+        if value is not None
+    ]
+    offsets = (0,) if dates.span else (-_LONE_BUDGET_HALF_WIDTH, _LONE_BUDGET_HALF_WIDTH)
+    budget_line = [
+        (x + offset, height(series.scale * budget))
+        for x, budget in zip(dates.positions, series.budgets, strict=False)
+        if budget is not None
+        for offset in offsets
+    ]
+    grid_lines = [(height(level), f"{level:,.6g}") for level in levels]
+    return Panel(series.title, series.caption, points, budget_line, grid_lines, dates.marks)
+
+
+def _round_levels(low: float, high: float) -> list[float]:
+    """Return about five evenly spaced round numbers that enclose the range."""
+    rough_step = (high - low or 1) / 4
+    power = 10.0 ** math.floor(math.log10(rough_step))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough_step)
     first = math.floor(low / step)
-    return [step * n for n in range(first, max(first + 1, math.ceil(high / step)) + 1)]
-
-
-def panels(nights: list[Night], link: Callable[[Night], str]) -> list[Panel]:
-    days = [datetime.date.fromisoformat(night.date).toordinal() for night in nights]
-    span = days[-1] - days[0]
-
-    def across(day: int) -> float:
-        return round(LEFT + 36 + (RIGHT - LEFT - 72) * ((day - days[0]) / span if span else 0.5), 1)
-
-    marks = range(days[0], days[-1] + 1, max(1, math.ceil(span / 6)))
-    dates = [(across(day), str(datetime.date.fromordinal(day))) for day in marks]
-    links, found = [link(night) for night in nights], []
-    for figure, title, unit, scale, caption in _PANELS:
-        if figure == "drop" and all(night.figures.drop is None for night in nights):
-            figure, title, unit, scale, caption = "sqnr_db", "SQNR", "dB", 1, "dB"
-        values = {n: value for n, night in enumerate(nights) if (value := getattr(night.figures, figure)) is not None}
-        budgets = {
-            n: b for n, night in enumerate(nights) if figure == "drop" and (b := night.figures.budget) is not None
-        }
-        if not values:
-            continue
-        everything = [0, *values.values(), *budgets.values()]
-        levels = _levels(scale * min(everything), scale * max(everything))
-        factor = (BOTTOM - TOP) / (levels[-1] - levels[0])
-        heights = {v: round(BOTTOM - (scale * v - levels[0]) * factor, 1) for v in everything}
-        points = [
-            (
-                across(days[n]),
-                heights[value],
-                nights[n].verdict,
-                f"{nights[n].date}: {show(value, unit)}, {nights[n].verdict}",
-                links[n],
-            )
-            for n, value in values.items()
-        ]
-        budget = [
-            (across(days[n]) + side, heights[b])
-            for n, b in budgets.items()
-            for side in ((-30, 30) if not span else (0,))
-        ]
-        lines = [(round(BOTTOM - (level - levels[0]) * factor, 1), f"{level:,.6g}") for level in levels]
-        found.append(Panel(title, caption, points, budget, lines, dates))
-    return found
+    last = max(first + 1, math.ceil(high / step))
+    return [step * multiple for multiple in range(first, last + 1)]

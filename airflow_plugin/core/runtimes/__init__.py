@@ -1,1 +1,1 @@
-"""Models behind one interface: named arrays in, named arrays out."""
+"""Running a model of any format behind one interface, `Runtime`: named arrays in, named arrays out."""

@@ -1,28 +1,33 @@
-"""Running samples in batches, with the outputs of one at a time from a clean state."""
+"""Running samples in batches, with the same outputs as if each had run alone from a clean state."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from itertools import groupby
 
 import numpy as np
 
-from airflow_plugin.core.data.blocks import Arrays
+from airflow_plugin.core.data.blocks import Array, Arrays, join_arrays, row_count
 from airflow_plugin.core.runtimes.runtime import ModelError, Runtime
 
 
 @dataclass(frozen=True)
 class Batching:
-    stacked: dict[str, bool]
-    """For each input, whether samples stack along its first axis."""
+    """How samples are put into a model's calls."""
+
+    has_batch_axis: dict[str, bool]
+    """For each input, whether samples stack along its first axis. Otherwise one sample is the whole tensor."""
     rows: int = 1
     """Rows in each call."""
     samples: int = 1
-    """Distinct samples in each call. Copies of the last one fill the other rows."""
+    """Distinct samples in each call. Copies of the last one fill the other rows, as a fixed batch size needs."""
+
+    def of_size(self, size: int) -> "Batching":
+        return replace(self, rows=size, samples=size)
 
     def call_inputs(self, inputs: Arrays, start: int) -> Arrays:
+        """Return the inputs of the one call that begins with sample `start`."""
         call = {}
         for name, array in inputs.items():
-            if not self.stacked[name]:
+            if not self.has_batch_axis[name]:
                 call[name] = np.asarray(array[start])
                 continue
             rows = array[start : start + self.samples]
@@ -32,30 +37,29 @@ class Batching:
         return call
 
     def run(self, runtime: Runtime, inputs: Arrays) -> list[Arrays]:
-        """The samples' outputs in order, in one group for each stretch of equal shapes."""
-        count = len(next(iter(inputs.values())))
+        """Return the samples' outputs in order, in one group for each stretch of equal shapes."""
+        count = row_count(inputs)
         calls = []
         for start in range(0, count, self.samples):
             if runtime.stateful:
                 runtime.reset()
             outputs = runtime.run(self.call_inputs(inputs, start))
-            for name, array in outputs.items():
-                if array.shape[:1] == (self.rows,):
-                    outputs[name] = array[: min(self.samples, count - start)] if self.rows > 1 else array
-                elif self.samples == 1:  # The output has no batch axis, so all of it belongs to this sample.
-                    outputs[name] = array[np.newaxis]
-                else:
-                    raise ModelError(f'the output "{name}" has no row for each sample')
-            calls.append(outputs)
-        return list(_merge(calls))
+            real_rows = min(self.samples, count - start)
+            calls.append({name: self._without_padding(name, array, real_rows) for name, array in outputs.items()})
+        return [join_arrays(list(stretch)) for _, stretch in groupby(calls, _sample_shapes)]
+
+    def _without_padding(self, name: str, output: Array, real_rows: int) -> Array:
+        if output.shape[:1] == (self.rows,):
+            return output[:real_rows] if self.rows > 1 else output
+        if self.samples == 1:  # The output has no batch axis, so all of it belongs to this sample.
+            return output[np.newaxis]
+        raise ModelError(f'the output "{name}" has no row for each sample')
 
 
-def _merge(calls: list[Arrays]) -> Iterator[Arrays]:
-    shapes = [[array.shape[1:] for array in call.values()] for call in calls]
-    edges = [0, *(n for n in range(1, len(calls)) if shapes[n] != shapes[n - 1]), len(calls)]
-    for start, stop in pairwise(edges):
-        yield {name: np.concatenate([call[name] for call in calls[start:stop]]) for name in calls[start]}
+def _sample_shapes(outputs: Arrays) -> list[tuple[int, ...]]:
+    return [array.shape[1:] for array in outputs.values()]
 
 
-def one_at_a_time(runtime: Runtime, stacked: dict[str, bool]) -> Batching:
-    return Batching(stacked, runtime.fixed_batch if all(stacked.values()) else 1)
+def one_at_a_time(runtime: Runtime, has_batch_axis: dict[str, bool]) -> Batching:
+    """Return the batching that runs one sample in each call, padded to the model's fixed batch size."""
+    return Batching(has_batch_axis, runtime.fixed_batch if all(has_batch_axis.values()) else 1)

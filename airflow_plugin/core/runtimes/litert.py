@@ -1,4 +1,4 @@
-"""Running a .tflite through LiteRT."""
+"""Running a .tflite through LiteRT, the interpreter that was called TensorFlow Lite."""
 
 import copy
 import ctypes
@@ -11,13 +11,15 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType, load_delegate
 
 from airflow_plugin.core.data.blocks import Array, Arrays
+from airflow_plugin.core.documents.model import Structure
+from airflow_plugin.core.documents.recording import Layer
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.runtimes.quantization import dequantize
-from airflow_plugin.core.runtimes.runtime import Layer, ModelError, Options, Runtime, Structure, choose_signature
-from airflow_plugin.core.runtimes.tflite_graph import Graph
+from airflow_plugin.core.runtimes.runtime import ModelError, Runtime, RuntimeOptions, choose_signature
+from airflow_plugin.core.runtimes.tflite_graph import TfliteGraph
 from airflow_plugin.core.wording.errors import InputError, first_line, quoted
 
-_RESOLVERS = {
+_RESOLVERS_BY_KERNELS = {
     "xnnpack": OpResolverType.AUTO,
     "builtin": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
     "reference": OpResolverType.BUILTIN_REF,
@@ -27,13 +29,13 @@ _RESOLVERS = {
 class LiteRtRuntime(Runtime):
     exact_batches = True
 
-    def __init__(self, path: Path, options: Options) -> None:
+    def __init__(self, path: Path, options: RuntimeOptions) -> None:
         self._content, self._options = path.read_bytes(), options
         self._keep_tensors = False
         self._tracer: LiteRtRuntime | None = None
         self._signature, self._subgraph = None, 0
-        self._start()
-        self.graph = Graph(self._content)
+        self._new_interpreter()
+        self.graph = TfliteGraph(self._content)
         if flex := [name for name in self.graph.custom_operators if name.startswith("Flex")]:
             raise InputError(
                 f"the model has the Flex operators {quoted(flex)}, which LiteRT cannot run; "
@@ -42,10 +44,12 @@ class LiteRtRuntime(Runtime):
         if (signatures := self.graph.signatures()) or options.signature:
             self._signature = choose_signature(options.signature, list(signatures))
             self._subgraph = signatures[self._signature]
-            self.graph = Graph(self._content, self._subgraph)
-        inputs, outputs = self._details()
-        self._inputs, self._outputs = ({name: d["index"] for name, d in side.items()} for side in (inputs, outputs))
-        self.inputs, self.outputs = ([_describe(*item) for item in side.items()] for side in (inputs, outputs))
+            self.graph = TfliteGraph(self._content, self._subgraph)
+        inputs, outputs = self._tensor_details()
+        self._input_indices = {name: detail["index"] for name, detail in inputs.items()}
+        self._output_indices = {name: detail["index"] for name, detail in outputs.items()}
+        self.inputs = [_describe(name, detail) for name, detail in inputs.items()]
+        self.outputs = [_describe(name, detail) for name, detail in outputs.items()]
         self.stateful = self.graph.has_resources or self.graph.has_variables
         # A free size is stored as 1, which a convolution may refuse, so such a model waits for its first input.
         if self._subgraph == 0 and not any(-1 in (tensor.shape or ())[1:] for tensor in self.inputs):
@@ -53,11 +57,12 @@ class LiteRtRuntime(Runtime):
                 self._interpreter.allocate_tensors()
             except RuntimeError as error:
                 raise self._explain(error) from None
-            self._shapes = {name: tuple(detail["shape"]) for name, detail in inputs.items()}
+            self._allocated_shapes = {name: tuple(detail["shape"]) for name, detail in inputs.items()}
 
-    def _start(self) -> None:
+    def _new_interpreter(self) -> None:
         options = self._options
         delegates = [_load_delegate(options.delegate, options.delegate_options)] if options.delegate else None
+        # XNNPACK and other delegates hide the tensors between their operators, which a trace needs.
         kernels = "builtin" if self._keep_tensors and options.kernels == "xnnpack" else options.kernels
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -65,22 +70,19 @@ class LiteRtRuntime(Runtime):
                     model_content=self._content,
                     num_threads=options.threads,
                     experimental_delegates=None if self._keep_tensors else delegates,
-                    experimental_op_resolver_type=_RESOLVERS[kernels],
+                    experimental_op_resolver_type=_RESOLVERS_BY_KERNELS[kernels],
                     experimental_preserve_all_tensors=self._keep_tensors,
                 )
         except (ValueError, RuntimeError) as error:
             raise InputError(f"LiteRT cannot load the model, which may be damaged: {first_line(error)}") from None
-        self._shapes = {}
+        self._allocated_shapes = {}
 
-    def _details(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _tensor_details(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return LiteRT's descriptions of the inputs and of the outputs, by signature key or else by tensor name."""
         if self._signature:
             runner = self._interpreter.get_signature_runner(self._signature)
             return dict(sorted(runner.get_input_details().items())), dict(sorted(runner.get_output_details().items()))
-        sides = self._interpreter.get_input_details(), self._interpreter.get_output_details()
-        inputs, outputs = ({d["name"] or f"tensor_{d['index']}": d for d in side} for side in sides)
-        if (len(inputs), len(outputs)) != tuple(map(len, sides)):
-            raise InputError("the model gives one name to several inputs or outputs; convert it with a signature")
-        return inputs, outputs
+        return _by_name(self._interpreter.get_input_details()), _by_name(self._interpreter.get_output_details())
 
     def _explain(self, error: Exception) -> ModelError:
         text = first_line(error)
@@ -92,7 +94,7 @@ class LiteRtRuntime(Runtime):
 
     def for_thread(self) -> "LiteRtRuntime":
         other = copy.copy(self)
-        other._start()
+        other._new_interpreter()
         return other
 
     def served_signatures(self) -> dict[str, bytes]:
@@ -100,8 +102,8 @@ class LiteRtRuntime(Runtime):
 
     def reset(self) -> None:
         if self.graph.has_resources or self._subgraph:
-            self._start()
-        elif self._shapes:
+            self._new_interpreter()
+        elif self._allocated_shapes:
             self._interpreter.reset_all_variables()
 
     def run(self, inputs: Arrays) -> Arrays:
@@ -110,28 +112,28 @@ class LiteRtRuntime(Runtime):
             if self._subgraph:  # Only the signature runner reaches these, and it allocates on every call.
                 return dict(interpreter.get_signature_runner(self._signature)(**inputs))
             shapes = {name: array.shape for name, array in inputs.items()}
-            if shapes != self._shapes:
+            if shapes != self._allocated_shapes:
                 for name, shape in shapes.items():
-                    interpreter.resize_tensor_input(self._inputs[name], shape)
+                    interpreter.resize_tensor_input(self._input_indices[name], shape)
                 interpreter.allocate_tensors()
-                self._shapes = shapes
+                self._allocated_shapes = shapes
             for name, array in inputs.items():
-                interpreter.set_tensor(self._inputs[name], array)
+                interpreter.set_tensor(self._input_indices[name], array)
             interpreter.invoke()
-            return {name: interpreter.get_tensor(index) for name, index in self._outputs.items()}
+            return {name: interpreter.get_tensor(index) for name, index in self._output_indices.items()}
         except (RuntimeError, ValueError) as error:
-            self._start()  # A failed resize leaves the interpreter unusable.
+            self._new_interpreter()  # A failed resize leaves the interpreter unusable.
             raise self._explain(error) from None
 
     def input_order(self) -> list[str]:
-        """The inputs' names in the order of the main graph."""
+        """Return the inputs' names in the order of the main graph, in which the calibrator takes them."""
         if self._subgraph:
             raise InputError("only the first signature of a .tflite can be quantised; give its source model")
-        names = {index: name for name, index in self._inputs.items()}
+        names = {index: name for name, index in self._input_indices.items()}
         return [names[detail["index"]] for detail in self._interpreter.get_input_details()]
 
     def structure(self) -> Structure:
-        return self.graph.structure(self._inputs, self._outputs)
+        return self.graph.structure(self._input_indices, self._output_indices)
 
     def trace(self, inputs: Arrays) -> Iterator[tuple[Layer, Array]]:
         if self._subgraph:
@@ -139,7 +141,7 @@ class LiteRtRuntime(Runtime):
         if self._tracer is None or self.stateful:
             self._tracer = copy.copy(self)
             self._tracer._keep_tensors = True
-            self._tracer._start()
+            self._tracer._new_interpreter()
         self._tracer.run(inputs)
         for operator in self.graph.layers():
             index = operator.outputs[0]
@@ -155,6 +157,13 @@ class LiteRtRuntime(Runtime):
                 limits=self.graph.limits(index),
             )
             yield layer, dequantize(values, *(self.graph.quantization(index) or (None, 0)))
+
+
+def _by_name(details: list[dict[str, Any]]) -> dict[str, Any]:
+    named = {detail["name"] or f"tensor_{detail['index']}": detail for detail in details}
+    if len(named) != len(details):
+        raise InputError("the model gives one name to several inputs or outputs; convert it with a signature")
+    return named
 
 
 def _load_delegate(library: str, options: dict[str, str]) -> Any:

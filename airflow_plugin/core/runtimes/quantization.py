@@ -5,7 +5,7 @@ import numpy as np
 from airflow_plugin.core.data.blocks import Array
 
 
-def quantize(values: Array, scale: float, zero_point: int, dtype: str) -> Array:
+def quantize_values(values: Array, scale: float, zero_point: int, dtype: str) -> Array:
     """Round to the nearest step, and clip to the type."""
     steps = np.divide(values, np.float32(scale), dtype=np.float32)
     np.rint(steps, out=steps)
@@ -14,6 +14,7 @@ def quantize(values: Array, scale: float, zero_point: int, dtype: str) -> Array:
 
 
 def dequantize(values: Array, scale: float | None, zero_point: int) -> Array:
+    """Turn integers into the real values that they stand for. With no scale, they are real values already."""
     if scale is None:
         return values
     result = values.astype(np.float32)

@@ -1,15 +1,20 @@
-"""The interface of everything that runs a model."""
+"""The interface of everything that runs a model, in this process or on a server."""
 
 import abc
-from collections.abc import Iterator
+import contextlib
+import queue
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from airflow_plugin.core.data.blocks import Array, Arrays
-from airflow_plugin.core.documents.base import Value
+from airflow_plugin.core.documents.model import Structure
+from airflow_plugin.core.documents.recording import Layer
 from airflow_plugin.core.documents.tensor import Tensor, fixed_batch
 from airflow_plugin.core.specs.models import Kernels
-from airflow_plugin.core.wording.errors import InputError
+from airflow_plugin.core.wording.errors import InputError, quoted
+
+DEFAULT_SIGNATURE = "serving_default"
 
 
 class ModelError(InputError):
@@ -17,34 +22,12 @@ class ModelError(InputError):
 
 
 @dataclass(frozen=True)
-class Options:
+class RuntimeOptions:
     signature: str | None = None
     threads: int = 1
     kernels: Kernels = "xnnpack"
     delegate: str | None = None
     delegate_options: dict[str, str] = field(default_factory=dict)
-
-
-class Layer(Value):
-    name: str
-    operator: str
-    shape: tuple[int, ...]
-    """Of one sample, with channels last."""
-    has_weights: bool = False
-    limits: tuple[float, float] | None = None
-    """The lowest and highest value that a quantised output can hold."""
-
-
-class Structure(Value):
-    """What a model's graph says of its quantisation."""
-
-    quantized: bool = False
-    simulated_int8: bool = False
-    """The integers are simulated in float, so the model's speed here says nothing about a device's."""
-    operators: int | None = None
-    float_operators: list[str] | None = None
-    input_limits: dict[str, tuple[float, float]] = {}  # noqa: RUF012
-    output_limits: dict[str, tuple[float, float]] = {}  # noqa: RUF012
 
 
 class Runtime(abc.ABC):
@@ -57,18 +40,18 @@ class Runtime(abc.ABC):
 
     @abc.abstractmethod
     def run(self, inputs: Arrays) -> Arrays:
-        """Raises ModelError."""
+        """Run one batch. Raises ModelError."""
 
     def for_thread(self) -> "Runtime":
-        """A runtime that another thread can use at the same time as this one."""
+        """Return a runtime that another thread can use at the same time as this one."""
         return self
 
     def served_signatures(self) -> dict[str, bytes]:
-        """The serialised SignatureDefs that TensorFlow Serving would find in the file."""
+        """Return the serialised SignatureDefs that TensorFlow Serving would find in the file."""
         return {}
 
     def for_signature(self, name: str) -> "Runtime":
-        """A runtime for one of those signatures."""
+        """Return a runtime for one of the served signatures."""
         return self
 
     def reset(self) -> None:  # noqa: B027
@@ -78,7 +61,7 @@ class Runtime(abc.ABC):
         return Structure()
 
     def trace(self, inputs: Arrays) -> Iterator[tuple[Layer, Array]]:
-        """Each layer's output in float, with channels last. Nothing if the runtime cannot look inside."""
+        """Yield each layer's output in float, with channels last. A runtime that cannot look inside yields nothing."""
         return iter(())
 
     @property
@@ -86,10 +69,10 @@ class Runtime(abc.ABC):
         return fixed_batch(self.inputs)
 
 
-class SharedRuntime(Runtime):
-    """One instance serves every thread, unless the model keeps state."""
+class ThreadSafeRuntime(Runtime):
+    """A runtime of which one instance serves every thread, unless the model keeps state."""
 
-    def __init__(self, path: Path, options: Options) -> None:
+    def __init__(self, path: Path, options: RuntimeOptions) -> None:
         self._path, self._options = path, options
 
     def for_thread(self) -> Runtime:
@@ -100,10 +83,38 @@ class SharedRuntime(Runtime):
         return other
 
 
+class RuntimePool:
+    """A runtime for each of several threads."""
+
+    def __init__(self, runtime: Runtime, size: int) -> None:
+        self._idle: queue.SimpleQueue[Runtime] = queue.SimpleQueue()
+        self._idle.put(runtime)
+        for _ in range(size - 1):
+            self._idle.put(runtime.for_thread())
+
+    @contextlib.contextmanager
+    def borrow(self) -> Iterator[Runtime]:
+        runtime = self._idle.get()
+        try:
+            yield runtime
+        finally:
+            self._idle.put(runtime)
+
+
+def callable_signatures(names: Iterable[str]) -> list[str]:
+    """Leave out TensorFlow's own entries, such as __saved_model_init_op."""
+    return sorted(name for name in names if not name.startswith("__"))
+
+
 def choose_signature(wanted: str | None, available: list[str]) -> str:
-    names = ", ".join(f'"{name}"' for name in available) or "none"
-    if wanted and wanted not in available:
-        raise InputError(f'signature is "{wanted}", but the model has {names}')
-    if not wanted and "serving_default" not in available and len(available) != 1:
+    """Return the wanted signature, or else the default one, or else the only one."""
+    names = quoted(available, len(available))
+    if wanted:
+        if wanted not in available:
+            raise InputError(f'signature is "{wanted}", but the model has {names}')
+        return wanted
+    if DEFAULT_SIGNATURE in available:
+        return DEFAULT_SIGNATURE
+    if len(available) != 1:
         raise InputError(f"the model has the signatures {names}; set signature to one")
-    return wanted or ("serving_default" if "serving_default" in available else available[0])
+    return available[0]

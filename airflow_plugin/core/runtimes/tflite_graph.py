@@ -1,4 +1,4 @@
-"""What a .tflite says about itself, read from its flatbuffer."""
+"""What a .tflite says of its operators, layers and quantisation, read from its flatbuffer without running it."""
 
 import re
 from dataclasses import dataclass
@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from airflow_plugin.core.runtimes.runtime import Structure
+from airflow_plugin.core.documents.model import Structure
 
 _OPERATORS = {number: name for name, number in vars(schema.BuiltinOperator).items() if name.isupper()}
 _TYPES = {number: name.lower() for name, number in vars(schema.TensorType).items() if name.isupper()}
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
 _WEIGHTED = ("CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED")
 _MAIN_STEP = re.compile(r"/(convolution|conv[123]d|depthwise|matmul|conv2d_transpose)[_\d]*$", re.IGNORECASE)
+"""A tensor's name lists the source model's steps that were fused into it, with ";" between. This is a weighted one."""
 
 
 @dataclass(frozen=True)
@@ -28,19 +29,20 @@ class Operator:
         return self.kind in _WEIGHTED
 
 
-def _indices(values: Any) -> list[int]:
+def _tensor_indices(values: Any) -> list[int]:
+    """Return an operator's tensors. Flatbuffers gives 0 for an absent list, and -1 is an optional tensor left out."""
     return [] if isinstance(values, int) else [index for index in values.tolist() if index >= 0]
 
 
-def _scope(step: str) -> str:
-    """The layer in "model/layer/Op", or in litert-torch's "package.Model/package.Conv2d_layer"."""
+def _layer_in_step(step: str) -> str:
+    """Return the layer in "model/layer/Op", or in litert-torch's "package.Model/package.Conv2d_layer"."""
     parts = [part for part in step.split("/") if part and "PartitionedCall" not in part]
     if len(parts) > 1 and all("." in part for part in parts):
         return ".".join(part.rpartition(".")[2].partition("_")[2] for part in parts[1:] if "Unflattened" not in part)
     return "/".join(parts[1:-1] or parts[:-1])
 
 
-class Graph:
+class TfliteGraph:
     """One subgraph of a model that the interpreter has verified."""
 
     def __init__(self, content: bytes, subgraph: int = 0) -> None:
@@ -59,7 +61,7 @@ class Graph:
 
     @property
     def has_resources(self) -> bool:
-        """State that only a new interpreter clears."""
+        """Whether the model has state that only a new interpreter clears."""
         return bool({"ASSIGN_VARIABLE", "RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"} & {*self._kinds})
 
     @cached_property
@@ -69,8 +71,12 @@ class Graph:
     @cached_property
     def operators(self) -> list[Operator]:
         return [
-            Operator(self._kinds[op.OpcodeIndex()], _indices(op.InputsAsNumpy()), _indices(op.OutputsAsNumpy()))
-            for op in map(self._graph.Operators, range(self._graph.OperatorsLength()))
+            Operator(
+                self._kinds[operator.OpcodeIndex()],
+                _tensor_indices(operator.InputsAsNumpy()),
+                _tensor_indices(operator.OutputsAsNumpy()),
+            )
+            for operator in map(self._graph.Operators, range(self._graph.OperatorsLength()))
         ]
 
     def tensor_name(self, index: int) -> str:
@@ -80,69 +86,78 @@ class Graph:
         return str(_TYPES.get(self._graph.Tensors(index).Type(), "unknown"))
 
     def quantization(self, index: int) -> tuple[float, int] | None:
+        """Return the scale and the zero point of a quantised tensor."""
         parameters = self._graph.Tensors(index).Quantization()
         if not parameters or not parameters.ScaleLength() or self.dtype(index) not in ("int8", "uint8", "int16"):
             return None
         return parameters.Scale(0), parameters.ZeroPoint(0) if parameters.ZeroPointLength() else 0
 
     def limits(self, index: int) -> tuple[float, float] | None:
-        if not (found := self.quantization(index)):
+        """Return the lowest and highest real value that a quantised tensor can hold."""
+        quantization = self.quantization(index)
+        if quantization is None:
             return None
-        whole = np.iinfo(self.dtype(index))
-        return (whole.min - found[1]) * found[0], (whole.max - found[1]) * found[0]
+        scale, zero_point = quantization
+        integers = np.iinfo(self.dtype(index))
+        return (integers.min - zero_point) * scale, (integers.max - zero_point) * scale
 
     def layers(self) -> list[Operator]:
-        """The operators that compute on activations: no conversions, and no arithmetic on shapes."""
+        """Return the operators that compute on activations: no conversions, and no arithmetic on shapes."""
         return [
-            op
-            for op in self.operators
-            if op.outputs
-            and op.kind not in _CONVERSIONS
-            and (self.dtype(op.outputs[0]).startswith("float") or self.quantization(op.outputs[0]))
+            operator
+            for operator in self.operators
+            if operator.outputs
+            and operator.kind not in _CONVERSIONS
+            and (self.dtype(operator.outputs[0]).startswith("float") or self.quantization(operator.outputs[0]))
         ]
 
     def layer_names(self, operator: Operator) -> list[str]:
-        """The source model's layers that were fused into the operator, the main one first."""
+        """Return the source model's layers that were fused into the operator, the main one first."""
         steps = self.tensor_name(operator.outputs[0]).split(";")
-        if operator.has_weights:  # A model's last tensor is renamed, but its weights keep the layer's name.
-            steps[:0] = [step for index in operator.inputs[1:2] for step in self.tensor_name(index).split(";")]
+        # A model's last tensor is renamed, but its weights keep the layer's name.
+        if operator.has_weights and len(operator.inputs) > 1:
+            steps = self.tensor_name(operator.inputs[1]).split(";") + steps
         steps.sort(key=lambda step: not (operator.has_weights and _MAIN_STEP.search(step)))
         # Merged constants bring the names of other layers' main steps along.
         steps[1:] = [step for step in steps[1:] if not _MAIN_STEP.search(step)]
-        return list(dict.fromkeys(filter(None, map(_scope, steps)))) or [self._numbered(operator)]
+        return list(dict.fromkeys(filter(None, map(_layer_in_step, steps)))) or [self._numbered_name(operator)]
 
-    def _numbered(self, operator: Operator) -> str:
+    def _numbered_name(self, operator: Operator) -> str:
         earlier = self.operators[: self.operators.index(operator)]
         count = sum(other.kind == operator.kind for other in earlier)
         return operator.kind.lower() + (f"_{count}" if count else "")
 
     def structure(self, inputs: dict[str, int], outputs: dict[str, int]) -> Structure:
-        def limits(tensors: dict[str, int], behind: dict[int, int]) -> dict[str, tuple[float, float]]:
-            found = {
-                name: self.limits(index) or self.limits(behind.get(index, index)) for name, index in tensors.items()
-            }
-            return {name: pair for name, pair in found.items() if pair}
-
-        conversions = [op for op in self.operators if op.kind in _CONVERSIONS]
+        """Describe the quantisation. `inputs` and `outputs` give each one's tensor."""
         layers = self.layers()
-        narrow = any(self.quantization(n) or self.dtype(n) == "float16" for op in self.operators for n in op.inputs)
+        in_float = [operator for operator in layers if not self.quantization(operator.outputs[0])]
+        conversions = [operator for operator in self.operators if operator.kind in _CONVERSIONS]
         return Structure(
-            quantized=narrow,
+            quantized=any(map(self._reads_a_reduced_type, self.operators)),
             operators=len(layers),
-            float_operators=[
-                f"{op.kind} ({self.layer_names(op)[0]})" for op in layers if not self.quantization(op.outputs[0])
-            ],
-            input_limits=limits(inputs, {op.inputs[0]: op.outputs[0] for op in conversions}),
-            output_limits=limits(outputs, {op.outputs[0]: op.inputs[0] for op in conversions}),
+            float_operators=[f"{operator.kind} ({self.layer_names(operator)[0]})" for operator in in_float],
+            input_limits=self._interface_limits(inputs, {step.inputs[0]: step.outputs[0] for step in conversions}),
+            output_limits=self._interface_limits(outputs, {step.outputs[0]: step.inputs[0] for step in conversions}),
         )
 
+    def _reads_a_reduced_type(self, operator: Operator) -> bool:
+        return any(self.quantization(index) or self.dtype(index) == "float16" for index in operator.inputs)
+
+    def _interface_limits(self, tensors: dict[str, int], converted: dict[int, int]) -> dict[str, tuple[float, float]]:
+        """Return each tensor's limits. A float input or output has those of the integers it is `converted` with."""
+        all_limits = {}
+        for name, index in tensors.items():
+            if limits := self.limits(index) or self.limits(converted.get(index, index)):
+                all_limits[name] = limits
+        return all_limits
+
     def signatures(self) -> dict[str, int]:
-        """The subgraph of each signature."""
-        found = map(self.model.SignatureDefs, range(self.model.SignatureDefsLength()))
-        return {signature.SignatureKey().decode(): signature.SubgraphIndex() for signature in found}
+        """Return the subgraph of each signature."""
+        definitions = map(self.model.SignatureDefs, range(self.model.SignatureDefsLength()))
+        return {signature.SignatureKey().decode(): signature.SubgraphIndex() for signature in definitions}
 
     def legacy_signatures(self) -> dict[str, bytes]:
-        """The serialised SignatureDefs of old converters, which are the only ones TensorFlow Serving reads."""
+        """Return the serialised SignatureDefs of old converters, which are the only ones TensorFlow Serving reads."""
         from flatbuffers import flexbuffers
 
         for entry in map(self.model.Metadata, range(self.model.MetadataLength())):

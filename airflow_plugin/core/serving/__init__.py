@@ -1,1 +1,1 @@
-"""TensorFlow Serving's protocol, and the servers that speak it."""
+"""Serving a model over gRPC: laying it out, starting and stopping a server, and calling one."""

@@ -1,54 +1,79 @@
-"""The process that owns a server, and ends it when its lease is withdrawn or runs out.
+"""The keeper: a process that owns one server, and ends it when its lease is withdrawn or runs out.
 
 It lives in a session of its own, so it outlasts the task that started it. If it is killed, the server dies too.
+Tasks and the keeper talk through the files below, in one folder for each server. `lease.py` is the tasks' side.
+
+Usage: python -m airflow_plugin.core.serving.keeper FOLDER
 """
 
 import contextlib
-import json
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+from airflow_plugin.core.documents.base import Value
 from airflow_plugin.core.environment.processes import GuardedProcess
 
-LAUNCH, LEASE, LOG, PID, EXIT = "launch.json", "lease", "server.log", "pid", "exit"
+ORDER_FILE = "launch.json"
+LEASE_FILE = "lease"
+"""Touching it renews the lease, and deleting it ends the server."""
+LOG_FILE = "server.log"
+PID_FILE = "pid"
+EXIT_STATUS_FILE = "exit"
 
 
-def is_running(process: psutil.Process) -> bool:
+class KeeperOrder(Value):
+    command: list[str]
+    lease_seconds: float
+    owner_pid: int | None
+    """With an owner, the server lives as long as that process, and the lease does not run out."""
+
+
+def keep(folder: Path) -> None:
+    order = KeeperOrder.model_validate_json((folder / ORDER_FILE).read_bytes())
+    owner = psutil.Process(order.owner_pid) if order.owner_pid else None
+    with (
+        (folder / LOG_FILE).open("ab") as log,
+        GuardedProcess(order.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=folder) as server,
+    ):
+        write_number(folder / PID_FILE, server.process.pid)
+        for seconds_unused in _watch_lease(folder / LEASE_FILE):
+            is_wanted = _is_running(owner) if owner else seconds_unused < order.lease_seconds
+            if not is_wanted:
+                return
+            # After a crash the folder stays to the end of the lease, for its log.
+            if server.process.returncode is None and (status := server.process.poll()) is not None:
+                write_number(folder / EXIT_STATUS_FILE, status)
+
+
+def _watch_lease(lease: Path) -> Iterator[float]:
+    """Yield the seconds since the last renewal, ten times a second, until the file is gone.
+
+    They are counted on the monotonic clock, so that a change of the system's time ends no server.
+    """
+    last_touch, renewed_at = 0, time.monotonic()
+    with contextlib.suppress(FileNotFoundError):
+        while True:
+            if (touch := lease.stat().st_mtime_ns) != last_touch:
+                last_touch, renewed_at = touch, time.monotonic()
+            yield time.monotonic() - renewed_at
+            time.sleep(0.1)
+
+
+def _is_running(process: psutil.Process) -> bool:
     with contextlib.suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
-def keep(folder: Path) -> None:
-    launch = json.loads((folder / LAUNCH).read_bytes())
-    owner = psutil.Process(launch["owner"]) if launch["owner"] else None
-    with (
-        (folder / LOG).open("ab") as log,
-        GuardedProcess(launch["command"], stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=folder) as server,
-    ):
-        _publish(folder / PID, server.process.pid)
-        renewal, renewed = 0, time.monotonic()
-        while True:
-            try:
-                if (latest := (folder / LEASE).stat().st_mtime_ns) != renewal:
-                    renewal, renewed = latest, time.monotonic()
-            except FileNotFoundError:
-                return
-            if not (is_running(owner) if owner else time.monotonic() - renewed < launch["lease_seconds"]):
-                return
-            # After a crash the folder stays to the end of the lease, for its log.
-            if server.process.returncode is None and (status := server.process.poll()) is not None:
-                _publish(folder / EXIT, status)
-            time.sleep(0.1)
-
-
-def _publish(path: Path, number: int) -> None:
+def write_number(path: Path, number: int) -> None:
+    """Write the file whole, since another process is waiting for it to appear."""
     path.with_suffix(".partial").write_text(str(number))
     path.with_suffix(".partial").replace(path)
 

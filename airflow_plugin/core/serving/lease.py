@@ -1,4 +1,7 @@
-"""Renewing and ending the lease of a server that we started."""
+"""The lease of a server that Quantgate started: tasks renew it while they use the server, and withdraw it to stop it.
+
+Airflow can skip a teardown task, so a server whose lease runs out ends by itself. `keeper.py` is the other side.
+"""
 
 import contextlib
 import os
@@ -8,13 +11,14 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from airflow_plugin.core.documents.endpoint import Endpoint
 from airflow_plugin.core.environment.processes import describe_exit, last_lines
-from airflow_plugin.core.serving.keeper import EXIT, LEASE, LOG
-from airflow_plugin.core.specs.serving import Endpoint
+from airflow_plugin.core.serving.keeper import EXIT_STATUS_FILE, LEASE_FILE, LOG_FILE
 from airflow_plugin.core.wording.errors import InputError, QuantgateError
 
 
 def check_host(endpoint: Endpoint) -> None:
+    """Refuse a server that was started on another machine, where this one cannot reach its socket or its lease."""
     if endpoint.host and endpoint.host != socket.gethostname():
         raise InputError(
             f'the server was started on the host "{endpoint.host}", and this task runs on "{socket.gethostname()}"; '
@@ -23,16 +27,18 @@ def check_host(endpoint: Endpoint) -> None:
         )
 
 
-def crash(folder: Path) -> str | None:
-    """How the server ended and its last output, or None if it has not."""
+def describe_crash(folder: Path) -> str | None:
+    """Return how the server ended, with its last output, or None if it has not ended."""
     with contextlib.suppress(FileNotFoundError):
-        return f"the server {describe_exit(int((folder / EXIT).read_text()))}. Its log:\n{last_lines(folder / LOG)}"
+        status = int((folder / EXIT_STATUS_FILE).read_text())
+        return f"the server {describe_exit(status)}. Its log:\n{last_lines(folder / LOG_FILE)}"
     return None
 
 
 @contextlib.contextmanager
 def renewing(folder: Path) -> Iterator[None]:
-    if not (folder / LEASE).exists():
+    """Keep the lease from running out until the block ends."""
+    if not (folder / LEASE_FILE).exists():
         raise InputError(
             "the server is gone: it was stopped, or its lease ran out; run the task that starts it again, "
             "with a longer lease_seconds if this one waits for long"
@@ -41,9 +47,9 @@ def renewing(folder: Path) -> Iterator[None]:
 
     def renew() -> None:
         with contextlib.suppress(FileNotFoundError):
-            os.utime(folder / LEASE)
+            os.utime(folder / LEASE_FILE)
             while not done.wait(0.25):
-                os.utime(folder / LEASE)
+                os.utime(folder / LEASE_FILE)
 
     threading.Thread(target=renew, daemon=True).start()
     try:
@@ -53,9 +59,9 @@ def renewing(folder: Path) -> Iterator[None]:
 
 
 def withdraw(folder: Path) -> bool:
-    """End the lease and wait for the keeper to clean up. False if the server was gone already."""
+    """End the lease, and wait for the keeper to clean up. Returns False if the server was gone already."""
     try:
-        (folder / LEASE).unlink()
+        (folder / LEASE_FILE).unlink()
     except FileNotFoundError:
         return False
     deadline = time.monotonic() + 20

@@ -1,15 +1,8 @@
-"""What every stage's arguments have in common."""
+"""What every stage's arguments have in common. A spec is the validated arguments of one command or operator."""
 
-import ast
-import contextlib
 import enum
 import inspect
-import json
-import os
-import types
-import typing
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -17,10 +10,13 @@ from pydantic.fields import FieldInfo
 
 from airflow_plugin.core.documents.base import Json
 from airflow_plugin.core.environment.user_code import names_function
+from airflow_plugin.core.specs.parsing import parse_argument
 from airflow_plugin.core.wording.errors import InputError
 
 
 class Role(enum.Enum):
+    """A mark on an argument's type that changes how the runner treats it."""
+
     INPUT = "a path or URL, which enters the key by its bytes"
     TUNING = "changes the speed but not the result, and so stays out of the key"
     AUTHOR = "names code, a program or a host, and so never comes from a run's parameters"
@@ -29,13 +25,7 @@ class Role(enum.Enum):
 Input = Annotated[str, Role.INPUT]
 OptionalInput = Annotated[str | None, Role.INPUT]
 NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,249}$"
-
-
-def value_type(annotation: Any) -> Any:
-    """The type without its `| None` and its constraints."""
-    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
-        annotation = next(option for option in typing.get_args(annotation) if option is not type(None))
-    return typing.get_args(annotation)[0] if typing.get_origin(annotation) is Annotated else annotation
+"""Names of pipelines and served models, which also name folders."""
 
 
 class Spec(BaseModel):
@@ -50,28 +40,30 @@ class Spec(BaseModel):
 
     COMMAND: ClassVar[str]
     STAGE: ClassVar[str]
-    """The module in `core.stages`."""
-    KIND: ClassVar[str | None]
-    """The kind of artifact that the stage makes, if any."""
+    """The module in `core.stages` that does the work. A command that is only an action has none."""
+    KIND: ClassVar[str | None] = None
+    """The kind of artifact that the stage makes, if any. The stage's document is named KIND.json."""
     REVISION: ClassVar[int] = 1
     """Raise it when a change to the code changes the result, so that older results are not reused."""
     LIBRARIES: ClassVar[tuple[str, ...]] = ("numpy",)
     TOOLS: ClassVar[tuple[str, ...]] = ()
+    """The distributions and the separately installed tools whose versions can change the result."""
     OUTPUT_SUFFIXES: ClassVar[tuple[str, ...]] = (".json",)
-    """What `--output` can end in. The empty string stands for a folder."""
+    """What `--output` can end in. For a model, `output_formats` decides."""
 
     @classmethod
     def build(cls, values: Mapping[str, Any]) -> Self:
-        """Validate values as Jinja, a form or a command line gives them."""
+        """Validate values as Jinja, a form or a command line gives them. An empty one takes the default."""
         given = {}
         for name, value in values.items():
-            field = cls.model_fields.get(name)
-            if field is None or (value := _from_text(name, value, field.annotation)) is not None:
-                given[name] = value
+            if name not in cls.model_fields:
+                given[name] = value  # Validation refuses it by name.
+            elif (parsed := parse_argument(name, value, cls.model_fields[name].annotation)) is not None:
+                given[name] = parsed
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            raise InputError("; ".join(_describe(fault) for fault in error.errors())) from None
+            raise InputError("; ".join(_describe_fault(fault) for fault in error.errors())) from None
 
     @classmethod
     def arguments_with(cls, role: Role) -> list[str]:
@@ -79,96 +71,75 @@ class Spec(BaseModel):
 
     @classmethod
     def fields_in_order(cls) -> dict[str, FieldInfo]:
-        """The stage's own arguments first, then those that it shares with other stages."""
+        """Return the stage's own arguments first, then those that it shares with other stages."""
         names = [name for owner in cls.__mro__ for name in inspect.get_annotations(owner)]
         return {name: cls.model_fields[name] for name in names if name in cls.model_fields}
 
     def to_json(self) -> Json:
         return self.model_dump(mode="json")
 
+    def path_arguments(self) -> dict[str, str | list[str]]:
+        """Return the arguments that are set to paths. A `model` that names a function is no path."""
+        values = {name: getattr(self, name) for name in self.arguments_with(Role.INPUT)}
+        if self._model_is_a_function():
+            del values["model"]
+        return {name: value for name, value in values.items() if value is not None}
+
     def inputs(self) -> dict[str, str]:
-        """The paths to fetch. Those in a list are named `argument.0`, `argument.1` and so on."""
-        found: dict[str, str] = {}
-        for name in self.arguments_with(Role.INPUT):
-            value = getattr(self, name)
+        """Return each path to fetch by its input's name: the argument's, or in a list `argument.0` and so on."""
+        paths: dict[str, str] = {}
+        for name, value in self.path_arguments().items():
             if isinstance(value, list):
-                found |= {f"{name}.{index}": item for index, item in enumerate(value)}
-            elif value is not None and not (name == "model" and names_function(value)):
-                found[name] = value
-        return found
+                paths |= {f"{name}.{index}": path for index, path in enumerate(value)}
+            else:
+                paths[name] = value
+        return paths
 
-    def identity(self) -> Json:
-        """The settings that decide the result."""
-        inputs = {name.partition(".")[0] for name in self.inputs()}
-        return self.model_dump(mode="json", exclude={*inputs, *self.arguments_with(Role.TUNING)}, exclude_none=True)
+    def deciding_settings(self) -> Json:
+        """Return the arguments that enter the key as they are written. Paths enter it by their bytes."""
+        left_out = {*self.path_arguments(), *self.arguments_with(Role.TUNING)}
+        return self.model_dump(mode="json", exclude=left_out, exclude_none=True)
 
-    def code_arguments(self) -> set[str]:
+    def author_arguments(self) -> set[str]:
+        """Return the arguments in use that only the DAG's author may set."""
         names = {name for name in self.arguments_with(Role.AUTHOR) if getattr(self, name) is not None}
-        return names | ({"model"} if names_function(getattr(self, "model", None) or "") else set())
+        return names | {"model"} if self._model_is_a_function() else names
+
+    def _model_is_a_function(self) -> bool:
+        return names_function(getattr(self, "model", None) or "")
 
     def calls_user_code(self) -> bool:
-        """Code is not in the key, so such a stage is reused only on request."""
-        return bool(self.code_arguments())
+        """Tell whether the stage runs the user's code, which is not in the key, and so is reused only on request."""
+        return bool(self.author_arguments())
 
     def is_derived(self) -> bool:
-        """False for an observation, which is never reused."""
+        """Tell whether the result follows from the inputs alone. A measurement does not, and is never reused."""
         return True
 
     def shard_of(self, argument: str) -> tuple[int, int] | None:
-        """The index and count of the only share of this input that the stage reads."""
+        """Return the index and the count of shards, if the stage reads only one shard of this input."""
         return None
 
     def members(self) -> list[str]:
-        """Inputs that become part of the artifact without being copied."""
+        """Return the inputs that become part of the artifact without being copied."""
         return []
 
+    def output_formats(self) -> tuple[str, ...]:
+        """Return the names of the model formats that the stage may write."""
+        return ()
+
     def rejection(self, summary: Json) -> str | None:
-        """Why a stored result should still fail the task or the command."""
+        """Return why a result, although it is stored, should fail the task or the command."""
         return None
 
-    def output_suffixes(self) -> tuple[str, ...]:
-        return self.OUTPUT_SUFFIXES
 
-    def check_output(self, path: Path) -> None:
-        """Refuse before any work an `--output` that could not be written after it."""
-        allowed = self.output_suffixes()
-        suffix = path.suffix.lower()
-        folder = path.is_dir() or suffix not in (".npz", ".tfrec", ".tflite", ".pt2", ".json", ".html", ".tosa")
-        if ("" if folder else suffix) not in allowed:
-            choices = " or ".join(f"end in {option}" if option else "be a folder" for option in allowed)
-            raise InputError(f'output is "{path}"; it must {choices}')
-        for name, text in self.inputs().items():
-            if not folder and path.exists() and os.path.exists(text) and path.samefile(text):
-                raise InputError(f"output is the same file as {name}; choose another, so that nothing is lost")
+def argument_of(input_name: str) -> str:
+    """Return the argument that an input belongs to, such as "shards" for "shards.2"."""
+    return input_name.partition(".")[0]
 
 
-def _from_text(name: str, value: Any, annotation: Any) -> Any:
-    wanted = value_type(annotation)
-    origin = typing.get_origin(wanted)
-    if isinstance(value, os.PathLike) or hasattr(value, "protocol"):
-        return str(value)
-    if isinstance(value, bool) and wanted in (int, float):
-        raise InputError(f"{name} is {value}, but a number is needed")
-    if origin is list and isinstance(value, int | float):
-        return [value]
-    if origin is list and not isinstance(value, str | Mapping) and hasattr(value, "__iter__"):
-        return list(value)
-    if not isinstance(value, str):
-        return value
-    text = value.strip()
-    if text in ("", "None"):
-        return None
-    structured = origin in (list, dict) or (isinstance(wanted, type) and issubclass(wanted, BaseModel))
-    if structured and text[0] in "[({":
-        for parse in (json.loads, ast.literal_eval):
-            with contextlib.suppress(ValueError, SyntaxError):
-                return parse(text)
-    if origin is dict and all("=" in item for item in text.split(",")):
-        return {key.strip(): rest.strip() for key, _, rest in (item.partition("=") for item in text.split(","))}
-    return [item.strip() for item in text.split(",")] if origin is list else value
-
-
-def _describe(fault: Mapping[str, Any]) -> str:
+def _describe_fault(fault: Mapping[str, Any]) -> str:
+    """Reword one of pydantic's errors so that it names the argument and its value."""
     name = ".".join(map(str, fault["loc"]))
     message = str(fault["msg"]).removeprefix("Value error, ")
     if fault["type"] == "missing":

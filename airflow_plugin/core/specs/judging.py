@@ -6,6 +6,8 @@ from typing import Annotated, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
 from airflow_plugin.core.documents.base import Json
+from airflow_plugin.core.documents.comparison import ComparisonSummary
+from airflow_plugin.core.documents.verdict import VerdictSummary
 from airflow_plugin.core.specs.base import NAME_PATTERN, Input, OptionalInput, Role, Spec
 
 _Share = Annotated[float, Field(ge=0, le=1)]
@@ -108,12 +110,13 @@ class GateSpec(NightSpec):
         return False
 
     def calls_user_code(self) -> bool:
-        return False
+        return False  # `pipeline` is the author's to set, but names no code.
 
     def rejection(self, summary: Json) -> str | None:
-        if summary["accepted"] or not self.fail_if_rejected:
+        verdict = VerdictSummary.model_validate(summary)
+        if verdict.accepted or not self.fail_if_rejected:
             return None
-        return f"verdict {summary['verdict']}: {summary['reason']}"
+        return f"verdict {verdict.verdict}: {verdict.reason}"
 
 
 class CompareSpec(Spec):
@@ -130,7 +133,7 @@ class CompareSpec(Spec):
         return False
 
     def rejection(self, summary: Json) -> str | None:
-        return None if summary["smallest_passing"] else "no model passes"
+        return None if ComparisonSummary.model_validate(summary).smallest_passing else "no model passes"
 
 
 class PromoteSpec(Spec):

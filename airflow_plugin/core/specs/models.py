@@ -1,5 +1,6 @@
 """Arguments of the stages that make models."""
 
+import typing
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
@@ -7,6 +8,8 @@ from pydantic import Field, PositiveInt, model_validator
 from airflow_plugin.core.specs.base import Input, OptionalInput, Role, Spec
 
 _FRAMEWORKS = ("numpy", "tensorflow", "keras", "tf-keras", "ai-edge-litert", "torch", "torchao")
+_ExportedFormat = Literal["saved_model", "tflite", "pt2"]
+_QuantizedFormat = Literal["tflite", "pt2"]
 Kernels = Literal["xnnpack", "builtin", "reference"]
 KERNELS_HELP = "LiteRT's kernel set. INT8 results differ between them."
 WEIGHTS_HELP = "A .safetensors file or state dict for a PyTorch function."
@@ -24,7 +27,7 @@ class ExportSpec(Spec):
     TOOLS = ("litert-torch",)
 
     model: Input = Field(description="A .keras, .h5, SavedModel, .tflite or .pt2, or a PyTorch module:function.")
-    format: Literal["saved_model", "tflite", "pt2"] = Field(description="What to write.")
+    format: _ExportedFormat = Field(description="What to write.")
     batch_size: PositiveInt | None = Field(None, description="Fix the batch size. Default: as the model has it.")
     signature: str | None = Field(None, description=SIGNATURE_HELP)
     dataset: OptionalInput = Field(None, description="Example inputs, for warm-up requests and to trace PyTorch.")
@@ -35,8 +38,8 @@ class ExportSpec(Spec):
         description="A program and its arguments that export instead, with {model}, {output} and {batch_size}.",
     )
 
-    def output_suffixes(self) -> tuple[str, ...]:
-        return ("",) if self.format == "saved_model" else (f".{self.format}", "")
+    def output_formats(self) -> tuple[str, ...]:
+        return (self.format,)
 
 
 class QuantizeSpec(Spec):
@@ -47,7 +50,6 @@ class QuantizeSpec(Spec):
     KIND = "model"
     LIBRARIES = _FRAMEWORKS
     TOOLS = ("litert-torch",)
-    OUTPUT_SUFFIXES = (".tflite", ".pt2", "")
 
     model: Input = Field(description="A float model, or an already quantised one to take as it is.")
     calibration: OptionalInput = Field(None, description="Samples that set the ranges, for int8 and int16.")
@@ -59,7 +61,7 @@ class QuantizeSpec(Spec):
     )
     keep_float: list[str] | None = Field(None, description="Layers to leave in float, as the report names them.")
     per_channel: bool = Field(True, description="One weight scale per output channel, not per tensor.")
-    format: Literal["tflite", "pt2"] | None = Field(None, description="Default: pt2 for PyTorch, otherwise tflite.")
+    format: _QuantizedFormat | None = Field(None, description="Default: pt2 for PyTorch, otherwise tflite.")
     signature: str | None = Field(None, description=SIGNATURE_HELP)
     input_map: dict[str, str] | None = Field(None, description=INPUT_MAP_HELP)
     weights: OptionalInput = Field(None, description=WEIGHTS_HELP)
@@ -72,6 +74,9 @@ class QuantizeSpec(Spec):
                 f"mode {self.mode} has no {self.interface} interface; use {' or '.join(('float32', *allowed))}"
             )
         return self
+
+    def output_formats(self) -> tuple[str, ...]:
+        return typing.get_args(_QuantizedFormat)
 
 
 class CompileSpec(Spec):

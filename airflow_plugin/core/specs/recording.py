@@ -4,9 +4,9 @@ from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from airflow_plugin.core.documents.endpoint import Endpoint
 from airflow_plugin.core.specs.base import Input, OptionalInput, Role, Spec
 from airflow_plugin.core.specs.models import INPUT_MAP_HELP, KERNELS_HELP, SIGNATURE_HELP, WEIGHTS_HELP, Kernels
-from airflow_plugin.core.specs.serving import Endpoint
 
 
 class RecordSpec(Spec):

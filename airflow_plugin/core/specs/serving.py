@@ -4,8 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from airflow_plugin.core.documents.base import Json, Value
-from airflow_plugin.core.documents.tensor import Tensor
+from airflow_plugin.core.documents.base import Json
+from airflow_plugin.core.documents.endpoint import Endpoint
+from airflow_plugin.core.documents.load_test import LoadFigures
 from airflow_plugin.core.specs.base import NAME_PATTERN, OptionalInput, Role, Spec
 from airflow_plugin.core.specs.models import INPUT_MAP_HELP, KERNELS_HELP, Kernels
 
@@ -13,32 +14,9 @@ LOAD_TEST_POOL = "quantgate_load_test"
 """A pool of one slot, which `quantgate init` creates, so that parallel runs do not measure each other."""
 
 
-class Endpoint(Value):
-    """How to reach one version of a served model. It holds no secret, so it can travel in XCom."""
-
-    target: str
-    name: str
-    version: int | None = None
-    server: Literal["embedded", "tensorflow_serving", "standing"] = "standing"
-    conn_id: str | None = None
-    host: str | None = None
-    """Set for a server that only its own machine can reach."""
-    folder: str | None = None
-    """The lease and the log of a server that we started."""
-    pid: int | None = None
-    staged: bool = False
-    """Whether this version was put into a standing server's repository for this run."""
-    model_digest: str | None = None
-    simulated_int8: bool = False
-    max_batch_size: int | None = None
-    fixed_batch: int | None = None
-    """Set where the server takes no other number of rows."""
-    inputs: list[Tensor] = Field(default_factory=list)
-    outputs: list[Tensor] = Field(default_factory=list)
-    """What the model's file says of its tensors. The protocol has no place for scales and zero points."""
-
-
 class ServerOptions(Spec):
+    """How to start a server, which both `serve` and `load-test` can do."""
+
     LIBRARIES = ("numpy", "grpcio", "ai-edge-litert", "tensorflow", "torch")
 
     server: Literal["auto", "embedded", "tensorflow_serving"] = Field(
@@ -67,7 +45,6 @@ class ServeSpec(ServerOptions):
 
     COMMAND = "serve"
     STAGE = "serve"
-    KIND = None
 
     model: OptionalInput = Field(None, description="A .tflite, SavedModel or .pt2.")
     repository: Annotated[str | None, Role.AUTHOR] = Field(
@@ -161,6 +138,7 @@ class LoadTestSpec(ServerOptions):
         return self
 
     def rejection(self, summary: Json) -> str | None:
-        if summary["valid"] or not self.fail_if_invalid:
+        figures = LoadFigures.model_validate(summary)
+        if figures.valid or not self.fail_if_invalid:
             return None
-        return f"the load test is invalid: {'; '.join(summary['invalid_reasons'])}"
+        return f"the load test is invalid: {'; '.join(figures.invalid_reasons)}"

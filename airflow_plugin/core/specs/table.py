@@ -1,4 +1,4 @@
-"""Every stage's spec, by the name of its command."""
+"""Every spec that has a command, by the command's name and in the order of the pipeline."""
 
 from airflow_plugin.core.specs.base import Spec
 from airflow_plugin.core.specs.data import DatasetSpec, SampleSpec

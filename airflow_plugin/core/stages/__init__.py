@@ -1,1 +1,1 @@
-"""One module per stage, each with a `run(spec, job)` that the child process calls."""
+"""One module for each stage. Each has a `run(spec, job)`, which a process of its own calls."""

@@ -1,4 +1,7 @@
-"""The child's end of a stage's process: requests on stdin, events on the descriptor that it is given."""
+"""A stage's process. `execution/stage_process.py` is the parent's end.
+
+Usage: python -m airflow_plugin.core.stages STAGE EVENTS_DESCRIPTOR
+"""
 
 import faulthandler
 import importlib
@@ -7,46 +10,28 @@ import os
 import sys
 import threading
 import traceback
-from pathlib import Path
+from collections.abc import Callable
 from types import ModuleType
 
-from airflow_plugin.core.artifacts.inputs import LocalInput
-from airflow_plugin.core.documents.base import Json, plain
-from airflow_plugin.core.execution.job import Job
+from airflow_plugin.core.documents.base import Json, Summary
+from airflow_plugin.core.execution.job import Event, StageRequest
 from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line, from_os_error
 
 
-class Session:
-    def __init__(self, stage: ModuleType, descriptor: int) -> None:
-        os.set_inheritable(descriptor, False)
-        self._stage = stage
-        self._events = os.fdopen(descriptor, "w")
-        self._lock = threading.Lock()
+def answer(stage: ModuleType, request: StageRequest, emit: Callable[[Event], None]) -> Json:
+    """Run the request's job and return its summary, or write out its delivery."""
+    spec_class = stage.run.__annotations__["spec"]
+    spec = spec_class.build(request.spec)
+    if request.delivery:
+        from airflow_plugin.core.delivery.writing import deliver
 
-    def emit(self, event: Json) -> None:
-        with self._lock:
-            self._events.write(json.dumps(plain(event)) + "\n")
-            self._events.flush()
-
-    def answer(self, request: Json) -> Json:
-        spec = self._stage.run.__annotations__["spec"].build(request["spec"])
-        if "deliver" in request:
-            from airflow_plugin.core.delivery.writing import deliver
-
-            deliver(spec, LocalInput.model_validate(request["deliver"]), Path(request["to"]))
-            return {}
-        sys.path.extend(entry for entry in [*request["import_path"], os.getcwd()] if spec.calls_user_code())
-        job = Job.model_validate(request["job"])
-        job.listen(self.emit)
-        return {**self._stage.run(spec, job), "notes": job.notes}
-
-    def serve(self) -> None:
-        for line in sys.stdin.buffer:
-            try:
-                self.emit({"result": self.answer(json.loads(line))})
-            except Exception as error:
-                failure = _explain(error)
-                self.emit({"error": str(failure), "bad_input": isinstance(failure, InputError)})
+        deliver(spec, request.delivery.result, request.delivery.path)
+        return {}
+    assert request.job
+    sys.path += [folder for folder in request.import_path if folder not in sys.path]
+    request.job.send_events_to(emit)
+    summary: Summary = stage.run(spec, request.job)
+    return summary.to_json() | {"notes": request.job.notes}
 
 
 def _explain(error: Exception) -> QuantgateError:
@@ -59,6 +44,24 @@ def _explain(error: Exception) -> QuantgateError:
     return QuantgateError(f"unexpected {type(error).__name__} at {frame.filename}:{frame.lineno}: {first_line(error)}")
 
 
+def main(stage_name: str, events_descriptor: int) -> None:
+    """Answer each line of stdin, until the parent closes it."""
+    faulthandler.enable(all_threads=False)  # A crash in native code then prints where it happened.
+    os.set_inheritable(events_descriptor, False)
+    events, writing = os.fdopen(events_descriptor, "w"), threading.Lock()
+    stage = importlib.import_module(f"{__package__}.{stage_name}")
+
+    def emit(event: Event) -> None:
+        with writing:
+            print(json.dumps(event.to_json()), file=events, flush=True)
+
+    for line in sys.stdin.buffer:
+        try:
+            emit(Event(answer=answer(stage, StageRequest.model_validate(json.loads(line)), emit)))
+        except Exception as error:
+            failure = _explain(error)
+            emit(Event(error=str(failure), is_bad_input=isinstance(failure, InputError)))
+
+
 if __name__ == "__main__":
-    faulthandler.enable(all_threads=False)
-    Session(importlib.import_module(f"{__package__}.{sys.argv[1]}"), int(sys.argv[2])).serve()
+    main(sys.argv[1], int(sys.argv[2]))

@@ -3,36 +3,38 @@
 import errno
 from collections.abc import Iterable
 
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+_WRONG_PATH = (errno.EACCES, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.EROFS, errno.EEXIST)
+
 
 class QuantgateError(Exception):
-    """Something failed that may work on another try."""
+    """Something failed that may work on another try, so Airflow retries the task."""
 
     exit_status = 3
 
 
 class InputError(QuantgateError):
-    """An argument or an input is wrong, so another try would fail the same way."""
+    """An argument or an input is wrong. Another try would fail the same way, so Airflow does not retry."""
 
     exit_status = 2
 
 
 def from_os_error(error: OSError) -> QuantgateError:
-    """Word an operating system failure, keeping the user's mistakes apart from passing faults."""
+    """Turn an operating system failure into one of the two errors above, by whether a retry could help."""
     text = f"{error.strerror}: {error.filename}" if error.strerror and error.filename else str(error)
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if error.errno in _DISK_FULL:
         return QuantgateError(f"the disk is full ({text}); free some space, for example with `quantgate prune`")
-    mistakes = (errno.EACCES, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.EROFS, errno.EEXIST)
-    return InputError(text) if error.errno in mistakes else QuantgateError(text)
+    return InputError(text) if error.errno in _WRONG_PATH else QuantgateError(text)
 
 
 def quoted(names: Iterable[object], limit: int = 8) -> str:
-    """List names for a message."""
+    """List names for a message, as in `"a", "b" and 3 more`."""
     items = [f'"{name}"' for name in names]
     more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
     return (", ".join(items[:limit]) or "none") + more
 
 
 def first_line(error: BaseException, limit: int = 400) -> str:
-    """The start of a library's message, without its stack dump."""
+    """Return the start of a library's message, without its stack dump."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return (lines[0] if lines else type(error).__name__)[:limit]

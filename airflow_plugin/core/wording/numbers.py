@@ -1,22 +1,37 @@
-"""Figures as people read them."""
+"""Numbers as people read them, in pages, logs and the terminal."""
 
 from typing import Literal
 
 Unit = Literal["number", "count", "share", "points", "ratio", "bytes", "dB", "ms", "samples/s", "KiB"]
+"""A share of 0.01 reads "1.00%". The difference between two shares is in points, and 0.01 reads "1.00 points"."""
+
+_SUFFIXES = {"number": "", "count": "", "ratio": "×"}
 
 
 def show(value: float | None, unit: Unit = "number") -> str:
+    """Write the value with its unit, rounded as suits that unit. A missing value is a dash."""
     if value is None:
         return "–"
     if unit == "share":
         return f"{value:.2%}" if value == 0 or abs(value) >= 1e-4 else f"{100 * value:.2g}%"
-    if unit == "points":
-        return f"{round(100 * value, 2) + 0:.2f} points".replace("-", "−")
     if unit == "bytes":
-        scale, name = next((s, n) for s, n in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")) if value >= s or s == 1)
-        return f"{value / scale:.4g} {name}"
+        return _show_bytes(value)
+    return _digits(value, unit).replace("-", "−") + _SUFFIXES.get(unit, f" {unit}")
+
+
+def _digits(value: float, unit: Unit) -> str:
+    # Adding 0 turns the -0.0 that rounding can give into 0.0.
+    if unit == "points":
+        return f"{round(100 * value, 2) + 0:.2f}"
     if unit == "count" or abs(value) >= 1000:
-        text = f"{value:,.0f}" if abs(value) < 1e12 else f"{value:.3g}"
-    else:
-        text = {"dB": f"{round(value, 1) + 0:.1f}", "number": f"{value:.5g}"}.get(unit, f"{value:.3g}")
-    return text.replace("-", "−") + {"number": "", "count": "", "ratio": "×"}.get(unit, f" {unit}")
+        return f"{value:,.0f}" if abs(value) < 1e12 else f"{value:.3g}"
+    if unit == "dB":
+        return f"{round(value, 1) + 0:.1f}"
+    return f"{value:.5g}" if unit == "number" else f"{value:.3g}"
+
+
+def _show_bytes(size: float) -> str:
+    for scale, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+        if size >= scale:
+            return f"{size / scale:.4g} {name}"
+    return f"{size:.4g} B"

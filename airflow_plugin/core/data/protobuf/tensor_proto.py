@@ -1,78 +1,103 @@
-"""Between arrays and TensorProto messages."""
+"""Converting between NumPy arrays and TensorFlow's TensorProto messages.
+
+A TensorProto holds its values either as raw bytes in `tensor_content`, or as a list in a field for their type.
+"""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from airflow_plugin.core.data.blocks import Array
 from airflow_plugin.core.data.limits import MAX_RECORD_BYTES
-from airflow_plugin.core.data.protobuf.builder import read_varint, varint
+from airflow_plugin.core.data.protobuf.wire import length_delimited_field, read_varint
 from airflow_plugin.core.documents.tensor import Tensor
 
-# TensorFlow's number for each type, with numpy's name, the typed field, and TensorFlow's name in messages.
-_TYPES = {
-    1: ("float32", "float_val", "float"), 2: ("float64", "double_val", "double"),
-    3: ("int32", "int_val", "int32"), 4: ("uint8", "int_val", "uint8"), 5: ("int16", "int_val", "int16"),
-    6: ("int8", "int_val", "int8"), 7: ("object", "string_val", "string"),
-    8: ("complex64", "scomplex_val", "complex64"), 9: ("int64", "int64_val", "int64"),
-    10: ("bool", "bool_val", "bool"), 17: ("uint16", "int_val", "uint16"),
-    18: ("complex128", "dcomplex_val", "complex128"), 19: ("float16", "half_val", "half"),
-    22: ("uint32", "uint32_val", "uint32"), 23: ("uint64", "uint64_val", "uint64"),
-}  # fmt: skip
-TYPE_NUMBERS = {dtype: number for number, (dtype, _, _) in _TYPES.items()}
-_RAW_FIELDS = {"float_val": 5, "double_val": 6, "scomplex_val": 9, "dcomplex_val": 12}
+
+class _Type(NamedTuple):
+    numpy_name: str
+    list_field: str
+    tensorflow_name: str
 
 
-def dtype_of(number: int) -> str:
-    return _TYPES[number][0] if number in _TYPES else f"TensorFlow type {number}"
+_TYPES_BY_NUMBER = {
+    1: _Type("float32", "float_val", "float"),
+    2: _Type("float64", "double_val", "double"),
+    3: _Type("int32", "int_val", "int32"),
+    4: _Type("uint8", "int_val", "uint8"),
+    5: _Type("int16", "int_val", "int16"),
+    6: _Type("int8", "int_val", "int8"),
+    7: _Type("object", "string_val", "string"),
+    8: _Type("complex64", "scomplex_val", "complex64"),
+    9: _Type("int64", "int64_val", "int64"),
+    10: _Type("bool", "bool_val", "bool"),
+    17: _Type("uint16", "int_val", "uint16"),
+    18: _Type("complex128", "dcomplex_val", "complex128"),
+    19: _Type("float16", "half_val", "half"),
+    22: _Type("uint32", "uint32_val", "uint32"),
+    23: _Type("uint64", "uint64_val", "uint64"),
+}
+TYPE_NUMBERS = {entry.numpy_name: number for number, entry in _TYPES_BY_NUMBER.items()}
+_FLOAT_LIST_NUMBERS = {"float_val": 5, "double_val": 6, "scomplex_val": 9, "dcomplex_val": 12}
+
+
+def dtype_of(type_number: int) -> str:
+    if type_number in _TYPES_BY_NUMBER:
+        return _TYPES_BY_NUMBER[type_number].numpy_name
+    return f"TensorFlow type {type_number}"
 
 
 def tensorflow_name(dtype: str) -> str:
-    return _TYPES[TYPE_NUMBERS[dtype]][2] if dtype in TYPE_NUMBERS else dtype
+    """Return the name that TensorFlow's error messages have for a NumPy type."""
+    return _TYPES_BY_NUMBER[TYPE_NUMBERS[dtype]].tensorflow_name if dtype in TYPE_NUMBERS else dtype
 
 
-def shape_of(shape: Any) -> tuple[int, ...] | None:
-    return None if shape.unknown_rank else tuple(dim.size for dim in shape.dim)
+def shape_of(message: Any) -> tuple[int, ...] | None:
+    return None if message.unknown_rank else tuple(dim.size for dim in message.dim)
 
 
 def set_shape(message: Any, shape: tuple[int, ...] | None) -> None:
     message.unknown_rank = shape is None
-    message.SetInParent()
+    message.SetInParent()  # A scalar's shape is empty, but must still be present.
     for size in shape or ():
         message.dim.add(size=size)
 
 
-def decode(tensor: Any) -> Array:
+def decode_tensor(tensor: Any) -> Array:
     """Read either encoding by TensorFlow's rules. Raises ValueError for a malformed tensor."""
     shape = shape_of(tensor.tensor_shape)
-    if tensor.dtype not in _TYPES:
+    if tensor.dtype not in _TYPES_BY_NUMBER:
         raise ValueError(f"{dtype_of(tensor.dtype)} is not supported")
     if shape is None or any(size < 0 for size in shape):
         raise ValueError(f"its shape is {shape}")
-    name, field, _ = _TYPES[tensor.dtype]
-    dtype, count = np.dtype(name), math.prod(shape)
+    entry = _TYPES_BY_NUMBER[tensor.dtype]
+    dtype, count = np.dtype(entry.numpy_name), math.prod(shape)
     if content := tensor.tensor_content:
-        values = _strings(content, count) if name == "object" else np.frombuffer(content, dtype)
+        values = _decode_strings(content, count) if dtype.hasobject else np.frombuffer(content, dtype)
         return values.reshape(shape)
     if count * dtype.itemsize > MAX_RECORD_BYTES:
         raise ValueError(f"its shape {shape} is over the limit of {MAX_RECORD_BYTES:,} bytes")
-    listed = getattr(tensor, field)
-    if name == "object":
+    return _decode_list(getattr(tensor, entry.list_field), dtype, count).reshape(shape)
+
+
+def _decode_list(listed: Any, dtype: np.dtype[Any], count: int) -> Array:
+    if dtype.hasobject:
         values = np.array(list(listed), object)
-    elif name == "float16":
+    elif dtype == np.float16:  # The list holds each value's bits.
         values = np.array(listed).astype(np.uint16).view(dtype)
-    elif dtype.kind == "c":
+    elif dtype.kind == "c":  # Real and imaginary parts alternate.
         values = np.array(listed, np.finfo(dtype).dtype).view(dtype)
     else:
         values = np.array(listed).astype(dtype, copy=False)
     if len(values) < count:  # A short list repeats its last value, and an empty one means zeros.
-        last = values[-1] if len(values) else b"" if name == "object" else 0
-        values = np.concatenate([values, np.full(count - len(values), last, dtype)])
-    return values[:count].reshape(shape)
+        zero = b"" if dtype.hasobject else 0
+        filler = values[-1] if len(values) else zero
+        values = np.concatenate([values, np.full(count - len(values), filler, dtype)])
+    return values[:count]
 
 
-def _strings(content: bytes, count: int) -> Array:
+def _decode_strings(content: bytes, count: int) -> Array:
+    """Read all the strings' lengths, and then the strings, which is how `tensor_content` holds them."""
     position, sizes, texts = 0, [], []
     try:
         for _ in range(count):
@@ -88,24 +113,24 @@ def _strings(content: bytes, count: int) -> Array:
     return np.array(texts, object)
 
 
-def encode(array: Array, tensor: Any, *, typed: bool = False) -> Any:
-    """Fill the empty message: in `tensor_content`, or in the typed field as TensorFlow Serving replies."""
+def encode_tensor(array: Array, tensor: Any, *, as_list: bool = False) -> Any:
+    """Fill an empty TensorProto and return it. TensorFlow Serving replies with lists, and takes either encoding."""
     tensor.dtype = TYPE_NUMBERS["object" if array.dtype.kind in "OS" else array.dtype.name]
-    field = _TYPES[tensor.dtype][1]
+    list_field = _TYPES_BY_NUMBER[tensor.dtype].list_field
     set_shape(tensor.tensor_shape, array.shape)
-    if not typed and field != "string_val":
+    if not as_list and list_field != "string_val":
         tensor.tensor_content = array.tobytes()
-    elif field in _RAW_FIELDS:  # A packed list of floats is their bytes, which spares a Python loop.
-        tensor.MergeFromString(varint(_RAW_FIELDS[field] << 3 | 2) + varint(array.nbytes) + array.tobytes())
+    elif list_field in _FLOAT_LIST_NUMBERS:  # On the wire, a list of floats is their bytes, which spares a loop.
+        tensor.MergeFromString(length_delimited_field(_FLOAT_LIST_NUMBERS[list_field], array.tobytes()))
     else:
-        values = array.reshape(-1)
-        getattr(tensor, field).extend((values.view(np.uint16) if field == "half_val" else values).tolist())
+        values = array.reshape(-1).view(np.uint16) if list_field == "half_val" else array.reshape(-1)
+        getattr(tensor, list_field).extend(values.tolist())
     return tensor
 
 
-def described(infos: Any) -> list[Tensor]:
-    """The tensors of one side of a SignatureDef."""
+def signature_tensors(infos_by_key: Any) -> list[Tensor]:
+    """Describe a SignatureDef's `inputs` or `outputs`, sorted by key."""
     return [
         Tensor(name=key, tensor_name=info.name, dtype=dtype_of(info.dtype), shape=shape_of(info.tensor_shape))
-        for key, info in sorted(infos.items(), key=lambda item: item[0])
+        for key, info in sorted(infos_by_key.items(), key=lambda item: item[0])
     ]

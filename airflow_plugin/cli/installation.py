@@ -1,0 +1,98 @@
+"""The commands that complete an installation and check it: `init`, `install-tool` and `doctor`."""
+
+import argparse
+import sys
+import uuid
+from pathlib import Path
+
+from airflow_plugin import __version__
+from airflow_plugin.cli import terminal
+from airflow_plugin.cli.commands import Commands
+from airflow_plugin.core.artifacts.store import Store
+from airflow_plugin.core.documents.base import Json
+from airflow_plugin.core.environment.host import usable_cores
+from airflow_plugin.core.environment.tools import TOOL_PINS, install_tool, tool_versions
+from airflow_plugin.core.execution.invocation import Result
+from airflow_plugin.core.execution.launcher import LocalLauncher
+from airflow_plugin.core.serving.model_server_binary import find_binary
+from airflow_plugin.core.wording.errors import QuantgateError
+from airflow_plugin.demo.examples import copy_example_dags, write_demo_data
+from airflow_plugin.demo.local_airflow import create_pool
+
+_REQUIRED_LIBRARIES = ("apache-airflow", "tensorflow", "ai-edge-litert", "numpy", "grpcio")
+_LIBRARIES_BY_EXTRA = {
+    "torch": ("torch", "torchao"),
+    "arm": ("ethos-u-vela", "tosa-converter-for-tflite"),
+    "demo": ("scikit-learn",),
+}
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add("init", initialise)
+    parser.add_argument(
+        "--dags-folder", type=Path, metavar="PATH", help="Copy the example DAGs here. Your own files are kept."
+    )
+    parser.add_argument("--demo-data", action="store_true", help="Train the models that the DAGs' defaults name.")
+    commands.add("doctor", diagnose)
+    commands.add("install-tool", add_tool).add_argument("tool", choices=list(TOOL_PINS), help="Which one.")
+
+
+def initialise(arguments: argparse.Namespace, store: Store) -> int:
+    """Set up your own Airflow: create the load tests' pool, and copy the example DAGs."""
+    summary: Json = {}
+    if arguments.dags_folder:
+        was_written = copy_example_dags(arguments.dags_folder, replace=False)
+        summary["copied"] = [name for name in was_written if was_written[name]]
+        summary["kept"] = [name for name in was_written if not was_written[name]]
+    if arguments.demo_data:
+        summary["demo_data"] = write_demo_data(store, with_torch=True).uri
+    summary["pool"] = create_pool()
+    terminal.print_result("init", Result(summary), arguments.json)
+    return 0
+
+
+def add_tool(arguments: argparse.Namespace, store: Store) -> int:
+    """Install a tool that needs an environment of its own, at its pinned version."""
+    folder = install_tool(store.settings.tools, arguments.tool)
+    terminal.print_result("install-tool", Result({"folder": str(folder)}), arguments.json)
+    return 0
+
+
+def diagnose(arguments: argparse.Namespace, store: Store) -> int:
+    """Report versions, cores, the store, the server and the optional tools."""
+    launcher, settings, cores = LocalLauncher(), store.settings, usable_cores()
+    environment = launcher.describe(_REQUIRED_LIBRARIES)
+    problems = [f"{name} is not installed" for name in environment.missing_libraries]
+    try:
+        _try_writing(store)
+    except (QuantgateError, OSError) as error:
+        problems.append(f"the store cannot be written: {error}")
+    try:
+        server_binary = find_binary(None, settings.server_binary)
+    except QuantgateError as error:
+        server_binary = None
+        problems.append(str(error))
+    summary: Json = {
+        "versions": {"quantgate": __version__, "python": environment.python} | environment.libraries,
+        "environment": sys.prefix,
+        "cores": f"{cores.number} ({cores.limited_by})",
+        "store": store.root.uri,
+        "roots": list(settings.roots),
+        "server": str(server_binary or "embedded, since tensorflow_model_server was not found"),
+    }
+    for extra, libraries in _LIBRARIES_BY_EXTRA.items():
+        present = launcher.describe(libraries)
+        advice = f"not installed: pip install '.[{extra}]'"
+        summary[f"extra_{extra}"] = advice if present.missing_libraries else present.libraries
+    installed_tools = tool_versions(settings.tools, list(TOOL_PINS))
+    for tool in TOOL_PINS:
+        summary[f"tool_{tool}"] = installed_tools.get(tool, f"not installed: quantgate install-tool {tool}")
+    summary["problems"] = problems or None
+    terminal.print_result("doctor", Result(summary), arguments.json)
+    return 3 if problems else 0
+
+
+def _try_writing(store: Store) -> None:
+    probe = store.root / f".probe-{uuid.uuid4().hex}"
+    probe.write(b"")
+    probe.remove()

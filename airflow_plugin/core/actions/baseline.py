@@ -1,0 +1,44 @@
+"""Compare tonight's candidate with the model that the pipeline ships, by recording that model on tonight's data."""
+
+from airflow_plugin.core.documents.evaluation import SkippedBaselineSummary
+from airflow_plugin.core.documents.promotion import Promotion
+from airflow_plugin.core.documents.recording import RecordingIndex
+from airflow_plugin.core.execution.invocation import Invocation, Result, today
+from airflow_plugin.core.execution.runner import run_stage
+from airflow_plugin.core.history.promotions import Ledger
+from airflow_plugin.core.specs.judging import BaselineSpec, EvaluateSpec
+from airflow_plugin.core.specs.recording import RecordSpec
+from airflow_plugin.core.wording.errors import InputError
+
+
+def perform(spec: BaselineSpec, invocation: Invocation) -> Result:
+    promoted = _promoted_model(spec, invocation)
+    if promoted is None:
+        return _skip("no model was promoted before this night", invocation)
+    candidate = invocation.store.open_own("candidate", spec.candidate, "recording").read_document(RecordingIndex)
+    if candidate.model and candidate.model.digest == promoted.model_digest:
+        return _skip(f"the candidate is version {promoted.version} itself", invocation)
+
+    model = invocation.store.open_path(promoted.model)
+    # A delegate is code, which a stored file must not be able to name.
+    settings = {name: value for name, value in candidate.settings.items() if name != "delegate"}
+    try:
+        recording = run_stage(RecordSpec.build({"model": model.uri, "dataset": spec.dataset, **settings}), invocation)
+        arguments = spec.model_dump(include={"candidate", "dataset", "scores_output"})
+        return run_stage(EvaluateSpec.build({"reference": recording.uri, **arguments}), invocation)
+    except InputError as error:  # A model with new inputs or classes must still be able to ship.
+        return _skip(f"version {promoted.version} does not fit tonight's data or outputs: {error}", invocation)
+
+
+def _promoted_model(spec: BaselineSpec, invocation: Invocation) -> Promotion | None:
+    airflow_run = invocation.airflow_run
+    pipeline = spec.pipeline or airflow_run.dag_id
+    if pipeline is None:
+        raise InputError("pipeline is required")
+    up_to = airflow_run.last_visible_date(spec.date or airflow_run.date or today())
+    return Ledger(invocation.store, pipeline).latest(up_to)
+
+
+def _skip(reason: str, invocation: Invocation) -> Result:
+    invocation.reporter.note(f"no comparison: {reason}")
+    return Result(SkippedBaselineSummary(reason=reason).to_json())

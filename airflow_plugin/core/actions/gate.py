@@ -1,0 +1,46 @@
+"""Run the gate as one night of a pipeline: show it the history, and add its verdict to that history."""
+
+from airflow_plugin.core.documents.night import Night
+from airflow_plugin.core.documents.verdict import VerdictSummary
+from airflow_plugin.core.execution.invocation import AirflowRun, Invocation, Result, today
+from airflow_plugin.core.execution.job import JobContext
+from airflow_plugin.core.execution.runner import run_stage
+from airflow_plugin.core.history.dag_results import DagResults
+from airflow_plugin.core.history.nights import History
+from airflow_plugin.core.history.promotions import Ledger
+from airflow_plugin.core.specs.judging import GateSpec
+
+
+def perform(spec: GateSpec, invocation: Invocation) -> Result:
+    store, airflow_run = invocation.store, invocation.airflow_run
+    pipeline = spec.pipeline or airflow_run.dag_id
+    date = spec.date or airflow_run.date or today()
+    spec = spec.model_copy(update={"pipeline": pipeline, "date": date})
+    if pipeline is None:
+        return run_stage(spec, invocation)
+
+    history, up_to = History(store, pipeline), airflow_run.last_visible_date(date)
+    context = JobContext(last_good=history.last_good(up_to), promoted=Ledger(store, pipeline).latest(up_to))
+    result = run_stage(spec, invocation, context)
+    history.add(_night_of(result, pipeline, airflow_run))
+    if airflow_run.dag_id:
+        DagResults(store, airflow_run.dag_id).add_pipeline(pipeline)
+    return result
+
+
+def _night_of(result: Result, pipeline: str, airflow_run: AirflowRun) -> Night:
+    assert result.artifact and result.artifact.path_in_store
+    verdict = VerdictSummary.model_validate(result.summary)
+    return Night(
+        pipeline=pipeline,
+        date=verdict.date,
+        verdict=verdict.verdict,
+        accepted=verdict.accepted,
+        reason=verdict.reason,
+        figures=verdict.figures,
+        provenance=verdict.provenance,
+        changes=verdict.changes,
+        artifact=result.artifact.path_in_store,
+        dag_id=airflow_run.dag_id,
+        run_id=airflow_run.run_id,
+    )

@@ -1,0 +1,76 @@
+"""Splitting a class list or a label table into rows and cells, as editors and spreadsheets save it."""
+
+import csv
+import io
+import math
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from charset_normalizer import from_bytes
+
+from airflow_plugin.core.data.labels import composed
+from airflow_plugin.core.wording.errors import InputError
+
+NAME_HEADINGS = {
+    "label", "labels", "class", "classes", "name", "names", "classname", "classnames", "labelname",
+    "displayname", "category", "categories", "target", "synset", "wnid", "y",
+}  # fmt: skip
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
+_NOT_DATA = re.compile(r"#+ \S|sep=|```")
+"""The start of a comment, of Excel's line that names the delimiter, or of a Markdown fence."""
+
+
+class TextRow(NamedTuple):
+    line: int
+    cells: list[str]
+
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+
+def heading_word(cell: str) -> str:
+    """Reduce a heading to its letters, so that "Class Name" and "class_name" are the same."""
+    return re.sub(r"[^a-z]", "", cell.lower())
+
+
+def possible_tables(path: Path, delimiters: str) -> list[tuple[str, list[TextRow]]]:
+    """Return the file's rows for each delimiter that splits most of them, and last unsplit, with delimiter ""."""
+    text = _read_text(path)
+    tables = []
+    for delimiter in delimiters:
+        if delimiter in text:
+            rows = _split(path, text, delimiter)
+            if 2 * sum(len(row.cells) > 1 for row in rows) > len(rows):
+                tables.append((delimiter, rows))
+    return [*tables, ("", _split(path, text, "\0"))]
+
+
+def _read_text(path: Path) -> str:
+    if not path.is_file():
+        raise InputError(f"{path} must be one text file")
+    # A few names are too little to guess a language from, so the guessing is turned off: one byte is judged, and any
+    # result will do. That leaves the first of the encodings in which the whole file is valid.
+    matches = from_bytes(
+        path.read_bytes(),
+        cp_isolation=_ENCODINGS,
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    )
+    text = str(matches.best())
+    if "\0" in text:
+        raise InputError(f"{path} is not a text file; save it as CSV or plain text, in UTF-8")
+    # Joined files have a byte order mark in the middle, and DOS tools end a file with Ctrl-Z.
+    return re.sub(r"\r\n?", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
+
+
+def _split(path: Path, text: str, delimiter: str) -> list[TextRow]:
+    """Return the rows that hold data."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    try:
+        rows = [TextRow(reader.line_num, list(map(composed, cells))) for cells in reader]
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: {error}") from None
+    return [row for row in rows if any(row.cells) and not _NOT_DATA.match(row.cells[0])]

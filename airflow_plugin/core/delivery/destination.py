@@ -1,0 +1,36 @@
+"""Checking `--output` before any work is done, so that an hour's result is not refused at its last step."""
+
+import os
+from pathlib import Path
+
+from airflow_plugin.core.formats.table import format_named, published_suffixes
+from airflow_plugin.core.specs.base import Spec
+from airflow_plugin.core.specs.table import SPECS
+from airflow_plugin.core.wording.errors import InputError
+
+_FOLDER = ""
+
+
+def check_destination(spec: Spec, path: Path) -> None:
+    allowed = _allowed_suffixes(spec)
+    suffix = path.suffix.lower()
+    if path.is_dir() or suffix not in _known_suffixes():  # So "model.v2" names a folder.
+        suffix = _FOLDER
+    if suffix not in allowed:
+        choices = " or ".join(f"end in {option}" if option else "be a folder" for option in allowed)
+        raise InputError(f'output is "{path}"; it must {choices}')
+    if suffix != _FOLDER and path.exists():
+        for name, input_path in spec.inputs().items():
+            if os.path.exists(input_path) and path.samefile(input_path):
+                raise InputError(f"output is the same file as {name}; choose another, so that nothing is lost")
+
+
+def _allowed_suffixes(spec: Spec) -> list[str]:
+    if not spec.output_formats():
+        return list(spec.OUTPUT_SUFFIXES)
+    suffixes = [format_named(name).suffix for name in spec.output_formats()]
+    return [*filter(None, suffixes), _FOLDER]
+
+
+def _known_suffixes() -> set[str]:
+    return {suffix for spec in SPECS.values() for suffix in spec.OUTPUT_SUFFIXES} | published_suffixes()

@@ -1,0 +1,16 @@
+"""A file under dags/: the result of one Airflow task, kept so that the web pages need nothing but the store."""
+
+from airflow_plugin.core.documents.base import Document, Json
+
+
+class AirflowTaskResult(Document):
+    FORMAT = "quantgate.task"
+
+    task_id: str
+    map_index: int
+    """-1 for a task that is not mapped."""
+    command: str
+    artifact: str | None
+    """The artifact's path within the store, if the task made one."""
+    reused: bool
+    summary: Json

@@ -1,0 +1,28 @@
+"""comparison.json: several verdicts side by side, as a sweep of quantisation settings gives them."""
+
+from airflow_plugin.core.documents.base import Document, Summary, Value
+from airflow_plugin.core.documents.night import KeyFigures
+
+
+class ComparedModel(Value):
+    name: str
+    uri: str
+    model_digest: str
+    verdict: str
+    accepted: bool
+    reason: str
+    synthetic: bool
+    figures: KeyFigures
+
+
+class ComparisonSummary(Summary):
+    smallest_passing: str | None
+    models: list[ComparedModel]
+    """The smallest first."""
+
+
+class Comparison(Document, ComparisonSummary):
+    """The file holds what the summary does."""
+
+    FORMAT = "quantgate.comparison"
+    FILE_NAME = "comparison.json"

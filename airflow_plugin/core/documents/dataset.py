@@ -1,0 +1,104 @@
+"""dataset.json: what a prepared dataset holds. The samples themselves lie beside it, in numbered .npz parts."""
+
+from typing import Literal
+
+from airflow_plugin.core.documents.base import Document, Json, Summary, Value
+from airflow_plugin.core.documents.tensor import Tensor
+
+
+class Preprocessing(Value):
+    """What was done to each sample. `SourceSpec` explains the settings."""
+
+    preset: Literal["tensorflow", "torchvision"] | None = None
+    image_size: int | None = None
+    resize: int | None = None
+    channels: int | None = None
+    divide_by: float | None = None
+    mean: list[float] | None = None
+    std: list[float] | None = None
+    layout: Literal["NHWC", "NCHW"] | None = None
+    dtype: str | None = None
+    shape: list[int] | None = None
+
+
+class Description(Value):
+    """What is known of a set of samples besides the samples."""
+
+    tensors: list[Tensor] = []
+    labelled: bool = False
+    has_ids: bool = False
+    """False where a sample's id is only its row number."""
+    classes: list[str] | None = None
+    synthetic: bool = False
+    preprocessing: Preprocessing | None = None
+
+
+class PartsIndex(Document):
+    """The index of samples that are stored in parts, as datasets and recordings both are."""
+
+    description: Description
+    parts: list[int]
+    """The number of samples in each part."""
+
+
+class DatasetIndex(PartsIndex):
+    FORMAT = "quantgate.dataset"
+    FILE_NAME = "dataset.json"
+
+
+class Outlier(Value):
+    id: int | str
+    peak: float
+    """The largest magnitude among the sample's values."""
+
+
+class ValueRange(Value):
+    """The lowest and highest finite value of one array over all samples, and the samples that stand out."""
+
+    min: float | None = None
+    max: float | None = None
+    non_finite: int = 0
+    typical_peak: float | None = None
+    """The magnitude within which nine samples in ten stay."""
+    outlier_count: int = 0
+    outliers: list[Outlier] = []
+
+    def merge(self, other: "ValueRange") -> None:
+        """Widen this range to cover the other one too."""
+        self.non_finite += other.non_finite
+        if other.min is not None and other.max is not None:
+            self.min = other.min if self.min is None else min(self.min, other.min)
+            self.max = other.max if self.max is None else max(self.max, other.max)
+
+
+class StoredSamplesSummary(Summary):
+    count: int
+    inputs: dict[str, Json]
+    """Each array's type, shape and range."""
+    labelled: bool
+    classes: int | None
+    synthetic: bool
+    preprocessing: Json | None
+
+
+class DatasetSummary(StoredSamplesSummary):
+    skipped: int
+    """Images that could not be decoded."""
+
+
+class ClassCoverage(Value):
+    """How well a calibration set covers the classes of its pool."""
+
+    covered: int
+    in_pool: int
+    fewest: int
+    most: int
+    missing: list[int]
+
+
+class SampleSummary(StoredSamplesSummary):
+    pool: int
+    strategy: str
+    excluded: int
+    skipped: int
+    class_coverage: ClassCoverage | None

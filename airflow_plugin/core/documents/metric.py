@@ -1,0 +1,62 @@
+"""Named metrics with intervals: all that the gate, the report, the history and the trend know of a task."""
+
+from airflow_plugin.core.documents.base import Value
+from airflow_plugin.core.wording.numbers import Unit
+
+
+class Interval(Value):
+    """A confidence interval around an estimate."""
+
+    estimate: float
+    lower: float
+    upper: float
+
+
+class PairedDrops(Value):
+    """How much worse the candidate scored than the reference, sample by sample.
+
+    It is enough to compute the drop's interval at any confidence, so a gate needs no samples.
+    """
+
+    count: int
+    mean: float
+    deviation: float = 0.0
+    lost_and_gained: tuple[int, int] | None = None
+    """Where every score is 0 or 1: how many samples only the reference gets right, and how many only the candidate."""
+
+
+class MetricLabel(Value):
+    """What a metric is called, and how to read it."""
+
+    name: str
+    """Its key in summaries, such as "mae"."""
+    title: str
+    """Its name within a sentence, such as "mean error"."""
+    unit: Unit = "number"
+    higher_is_better: bool = True
+
+    @property
+    def heading(self) -> str:
+        return self.title[:1].upper() + self.title[1:]
+
+    @property
+    def drop_unit(self) -> Unit:
+        return "points" if self.unit == "share" else self.unit
+
+    def measured(self, reference: float | None, candidate: float | None, drops: PairedDrops | None = None) -> "Metric":
+        """Return this metric with both models' values."""
+        return Metric(**dict(self), reference=reference, candidate=candidate, drops=drops)
+
+
+class Metric(MetricLabel):
+    """One metric of both models. A positive drop always means that the candidate is worse."""
+
+    reference: float | None
+    candidate: float | None
+    drops: PairedDrops | None = None
+    """None where no interval can be given."""
+
+
+class MetricSummary(Metric):
+    drop: Interval | None
+    """At 95% confidence."""

@@ -1,0 +1,75 @@
+"""model.json: what is known of a model. It is copied into its recordings, their evaluation and the verdict."""
+
+from airflow_plugin.core.documents.base import Document, Json, Summary, Value
+from airflow_plugin.core.documents.dataset import Preprocessing, ValueRange
+from airflow_plugin.core.documents.tensor import Tensor
+
+
+class Structure(Value):
+    """What a model's graph says of its quantisation."""
+
+    quantized: bool = False
+    simulated_int8: bool = False
+    """The integers are simulated in float, so the model's speed here says nothing about a device's."""
+    operators: int | None = None
+    float_operators: list[str] | None = None
+    input_limits: dict[str, tuple[float, float]] = {}
+    output_limits: dict[str, tuple[float, float]] = {}
+    """The lowest and highest real value that each quantised input and output can hold."""
+
+
+class Calibration(Value):
+    """The samples from which a quantiser took its ranges."""
+
+    digest: str
+    count: int
+    ranges: dict[str, ValueRange]
+    synthetic: bool = False
+    classes: list[str] | None = None
+    preprocessing: Preprocessing | None = None
+    fingerprints: str = ""
+    """Each sample's hash as its source held it, then as it was stored: 16 hex digits each."""
+
+
+class ModelFacts(Document):
+    FORMAT = "quantgate.model"
+    FILE_NAME = "model.json"
+
+    model_format: str
+    digest: str
+    source_digest: str | None = None
+    """The digest of the file that the model was first exported or quantised from."""
+    size_bytes: int
+    compressed_bytes: int
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    structure: Structure
+    settings: Json = {}
+    """The arguments with which it was quantised."""
+    calibration: Calibration | None = None
+
+
+class ModelSummary(Summary):
+    format: str
+    digest: str
+    size_bytes: int
+    inputs: dict[str, Json]
+    outputs: dict[str, Json]
+
+    @staticmethod
+    def of(facts: ModelFacts) -> "ModelSummary":
+        return ModelSummary(
+            format=facts.model_format,
+            digest=facts.digest,
+            size_bytes=facts.size_bytes,
+            inputs={tensor.name: tensor.model_dump(include={"dtype", "shape"}) for tensor in facts.inputs},
+            outputs={tensor.name: tensor.model_dump(include={"dtype", "shape"}) for tensor in facts.outputs},
+        )
+
+
+class QuantizeSummary(ModelSummary):
+    mode: str | None
+    calibration_samples: int | None
+    operators: int | None
+    float_operators: list[str] | None
+    simulated_int8: bool

@@ -1,0 +1,104 @@
+"""A file under history/: one verdict of a pipeline in brief, small enough to read thousands for a trend."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from airflow_plugin.core.documents.base import Document, Json, Value, omitted_when
+from airflow_plugin.core.documents.classification import TOP1
+from airflow_plugin.core.documents.manifest import Host
+from airflow_plugin.core.documents.metric import Metric, MetricLabel
+
+
+class KeyFigures(Value):
+    """The figures by which nights and models are compared. `drop` and `budget` are those of the main metric."""
+
+    samples: int | None = None
+    reference_top1: float | None = None
+    candidate_top1: float | None = None
+    """The released names of a classifier's main metric. Read any task's through `main_metric`."""
+    drop: float | None = None
+    drop_lower: float | None = None
+    drop_upper: float | None = None
+    budget: float | None = None
+    baseline_drop: float | None = None
+    """The drop from the promoted model, where `drop` is that from the float model."""
+    agreement: float | None = None
+    sqnr_db: float | None = None
+    """The lowest over the outputs."""
+    size_bytes: int | None = None
+    p50_ms: float | None = None
+    p99_ms: float | None = None
+    samples_per_second: float | None = None
+    task_metric: Metric | None = omitted_when(None)
+    """The main metric of any other task."""
+
+    @property
+    def main_metric(self) -> Metric:
+        """The metric that the gate judged. Its values are None where there was none."""
+        return self.task_metric or TOP1.measured(self.reference_top1, self.candidate_top1)
+
+    def set_main_metric(self, metric: Metric) -> None:
+        if metric.name == TOP1.name:
+            self.reference_top1, self.candidate_top1 = metric.reference, metric.candidate
+        else:
+            self.task_metric = metric
+
+    def drop_of(self, metric: MetricLabel) -> float | None:
+        """Return the drop only if it is of this metric, so that a chart or a column never mixes two."""
+        return self.drop if self.main_metric.name == metric.name else None
+
+    def candidate_value_of(self, metric: MetricLabel) -> float | None:
+        return self.main_metric.candidate if self.main_metric.name == metric.name else None
+
+    def numbers(self) -> dict[str, float | None]:
+        """Return the plain figures by name, in the order of the history's columns."""
+        return self.model_dump(exclude={"task_metric"})
+
+
+def shared_metric(rows: Sequence[KeyFigures]) -> MetricLabel:
+    """Return the metric that heads a table or a chart of several results: that of the last one that has any."""
+    measured = (figures for figures in reversed(rows) if figures.drop is not None)
+    return next(measured, KeyFigures()).main_metric
+
+
+class Provenance(Value):
+    """What a verdict rested on. Models and data are named by digests, so a file that was moved is no change."""
+
+    model: str | None = None
+    """What the candidate was made from."""
+    reference: str | None = None
+    candidate: str | None = None
+    data: str | None = None
+    data_note: str | None = None
+    calibration: str | None = None
+    calibration_note: str | None = None
+    settings: Json
+    libraries: dict[str, str]
+    host: Host
+
+
+ChangeKind = Literal["model", "data", "calibration", "settings", "libraries", "host"]
+
+
+class Change(Value):
+    """One difference from the last night that passed."""
+
+    what: ChangeKind
+    detail: str
+
+
+class Night(Document):
+    FORMAT = "quantgate.night"
+
+    pipeline: str
+    date: str
+    verdict: str
+    accepted: bool
+    reason: str
+    figures: KeyFigures
+    provenance: Provenance
+    changes: list[Change]
+    artifact: str
+    """The verdict's path within the store."""
+    dag_id: str | None = None
+    run_id: str | None = None

@@ -1,0 +1,33 @@
+"""A file under promotions/: one entry in the ledger of the models that a pipeline has shipped."""
+
+from airflow_plugin.core.documents.base import Document, Summary
+
+
+class Promotion(Document):
+    FORMAT = "quantgate.promotion"
+
+    version: int
+    date: str
+    """Never earlier than that of the entry before."""
+    model_digest: str
+    model: str
+    verdict: str
+    """The paths of the model's and the verdict's artifacts within the store."""
+    new_version: bool = True
+    """False where a later night passed the same model, which a backfill must then not replace."""
+    restores: int | None = None
+    """After a rollback, the earlier version that this one repeats."""
+    withdrawn: list[str] = []
+    """Digests of the models that were rolled back, and that no run promotes again."""
+    run_id: str | None = None
+
+
+class PromoteSummary(Summary):
+    pipeline: str
+    published: bool
+    reason: str | None
+    """Why nothing was published. The other fields then describe the version that stays."""
+    version: int
+    location: str
+    model_digest: str
+    date: str

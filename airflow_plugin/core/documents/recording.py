@@ -1,0 +1,79 @@
+"""recording.json: which model ran on which dataset. Its outputs lie beside it, in numbered .npz parts."""
+
+from airflow_plugin.core.documents.base import Json, Summary, Value
+from airflow_plugin.core.documents.dataset import Description, PartsIndex, ValueRange
+from airflow_plugin.core.documents.model import ModelFacts
+
+
+class Layer(Value):
+    """One step of a model's graph, whose values were kept for the first few samples."""
+
+    name: str
+    operator: str
+    shape: tuple[int, ...]
+    """The shape of one sample's output, with channels last."""
+    has_weights: bool = False
+    limits: tuple[float, float] | None = None
+    """The lowest and highest value that a quantised output can hold."""
+
+
+class InputUse(Value):
+    """What one of the model's inputs was fed."""
+
+    range: ValueRange = ValueRange()
+    values: int = 0
+    clipped: int = 0
+    """How many of the values lay beyond what the quantised input can hold."""
+
+    def merge(self, other: "InputUse") -> None:
+        self.range.merge(other.range)
+        self.values += other.values
+        self.clipped += other.clipped
+
+
+class RecordingIndex(PartsIndex):
+    FORMAT = "quantgate.recording"
+    FILE_NAME = "recording.json"
+
+    dataset_digest: str
+    dataset: Description
+    model: ModelFacts | None
+    """None for a server's answers."""
+    settings: Json
+    inputs: dict[str, InputUse]
+    layers: list[Layer] = []
+    shard_index: int = 0
+    shard_count: int = 1
+    members: list[int] = []
+    """For joined shards: the place of each among the manifest's members, in the order of the samples."""
+
+
+class OutputsSummary(Summary):
+    count: int
+    outputs: dict[str, Json]
+    clipped_inputs: dict[str, float]
+    synthetic: bool
+
+    @staticmethod
+    def of(index: RecordingIndex) -> "OutputsSummary":
+        shown = {"dtype", "shape", "scale", "zero_point"}
+        return OutputsSummary(
+            count=sum(index.parts),
+            outputs={tensor.name: tensor.model_dump(include=shown) for tensor in index.description.tensors},
+            clipped_inputs={name: use.clipped / max(1, use.values) for name, use in index.inputs.items()},
+            synthetic=index.description.synthetic,
+        )
+
+
+class RecordSummary(OutputsSummary):
+    workers: int
+    threads: int
+    batch_size: int
+    reason: str
+    """Why those three were chosen."""
+    resumed: int
+    samples_per_second: float
+
+
+class JoinSummary(OutputsSummary):
+    shards: int

@@ -1,0 +1,190 @@
+"""How far one output of the candidate lies from the reference's, summed over the samples as they stream past."""
+
+import heapq
+import math
+
+import numpy as np
+
+from airflow_plugin.core.data.blocks import Array
+from airflow_plugin.core.documents.evaluation import ChannelError, OutputErrors, SampleError
+from airflow_plugin.core.tasks.metrics import finite_or_none
+
+MAX_SQNR_DB = 200.0
+"""Stands for no noise at all, since JSON has no infinity."""
+_MOST_CHANNELS = 65_536
+_WORST_LISTED = 5
+
+
+def sqnr_db(signal: float, noise: float) -> float:
+    """Return the signal to quantisation noise ratio, from the sums of squares of the reference and of the error."""
+    if noise == 0:
+        return MAX_SQNR_DB
+    if signal == 0:
+        return -MAX_SQNR_DB
+    return max(-MAX_SQNR_DB, min(MAX_SQNR_DB, 10 * (math.log10(signal) - math.log10(noise))))
+
+
+class _ChannelSums:
+    """Sums for each channel: the shorter of a sample's first and last axes, as in NHWC, NCHW and detectors."""
+
+    def __init__(self, sample_shape: tuple[int, ...]) -> None:
+        sizes = [size for size in sample_shape if size != 1] or [1]
+        is_square_feature_map = len(sizes) == 3 and sizes[0] == sizes[1]
+        self._channels_first = sizes[0] < sizes[-1] and not is_square_feature_map
+        self.count = sizes[0] if self._channels_first else sizes[-1]
+        self._values_per_channel = 0
+        self._total, self._signal, self._noise, self._largest_error = np.zeros((4, self.count))
+
+    def add(self, reference: Array, error: Array, error_size: Array) -> None:
+        shape = (len(reference), self.count, -1) if self._channels_first else (-1, self.count, 1)
+        reference, error, error_size = (array.reshape(shape) for array in (reference, error, error_size))
+        self._values_per_channel += reference.size // self.count
+        self._total += np.einsum("ncp->c", reference)
+        self._signal += np.einsum("ncp,ncp->c", reference, reference)
+        self._noise += np.einsum("ncp,ncp->c", error, error)
+        np.maximum(self._largest_error, error_size.max(axis=(0, 2)), out=self._largest_error)
+
+    def _ratios_db(self) -> Array:
+        return np.array(list(map(sqnr_db, self._signal, self._noise)))
+
+    def worst(self) -> list[ChannelError]:
+        ratios = self._ratios_db()
+        return [
+            ChannelError(channel=channel, sqnr_db=ratios[channel], max_absolute_error=self._largest_error[channel])
+            for channel in np.argsort(ratios, kind="stable")[:_WORST_LISTED].tolist()
+            if self._noise[channel]
+        ]
+
+    def collapsed(self) -> list[int]:
+        """Return the channels whose error is about as large as what varies in them."""
+        if self._values_per_channel < 8:
+            return []
+        variation = self._signal - self._total**2 / self._values_per_channel
+        return np.flatnonzero((self._ratios_db() < 6) & (variation > 0) & (self._noise > 0.5 * variation)).tolist()
+
+
+class ErrorSums:
+    """Running sums for one output, from which `result` computes its figures. Errors are reference minus candidate."""
+
+    def __init__(self, candidate_limits: tuple[float, float] | None) -> None:
+        self._limits = candidate_limits
+        self._samples = self._values = self._finite_pairs = self._zero_references = self._saturated = 0
+        self._non_finite_references = self._non_finite_candidates = 0
+        self._largest_signed_error = self._largest_relative_error = -math.inf
+        self._largest_error = self._absolute_error = 0.0
+        self._reference_squares = self._candidate_squares = self._error_squares = self._products = 0.0
+        self._worst_samples: list[tuple[float, int, int | str]] = []
+        """Each one's largest error, minus its row so that the earlier wins a tie, and its id."""
+        self._channels: _ChannelSums | None = None
+        self._first_samples: tuple[Array, Array] | None = None
+        self._reference_varies = self._candidate_varies = False
+
+    def add(self, ids: Array, reference: Array, candidate: Array) -> None:
+        self._watch_shape_and_variation(reference, candidate)
+        if not reference.size:
+            return
+        # These are copies, which the steps below overwrite to save time.
+        reference, candidate = (array.reshape(len(ids), -1).astype(np.float64) for array in (reference, candidate))
+        left_out = self._zero_non_finite_pairs(reference, candidate)
+        self._values += reference.size
+        self._finite_pairs += reference.size - left_out
+        self._reference_squares += np.vdot(reference, reference)
+        self._candidate_squares += np.vdot(candidate, candidate)
+        self._products += np.vdot(reference, candidate)
+        error = np.subtract(reference, candidate, out=candidate)
+        error_size = np.abs(error)
+        self._error_squares += np.vdot(error, error)
+        self._absolute_error += error_size.sum()
+        if not left_out:
+            self._largest_signed_error = max(self._largest_signed_error, error.max())
+        self._keep_worst_samples(ids, error_size.max(axis=1))
+        if self._channels:
+            self._channels.add(reference, error, error_size)
+        self._count_saturated(reference)
+        self._add_relative_errors(np.abs(reference, out=reference), error_size, left_out)
+
+    def _watch_shape_and_variation(self, reference: Array, candidate: Array) -> None:
+        if self._first_samples is None:
+            self._first_samples = reference[:1], candidate[:1]
+            self._channels = _ChannelSums(reference.shape[1:]) if reference.size else None
+        first_reference, first_candidate = self._first_samples
+        has_too_many_channels = self._channels is not None and self._channels.count > _MOST_CHANNELS
+        if reference.shape[1:] != first_reference.shape[1:] or has_too_many_channels:
+            self._channels = None
+            self._reference_varies = self._candidate_varies = True
+        self._reference_varies = self._reference_varies or bool((reference != first_reference).any())
+        self._candidate_varies = self._candidate_varies or bool((candidate != first_candidate).any())
+
+    def _zero_non_finite_pairs(self, reference: Array, candidate: Array) -> int:
+        """Count the pairs that hold NaN or infinity, and set them to 0, so that they add nothing to any sum."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            if math.isfinite(np.vdot(reference, candidate)):  # One pass shows that there are none.
+                return 0
+            bad_references, bad_candidates = ~np.isfinite(reference), ~np.isfinite(candidate)
+            bad = bad_references | bad_candidates
+            largest = (reference - candidate)[~bad].max(initial=-math.inf)  # The zeros must not count as the largest.
+        self._largest_signed_error = max(self._largest_signed_error, largest)
+        self._non_finite_references += int(bad_references.sum())
+        self._non_finite_candidates += int(bad_candidates.sum())
+        reference[bad] = candidate[bad] = 0
+        return int(bad.sum())
+
+    def _keep_worst_samples(self, ids: Array, largest_errors: Array) -> None:
+        rows = np.argsort(-largest_errors, kind="stable")[:_WORST_LISTED].tolist()
+        contenders = [(float(largest_errors[row]), -(self._samples + row), ids[row].item()) for row in rows]
+        self._worst_samples = heapq.nlargest(_WORST_LISTED, self._worst_samples + contenders)
+        self._largest_error = max(self._largest_error, largest_errors.max())
+        self._samples += len(ids)
+
+    def _count_saturated(self, reference: Array) -> None:
+        if self._limits:
+            low, high = self._limits
+            slack = 1.01 * (
+                (high - low) / 255
+            )  # A softmax's 1.0 lies one step above its highest value, and is no fault.
+            self._saturated += int(np.count_nonzero((reference < low - slack) | (reference > high + slack)))
+
+    def _add_relative_errors(self, reference_size: Array, error_size: Array, left_out: int) -> None:
+        if reference_size.min() == 0:
+            is_zero = reference_size == 0
+            self._zero_references += int(np.count_nonzero(is_zero)) - left_out
+            error_size, reference_size = error_size[~is_zero], reference_size[~is_zero]
+        with np.errstate(over="ignore"):
+            largest = np.divide(error_size, reference_size, out=reference_size).max(initial=-math.inf)
+        self._largest_relative_error = max(self._largest_relative_error, largest)
+
+    def result(self, are_probabilities: bool) -> OutputErrors:
+        pairs = max(1, self._finite_pairs)
+        channels = self._channels if self._channels and self._channels.count > 1 else None
+
+        def figure(value: float) -> float | None:
+            return finite_or_none(value) if self._finite_pairs else None
+
+        return OutputErrors(
+            max_error=figure(self._largest_signed_error),
+            max_absolute_error=figure(self._largest_error),
+            max_percentage_error=figure(100 * self._largest_relative_error if self._largest_error else 0.0),
+            mean_absolute_error=figure(self._absolute_error / pairs),
+            rmse=figure(math.sqrt(self._error_squares / pairs)),
+            cosine=figure(self._cosine()),
+            sqnr_db=figure(sqnr_db(self._reference_squares, self._error_squares)),
+            values=self._values,
+            zero_references=self._zero_references,
+            non_finite=self._non_finite_candidates,
+            non_finite_references=self._non_finite_references,
+            saturated=self._saturated / pairs if self._limits else None,
+            constant=self._reference_varies and not self._candidate_varies,
+            channels=self._channels.count if self._channels else 0,
+            # A class that never wins has a probability below one step, and that is no collapse.
+            collapsed_channels=channels.collapsed() if channels and not are_probabilities else [],
+            worst_channels=channels.worst() if channels else [],
+            worst_samples=[
+                SampleError(id=name, max_absolute_error=error) for error, _, name in self._worst_samples if error
+            ],
+        )
+
+    def _cosine(self) -> float:
+        norms = math.sqrt(self._reference_squares) * math.sqrt(self._candidate_squares)
+        if not norms:
+            return 1.0 if self._error_squares == 0 else 0.0
+        return max(-1.0, min(1.0, self._products / norms))

@@ -1,0 +1,53 @@
+"""An evaluation's summary: its main figures, without the lists that only the report shows."""
+
+from airflow_plugin.core.documents.evaluation import (
+    Evaluation,
+    EvaluationSummary,
+    FindingSummary,
+    ModelSize,
+    OutputErrors,
+    OutputErrorsSummary,
+    Sizes,
+)
+from airflow_plugin.core.documents.metric import Metric, MetricSummary
+from airflow_plugin.core.documents.model import ModelFacts
+from airflow_plugin.core.tasks.intervals import drop_interval
+
+_COLLAPSED_CHANNELS_LISTED = 20
+
+
+def summarise_evaluation(evaluation: Evaluation) -> EvaluationSummary:
+    metrics = [_with_interval(metric) for metric in evaluation.metrics]
+    accuracy = None
+    if evaluation.accuracy and metrics[0].drop:  # A classifier's metrics keep their released place.
+        accuracy, metrics = evaluation.accuracy.summary(metrics[0].drop), []
+    return EvaluationSummary(
+        count=evaluation.count,
+        accuracy=accuracy,
+        task_metrics=metrics,
+        agreement=evaluation.agreement,
+        confidence=evaluation.confidence,
+        outputs={name: _in_brief(errors) for name, errors in evaluation.outputs.items()},
+        metric=evaluation.metric,
+        size=Sizes(
+            reference=_size(evaluation.reference), candidate=_size(evaluation.candidate), ratio=evaluation.size_ratio
+        ),
+        calibration_overlap=evaluation.calibration_overlap,
+        synthetic=evaluation.synthetic,
+        findings=[FindingSummary(**dict(finding)) for finding in evaluation.findings],
+    )
+
+
+def _with_interval(metric: Metric) -> MetricSummary:
+    return MetricSummary(**dict(metric), drop=drop_interval(metric.drops) if metric.drops else None)
+
+
+def _in_brief(errors: OutputErrors) -> OutputErrorsSummary:
+    listed = errors.collapsed_channels[:_COLLAPSED_CHANNELS_LISTED]
+    return OutputErrorsSummary.model_validate(dict(errors) | {"collapsed_channels": listed})
+
+
+def _size(model: ModelFacts | None) -> ModelSize | None:
+    if model is None:
+        return None
+    return ModelSize(bytes=model.size_bytes, compression_ratio=model.size_bytes / model.compressed_bytes)

@@ -1,0 +1,44 @@
+"""Gathering what is known of a model, from its artifact or from the model itself."""
+
+from zlib_ng import zlib_ng
+
+from airflow_plugin.core.artifacts.inputs import LocalInput
+from airflow_plugin.core.documents.model import ModelFacts
+from airflow_plugin.core.formats.model_format import ModelFile
+from airflow_plugin.core.runtimes.runtime import Runtime
+
+
+def stored_facts(item: LocalInput | None) -> ModelFacts | None:
+    """Return the facts of a model that a stage made. Only those say how it was quantised."""
+    if item and item.manifest and ModelFacts.FILE_NAME in item.manifest.files:
+        return ModelFacts.read_from(item.path)
+    return None
+
+
+def model_facts(model: ModelFile, item: LocalInput | None) -> ModelFacts:
+    """Return the stored facts of the model in an input, and open the model only if there are none."""
+    return stored_facts(item) or describe_model(model, model.open())
+
+
+def describe_model(model: ModelFile, runtime: Runtime) -> ModelFacts:
+    return ModelFacts(
+        model_format=model.format.name,
+        digest=model.digest(),
+        size_bytes=sum(path.stat().st_size for path in model.files().values()),
+        compressed_bytes=deflated_size(model),
+        inputs=runtime.inputs,
+        outputs=runtime.outputs,
+        structure=runtime.structure(),
+    )
+
+
+def deflated_size(model: ModelFile) -> int:
+    """Return the model's size once compressed, as it would be in an app's package."""
+    size = 0
+    for path in model.files().values():
+        compressor = zlib_ng.compressobj(6, wbits=-15)  # A negative `wbits` leaves the header out.
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 20):
+                size += len(compressor.compress(chunk))
+        size += len(compressor.flush())
+    return size

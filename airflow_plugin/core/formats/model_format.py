@@ -1,0 +1,172 @@
+"""The interface of a model format, and a model on disk in one of them."""
+
+import abc
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from airflow_plugin.core.artifacts.digests import digest_file, digest_files
+from airflow_plugin.core.documents.compilation import Compilation
+from airflow_plugin.core.documents.digest import digest_json
+from airflow_plugin.core.documents.model import ModelFacts
+from airflow_plugin.core.execution.job import Job
+from airflow_plugin.core.specs.models import ExportSpec, QuantizeSpec
+from airflow_plugin.core.wording.errors import InputError
+
+if TYPE_CHECKING:  # These import NumPy, which a command's parent process does without.
+    from airflow_plugin.core.converters.calibration import CalibrationSet
+    from airflow_plugin.core.runtimes.runtime import Runtime, RuntimeOptions
+
+EXTRA_ASSETS = "assets.extra"
+"""The folder in which TensorFlow Serving looks for warm-up requests. Teams keep label files there too."""
+
+
+@dataclass(frozen=True)
+class FileClues:
+    """What a format may look at to recognise a file or a folder. Names are not to be trusted."""
+
+    path: Path
+    head: bytes = b""
+    """A file's first 64 bytes."""
+    zip_members: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Quantizing:
+    """A request to quantise a float model, which is open already."""
+
+    runtime: "Runtime"
+    target: "ModelFormat"
+    samples: "CalibrationSet | None"
+    """None in a mode that needs no calibration."""
+    spec: QuantizeSpec
+    job: Job
+
+
+class ModelFormat(abc.ABC):
+    """The defaults are those of a format that can only be recognised. An adapter overrides what its format can do."""
+
+    name: str
+    """As arguments and stored files have it."""
+    suffix: str
+    """The extension of its file, or "" for a folder."""
+    published_file: str | None = None
+    """The file that makes a version folder loadable. None for a format that is never served or promoted."""
+    runs_code_when_loaded = False
+    has_kernel_choice = False
+    """Whether `kernels` and `delegate` apply."""
+    exports_to: tuple[str, ...] = ()
+    quantizes_to: tuple[str, ...] = ()
+    """The names of the formats that `export` and `quantize` can write."""
+    quantization_modes: tuple[str, ...] = ("int8",)
+    has_integer_interfaces = False
+    is_read_by_vela = False
+    reports_failures_as_internal = False
+    """Whether TensorFlow Serving answers a failed inference with INTERNAL, and not INVALID_ARGUMENT."""
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def title(self) -> str:
+        """Its name in a list of the files that are accepted."""
+        return self.suffix
+
+    @property
+    def description(self) -> str:
+        """A model of this format within a sentence."""
+        return f"a {self.title}"
+
+    @property
+    def default_quantized_format(self) -> str:
+        return self.quantizes_to[0] if self.quantizes_to else self.name
+
+    @abc.abstractmethod
+    def recognises(self, clues: FileClues) -> bool: ...
+
+    def files(self, path: Path) -> dict[str, Path]:
+        """Return the files that make up the model, by their names in a version folder."""
+        return {f"model{self.suffix}": path}
+
+    def open(self, path: Path, options: "RuntimeOptions") -> "Runtime":
+        raise InputError(f"a {self.suffix} file cannot be run as it is; export it to saved_model or tflite first")
+
+    def runnable(self, model: "ModelFile", job: Job) -> "ModelFile":
+        """Return the model in a format that `open` takes, which for most formats is their own."""
+        return model
+
+    def export(self, model: "ModelFile", target: "ModelFormat", spec: ExportSpec, job: Job) -> "ModelFile":
+        """Convert the model to one of `exports_to`, in the job's scratch folder."""
+        raise NotImplementedError
+
+    def quantize(self, model: "ModelFile", request: Quantizing) -> "ModelFile":
+        """Quantise the model to one of `quantizes_to`, in the job's scratch folder."""
+        raise NotImplementedError
+
+    def compile_to_tosa(self, model: "ModelFile", destination: Path, job: Job) -> None:
+        raise InputError(f"model is a {self.name}; quantise it to an INT8 .tflite first")
+
+    def is_compilation_of(self, compilation: Compilation, evaluated: ModelFacts) -> bool | None:
+        """Tell whether a compilation of this format is about the evaluated model. None if that cannot be known."""
+        return compilation.model_digest == evaluated.digest
+
+    def tensorflow_serving_reaches(self, signature: str | None = None) -> bool:
+        """Tell whether TensorFlow Serving can load this format, and call this signature in it."""
+        return False
+
+    def tensorflow_serving_flags(self, workers: int) -> dict[str, object]:
+        return {}
+
+    def check_export(self, target: "ModelFormat") -> None:
+        self._check_target(target, self.exports_to)
+
+    def check_quantization(self, target: "ModelFormat", spec: QuantizeSpec) -> None:
+        self._check_target(target, self.quantizes_to)
+        if spec.interface != "float32" and not target.has_integer_interfaces:
+            raise InputError(f"interface is {spec.interface}, but a {target.suffix} takes and gives float")
+        if spec.mode not in self.quantization_modes:
+            modes = " and ".join(self.quantization_modes)
+            raise InputError(f"mode {spec.mode} needs a Keras model or a SavedModel; a {self.name} takes {modes} only")
+
+    def _check_target(self, target: "ModelFormat", possible: tuple[str, ...]) -> None:
+        if target.name not in possible:
+            raise InputError(f"format is {target}, which a {self.name} model cannot be converted to")
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    format: ModelFormat
+    path: Path
+    """The file, or a SavedModel's folder."""
+
+    def open(self, options: "RuntimeOptions | None" = None) -> "Runtime":
+        from airflow_plugin.core.runtimes.runtime import RuntimeOptions
+
+        options = options or RuntimeOptions()
+        if (options.delegate or options.kernels != "xnnpack") and not self.format.has_kernel_choice:
+            raise InputError(f"kernels and delegate are for .tflite models, and this is a {self.format}")
+        return self.format.open(self.path, options)
+
+    def files(self) -> dict[str, Path]:
+        return self.format.files(self.path)
+
+    def digest(self) -> str:
+        if self.path.is_file():
+            return digest_file(self.path)
+        files = self.files()
+        return digest_json(dict(zip(files, digest_files(list(files.values())), strict=True)))
+
+    @property
+    def extra_assets(self) -> Path:
+        return (self.path if self.path.is_dir() else self.path.parent) / EXTRA_ASSETS
+
+    def copy_to(self, version_folder: Path) -> "ModelFile":
+        """Lay the model out as one of a server's version folders, and return the copy."""
+        extras = {f"{EXTRA_ASSETS}/{path.name}": path for path in self.extra_assets.glob("*") if path.is_file()}
+        for name, path in (self.files() | extras).items():
+            (version_folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, version_folder / name)
+        copy = version_folder if self.path.is_dir() else version_folder / f"model{self.format.suffix}"
+        return ModelFile(self.format, copy)

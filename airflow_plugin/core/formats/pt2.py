@@ -1,0 +1,100 @@
+"""PyTorch's .pt2 file, a program from `torch.export`. A model given as `module:function` becomes one first."""
+
+import posixpath
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from airflow_plugin.core.artifacts.inputs import LocalInput
+from airflow_plugin.core.documents.compilation import Compilation
+from airflow_plugin.core.documents.model import ModelFacts
+from airflow_plugin.core.environment.tools import require_extra
+from airflow_plugin.core.execution.job import Job
+from airflow_plugin.core.formats.model_format import FileClues, ModelFile, ModelFormat, Quantizing
+from airflow_plugin.core.formats.tflite import TFLITE
+from airflow_plugin.core.specs.models import ExportSpec
+from airflow_plugin.core.wording.errors import InputError
+
+if TYPE_CHECKING:
+    from airflow_plugin.core.runtimes.runtime import Runtime, RuntimeOptions
+    from airflow_plugin.core.runtimes.torch_program import TorchRuntime
+
+
+class Pt2Format(ModelFormat):
+    name = "pt2"
+    suffix = ".pt2"
+    description = "a PyTorch model"
+    published_file = "model.pt2"
+    runs_code_when_loaded = True
+    exports_to = ("pt2", "tflite")
+    quantizes_to = ("pt2", "tflite")
+
+    def recognises(self, clues: FileClues) -> bool:
+        names = set(map(posixpath.basename, clues.zip_members))
+        return "archive_format" in names or "serialized_exported_program.json" in names
+
+    def open(self, path: Path, options: "RuntimeOptions") -> "Runtime":
+        _require_torch()
+        from airflow_plugin.core.runtimes.torch_program import TorchRuntime
+
+        return TorchRuntime(path, options)
+
+    def from_function(self, function: str, examples: LocalInput | None, batch_size: int | None, job: Job) -> ModelFile:
+        """Export the module that the user's function returns, with the job's `weights`."""
+        _require_torch()
+        from airflow_plugin.core.converters.pytorch import export_function
+
+        path = job.scratch / "function.pt2"
+        export_function(function, job.inputs.get("weights"), examples, batch_size, path)
+        return ModelFile(self, path)
+
+    def export(self, model: ModelFile, target: ModelFormat, spec: ExportSpec, job: Job) -> ModelFile:
+        needs_new_batch_size = spec.batch_size and "model" in job.inputs  # A function was traced at that size already.
+        if target is self and not needs_new_batch_size:
+            return model
+        runtime = cast("TorchRuntime", model.open())
+        from airflow_plugin.core.converters.isolated_torch import convert_with_tool
+        from airflow_plugin.core.converters.pytorch import export_again
+        from airflow_plugin.core.runtimes.examples import example_inputs
+
+        example, path = example_inputs(runtime, job), job.scratch / f"exported{target.suffix}"
+        if example is None:
+            raise InputError("the model's inputs have no fixed size, so a dataset is needed to trace it")
+        if target is self:
+            export_again(runtime, example, spec.batch_size, path)
+        else:
+            convert_with_tool("litert-torch", runtime, [example], spec.batch_size, path, job)
+        return ModelFile(target, path)
+
+    def quantize(self, model: ModelFile, request: Quantizing) -> ModelFile:
+        from airflow_plugin.core.converters.isolated_torch import convert_with_tool
+        from airflow_plugin.core.converters.pytorch import quantize_program
+
+        assert request.samples
+        runtime, job = cast("TorchRuntime", request.runtime), request.job
+        if request.target is self:
+            quantize_program(runtime, request.spec, request.samples, job.scratch / "quantized.pt2")
+            return ModelFile(self, job.scratch / "quantized.pt2")
+        # A .tflite is converted in float, and then quantised as any other.
+        in_float = ModelFile(TFLITE, job.scratch / "float.tflite")
+        convert_with_tool("litert-torch", runtime, [next(iter(request.samples))], None, in_float.path, job)
+        return TFLITE.quantize(in_float, replace(request, runtime=in_float.open()))
+
+    def compile_to_tosa(self, model: ModelFile, destination: Path, job: Job) -> None:
+        runtime = cast("TorchRuntime", model.open())
+        from airflow_plugin.core.converters.calibration import CalibrationSet
+        from airflow_plugin.core.converters.isolated_torch import convert_with_tool
+
+        convert_with_tool("executorch", runtime, CalibrationSet(job, runtime), None, destination, job)
+        job.note("ExecuTorch quantised the model with its own quantiser, so this is not the .pt2 that `quantize` makes")
+
+    def is_compilation_of(self, compilation: Compilation, evaluated: ModelFacts) -> bool | None:
+        # ExecuTorch starts from the float model, so it is enough that the source is the same.
+        return compilation.source_digest == evaluated.source_digest or compilation.model_digest == evaluated.digest
+
+
+def _require_torch() -> None:
+    require_extra("torch", "torch", "torchao")
+
+
+PT2 = Pt2Format()

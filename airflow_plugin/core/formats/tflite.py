@@ -1,0 +1,66 @@
+"""The .tflite file, which LiteRT runs on devices. It is what a TensorFlow model ships as."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from airflow_plugin.core.execution.job import Job
+from airflow_plugin.core.formats.model_format import FileClues, ModelFile, ModelFormat, Quantizing
+from airflow_plugin.core.specs.models import ExportSpec
+from airflow_plugin.core.wording.errors import InputError
+
+if TYPE_CHECKING:
+    from airflow_plugin.core.runtimes.litert import LiteRtRuntime
+    from airflow_plugin.core.runtimes.runtime import Runtime, RuntimeOptions
+
+
+class TfliteFormat(ModelFormat):
+    name = "tflite"
+    suffix = ".tflite"
+    published_file = "model.tflite"
+    has_kernel_choice = True
+    exports_to = ("tflite",)
+    quantizes_to = ("tflite",)
+    has_integer_interfaces = True
+    is_read_by_vela = True
+    reports_failures_as_internal = True
+
+    def recognises(self, clues: FileClues) -> bool:
+        return clues.head[4:8] == b"TFL3"
+
+    def open(self, path: Path, options: "RuntimeOptions") -> "Runtime":
+        from airflow_plugin.core.runtimes.litert import LiteRtRuntime
+
+        return LiteRtRuntime(path, options)
+
+    def export(self, model: ModelFile, target: ModelFormat, spec: ExportSpec, job: Job) -> ModelFile:
+        return model
+
+    def quantize(self, model: ModelFile, request: Quantizing) -> ModelFile:
+        from airflow_plugin.core.converters.tensorflow import quantize_tflite
+
+        assert request.samples
+        input_order = cast("LiteRtRuntime", request.runtime).input_order()
+        return self.save(quantize_tflite(model.path, request.spec, request.samples, input_order), request.job)
+
+    def save(self, content: bytes, job: Job) -> ModelFile:
+        """Write a converter's result into the job's scratch folder."""
+        path = job.scratch / "model.tflite"
+        path.write_bytes(content)
+        return ModelFile(self, path)
+
+    def compile_to_tosa(self, model: ModelFile, destination: Path, job: Job) -> None:
+        from airflow_plugin.core.converters.arm import tflite_to_tosa
+
+        structure = model.open().structure()
+        if len(structure.float_operators or []) == structure.operators:
+            raise InputError("the model is float, so every operator would fall back to the CPU; quantise it first")
+        tflite_to_tosa(model.path, destination, job)
+
+    def tensorflow_serving_reaches(self, signature: str | None = None) -> bool:
+        return signature in (None, "serving_default")
+
+    def tensorflow_serving_flags(self, workers: int) -> dict[str, object]:
+        return {"prefer_tflite_model": "true", "num_tflite_pools": workers}
+
+
+TFLITE = TfliteFormat()

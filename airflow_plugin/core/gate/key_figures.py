@@ -1,0 +1,35 @@
+"""Picking the few figures of a verdict that the history keeps."""
+
+from airflow_plugin.core.documents.check import Check
+from airflow_plugin.core.documents.evaluation import Evaluation
+from airflow_plugin.core.documents.metric import Metric
+from airflow_plugin.core.documents.night import KeyFigures
+from airflow_plugin.core.gate.judging import CandidateResults
+from airflow_plugin.core.tasks.intervals import drop_interval
+
+_BUDGET_CHECKS = ("max_accuracy_drop", "min_relative_accuracy")
+
+
+def key_figures(results: CandidateResults, checks: list[Check], confidence: float) -> KeyFigures:
+    figures = KeyFigures()
+    if evaluation := results.evaluation:
+        ratios_db = [errors.sqnr_db for errors in evaluation.outputs.values() if errors.sqnr_db is not None]
+        figures.samples, figures.agreement = evaluation.count, evaluation.agreement
+        figures.sqnr_db = min(ratios_db, default=None)
+        figures.size_bytes = evaluation.candidate.size_bytes if evaluation.candidate else None
+    if (metric := _main_metric(evaluation)) and metric.drops:
+        drop = drop_interval(metric.drops, confidence)
+        budgets = [check.limit for check in checks if check.name in _BUDGET_CHECKS and check.limit is not None]
+        figures.set_main_metric(metric)
+        figures.drop, figures.drop_lower, figures.drop_upper = drop.estimate, drop.lower, drop.upper
+        figures.budget = min(budgets, default=None)
+    if (against_promoted := _main_metric(results.baseline_evaluation)) and against_promoted.drops:
+        figures.baseline_drop = against_promoted.drops.mean
+    if test := results.load_test:
+        figures.p50_ms, figures.p99_ms = test.figures.latency_ms.p50, test.figures.latency_ms.p99
+        figures.samples_per_second = test.figures.samples_per_second
+    return figures
+
+
+def _main_metric(evaluation: Evaluation | None) -> Metric | None:
+    return evaluation.main_metric if evaluation else None

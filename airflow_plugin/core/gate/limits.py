@@ -1,0 +1,62 @@
+"""The two ways in which a figure is held to a limit: as it is, or by the confidence interval of a drop."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from airflow_plugin.core.documents.check import Check, Status
+from airflow_plugin.core.documents.metric import PairedDrops
+from airflow_plugin.core.specs.judging import GateSpec
+from airflow_plugin.core.tasks.intervals import drop_interval, samples_needed
+from airflow_plugin.core.wording.numbers import Unit, show
+
+
+class Figure(NamedTuple):
+    argument: str
+    """The gate's argument that sets its limit."""
+    title: str
+    value: float | None
+    unit: Unit = "number"
+
+
+def check_limits(spec: GateSpec, figures: Iterable[Figure], why_missing: str = "") -> Iterator[Check]:
+    """Check each figure for which the user has set a limit. One that is missing then fails."""
+    for figure in figures:
+        limit = getattr(spec, figure.argument)
+        if limit is not None:
+            yield Check.of_limit(figure.argument, figure.title, figure.value, limit, figure.unit, why_missing)
+
+
+def check_drop(name: str, title: str, drops: PairedDrops, budget: float, unit: Unit, confidence: float) -> Check:
+    """Pass if the drop's whole interval is within the budget, and fail if all of it is beyond."""
+    interval = drop_interval(drops, confidence)
+    status: Status
+    if interval.upper <= budget:
+        status, position = "pass", "within"
+    elif interval.lower > budget:
+        status, position = "fail", "beyond"
+    else:
+        status, position = "inconclusive", "on both sides of"
+    ends = f"{show(interval.lower, unit).removesuffix(' points')} to {show(interval.upper, unit)}"
+    detail = (
+        f"{title} is {show(interval.estimate, unit)}. Its {100 * confidence:g}% interval, {ends}, "
+        f"lies {position} the budget of {show(budget, unit)}."
+    )
+    needed = samples_needed(drops, budget, confidence) if status == "inconclusive" else None
+    if needed:
+        detail += f" About {needed:,} samples are needed, where there are {drops.count:,}."
+    return Check(
+        name=name,
+        title=title,
+        status=status,
+        value=interval.estimate,
+        limit=budget,
+        unit=unit,
+        interval=interval,
+        samples_needed=needed,
+        detail=detail,
+    )
+
+
+def check_same_model(name: str, subject: str, is_same: bool) -> Check:
+    problem = None if is_same else f"The {subject} is of another model than the evaluation."
+    return Check.of_condition(name, f"The {subject} is of the evaluated model", problem)

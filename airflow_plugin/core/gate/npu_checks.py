@@ -1,0 +1,34 @@
+"""Does the candidate fit the NPU that it was compiled for?"""
+
+from collections.abc import Iterator
+
+from airflow_plugin.core.documents.check import Check
+from airflow_plugin.core.documents.compilation import Compilation, Estimates
+from airflow_plugin.core.documents.evaluation import Evaluation
+from airflow_plugin.core.formats.table import format_named
+from airflow_plugin.core.gate.limits import Figure, check_limits, check_same_model
+from airflow_plugin.core.specs.judging import GateSpec
+
+
+def npu_checks(spec: GateSpec, compilation: Compilation | None, evaluation: Evaluation | None) -> Iterator[Check]:
+    if compilation and evaluation and evaluation.candidate:
+        is_same = format_named(compilation.model_format).is_compilation_of(compilation, evaluation.candidate)
+        if is_same is not None:
+            yield check_same_model("compilation_model", "compilation", is_same)
+    estimates = compilation.estimates if compilation else None
+    why_missing = "Vela gave no estimate" if compilation else "no compilation was given"
+    limits = (spec.max_npu_cycles, spec.max_sram_kib, spec.max_flash_kib, spec.max_cpu_operators)
+    is_only_evidence = compilation is not None and evaluation is None
+    # Operators on the CPU cost no NPU cycles, so a model that falls back would otherwise pass as a cheap one.
+    if estimates or is_only_evidence or any(limit is not None for limit in limits):
+        title, on_cpu = "The number of operators on the CPU", estimates.cpu_operators if estimates else None
+        yield Check.of_limit("max_cpu_operators", title, on_cpu, spec.max_cpu_operators or 0, "count", why_missing)
+    yield from check_limits(spec, _costs(estimates), "nothing runs on the NPU" if estimates else why_missing)
+
+
+def _costs(estimates: Estimates | None) -> list[Figure]:
+    return [
+        Figure("max_npu_cycles", "The estimate of NPU cycles", estimates.cycles if estimates else None, "count"),
+        Figure("max_sram_kib", "The estimate of SRAM", estimates.sram_kib if estimates else None, "KiB"),
+        Figure("max_flash_kib", "The estimate of flash", estimates.flash_kib if estimates else None, "KiB"),
+    ]

@@ -1,0 +1,57 @@
+"""Recording what a verdict rests on, so that a later night can say what changed."""
+
+from airflow_plugin import __version__
+from airflow_plugin.core.documents.base import Json
+from airflow_plugin.core.documents.evaluation import Evaluation
+from airflow_plugin.core.documents.load_test import LoadTest
+from airflow_plugin.core.documents.manifest import Host
+from airflow_plugin.core.documents.night import Provenance
+from airflow_plugin.core.environment.host import library_versions
+from airflow_plugin.core.gate.judging import CandidateResults
+from airflow_plugin.core.specs.judging import GateSpec
+
+_LIBRARIES = (
+    "tensorflow",
+    "keras",
+    "tf-keras",
+    "ai-edge-litert",
+    "torch",
+    "torchao",
+    "numpy",
+    "pillow",
+    "ethos-u-vela",
+)
+_NOT_SETTINGS = ("pipeline", "date", "fail_if_rejected")
+
+
+def describe_provenance(spec: GateSpec, results: CandidateResults, host: Host) -> Provenance:
+    limits = spec.model_dump(mode="json", exclude={*spec.inputs(), *_NOT_SETTINGS}, exclude_defaults=True)
+    libraries = {"quantgate": __version__} | library_versions(_LIBRARIES)
+    provenance = Provenance(settings=limits, libraries=libraries, host=host)
+    if results.evaluation:
+        _add_models_and_data(provenance, results.evaluation)
+    if results.load_test:
+        provenance.settings |= _load_settings(results.load_test)
+    return provenance
+
+
+def _add_models_and_data(provenance: Provenance, evaluation: Evaluation) -> None:
+    provenance.data, provenance.data_note = evaluation.dataset_digest, f"{evaluation.count:,} samples"
+    provenance.settings |= evaluation.settings
+    if reference := evaluation.reference:
+        provenance.model = reference.digest  # Unless the candidate knows its own source.
+        provenance.reference = reference.source_digest or reference.digest
+    if candidate := evaluation.candidate:
+        provenance.model = candidate.source_digest or provenance.model
+        provenance.candidate = candidate.digest
+        provenance.settings |= candidate.settings
+    if calibration := evaluation.calibration:
+        spans = [f"{span.min:.4g} to {span.max:.4g}" for span in calibration.ranges.values() if span.min is not None]
+        provenance.calibration = calibration.digest
+        provenance.calibration_note = f"{calibration.count:,} samples, {', '.join(spans)}"
+
+
+def _load_settings(test: LoadTest) -> Json:
+    traffic = {"concurrency": test.figures.concurrency, "rate": test.figures.rate}
+    in_use = {name: value for name, value in traffic.items() if value}
+    return {"server": test.server, "request_batch_size": test.batch_size, **in_use}

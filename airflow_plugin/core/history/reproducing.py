@@ -1,0 +1,81 @@
+"""Making an artifact again from its manifests, for `quantgate reproduce`."""
+
+import copy
+import tempfile
+from dataclasses import replace
+
+from airflow_plugin.core.artifacts.artifact import Artifact
+from airflow_plugin.core.artifacts.store import Store
+from airflow_plugin.core.documents.base import Json, Value
+from airflow_plugin.core.documents.manifest import Manifest
+from airflow_plugin.core.execution.invocation import Invocation
+from airflow_plugin.core.execution.reporter import Reporter
+from airflow_plugin.core.execution.runner import run_stage
+from airflow_plugin.core.history.lineage import lineage_differences
+from airflow_plugin.core.specs.table import SPECS
+from airflow_plugin.core.wording.errors import InputError
+
+
+class Reproduction(Value):
+    identical: bool
+    differs: list[str]
+    """The files that came out differently, or for a verdict the parts of its decision."""
+    causes: list[str]
+
+
+def reproduce(store: Store, artifact: Artifact, reporter: Reporter, allow_code: bool) -> Reproduction:
+    """Make the artifact and all that it came from again, in a temporary store, and compare the two."""
+    if _is_measurement(artifact.manifest):
+        raise InputError(f"{artifact.uri} is a measurement, which can be repeated but not reproduced")
+    with tempfile.TemporaryDirectory() as folder:
+        empty_store = store.elsewhere(replace(store.settings, store=folder))
+        rebuilt = _Rebuilder(Invocation(empty_store, reporter), allow_code).rebuild(artifact)
+        before, after = _content(artifact.manifest), _content(rebuilt.manifest)
+        differs = sorted(name for name in {*before, *after} if before.get(name) != after.get(name))
+        causes = [line.replace(f"{folder}/", "") for line in lineage_differences(artifact, rebuilt)] if differs else []
+    return Reproduction(identical=not differs, differs=differs, causes=causes)
+
+
+class _Rebuilder:
+    def __init__(self, invocation: Invocation, allow_code: bool) -> None:
+        self._invocation, self._allow_code = invocation, allow_code
+        self._rebuilt: dict[str, Artifact] = {}
+
+    def rebuild(self, original: Artifact) -> Artifact:
+        """Return the new artifact. A measurement among the inputs is taken as it is."""
+        if original.uri not in self._rebuilt:
+            self._rebuilt[original.uri] = original if _is_measurement(original.manifest) else self._run_again(original)
+        return self._rebuilt[original.uri]
+
+    def _run_again(self, original: Artifact) -> Artifact:
+        manifest = original.manifest
+        spec_class = SPECS[manifest.command]
+        if spec_class.build(manifest.spec).calls_user_code() and not self._allow_code:
+            raise InputError(
+                f"`{manifest.command}` ran code that its manifest names; if you trust it, add --allow-code"
+            )
+        arguments = copy.deepcopy(manifest.spec)
+        for name in manifest.inputs:
+            if source := original.input_artifact(name):
+                argument, _, place_in_list = name.partition(".")
+                if place_in_list:
+                    arguments[argument][int(place_in_list)] = self.rebuild(source).uri
+                else:
+                    arguments[argument] = self.rebuild(source).uri
+        self._invocation.reporter.note(f"running {manifest.command}")
+        result = run_stage(spec_class.build(arguments), self._invocation)
+        assert result.artifact
+        return result.artifact
+
+
+def _is_measurement(manifest: Manifest) -> bool:
+    """A verdict is never reused, but its decision does follow from its inputs."""
+    return manifest.kind != "verdict" and not SPECS[manifest.command].build(manifest.spec).is_derived()
+
+
+def _content(manifest: Manifest) -> Json:
+    """Return what must be the same. A verdict's files also hold paths and the history, so only its decision counts."""
+    if manifest.kind == "verdict":
+        return {name: manifest.summary[name] for name in ("verdict", "checks", "figures")}
+    members = {name: manifest.inputs[name].digest for name in manifest.members}
+    return {name: file.digest for name, file in manifest.files.items()} | members

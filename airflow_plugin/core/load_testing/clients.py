@@ -1,0 +1,69 @@
+"""The client processes that load one server together, seen from the stage. `client_process.py` is their end."""
+
+import contextlib
+import subprocess
+import time
+from typing import NamedTuple
+
+import psutil
+
+from airflow_plugin.core.environment.processes import GuardedProcess, describe_exit, module_command
+from airflow_plugin.core.load_testing import client_process
+from airflow_plugin.core.load_testing.measurement import Measurement
+from airflow_plugin.core.load_testing.traffic import Traffic
+from airflow_plugin.core.wording.errors import QuantgateError
+
+
+class _ServerUsage(NamedTuple):
+    cpu_seconds: float
+    memory_bytes: int
+
+
+class LoadClients:
+    def __init__(self, setup: client_process.ClientSetup, cleanup: contextlib.ExitStack) -> None:
+        """Start the processes, which end when `cleanup` closes."""
+        self._server_pid = setup.endpoint.pid
+        self._processes: list[GuardedProcess] = []
+        for index in range(setup.process_count):
+            process = GuardedProcess(
+                module_command(client_process.__name__), stdin=subprocess.PIPE, stdout=subprocess.PIPE
+            )
+            self._processes.append(cleanup.enter_context(process))
+            process.send_line(setup.model_copy(update={"process_index": index}).model_dump_json())
+
+    def measure(self, traffic: Traffic) -> Measurement:
+        """Have all clients connect, and then start at one instant, each with its share of the traffic."""
+        processes = self._processes[: traffic.concurrency]  # A sweep may have fewer clients than there are processes.
+        _order(processes, traffic, start=None)
+        before = self._server_usage()
+        start = time.monotonic() + 0.02 + 0.002 * len(processes)  # By then the order has reached each of them.
+        measured = Measurement.of_processes(_order(processes, traffic, start))
+        if after := self._server_usage():
+            measured.server_cpu_seconds = after.cpu_seconds - before.cpu_seconds if before else None
+            measured.server_memory_bytes = after.memory_bytes
+        return measured
+
+    def _server_usage(self) -> _ServerUsage | None:
+        if self._server_pid:
+            with contextlib.suppress(psutil.Error):
+                server = psutil.Process(self._server_pid)
+                family = [server, *server.children(recursive=True)]
+                times = [process.cpu_times() for process in family]
+                memory_bytes = sum(process.memory_info().rss for process in family)
+                return _ServerUsage(sum(spent.user + spent.system for spent in times), memory_bytes)
+        return None
+
+
+def _order(processes: list[GuardedProcess], traffic: Traffic, start: float | None) -> list[Measurement]:
+    for index, process in enumerate(processes):
+        order = client_process.ClientOrder(traffic=traffic.share(index, len(processes)), start=start)
+        process.send_line(order.model_dump_json())
+    return [_read_answer(guarded.process) for guarded in processes]
+
+
+def _read_answer(process: subprocess.Popen[bytes]) -> Measurement:
+    assert process.stdout
+    line = process.stdout.readline()
+    if not line.endswith(b"\n"):
+        raise QuantgateError(f"a load client {describe_exit(process.wait())}")
+    return Measurement.model_validate_json(line)

@@ -1,0 +1,88 @@
+"""What came of one window of traffic, in a form that can be added up over processes and windows."""
+
+from collections.abc import Sequence
+
+from airflow_plugin.core.documents.base import Value
+from airflow_plugin.core.load_testing.histogram import Histogram
+
+
+class IntervalCounts(Value):
+    """The requests that ended within one interval of the time series."""
+
+    completed: int = 0
+    failed: int = 0
+    total_ms: float = 0.0
+    highest_ms: float = 0.0
+
+    def add(self, other: "IntervalCounts") -> None:
+        self.completed += other.completed
+        self.failed += other.failed
+        self.total_ms += other.total_ms
+        self.highest_ms = max(self.highest_ms, other.highest_ms)
+
+
+class Measurement(Value):
+    latency_ms: Histogram = Histogram()
+    """The latencies of the requests that succeeded."""
+    lag_ms: Histogram = Histogram()
+    """How late an open loop's requests were sent."""
+    sent: int = 0
+    unsent: int = 0
+    """Requests of an open loop that the client gave up on, having fallen too far behind."""
+    errors: dict[str, int] = {}
+    first_error: str | None = None
+    answers_checked: int = 0
+    wrong_answers: int = 0
+    first_wrong_answer: str | None = None
+    series: dict[int, IntervalCounts] = {}
+    """By the interval's number."""
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    memory_bytes: int = 0
+    server_cpu_seconds: float | None = None
+    server_memory_bytes: int | None = None
+    """These two are known only for a server that Quantgate started."""
+
+    def count_errors(self, code: str, count: int) -> None:
+        self.errors[code] = self.errors.get(code, 0) + count
+
+    def add_to_series(self, interval: int, counts: IntervalCounts) -> None:
+        self.series.setdefault(interval, IntervalCounts()).add(counts)
+
+    @staticmethod
+    def of_processes(parts: Sequence["Measurement"]) -> "Measurement":
+        """Combine the measurements of clients that ran at the same time."""
+        whole = Measurement(
+            seconds=max(part.seconds for part in parts), memory_bytes=sum(part.memory_bytes for part in parts)
+        )
+        for part in parts:
+            whole._add_counts(part, first_interval=0)
+        return whole
+
+    @staticmethod
+    def of_windows(parts: Sequence["Measurement"]) -> "Measurement":
+        """Combine the measurements of windows that followed one another."""
+        whole = Measurement(
+            seconds=sum(part.seconds for part in parts), memory_bytes=max(part.memory_bytes for part in parts)
+        )
+        for part in parts:
+            whole._add_counts(part, first_interval=max(whole.series, default=-1) + 1)
+        server_seconds = [part.server_cpu_seconds for part in parts]
+        whole.server_cpu_seconds = None if None in server_seconds else sum(filter(None, server_seconds))
+        whole.server_memory_bytes = parts[-1].server_memory_bytes
+        return whole
+
+    def _add_counts(self, part: "Measurement", first_interval: int) -> None:
+        self.latency_ms.merge(part.latency_ms)
+        self.lag_ms.merge(part.lag_ms)
+        self.sent += part.sent
+        self.unsent += part.unsent
+        self.answers_checked += part.answers_checked
+        self.wrong_answers += part.wrong_answers
+        self.cpu_seconds += part.cpu_seconds
+        self.first_error = self.first_error or part.first_error
+        self.first_wrong_answer = self.first_wrong_answer or part.first_wrong_answer
+        for code, count in part.errors.items():
+            self.count_errors(code, count)
+        for interval, counts in part.series.items():
+            self.add_to_series(first_interval + interval, counts)

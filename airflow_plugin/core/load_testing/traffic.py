@@ -1,0 +1,56 @@
+"""What to send during one window of a load test."""
+
+from airflow_plugin.core.artifacts.shards import even_share
+from airflow_plugin.core.documents.base import Value
+from airflow_plugin.core.specs.serving import LoadTestSpec
+
+
+class Traffic(Value):
+    """A closed loop keeps `concurrency` requests in flight. An open loop sends at `rate`, however slow the answers are.
+
+    It ends after `requests`, or after `duration_seconds`.
+    """
+
+    concurrency: int | None = None
+    asynchronous: bool = False
+    """Whether a closed loop's requests share one connection."""
+    rate: float | None = None
+    poisson: bool = False
+    requests: int | None = None
+    duration_seconds: float | None = None
+    timeout_seconds: float
+    seed: int = 0
+    interval_seconds: float = 0.25
+    """The resolution of the time series."""
+
+    @staticmethod
+    def of(spec: LoadTestSpec) -> "Traffic":
+        duration_seconds = None if spec.requests else spec.duration_seconds or 10.0
+        return Traffic(
+            concurrency=None if spec.rate else spec.concurrency or 1,
+            asynchronous=spec.asynchronous,
+            rate=spec.rate,
+            poisson=spec.arrivals == "poisson",
+            requests=spec.requests,
+            duration_seconds=duration_seconds,
+            timeout_seconds=spec.timeout_seconds,
+            seed=spec.seed,
+            interval_seconds=max(0.1, duration_seconds / 100) if duration_seconds else 0.05,
+        )
+
+    def share(self, index: int, count: int) -> "Traffic":
+        """Return the part of one of `count` processes. Its requests follow its pace, so that all end together."""
+        own = self.model_copy()
+        if self.rate:
+            own.rate = self.rate / count
+            if self.requests:
+                own.requests = len(range(index, self.requests, count))
+        else:
+            all_clients = self.concurrency or 1
+            clients = even_share(all_clients, index, count)
+            own.concurrency = len(clients)
+            if self.requests:
+                own.requests = (
+                    self.requests * clients.stop // all_clients - self.requests * clients.start // all_clients
+                )
+        return own

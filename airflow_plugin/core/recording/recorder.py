@@ -1,0 +1,143 @@
+"""Recording one open model on one dataset, or on one shard of it."""
+
+import shutil
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from airflow_plugin.core.artifacts.shards import part_name
+from airflow_plugin.core.data.blocks import Arrays, Block, join_blocks, single_samples
+from airflow_plugin.core.data.parts import PartWriter
+from airflow_plugin.core.data.source import Rows, Source, keep_rows
+from airflow_plugin.core.documents.dataset import Description
+from airflow_plugin.core.documents.model import ModelFacts
+from airflow_plugin.core.documents.recording import Layer, OutputsSummary, RecordingIndex, RecordSummary
+from airflow_plugin.core.execution.job import Job
+from airflow_plugin.core.recording.engine import infer
+from airflow_plugin.core.recording.input_use import InputWatcher
+from airflow_plugin.core.recording.planning import plan_batches, plan_cores
+from airflow_plugin.core.recording.tracing import default_layer_samples, trace_layers
+from airflow_plugin.core.runtimes.batching import Batching, one_at_a_time
+from airflow_plugin.core.runtimes.feeding import Feed
+from airflow_plugin.core.runtimes.runtime import ModelError, Runtime
+from airflow_plugin.core.specs.recording import RecordSpec
+from airflow_plugin.core.wording.errors import InputError, quoted
+
+_PROBE_SAMPLES = 32
+
+
+def record(runtime: Runtime, facts: ModelFacts | None, source: Source, spec: RecordSpec, job: Job) -> RecordSummary:
+    """Write the outputs and their index into the job's output. A served model has no `facts`."""
+    feed = _feed_for(runtime, source, spec, job)
+    rows = _rows_of_shard(source, spec)
+    sample_count = source.count if rows is None else len(rows)
+    single = one_at_a_time(runtime, feed.has_batch_axis)
+    batches = plan_batches(runtime, single, feed.convert(_probe(source, rows)), spec.batch_size, sample_count, job.note)
+    cores = plan_cores(spec.workers, spec.threads, sample_count)
+    layers = _trace_first_samples(runtime, single, feed, source, rows, spec, job)
+
+    writer, resumed = _resume(runtime, sample_count, job)
+    inputs = InputWatcher(runtime, feed)  # It sees the resumed samples too, which are read but not run.
+    remaining = keep_rows(inputs.watch(source.read(rows)), range(resumed, sys.maxsize))
+    outputs = infer(runtime, feed, batches, cores.workers, remaining, sample_count)
+    started = time.monotonic()
+    writer.write(_in_model_order(outputs, runtime, resumed, sample_count, job))
+    seconds = time.monotonic() - started
+    for number in range(len(writer.part_sizes)):
+        shutil.move(job.checkpoints / part_name(number), job.output)
+
+    index = RecordingIndex(
+        description=_describe_outputs(runtime, writer, source),
+        parts=writer.part_sizes,
+        dataset_digest=job.inputs["dataset"].origin.digest,
+        dataset=source.description,
+        model=facts,
+        settings=spec.model_dump(include={"kernels", "delegate", "signature", "input_map"}, exclude_none=True),
+        inputs=inputs.uses,
+        layers=layers,
+        shard_index=spec.shard_index,
+        shard_count=spec.shard_count,
+    )
+    index.write_into(job.output)
+    _note_clipping(index, job)
+    return RecordSummary(
+        **dict(OutputsSummary.of(index)),
+        workers=cores.workers,
+        threads=cores.threads,
+        batch_size=batches.batching.samples,
+        reason=f"{cores.reason}; {batches.reason}",
+        resumed=resumed,
+        samples_per_second=(sum(index.parts) - resumed) / seconds,
+    )
+
+
+def _feed_for(runtime: Runtime, source: Source, spec: RecordSpec, job: Job) -> Feed:
+    feed = Feed(runtime.inputs, source.description.tensors, spec.input_map)
+    if unused := sorted({tensor.name for tensor in source.description.tensors} - set(feed.array_names.values())):
+        job.note(f"the model does not use {quoted(unused)}")
+    if texts := [tensor.name for tensor in runtime.outputs if tensor.dtype == "object"]:
+        raise InputError(f"the model's outputs {quoted(texts)} are text, which cannot be recorded")
+    return feed
+
+
+def _rows_of_shard(source: Source, spec: RecordSpec) -> range | None:
+    if spec.shard_count == 1:
+        return None
+    rows = source.shard(spec.shard_index, spec.shard_count)
+    if not rows:
+        raise InputError(f"shard_count is {spec.shard_count}, but the dataset has only {source.total()} samples")
+    return rows
+
+
+def _probe(source: Source, rows: Rows) -> Arrays:
+    """Return the first samples that have the very first one's shape."""
+    head = source.head(_PROBE_SAMPLES, rows)
+    return join_blocks([block for block in head if block.layout == head[0].layout]).arrays
+
+
+def _trace_first_samples(
+    runtime: Runtime, single: Batching, feed: Feed, source: Source, rows: Rows, spec: RecordSpec, job: Job
+) -> list[Layer]:
+    if spec.shard_index > 0 or spec.layer_samples == 0:
+        return []
+    head = source.head(spec.layer_samples or default_layer_samples(source.description.tensors), rows)
+    samples = [feed.convert(sample.arrays) for sample in single_samples(head)]
+    try:
+        return trace_layers(runtime, single, samples, job.output)
+    except ModelError as error:
+        job.note(f"the layers cannot be traced: {error}")
+        return []
+
+
+def _resume(runtime: Runtime, sample_count: int | None, job: Job) -> tuple[PartWriter, int]:
+    """Return a writer into the checkpoints, and the number of samples that an earlier attempt left there."""
+    job.checkpoints.mkdir(exist_ok=True)
+    writer = PartWriter(job.checkpoints, sample_count)
+    resumed = writer.resume([tensor.name for tensor in runtime.outputs])
+    if resumed:
+        job.note(f"resuming after {resumed:,} samples that an earlier attempt finished")
+    return writer, resumed
+
+
+def _in_model_order(
+    blocks: Iterable[Block], runtime: Runtime, done: int, sample_count: int | None, job: Job
+) -> Iterator[Block]:
+    """Yield the blocks with their arrays in the order of the model's outputs, and report the progress."""
+    for block in blocks:
+        yield replace(block, arrays={tensor.name: block.arrays[tensor.name] for tensor in runtime.outputs})
+        done += len(block)
+        job.progress(done, sample_count)
+
+
+def _describe_outputs(runtime: Runtime, writer: PartWriter, source: Source) -> Description:
+    """Describe the outputs as the model does, with their scales, but with the shapes that they turned out to have."""
+    shapes = {tensor.name: tensor.shape for tensor in writer.tensors}
+    tensors = [tensor.model_copy(update={"shape": shapes[tensor.name]}) for tensor in runtime.outputs]
+    return source.description.model_copy(update={"tensors": tensors, "preprocessing": None})
+
+
+def _note_clipping(index: RecordingIndex, job: Job) -> None:
+    for name, use in index.inputs.items():
+        if use.clipped:
+            job.note(f'{use.clipped / use.values:.3%} of the values of "{name}" are clipped to the model\'s range')

@@ -1,0 +1,103 @@
+"""The charts about quality: a drop against its budget, the noise by layer, and several models side by side."""
+
+import math
+
+from markupsafe import Markup
+
+from airflow_plugin.core.documents.check import Check
+from airflow_plugin.core.documents.comparison import ComparedModel
+from airflow_plugin.core.documents.evaluation import LayerError
+from airflow_plugin.core.documents.night import shared_metric
+from airflow_plugin.core.report.drawing import COLOURS, Axes, add_legend, shortened, svg_chart
+
+_FLOOR_DB, _CEILING_DB = -20, 60
+_MOST_LAYER_NAMES = 40
+
+
+def interval_chart(check: Check) -> Markup:
+    """Draw a drop's confidence interval, with the range that the budget allows shaded."""
+    assert check.interval and check.limit is not None
+    scale = 100 if check.unit == "points" else 1
+    lower, estimate, upper = scale * check.interval.lower, scale * check.interval.estimate, scale * check.interval.upper
+    budget = scale * check.limit
+    left, right = min(lower, 0), max(upper, budget)
+    margin = 0.12 * (right - left) or 1
+
+    def draw(axes: Axes) -> None:
+        axes.axvspan(left - margin, budget, color=COLOURS["pass"], alpha=0.1, linewidth=0)
+        axes.axvline(budget, color=COLOURS["ink"], linestyle="--", linewidth=1)
+        axes.annotate(f"budget {budget:.3g}", (budget, 1), xytext=(4, -2), textcoords="offset points", va="top")
+        colour = COLOURS[check.status]
+        axes.plot([lower, upper], [0, 0], color=colour, linewidth=3, marker="|", markersize=12, markeredgewidth=2)
+        axes.plot([estimate], [0], "o", color=colour, markersize=8)
+        axes.set(xlim=(left - margin, right + margin), ylim=(-1, 1), yticks=[])
+        axes.set_xlabel("drop, in points" if check.unit == "points" else "drop")
+        axes.spines["left"].set_visible(False)
+
+    return svg_chart(check.detail, draw, height=1.25)
+
+
+def layer_chart(layers: list[LayerError]) -> Markup:
+    places = range(len(layers))
+    lines = [
+        ("whole layer", "accent", [layer.sqnr_db for layer in layers]),
+        ("median channel", "second", [layer.channel_sqnr_db for layer in layers]),
+    ]
+
+    def draw(axes: Axes) -> None:
+        for label, colour, values in lines:
+            clamped = [max(_FLOOR_DB, min(_CEILING_DB, value)) for value in values]
+            axes.plot(places, clamped, marker="o", markersize=3, color=COLOURS[colour], label=label)
+        for place, layer in enumerate(layers):
+            if layer.sudden_drop:
+                axes.axvline(
+                    place, color=COLOURS["fail"], linestyle="--", label=f"sudden drop: {shortened(layer.name)}"
+                )
+        named = places[:: math.ceil(len(layers) / _MOST_LAYER_NAMES)]
+        axes.set_xticks(named, [shortened(layers[place].name, 22) for place in named], rotation=40, ha="right")
+        axes.set_ylabel(f"SQNR, dB (up to {_CEILING_DB})")
+        bottom, top = axes.get_ylim()
+        axes.set_ylim(min(0, bottom), max(40, top))
+        add_legend(axes)
+
+    return svg_chart("Signal to quantisation noise ratio of each layer", draw, height=3.3)
+
+
+def comparison_chart(models: list[ComparedModel]) -> Markup:
+    """Draw three panels, for quality, size and latency, with a row for each model."""
+
+    def draw(whole: Axes) -> None:
+        figure = whole.figure
+        whole.remove()
+        quality, size, latency = figure.subplots(1, 3, sharey=True)
+        _draw_quality(quality, models)
+        for row, model in enumerate(models):
+            size.barh(row, (model.figures.size_bytes or 0) / 1e3, 0.55, color=COLOURS["accent"])
+            latency.barh(row, model.figures.p50_ms or 0, 0.55, color=COLOURS["second"])
+        quality.set_yticks(range(len(models)), [shortened(model.name) for model in models])
+        quality.invert_yaxis()
+        size.set_xlabel("size, kB")
+        latency.set_xlabel("median latency, ms")
+
+    return svg_chart("Accuracy, size and latency of each model", draw, height=1 + 0.36 * len(models))
+
+
+def _draw_quality(axes: Axes, models: list[ComparedModel]) -> None:
+    """Draw each model's drop with its interval. Unless every model has one, draw their SQNR instead."""
+    metric = shared_metric([model.figures for model in models])
+    if any(model.figures.drop_of(metric) is None for model in models):
+        for row, model in enumerate(models):
+            axes.plot([model.figures.sqnr_db], [row], "o", color=COLOURS[model.verdict])
+        axes.set_xlabel("SQNR, dB")
+        return
+    in_points = metric.drop_unit == "points"
+    scale = 100 if in_points else 1
+    for row, model in enumerate(models):
+        figures, colour = model.figures, COLOURS[model.verdict]
+        if figures.drop_lower is not None and figures.drop_upper is not None:
+            axes.plot([scale * figures.drop_lower, scale * figures.drop_upper], [row, row], color=colour, linewidth=2)
+        axes.plot([scale * (figures.drop or 0)], [row], "o", color=colour)
+    for budget in {model.figures.budget for model in models}:
+        if budget is not None:
+            axes.axvline(scale * budget, color=COLOURS["ink"], linestyle="--", linewidth=1)
+    axes.set_xlabel(f"{metric.title} drop and budget" + (", points" if in_points else ""))

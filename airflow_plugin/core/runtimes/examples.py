@@ -1,0 +1,31 @@
+"""Inputs for one call of a model: to prove that it runs, to warm a server up, or to trace it."""
+
+from airflow_plugin.core.data.blocks import Arrays
+from airflow_plugin.core.data.opening import open_dataset
+from airflow_plugin.core.data.source import Source
+from airflow_plugin.core.data.synthetic import SyntheticSource, sample_tensors
+from airflow_plugin.core.execution.job import Job
+from airflow_plugin.core.runtimes.batching import one_at_a_time
+from airflow_plugin.core.runtimes.feeding import Feed
+from airflow_plugin.core.runtimes.runtime import Runtime
+from airflow_plugin.core.wording.errors import InputError
+
+
+def example_inputs(runtime: Runtime, job: Job) -> Arrays | None:
+    """Take the first sample of the stage's dataset, or make one up. None if the inputs' size or content is open."""
+    if "dataset" not in job.inputs:
+        return made_up_inputs(runtime)
+    return _first_call(runtime, open_dataset(job.inputs["dataset"], job.note, runtime.inputs))
+
+
+def made_up_inputs(runtime: Runtime) -> Arrays | None:
+    try:
+        tensors = sample_tensors(runtime.inputs)
+    except InputError:
+        return None
+    return _first_call(runtime, SyntheticSource(tensors, 1, value_range=(0, 1)))
+
+
+def _first_call(runtime: Runtime, source: Source) -> Arrays:
+    feed = Feed(runtime.inputs, source.description.tensors)
+    return one_at_a_time(runtime, feed.has_batch_axis).call_inputs(feed.convert(source.first_sample().arrays), 0)

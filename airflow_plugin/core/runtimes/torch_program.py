@@ -1,0 +1,142 @@
+"""Running a program from `torch.export`. Loading one unpickles it, and so runs code."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.ao.quantization.fx._decomposed  # Registers the operators that INT8 programs use.
+from torch.utils import _pytree as pytree
+
+from airflow_plugin.core.data.blocks import Array, Arrays
+from airflow_plugin.core.documents.model import Structure
+from airflow_plugin.core.documents.recording import Layer
+from airflow_plugin.core.documents.tensor import Tensor
+from airflow_plugin.core.runtimes import torch_graph
+from airflow_plugin.core.runtimes.runtime import ModelError, RuntimeOptions, ThreadSafeRuntime
+from airflow_plugin.core.wording.errors import InputError, first_line
+
+warnings.filterwarnings("ignore", "The given (NumPy array|buffer) is not writable")
+
+
+def load_program(path: Path) -> Any:
+    logging.getLogger("torch.export").setLevel(logging.ERROR)
+    try:
+        with path.open("rb") as file:
+            return torch.export.load(file)
+    except Exception as error:
+        raise InputError(f"PyTorch cannot load the .pt2: {first_line(error)}") from None
+
+
+def eval_module(program: Any) -> Any:
+    """Return the program as a module in eval mode. `.eval()` raises on it, since the mode is fixed in the graph."""
+    module = program.module(check_guards=False)
+    for node in module.graph.nodes:
+        schema = getattr(node.target, "_schema", None)  # Only PyTorch's own operators have one.
+        for place, argument in enumerate(schema.arguments if schema else []):
+            if argument.name in ("train", "training") and place < len(node.args) and node.args[place] is True:
+                # A batch normalisation without running statistics uses the batch's in either mode.
+                stays_on = "batch_norm" in str(node.target) and node.args[3] is None
+                node.update_arg(place, stays_on)
+    module.recompile()
+    return module
+
+
+def user_inputs(program: Any) -> list[Any]:
+    """Return the graph's node for each leaf of the arguments. A constant argument has its value instead."""
+    nodes = {node.name: node for node in program.graph.nodes if node.op == "placeholder"}
+    specs = [spec.arg for spec in program.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
+    return [getattr(spec, "value", nodes.get(spec.name)) for spec in specs]
+
+
+def call_arguments(program: Any, tensors: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Put named tensors into the positional and keyword arguments that the program is called with."""
+    leaves = [tensors[leaf.name] if isinstance(leaf, torch.fx.Node) else leaf for leaf in user_inputs(program)]
+    positional, keywords = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+    return positional, keywords
+
+
+def _describe(name: str, value: Any) -> Tensor:
+    shape = tuple(size if isinstance(size, int) else -1 for size in value.shape)
+    return Tensor(name=name, dtype=str(value.dtype).removeprefix("torch."), shape=shape)
+
+
+def _output_names(program: Any) -> list[str]:
+    """Name the outputs by a dict's keys, or output_0 and so on, with dots between the levels of nested ones."""
+    layout = program.call_spec.out_spec
+    names = []
+    for path, _ in pytree.tree_leaves_with_path(pytree.tree_unflatten([0] * layout.num_leaves, layout)):
+        steps = list(map(_step_name, path)) or [0]
+        prefix = "output_" if isinstance(steps[0], int) else ""
+        names.append(prefix + ".".join(map(str, steps)))
+    return names
+
+
+def _step_name(step: Any) -> Any:
+    """Return a dict's key, a named tuple's field or a list's index."""
+    return next((getattr(step, attribute) for attribute in ("key", "name", "idx") if hasattr(step, attribute)), 0)
+
+
+class TorchRuntime(ThreadSafeRuntime):
+    def __init__(self, path: Path, options: RuntimeOptions) -> None:
+        if options.signature not in (None, "serving_default"):
+            raise InputError("a .pt2 has no signatures; leave signature out")
+        torch.set_num_threads(options.threads)
+        super().__init__(path, options)
+        self.program = load_program(path)
+        self._module = eval_module(self.program)
+        self._buffers = [(buffer, buffer.clone()) for buffer in self._module.buffers()]
+        leaves = [leaf for leaf in user_inputs(self.program) if isinstance(leaf, torch.fx.Node)]
+        self.inputs = [_describe(node.name, node.meta["val"]) for node in leaves]
+        self._channels_last = torch_graph.channels_last_inputs(self.program.graph) & {node.name for node in leaves}
+        results = self.program.graph.output_node().args[0][-self.program.call_spec.out_spec.num_leaves :]
+        self._output_places = {}
+        self.outputs = []
+        for place, (name, node) in enumerate(zip(_output_names(self.program), results, strict=True)):
+            if isinstance(node, torch.fx.Node) and isinstance(node.meta.get("val"), torch.Tensor):
+                self._output_places[name] = place
+                self.outputs.append(_describe(name, node.meta["val"]))
+
+    def reset(self) -> None:
+        for buffer, initial in self._buffers:
+            buffer.copy_(initial)
+
+    def _arguments(self, inputs: Arrays) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        # Copies, since a model may change its inputs in place.
+        tensors = {name: torch.from_numpy(np.array(array)) for name, array in inputs.items()}
+        for name in self._channels_last:
+            if tensors[name].dim() == 4:
+                tensors[name] = tensors[name].contiguous(memory_format=torch.channels_last)
+        return call_arguments(self.program, tensors)
+
+    def run(self, inputs: Arrays) -> Arrays:
+        try:
+            with torch.inference_mode():
+                positional, keywords = self._arguments(inputs)
+                leaves = pytree.tree_leaves(self._module(*positional, **keywords))
+                return {name: np.array(leaves[place].numpy(), order="C") for name, place in self._output_places.items()}
+        except (RuntimeError, AssertionError, IndexError, ValueError, TypeError) as error:
+            raise ModelError(f"PyTorch cannot run the model: {first_line(error)}") from None
+
+    def structure(self) -> Structure:
+        return torch_graph.structure(self._module.graph)
+
+    def trace(self, inputs: Arrays) -> Iterator[tuple[Layer, Array]]:
+        chains = {chain[-1]: chain for chain in torch_graph.chains(self._module.graph)}
+        traced: list[tuple[Layer, Array]] = []
+
+        class Tracer(torch.fx.Interpreter):  # type: ignore[misc]
+            def run_node(self, node: Any) -> Any:
+                result = super().run_node(node)
+                if node in chains and isinstance(result, torch.Tensor) and result.is_floating_point():
+                    values = np.array((result.movedim(1, -1) if result.dim() > 3 else result).float().numpy())
+                    traced.append((torch_graph.describe_layer(chains[node], values.shape[1:]), values))
+                return result
+
+        with torch.inference_mode():
+            leaves = pytree.tree_leaves(self._arguments(inputs))
+            Tracer(self._module).run(*leaves, enable_io_processing=False)
+        return iter(traced)

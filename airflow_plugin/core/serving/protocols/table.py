@@ -1,0 +1,14 @@
+"""Every wire protocol. An endpoint names the one that its server speaks."""
+
+from airflow_plugin.core.serving.protocols.tensorflow_serving import TensorFlowServingProtocol
+from airflow_plugin.core.serving.protocols.wire_protocol import WireProtocol
+from airflow_plugin.core.wording.errors import InputError, quoted
+
+PROTOCOLS: list[WireProtocol] = [TensorFlowServingProtocol()]
+
+
+def protocol_named(name: str) -> WireProtocol:
+    for protocol in PROTOCOLS:
+        if protocol.name == name:
+            return protocol
+    raise InputError(f'protocol is "{name}", but this release has {quoted(protocol.name for protocol in PROTOCOLS)}')

@@ -1,0 +1,85 @@
+"""A served model as a `Runtime`, so that it is recorded and fed like any other."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import grpc
+
+from airflow_plugin.core.data.blocks import Arrays
+from airflow_plugin.core.data.tensor_matching import match_tensors
+from airflow_plugin.core.documents.endpoint import Credentials, Endpoint
+from airflow_plugin.core.documents.tensor import Tensor
+from airflow_plugin.core.runtimes.examples import made_up_inputs
+from airflow_plugin.core.runtimes.runtime import Runtime
+from airflow_plugin.core.serving import lease
+from airflow_plugin.core.serving.client import Client
+from airflow_plugin.core.wording.errors import QuantgateError
+
+
+class ServedRuntime(Runtime):
+    """One version of a served model: the endpoint's, or else the one that is the latest when this is made."""
+
+    def __init__(self, client: Client) -> None:
+        self._client, self._endpoint = client, client.endpoint
+        self.model = client.protocol.describe_model(self._send, self._endpoint.name, self._endpoint.version)
+        self.inputs = with_scales(self.model.inputs, self._endpoint.inputs)
+        self.outputs = with_scales(self.model.outputs, self._endpoint.outputs)
+
+    @property
+    def fixed_batch(self) -> int:
+        return self._endpoint.fixed_batch or super().fixed_batch
+
+    def build_request(self, inputs: Arrays) -> bytes:
+        return self._client.protocol.build_request(self.model, inputs)
+
+    def run(self, inputs: Arrays) -> Arrays:
+        protocol = self._client.protocol
+        return protocol.read_reply(self._send(protocol.predict_method, self.build_request(inputs)))
+
+    def _send(self, method: str, request: bytes) -> bytes:
+        try:
+            return self._client.send(method, request)
+        except grpc.RpcError as error:
+            if self._endpoint.folder and (crash := lease.describe_crash(Path(self._endpoint.folder))):
+                raise QuantgateError(crash) from None
+            raise self._client.explain(error) from None
+
+
+def with_scales(served: list[Tensor], in_file: list[Tensor]) -> list[Tensor]:
+    """Add what only the model's own file says of the served tensors: their scales and their signature keys."""
+    partners = match_tensors(served, in_file)
+    tensors = []
+    for tensor in served:
+        if (own := partners.get(tensor.name)) and own.dtype == tensor.dtype:
+            tensor = tensor.model_copy(
+                update={"scale": own.scale, "zero_point": own.zero_point, "signature_key": own.name}
+            )
+        tensors.append(tensor)
+    return tensors
+
+
+@contextlib.contextmanager
+def connect(endpoint: Endpoint, credentials: Credentials) -> Iterator[ServedRuntime]:
+    """Yield the endpoint as a runtime. A server that Quantgate started has its lease renewed meanwhile."""
+    lease.check_host(endpoint)
+    renewal = lease.renewing(Path(endpoint.folder)) if endpoint.folder else contextlib.nullcontext()
+    with renewal, Client(endpoint, credentials) as client:
+        yield ServedRuntime(client)
+
+
+def wait_for_first_answer(
+    endpoint: Endpoint,
+    timeout_seconds: float,
+    credentials: Credentials,
+    note: Callable[[str], None],
+    check_server: Callable[[], None] = lambda: None,
+) -> None:
+    """Wait until the server has loaded this very version, and then has answered one real request."""
+    with Client(endpoint, credentials) as client:
+        client.wait_until_ready(timeout_seconds, check_server)
+        runtime = ServedRuntime(client)
+        if inputs := made_up_inputs(runtime):
+            runtime.run(inputs)
+        else:
+            note("the model's inputs have no fixed size, so no request was sent to check the server")

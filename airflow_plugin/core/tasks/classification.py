@@ -1,0 +1,217 @@
+"""Classifiers: top-1 and top-5 accuracy where there are labels, and agreement and confidence in any case."""
+
+from collections import Counter
+from typing import Self
+
+import numpy as np
+
+from airflow_plugin.core.data.blocks import Array, Arrays
+from airflow_plugin.core.documents.check import Check
+from airflow_plugin.core.documents.classification import (
+    TOP1,
+    TOP5,
+    Accuracy,
+    ClassLoss,
+    Confidence,
+    Flip,
+    TopK,
+    class_name,
+)
+from airflow_plugin.core.documents.evaluation import Evaluation, Finding
+from airflow_plugin.core.documents.tensor import Tensor
+from airflow_plugin.core.specs.judging import GateSpec
+from airflow_plugin.core.tasks.class_scores import (
+    NO_CLASS,
+    are_probabilities,
+    as_score_rows,
+    decide,
+    find_scores,
+    is_among_five_best,
+    vector_length,
+)
+from airflow_plugin.core.tasks.metrics import Evidence, MeanOf, finite_or_none
+from airflow_plugin.core.tasks.task import Task, TaskSetting
+from airflow_plugin.core.wording.errors import InputError
+
+_TOP1 = MeanOf(TOP1, "is_right")
+_TOP5 = MeanOf(TOP5, "is_among_five_best")
+_LOSSES_LISTED = 10
+_FLIPS_LISTED = 12
+
+
+class Classification(Task):
+    name = "classification"
+    metrics = (_TOP1, _TOP5)
+
+    def __init__(self, scores: Tensor, setting: TaskSetting) -> None:
+        self._scores_output, self._setting = scores.name, setting
+        self._class_count = max(2, vector_length(scores))
+        if setting.labels is not None and setting.class_names and len(setting.class_names) != self._class_count:
+            raise InputError(
+                f'the dataset has {len(setting.class_names):,} classes, but "{scores.name}" has '
+                f"{vector_length(scores):,} scores, so the labels may not be the model's; "
+                "prepare the dataset with a classes file that lists all of the model's classes"
+            )
+        self._are_probabilities = are_probabilities(setting.reference, scores)
+        self.probability_outputs = [scores.name] if self._are_probabilities else []
+
+    @classmethod
+    def if_it_fits(cls, setting: TaskSetting) -> Self | None:
+        scores = find_scores(setting)
+        return cls(scores, setting) if scores else None
+
+    def evidence(self, outputs: Arrays, labels: Array | None) -> Evidence:
+        scores = as_score_rows(outputs[self._scores_output], self._are_probabilities)
+        top_class, confidence = decide(scores, self._are_probabilities)
+        evidence = {"top_class": top_class, "confidence": confidence}
+        if labels is not None:
+            evidence["is_right"] = (top_class == labels) & (top_class != NO_CLASS)
+            evidence["is_among_five_best"] = is_among_five_best(scores, top_class, labels)
+        return evidence
+
+    def add_results(self, evaluation: Evaluation, reference: Evidence, candidate: Evidence) -> None:
+        """Store the results under their released names, where another task would use `task_metrics`."""
+        agree = (reference["top_class"] == candidate["top_class"]) & (candidate["top_class"] != NO_CLASS)
+        evaluation.scores_output = self._scores_output
+        evaluation.agreement = float(agree.mean())
+        evaluation.confidence = _mean_confidence(reference, candidate)
+        evaluation.flips = self._flips(reference, candidate)
+        if self._setting.labels is not None:
+            evaluation.accuracy = self._accuracy(reference, candidate, self._setting.labels)
+
+    def _accuracy(self, reference: Evidence, candidate: Evidence, labels: Array) -> Accuracy:
+        lost = reference["is_right"] & ~candidate["is_right"]
+        gained = candidate["is_right"] & ~reference["is_right"]
+        return Accuracy(
+            reference=TopK(top1=_TOP1.value(reference), top5=_TOP5.value(reference)),
+            candidate=TopK(top1=_TOP1.value(candidate), top5=_TOP5.value(candidate)),
+            lost=int(lost.sum()),
+            gained=int(gained.sum()),
+            classes=self._class_count,
+            chance=max(1 / self._class_count, _score_by_luck(reference["top_class"], labels)),
+            labels_out_of_range=int(((labels < 0) | (labels >= self._class_count)).sum()),
+            top1_by_offset={offset: np.mean(reference["top_class"] == labels + offset) for offset in (-1, 1)},
+            class_losses=self._class_losses(labels, lost, gained),
+        )
+
+    def _class_losses(self, labels: Array, lost: Array, gained: Array) -> list[ClassLoss]:
+        samples_of, lost_of, gained_of = (Counter(part.tolist()) for part in (labels, labels[lost], labels[gained]))
+        worst_first = sorted(lost_of - gained_of, key=lambda label: (gained_of[label] - lost_of[label], label))
+        return [
+            ClassLoss(
+                label=label,
+                name=class_name(self._setting.class_names, label),
+                samples=samples_of[label],
+                lost=lost_of[label],
+                gained=gained_of[label],
+            )
+            for label in worst_first[:_LOSSES_LISTED]
+        ]
+
+    def _flips(self, reference: Evidence, candidate: Evidence) -> list[Flip]:
+        """List lost samples first, and among them those that the reference was surest of."""
+        labels, ids = self._setting.labels, self._setting.reference.ids()
+        rows = np.flatnonzero(reference["top_class"] != candidate["top_class"])
+        is_lost = np.zeros(len(rows), bool) if labels is None else reference["top_class"][rows] == labels[rows]
+        worst_first = rows[np.lexsort((-reference["confidence"][rows], ~is_lost))]
+        return [
+            Flip(
+                id=ids[row].item(),
+                row=row,
+                label=None if labels is None else int(labels[row]),
+                reference=int(reference["top_class"][row]),
+                candidate=int(candidate["top_class"][row]),
+                reference_confidence=finite_or_none(reference["confidence"][row]),
+                candidate_confidence=finite_or_none(candidate["confidence"][row]),
+            )
+            for row in worst_first[:_FLIPS_LISTED].tolist()
+        ]
+
+    @staticmethod
+    def sanity_checks(evaluation: Evaluation, spec: GateSpec) -> list[Check]:
+        accuracy, checks = evaluation.accuracy, []
+        if accuracy and spec.min_reference_accuracy is None:  # The user's own floor replaces this one.
+            checks.append(_check_above_chance(accuracy, evaluation.count))
+        if accuracy and accuracy.labels_out_of_range:
+            title = "The number of labels beyond the model's classes"
+            checks.append(Check.of_limit("labels_in_range", title, accuracy.labels_out_of_range, 0, "count"))
+        return checks
+
+    @staticmethod
+    def findings(evaluation: Evaluation) -> list[Finding]:
+        if not (evaluation.accuracy and evaluation.confidence):
+            return []
+        findings = _label_finding(evaluation.accuracy), _scaling_finding(evaluation.accuracy, evaluation.confidence)
+        return [finding for finding in findings if finding]
+
+
+def _mean_confidence(reference: Evidence, candidate: Evidence) -> Confidence:
+    before, after = (float(evidence["confidence"].mean(dtype=np.float64)) for evidence in (reference, candidate))
+    return Confidence(
+        reference=finite_or_none(before), candidate=finite_or_none(after), shift=finite_or_none(after - before)
+    )
+
+
+def _score_by_luck(answers: Array, labels: Array) -> float:
+    """Return the top-1 of these answers if they were dealt to the samples at random. With one class it says nothing."""
+    times_answered, times_labelled = Counter(answers.tolist()), Counter(labels.tolist())
+    if len(times_labelled) < 2:
+        return 0
+    return sum(times * times_answered[label] for label, times in times_labelled.items()) / len(labels) ** 2
+
+
+def _clearly_above(chance: float) -> float:
+    """Return the lowest top-1 that is clearly better than guessing."""
+    return min(1.5 * chance, (1 + 3 * chance) / 4)
+
+
+def _check_above_chance(accuracy: Accuracy, count: int) -> Check:
+    from scipy.stats import binomtest
+
+    top1, chance = accuracy.reference.top1, accuracy.chance
+    check = Check.of_limit("min_reference_accuracy", "The reference's top-1", top1, _clearly_above(chance), "share")
+    lowest_plausible = binomtest(round(top1 * count), count).proportion_ci(0.95, method="wilson").low
+    could_be_luck = count >= 30 and lowest_plausible <= chance  # Fewer samples could seldom rule luck out.
+    if check.status == "fail" or could_be_luck:
+        check.status = "fail"
+        check.detail = f"The reference's top-1 of {top1:.1%} is near chance ({chance:.1%}), so no drop could show."
+    return check
+
+
+def _label_finding(accuracy: Accuracy) -> Finding | None:
+    top1 = accuracy.reference.top1
+    offset, shifted_top1 = max(accuracy.top1_by_offset.items(), key=lambda item: item[1])
+    if shifted_top1 > max(2 * top1, 2 * accuracy.chance, top1 + 0.2):
+        return Finding(
+            code="label_offset",
+            title="The labels are off by one",
+            evidence=f"The reference scores {top1:.1%}, but {shifted_top1:.1%} with {offset:+d} added to each label.",
+            next_step=f"Prepare the dataset with label_offset changed by {offset:+d}.",
+        )
+    if accuracy.labels_out_of_range:
+        return Finding(
+            code="labels_out_of_range",
+            title="Some labels are not among the model's classes",
+            evidence=f"{accuracy.labels_out_of_range:,} labels lie outside 0 to {accuracy.classes - 1}.",
+            next_step="Check the class list and label_offset.",
+        )
+    if top1 < _clearly_above(accuracy.chance):
+        return Finding(
+            code="reference_near_chance",
+            title="The float model is no better than guessing on this data",
+            evidence=f"It scores {top1:.1%}, and guessing scores {accuracy.chance:.1%}.",
+            next_step="Check that the preprocessing and the class list are those that the model was trained with.",
+        )
+    return None
+
+
+def _scaling_finding(accuracy: Accuracy, confidence: Confidence) -> Finding | None:
+    if confidence.reference is None or confidence.reference <= 0.995 or accuracy.reference.top1 >= 0.95:
+        return None
+    return Finding(
+        code="overconfident_reference",
+        title="The float model is sure even of its mistakes, as if its inputs were too large",
+        evidence=f"Its mean confidence is {confidence.reference:.2%}, "
+        f"while its top-1 is {accuracy.reference.top1:.1%}.",
+        next_step="Check that the data is scaled as in training, for example with divide_by 255.",
+    )

@@ -1,0 +1,79 @@
+"""Confidence intervals for the drop from one model to another. Both saw the same samples, so every interval is paired.
+
+SciPy is imported where it is used, since it is slow to import and most evaluations need only a part of it.
+"""
+
+import math
+import statistics
+
+from airflow_plugin.core.documents.metric import Interval, PairedDrops
+
+
+def drop_interval(drops: PairedDrops, confidence: float = 0.95, count: int | None = None) -> Interval:
+    """Return the interval of the mean drop, or with `count` what it would be if that many samples behaved alike."""
+    count = count or drops.count
+    if drops.lost_and_gained is None:
+        return student_interval(drops.mean, drops.deviation, count, confidence)
+    lost, gained = (samples * count / drops.count for samples in drops.lost_and_gained)
+    return tango_interval(lost, gained, count, confidence)
+
+
+def tango_interval(lost: float, gained: float, count: float, confidence: float = 0.95) -> Interval:
+    """Return Tango's (1998) score interval for paired proportions. It holds with few disagreements, or none."""
+    z = statistics.NormalDist().inv_cdf(0.5 + confidence / 2)
+    return Interval(
+        estimate=(lost - gained) / count,
+        lower=-_tango_upper_end(gained, lost, count, z),  # The interval is symmetric in the two models.
+        upper=_tango_upper_end(lost, gained, count, z),
+    )
+
+
+def _tango_upper_end(lost: float, gained: float, count: float, z: float) -> float:
+    """Find the drop that lies `z` standard errors above the observed one, with the error that this drop would have."""
+    from scipy.optimize import brentq
+
+    def excess(drop: float) -> float:
+        # The likeliest share of gained samples, given this drop, is the root of a quadratic with this middle term.
+        middle = -lost - gained + (2 * count - lost + gained) * drop
+        gained_share = (math.sqrt(max(0, middle * middle + 8 * count * gained * drop * (1 - drop))) - middle) / (
+            4 * count
+        )
+        variance = count * (2 * gained_share + drop * (1 - drop))
+        return count * drop - lost + gained - z * math.sqrt(max(0, variance))
+
+    just_above_estimate = (lost - gained) / count + 1e-13
+    return 1.0 if just_above_estimate >= 1 else float(brentq(excess, just_above_estimate, 1.0, xtol=1e-13))
+
+
+def student_interval(mean: float, deviation: float, count: float, confidence: float = 0.95) -> Interval:
+    """Return Student's interval for the mean of paired differences."""
+    from scipy.special import stdtrit
+
+    margin = float(stdtrit(count - 1, 0.5 + confidence / 2)) * deviation / math.sqrt(count)
+    return Interval(estimate=mean, lower=mean - margin, upper=mean + margin)
+
+
+def samples_needed(drops: PairedDrops, budget: float, confidence: float) -> int | None:
+    """Estimate how many samples would decide, if the models went on disagreeing at today's rates.
+
+    No number decides a drop that equals the budget. Within half a budget of it, the answer is the number that
+    narrows the interval to half a budget on each side.
+    """
+    estimate = drop_interval(drops, confidence).estimate
+
+    def reach_towards_budget(count: int) -> float:
+        interval = drop_interval(drops, confidence, count)
+        return interval.upper - estimate if estimate <= budget else estimate - interval.lower
+
+    margin = max(abs(budget - estimate), budget / 2)
+    if (
+        reach_towards_budget(drops.count) <= margin
+    ):  # The interval is narrow already, and it is the estimate that is close.
+        margin = abs(budget - estimate)
+    count = math.ceil(drops.count * 1.05)
+    while reach_towards_budget(count) > margin:
+        if count > 1e9:
+            return None
+        count = math.ceil(count * 1.05)
+    two_digit_step = 10 ** max(0, len(str(count)) - 2)
+    return int(math.ceil(count / two_digit_step) * two_digit_step)
