@@ -4,8 +4,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # pip compiles what it installs, but not an editable package, and every stage starts a new interpreter.
 COMPILE := $(BIN)/python -m compileall -q airflow_plugin
 PYTEST := $(BIN)/python -m pytest
+CORE_TESTS := tests --ignore tests/scheduler --ignore tests/cluster --ignore tests/release
 
-.PHONY: install demo ui lint test test-quick test-extended test-cluster test-release benchmark docs cluster
+.PHONY: install demo ui lint test test-quick test-core test-scheduler test-extended test-cluster test-release benchmark docs cluster
 
 .venv/.created:
 	$(PYTHON) -m venv .venv
@@ -23,6 +24,10 @@ PYTEST := $(BIN)/python -m pytest
 	$(BIN)/quantgate install-tool tosa
 	touch .venv/.demo $@
 
+.venv/.cluster: .venv/.everything
+	$(INSTALL) --group cluster
+	touch $@
+
 install: .venv/.everything
 
 demo: .venv/.demo
@@ -37,24 +42,28 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: install
-	$(PYTEST) -m "not (extended or cluster or release)"
+test: test-scheduler test-core
 
 test-quick: install
-	$(PYTEST) -m "not slow"
+	$(PYTEST) $(CORE_TESTS) -m "not slow"
+
+test-core: install
+	$(PYTEST) $(CORE_TESTS) -m "not extended"
+
+test-scheduler: install
+	$(PYTEST) tests/scheduler
 
 test-extended: install
 	$(BIN)/quantgate install-tool litert-torch
 	$(BIN)/quantgate install-tool executorch
-	$(PYTEST) -m extended
+	$(PYTEST) tests/core/formats -m extended
 
 # Needs PostgreSQL, redis-server, weed and docker-compose on this machine: see docs/cluster.md.
-test-cluster: install
-	$(INSTALL) --group cluster
-	$(PYTEST) -m cluster
+test-cluster: .venv/.cluster
+	$(PYTEST) tests/cluster
 
 test-release: install
-	$(PYTEST) -m release
+	$(PYTEST) tests/release
 
 benchmark: install
 	$(COMPILE)

@@ -40,13 +40,13 @@ def read_records(folder, name, x):
         "parallel and batched": records.map(parse, tf.data.AUTOTUNE).batch(batch).prefetch(2),
     }
     times = in_turn(
-        ours=lambda: seconds(lambda: drain(recognise(path, Hints(None)).read())),
+        own=lambda: seconds(lambda: drain(recognise(path, Hints(None)).read())),
         **{
             name: lambda rows=rows: seconds(lambda: drain(rows.as_numpy_iterator())) for name, rows in pipelines.items()
         },
     )
-    against = ", ".join(f"{ratio(times[kind], times['ours'])} tf.data {kind}" for kind in pipelines)
-    report(f"{name} records: {len(x) / middle(times['ours']):,.0f} a second, {against}")
+    against = ", ".join(f"{ratio(times[kind], times['own'])} tf.data {kind}" for kind in pipelines)
+    report(f"{name} records: {len(x) / middle(times['own']):,.0f} a second, {against}")
 
 
 def prepare_photos(folder, shorter):
@@ -79,12 +79,12 @@ def prepare_photos(folder, shorter):
         lambda: Decoding(with_preset_defaults(Preprocessing(preset="tensorflow")), usable_cores().number, False, print)
     )
     times = in_turn(
-        ours=lambda: seconds(lambda: drain(recognise(images, hints).read())),
-        theirs=lambda: seconds(lambda: drain(rows.as_numpy_iterator())),
+        own=lambda: seconds(lambda: drain(recognise(images, hints).read())),
+        rival=lambda: seconds(lambda: drain(rows.as_numpy_iterator())),
     )
     report(
-        f"JPEGs with a shorter side of {shorter}: {4000 / middle(times['ours']):,.0f} a second, "
-        f"{ratio(times['theirs'], times['ours'])} parallel tf.data (target: 1×)"
+        f"JPEGs with a shorter side of {shorter}: {4000 / middle(times['own']):,.0f} a second, "
+        f"{ratio(times['rival'], times['own'])} parallel tf.data (target: 1×)"
     )
 
 
@@ -96,12 +96,12 @@ def run(folder):
         prepare_photos(folder, shorter)
     for count in (100_000, 1_000_000):
         np.savez(folder / "small.npz", x=random.integers(-128, 128, (count, 640), "i1"), label=np.arange(count) % 10)
-        found = quantgate("dataset", "--source", folder / "small.npz", memory=True)
+        measured = quantgate("dataset", "--source", folder / "small.npz", memory=True)
         picked = quantgate("sample", "--dataset", folder / "small.npz", "--count", 1000, memory=True)
         report(
-            f"{count:,} samples of 640 bytes: dataset {found.seconds:.1f} s and {found.megabytes:.0f} MB, "
+            f"{count:,} samples of 640 bytes: dataset {measured.seconds:.1f} s and {measured.megabytes:.0f} MB, "
             f"sample {picked.seconds:.1f} s and {picked.megabytes:.0f} MB"
         )
     np.savez(folder / "large.npz", x=np.broadcast_to(random.random((224, 224, 3), "f"), (6000, 224, 224, 3)))
-    found = quantgate("dataset", "--source", folder / "large.npz", memory=True)
-    report(f"a dataset of 3.6 GB: {found.seconds:.1f} s and {found.megabytes:.0f} MB (target: 500 MB)")
+    measured = quantgate("dataset", "--source", folder / "large.npz", memory=True)
+    report(f"a dataset of 3.6 GB: {measured.seconds:.1f} s and {measured.megabytes:.0f} MB (target: 500 MB)")

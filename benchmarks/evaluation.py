@@ -13,7 +13,7 @@ def run(folder):
         np.savez(folder / "reference.npz", y=np.tile(scores, (repeats, 1)))
         np.savez(folder / "data.npz", x=np.arange(len(labels)), label=labels)
         np.savez(folder / "candidate.npz", y=np.tile(np.round(scores * 16) / 16, (repeats, 1)))
-        found = quantgate(
+        measured = quantgate(
             "evaluate",
             "--reference",
             folder / "reference.npz",
@@ -23,4 +23,4 @@ def run(folder):
             folder / "data.npz",
             memory=True,
         )
-        report(f"{found.summary['count']:,} samples: {found.seconds:.1f} s and {found.megabytes:.0f} MB")
+        report(f"{measured.summary['count']:,} samples: {measured.seconds:.1f} s and {measured.megabytes:.0f} MB")

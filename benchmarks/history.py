@@ -55,7 +55,7 @@ def fill(store, count=3650):
 
 def run(folder):
     site = Site(folder)
-    fill(store := site.qg.store)
+    fill(store := site.quantgate.store)
     with mock.patch.object(Location, "read", autospec=True, side_effect=Location.read) as read:
         took = seconds(lambda: (History(store, DAG).last_good("2021-06-01"), Ledger(store, DAG).latest("2021-06-01")))
     report(

@@ -59,9 +59,9 @@ def in_turn(**contenders):
     return {name: [figures[name] for figures in rounds] for name in contenders}
 
 
-def ratio(ours, theirs):
+def ratio(own, rival):
     """The median over the rounds, and the range."""
-    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+    ratios = [a / b for a, b in zip(own, rival, strict=True)]
     return f"{statistics.median(ratios):.2f}× ({min(ratios):.2f}–{max(ratios):.2f})"
 
 

@@ -23,9 +23,9 @@ def run(folder):
         "export", "--model", "tests.support.networks:ResNet18", *words, "--format", "pt2", "--output", folder / "m.pt2"
     )
     times = in_turn(
-        bare=lambda: bare(x, batch), ours=lambda: quantgate("record", "--model", folder / "m.pt2", *words).seconds
+        bare=lambda: bare(x, batch), own=lambda: quantgate("record", "--model", folder / "m.pt2", *words).seconds
     )
     report(
-        f"ResNet-18: {ratio(times['bare'], times['ours'])} a bare loop's {len(x) / middle(times['bare']):.0f} a second "
+        f"ResNet-18: {ratio(times['bare'], times['own'])} a bare loop's {len(x) / middle(times['bare']):.0f} a second "
         f"over {middle(times['bare']):.0f} s, at its best batch size of {batch} (target: 0.9×)"
     )

@@ -100,8 +100,8 @@ def against_mlia(folder, model, x):
     short = write_records(folder / "short.tfrec", model, x[: len(x) // 8])
     options = [(1, 1, 1), (64, 1, 1), (64, 1, 2), (256, 1, 2), (64, 2, 1)]
     best = min(options, key=lambda settings: float(record(short, *settings)[-1]))
-    quantgate("record", "--model", model, "--dataset", short, "--output", folder / "ours.tfrec")
-    read = record(short, *best, folder / "ours.tfrec")[-2]
+    quantgate("record", "--model", model, "--dataset", short, "--output", folder / "recorded.tfrec")
+    read = record(short, *best, folder / "recorded.tfrec")[-2]
     report(f"MLIA reads {read} of our {len(x) // 8} records; its best batch size, processes and threads are {best}")
     return lambda: float(record(cached(folder / "x.tfrec"), *best)[-1])
 
@@ -138,8 +138,10 @@ def run(folder):
             ("vww_96_int8", 20_000),
         ]:
             np.savez(folder / "x.npz", x=samples(tiny / f"{name}.tflite", count))
-            found = quantgate("record", "--model", tiny / f"{name}.tflite", "--dataset", folder / "x.npz", memory=True)
-            report(f"{name}, {count:,} samples: {found.seconds:.2f} s and {found.megabytes:.0f} MB")
+            measured = quantgate(
+                "record", "--model", tiny / f"{name}.tflite", "--dataset", folder / "x.npz", memory=True
+            )
+            report(f"{name}, {count:,} samples: {measured.seconds:.2f} s and {measured.megabytes:.0f} MB")
     else:
         report("MLPerf Tiny: skipped, since the reference data is absent")
     compare(folder, "MobileNetV2", mobilenet(folder), False)

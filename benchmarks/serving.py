@@ -96,14 +96,14 @@ def client_cost(shape, count):
 
         words = ["load-test", "--target", target, "--name", "model", "--requests", count]
         cost = in_turn(
-            ours=lambda: quantgate(*words).summary["resources"]["client_cpu_ms_per_request"],
+            own=lambda: quantgate(*words).summary["resources"]["client_cpu_ms_per_request"],
             usual=lambda: usual_client(target, shape, count),
             nvidia=nvidia,
         )
     report(
-        f"requests of {shape}: {middle(cost['ours']):.3f} ms of CPU each, "
-        f"{ratio(cost['ours'], cost['usual'])} the tf.data "
-        f"client's (target: 0.5×), {ratio(cost['ours'], cost['nvidia'])} perf_analyzer's"
+        f"requests of {shape}: {middle(cost['own']):.3f} ms of CPU each, "
+        f"{ratio(cost['own'], cost['usual'])} the tf.data "
+        f"client's (target: 0.5×), {ratio(cost['own'], cost['nvidia'])} perf_analyzer's"
     )
 
 
@@ -136,18 +136,18 @@ def run(folder):
         target = json.loads(line)["summary"]["target"]
         rates = in_turn(
             inside=lambda: len(x) / seconds(lambda: side_by_side(model, x)),
-            ours=lambda: quantgate(
+            own=lambda: quantgate(
                 "load-test", "--target", target, "--name", "model", "--concurrency", 4, "--requests", 2000
             ).summary["samples_per_second"],
             nvidia=lambda: perf_analyzer(target, "--concurrency-range", 4, "-p", 2000, "-s", 50)[0],
         )
     report(
         f"a model of {1000 * each:.1f} ms: the embedded server reaches "
-        f"{ratio(rates['ours'], rates['inside'])} of in-process (target: 0.8×)"
+        f"{ratio(rates['own'], rates['inside'])} of in-process (target: 0.8×)"
     )
     report(
         f"its throughput by our client is "
-        f"{ratio(rates['ours'], rates['nvidia'])} that by perf_analyzer (target: within 15%)"
+        f"{ratio(rates['own'], rates['nvidia'])} that by perf_analyzer (target: within 15%)"
     )
     tiny = tf.function(lambda x: x + 1, autograph=False).get_concrete_function(tf.TensorSpec([1, 4]))
     (folder / "tiny.tflite").write_bytes(tf.lite.TFLiteConverter.from_concrete_functions([tiny], tf.Module()).convert())

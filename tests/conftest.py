@@ -27,7 +27,7 @@ def _own_home(tmp_path_factory):
 
 
 @pytest.fixture
-def qg(tmp_path):
+def quantgate(tmp_path):
     return Quantgate(tmp_path)
 
 

@@ -16,7 +16,7 @@ from tests.support.running import Quantgate, wait_for
 
 class Site:
     def __init__(self, folder, **settings):
-        self.qg, self.data = Quantgate(folder), folder / "data"
+        self.quantgate, self.data = Quantgate(folder), folder / "data"
         self.data.mkdir(exist_ok=True)
         environment = {
             "QUANTGATE_HOME": str(folder),
@@ -33,6 +33,12 @@ class Site:
         for path in self.airflow.dags.glob("*.py"):
             path.write_text(path.read_text().replace("seconds=30", "seconds=1"))  # The delay before a retry.
         shutil.copy(Path(__file__).with_name("trial_dags.py"), self.airflow.dags)
+
+    def add_copy_of_nightly(self, dag_id):
+        """The copy has a history of its own, and no data for its defaults, so its scheduled run promotes nothing."""
+        source = (self.airflow.dags / "nightly_tflite.py").read_text()
+        copy = source.replace('"nightly_tflite"', f'"{dag_id}"').replace('"demo/', '"absent/')
+        (self.airflow.dags / f"{dag_id}.py").write_text(copy)
 
     def add_demo(self, digits):
         (self.data / "demo").mkdir(exist_ok=True)
@@ -117,5 +123,5 @@ class Run:
         """The commands of the tasks that made a new artifact."""
         from airflow_plugin.core.history.dag_results import DagResults
 
-        records = DagResults(self.site.qg.store, self.dag_id).run(self.run_id)
+        records = DagResults(self.site.quantgate.store, self.dag_id).run(self.run_id)
         return sorted(record.command for record in records if record.artifact and not record.reused)

@@ -25,9 +25,9 @@ def program(name):
         str(Path(sys.prefix, "cluster", "bin")),
         *map(str, Path("/usr/lib/postgresql").glob("*/bin")),
     ]
-    found = shutil.which(name, path=os.pathsep.join(places))
-    assert found, f"{name} is not installed; see docs/cluster.md"
-    return found
+    path = shutil.which(name, path=os.pathsep.join(places))
+    assert path, f"{name} is not installed; see docs/cluster.md"
+    return path
 
 
 def compose_config(folder):

@@ -14,3 +14,9 @@ def commands(page, program):
     """The arguments of each line in the page's shell blocks that calls the program."""
     lines = (line for code in blocks(page, "sh") for line in code.replace("\\\n", " ").splitlines())
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith(f"{program} ")]
+
+
+def all_operators():
+    from airflow_plugin import operators
+
+    return {name: getattr(operators, name) for name in operators.__all__}

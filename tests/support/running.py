@@ -24,6 +24,7 @@ from airflow_plugin.core.execution.invocation import AirflowRun, Invocation
 from airflow_plugin.core.execution.job import StageRequest
 from airflow_plugin.core.execution.launcher import LocalLauncher
 from airflow_plugin.core.execution.untrusted import refuse_untrusted
+from airflow_plugin.core.specs.serving import StopSpec
 from airflow_plugin.core.specs.table import SPECS
 from airflow_plugin.core.stages.__main__ import answer
 from airflow_plugin.core.wording.errors import InputError
@@ -48,7 +49,7 @@ def in_process():
 
 
 class Quantgate:
-    """A store in a folder. `qg.record(model=...)` runs a stage, and `qg.command(...)` the real command."""
+    """A store in a folder. `quantgate.record(model=...)` runs a stage, and `.command(...)` the real command."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -56,7 +57,7 @@ class Quantgate:
         self.store = Store(dataclasses.replace(Settings.load(), store=str(self.root), roots=(str(folder / "data"),)))
 
     def __getattr__(self, name):
-        spec_class = SPECS[name.replace("_", "-")]
+        spec_class = StopSpec if name == "stop" else SPECS[name.replace("_", "-")]
 
         def run_command(output=None, reuse=None, airflow_run=None, untrusted=(), credentials=None, **values):
             spec = spec_class.build({key: _as_argument(value) for key, value in values.items()})
@@ -123,11 +124,12 @@ def stored(result, name):
 
 
 def wait_for(condition, seconds=60, step=0.05):
+    """Poll until the condition gives something true, and return that."""
     deadline = time.monotonic() + seconds
-    while not (found := condition()):
+    while not (outcome := condition()):
         assert time.monotonic() < deadline, f"still waiting after {seconds} s"
         time.sleep(step)
-    return found
+    return outcome
 
 
 def alive(processes):
@@ -139,13 +141,14 @@ def alive(processes):
 
 
 def descendants(pid, text=""):
-    """The processes below one of ours whose command line holds the text."""
-    found = []
+    """Return the processes below this one whose command line holds the text."""
+    matching = []
     with contextlib.suppress(psutil.Error):
         for child in psutil.Process(pid).children(recursive=True):
             with contextlib.suppress(psutil.Error):
-                found += [child] if text in " ".join(child.cmdline()) else []
-    return found
+                if text in " ".join(child.cmdline()):
+                    matching.append(child)
+    return matching
 
 
 def bare_outputs(model, rows, kernels=None):
@@ -161,3 +164,7 @@ def bare_outputs(model, rows, kernels=None):
         interpreter.invoke()
         outputs.append(interpreter.get_tensor(interpreter.get_output_details()[0]["index"])[0])
     return np.stack(outputs)
+
+
+def is_gone(endpoint):
+    return not Path(endpoint["folder"]).exists() and not psutil.pid_exists(endpoint["pid"])

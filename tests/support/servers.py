@@ -1,4 +1,4 @@
-"""Servers for tests: ours, and scripted ones built on the official stubs."""
+"""Servers for tests: Quantgate's own, and scripted ones built on the official stubs."""
 
 import contextlib
 import json
@@ -15,9 +15,9 @@ from airflow_plugin.core.serving.client import LARGE_MESSAGES
 
 
 @contextlib.contextmanager
-def serving(qg, *words):
+def serving(quantgate, *words):
     """`quantgate serve`, and its endpoint."""
-    command = qg.start("serve", *words, "--json")
+    command = quantgate.start("serve", *words, "--json")
     try:
         line = command.stdout.readline()
         assert line, command.stderr.read()
@@ -88,3 +88,12 @@ def stand_in_binary(folder, name="tensorflow_model_server"):
 
 
 X = np.random.default_rng(0).normal(size=(20, 4)).astype("f")
+
+
+def answer(endpoint, x, *arguments):
+    (output,) = predict(endpoint["target"], *arguments, serving_default_x=x).values()
+    return output
+
+
+def stop(quantgate, endpoint, credentials=None):
+    return quantgate.stop(endpoint=endpoint, credentials=credentials).summary["stopped"]

@@ -10,7 +10,7 @@ import re
 import sys
 from pathlib import Path
 
-from airflow_plugin.core.serving import embedded
+from airflow_plugin.core.serving.embedded import server as embedded
 from airflow_plugin.core.serving.embedded.workers import Capacity
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
@@ -31,7 +31,8 @@ assert flags.port == 0, "this would listen on every interface"
 assert flags.grpc_socket_path, "a socket is required when the port is 0"
 assert flags.max_num_load_retries == 0, "a broken model would be retried for five minutes"
 base = Path(flags.model_base_path)
-assert base.is_absolute() and base.name == flags.model_name
+assert base.is_absolute()
+assert base.name == flags.model_name
 (version,) = [path for path in base.iterdir() if path.name.isdigit()]
 assert (version / ("model.tflite" if flags.prefer_tflite_model == "true" else "saved_model.pb")).is_file()
 

@@ -21,7 +21,7 @@ from airflow_plugin.operators import (
     StartServerOperator,
     StopServerOperator,
 )
-from airflow_plugin.task_groups import evaluate_models, record_in_shards
+from airflow_plugin.task_groups import LOAD_TEST_POOL, evaluate_models, record_in_shards
 
 RETRYING = {"retries": 2, "retry_delay": timedelta(seconds=1)}
 
@@ -65,6 +65,10 @@ for ending in ("fails", "is_killed", "execution_timeout", "dagrun_timeout"):
                 execution_timeout=timedelta(seconds=6) if ending == "execution_timeout" else None,
             )
         start >> work >> StopServerOperator(task_id="stop", endpoint=start.output).as_teardown(setups=start)
+
+
+with DAG("pooled"):
+    LoadTestOperator(task_id="load_test", model="int8.tflite", duration_seconds=1, pool=LOAD_TEST_POOL)
 
 
 def notify(context):

@@ -72,28 +72,36 @@ class Zoo:
 class Digits:
     def __init__(self, folder):
         train_keras.train(folder)
-        self.folder, self.qg = folder, Quantgate(folder)
+        self.folder, self.quantgate = folder, Quantgate(folder)
         self.keras, self.data, self.pool = (folder / name for name in ("model.keras", "evaluation.npz", "pool.npz"))
-        self.saved = self.qg.export(model=self.keras, format="saved_model")
-        self.float = self.qg.export(model=self.saved, format="tflite")
-        self.calibration = self.qg.sample(dataset=self.pool, count=200)
-        self.int8 = self.qg.quantize(model=self.saved, calibration=self.calibration)
-        self.reference = self.qg.record(model=self.float, dataset=self.data)
-        self.candidate = self.qg.record(model=self.int8, dataset=self.data)
+        self.saved = self.quantgate.export(model=self.keras, format="saved_model")
+        self.float = self.quantgate.export(model=self.saved, format="tflite")
+        self.calibration = self.quantgate.sample(dataset=self.pool, count=200)
+        self.int8 = self.quantgate.quantize(model=self.saved, calibration=self.calibration)
+        self.reference = self.quantgate.record(model=self.float, dataset=self.data)
+        self.candidate = self.quantgate.record(model=self.int8, dataset=self.data)
 
     @cached_property
     def model(self):
         return keras.saving.load_model(self.keras)
 
-    def evaluate(self, qg, model):
-        candidate = qg.record(model=model, dataset=self.data)
-        return qg.evaluate(reference=self.reference, candidate=candidate, dataset=self.data)
+    def evaluate(self, quantgate, model):
+        candidate = quantgate.record(model=model, dataset=self.data)
+        return quantgate.evaluate(reference=self.reference, candidate=candidate, dataset=self.data)
 
-    def on_pixels(self, qg):
+    def on_pixels(self, quantgate):
         """Calibrated on 0 to 255, where the model takes 0 to 1."""
-        pool = qg.npz("pixels", image=np.load(self.pool)["image"][:50] * 255)
-        return qg.quantize(model=self.saved, calibration=pool)
+        pool = quantgate.npz("pixels", image=np.load(self.pool)["image"][:50] * 255)
+        return quantgate.quantize(model=self.saved, calibration=pool)
 
 
 def tflite_of(result):
     return Path(result.uri, "1", "model.tflite")
+
+
+def compare(quantgate, model, data, **quantizing):
+    reference = quantgate.record(model=quantgate.export(model=model, format="tflite"), dataset=data)
+    candidate = quantgate.record(
+        model=quantgate.quantize(model=model, **{"calibration": data} | quantizing), dataset=data
+    )
+    return quantgate.evaluate(reference=reference, candidate=candidate, dataset=data)

@@ -28,7 +28,7 @@ class RequestCounter:
             self._measured.wrong_answers += 1
             self._measured.first_wrong_answer = self._measured.first_wrong_answer or fault
 
-    def count_failure(self, error: grpc.aio.AioRpcError) -> None:
+    def count_failure(self, error: grpc.RpcError) -> None:
         self._mark_end()
         self.count_failures(error.code(), 1)
         self._measured.first_error = self._measured.first_error or describe_failure(error)[:300]

@@ -69,5 +69,11 @@ def _prepare(
     if spec.warmup_requests:
         concurrency = max(spec.concurrency or 1, spec.processes)
         requests = spec.warmup_requests * concurrency
-        clients.measure(Traffic(concurrency=concurrency, requests=requests, timeout_seconds=spec.timeout_seconds))
+        warmup = Traffic(
+            concurrency=concurrency,
+            asynchronous=spec.asynchronous or spec.rate is not None,  # It then warms the connection that is measured.
+            requests=requests,
+            timeout_seconds=spec.timeout_seconds,
+        )
+        clients.measure(warmup)
     return Subject(endpoint, runtime.model.version, payloads, clients)

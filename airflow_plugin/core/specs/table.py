@@ -8,7 +8,20 @@ from airflow_plugin.core.specs.recording import JoinSpec, RecordSpec
 from airflow_plugin.core.specs.serving import LoadTestSpec, ServeSpec
 
 _IN_ORDER: tuple[type[Spec], ...] = (
-    DatasetSpec, SampleSpec, ExportSpec, QuantizeSpec, RecordSpec, JoinSpec, EvaluateSpec, BaselineSpec, ServeSpec,
-    LoadTestSpec, CompileSpec, GateSpec, CompareSpec, PromoteSpec, PruneSpec,
-)  # fmt: skip
+    DatasetSpec,
+    SampleSpec,
+    ExportSpec,
+    QuantizeSpec,
+    RecordSpec,
+    JoinSpec,
+    EvaluateSpec,
+    BaselineSpec,
+    ServeSpec,
+    LoadTestSpec,
+    CompileSpec,
+    GateSpec,
+    CompareSpec,
+    PromoteSpec,
+    PruneSpec,
+)
 SPECS = {spec.COMMAND: spec for spec in _IN_ORDER}

@@ -1,0 +1,94 @@
+"""Many requests in flight on one channel and one event loop: a fixed number of them, or at a fixed rate."""
+
+import asyncio
+import itertools
+import random
+import time
+from collections.abc import Callable, Iterator
+
+import grpc
+import uvloop
+
+from airflow_plugin.core.load_testing.channels import AsynchronousChannel
+from airflow_plugin.core.load_testing.traffic import Traffic
+from airflow_plugin.core.load_testing.window import RECONNECT_SECONDS, Window
+
+_GIVE_UP_LAG_SECONDS = 2.0
+_MOST_BYTES_IN_FLIGHT = 256 << 20
+
+
+class AsynchronousClient:
+    """Keeps its connection from one window to the next, so that a warm-up also warms it."""
+
+    def __init__(self, new_channel: Callable[[], AsynchronousChannel]) -> None:
+        async def channel_of_this_loop() -> AsynchronousChannel:
+            return new_channel()
+
+        self._loop = asyncio.Runner(loop_factory=uvloop.new_event_loop)
+        self._channel = self._loop.run(channel_of_this_loop())
+
+    def connect(self, traffic: Traffic) -> None:
+        self._loop.run(self._channel.connect())
+
+    def send(self, window: Window) -> None:
+        rate = window.traffic.rate
+        self._loop.run(self._open_loop(window, rate) if rate else self._closed_loop(window))
+
+    async def _send_one(self, window: Window, number: int, timed_from: float) -> grpc.StatusCode:
+        try:
+            reply = await self._channel.send(window.workload.requests[number], window.traffic.timeout_seconds)
+        except grpc.RpcError as error:
+            window.count_failure(error)
+            return error.code()
+        window.count_success(number, reply, timed_from)
+        return grpc.StatusCode.OK
+
+    async def _closed_loop(self, window: Window) -> None:
+        await _sleep_until(window.start)
+        await asyncio.gather(*(self._send_one_after_another(window) for _ in range(window.traffic.concurrency or 1)))
+
+    async def _send_one_after_another(self, window: Window) -> None:
+        while (number := window.take_request(now := time.monotonic())) is not None:
+            status = await self._send_one(window, number, now)
+            if status is not grpc.StatusCode.OK:
+                # A server with a full queue answers UNAVAILABLE too, so the connection must tell which it is.
+                is_connected = status is not grpc.StatusCode.UNAVAILABLE or self._channel.is_connected
+                window.note_connection(is_connected)
+                await asyncio.sleep(0 if is_connected else RECONNECT_SECONDS)
+
+    async def _open_loop(self, window: Window, rate: float) -> None:
+        """Send each request when it is due, whether or not the earlier ones have ended."""
+        largest = max(map(len, window.workload.requests))
+        room = asyncio.Semaphore(max(64, min(10_000, _MOST_BYTES_IN_FLIGHT // max(1, largest))))
+        async with asyncio.TaskGroup() as in_flight:
+            for due in itertools.takewhile(window.has_more, _schedule(window, rate)):
+                await room.acquire()
+                await _sleep_until(due)
+                lag_seconds = time.monotonic() - due
+                window.count_lag(lag_seconds)
+                if lag_seconds > _GIVE_UP_LAG_SECONDS:
+                    window.give_up_rate(rate)
+                    break
+                number = window.take_request(due)
+                assert number is not None
+                # It is timed from when it was due, so that a stall counts against the requests behind it too.
+                call = in_flight.create_task(self._send_one(window, number, due))
+                call.add_done_callback(lambda _: room.release())
+
+
+def _schedule(window: Window, rate: float) -> Iterator[float]:
+    """Yield when each of this process's requests is due. The processes take turns on one schedule."""
+    index, count = window.workload.process_index, window.workload.process_count
+    if not window.traffic.poisson:
+        return (window.start + (number + index / count) / rate for number in itertools.count())
+    gaps = random.Random(window.traffic.seed)
+    offsets = itertools.accumulate(gaps.expovariate(rate * count) for _ in itertools.count())
+    return (window.start + offset for offset in itertools.islice(offsets, index, None, count))
+
+
+async def _sleep_until(moment: float) -> None:
+    """Sleep on a thread, since the loop's own timers round to whole milliseconds, which would count as latency."""
+    if moment > time.monotonic():
+        await asyncio.get_running_loop().run_in_executor(None, lambda: time.sleep(max(0, moment - time.monotonic())))
+    else:
+        await asyncio.sleep(0)  # Even a late sender must let answers in.

@@ -1,0 +1,49 @@
+"""Synchronous clients: each has a thread and a connection, and sends a request as soon as its last one has ended."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import grpc
+
+from airflow_plugin.core.load_testing.channels import CONNECT_TIMEOUT_SECONDS, MOST_CONNECTIONS, BlockingChannel
+from airflow_plugin.core.load_testing.traffic import Traffic
+from airflow_plugin.core.load_testing.window import RECONNECT_SECONDS, Window
+
+
+class SynchronousClients:
+    """Keeps its connections from one window to the next, so that a warm-up also warms them."""
+
+    def __init__(self, new_channel: Callable[[], BlockingChannel]) -> None:
+        self._new_channel = new_channel
+        self._channels: list[BlockingChannel] = []
+
+    def connect(self, traffic: Traffic) -> None:
+        """Connect ahead, so that a window does not start with that wait. Requests report a failure."""
+        self._on_each_client(traffic, lambda channel: channel.connects_within(CONNECT_TIMEOUT_SECONDS))
+
+    def send(self, window: Window) -> None:
+        self._on_each_client(window.traffic, partial(_send_one_after_another, window))
+
+    def _on_each_client(self, traffic: Traffic, work: Callable[[BlockingChannel], object]) -> None:
+        count = traffic.concurrency or 1
+        while len(self._channels) < min(count, MOST_CONNECTIONS):
+            self._channels.append(self._new_channel())
+        with ThreadPoolExecutor(count) as threads:
+            list(threads.map(work, [self._channels[client % MOST_CONNECTIONS] for client in range(count)]))
+
+
+def _send_one_after_another(window: Window, channel: BlockingChannel) -> None:
+    time.sleep(max(0, window.start - time.monotonic()))
+    requests, timeout_seconds = window.workload.requests, window.traffic.timeout_seconds
+    while (number := window.take_request(now := time.monotonic())) is not None:
+        try:
+            reply = channel.send(requests[number], timeout_seconds)
+        except grpc.RpcError as error:
+            window.count_failure(error)
+            # A server with a full queue answers UNAVAILABLE too, so the connection must tell which it is.
+            is_doubtful = error.code() is grpc.StatusCode.UNAVAILABLE
+            window.note_connection(not is_doubtful or channel.connects_within(RECONNECT_SECONDS))
+        else:
+            window.count_success(number, reply, now)

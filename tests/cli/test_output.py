@@ -1,0 +1,18 @@
+import json
+import os
+import subprocess
+
+import numpy as np
+
+from tests.support.running import COMMAND
+
+X = np.arange(4000, dtype="f").reshape(-1, 4)
+
+
+def test_the_command_prints_one_object_and_honours_the_store_variable(quantgate):
+    environment = os.environ | {"QUANTGATE_STORE": str(quantgate.folder / "by variable")}
+    printed = json.loads(
+        subprocess.check_output([*COMMAND, "dataset", "--source", quantgate.npz(x=X), "--json"], env=environment)
+    )
+    assert list(printed) == ["uri", "reused", "summary"]
+    assert "by variable" in printed["uri"]

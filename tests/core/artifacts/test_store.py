@@ -1,0 +1,94 @@
+"""Reuse, and what a fault leaves behind."""
+
+import errno
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from blake3 import blake3
+
+from airflow_plugin.core.artifacts.cache import Cache
+from airflow_plugin.core.artifacts.digests import digest_file
+from tests.support.running import COMMAND
+
+X = np.arange(4000, dtype="f").reshape(-1, 4)
+
+
+@pytest.mark.parametrize("place", ["zipfile._ZipWriteFile.write", "os.fsync"])
+def test_a_full_disk_is_named_and_leaves_nothing(quantgate, monkeypatch, place):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    source = quantgate.npz(x=X)
+    with monkeypatch.context() as patch:
+        patch.setattr(place, full)
+        status, printed = quantgate.main("dataset", "--source", source)
+    assert status == 3
+    assert "the disk is full" in printed
+    assert not [path for path in quantgate.root.rglob("*") if path.is_file()]
+    assert quantgate.main("dataset", "--source", source)[0] == 0
+
+
+@pytest.mark.slow
+def test_a_file_system_that_really_fills_up_is_left_empty_and_usable(quantgate):
+    """The store is 2 MB of memory, mounted in a namespace that ends with the command."""
+    quantgate.root.mkdir()
+    mounted = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c"]
+    mount = 'mount -t tmpfs -o size=2m none "$0"'
+    if not shutil.which("unshare") or subprocess.run([*mounted, mount, quantgate.root], capture_output=True).returncode:
+        pytest.skip("this user cannot mount a file system in a namespace")
+    script = f'{mount} && "$@" large.npz; echo $?; find "$0" -type f; "$@" small.npz >/dev/null; echo $?'
+    quantgate.npz("large", x=np.ones((1000, 1000), "f")), quantgate.npz("small", x=np.ones((300, 1000), "f"))
+    command = [*mounted, script, quantgate.root, *COMMAND, "dataset", "--store", quantgate.root, "--source"]
+    done = subprocess.run(command, cwd=quantgate.folder, capture_output=True, text=True)
+    assert done.stdout.split() == ["3", "0"]
+    assert "the disk is full" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("size", [0, 1 << 20, (64 << 20) + 1, 68 << 20])
+def test_a_file_of_any_size_has_the_digest_of_its_bytes(tmp_path, size):
+    (tmp_path / "file").write_bytes(content := np.random.default_rng(0).bytes(size))
+    assert digest_file(tmp_path / "file") == blake3(content).hexdigest()
+
+
+def test_a_url_with_a_password_is_refused_without_repeating_it(quantgate):
+    status, printed = quantgate.main("dataset", "--source", "memory://user:hunter2@bucket/data.npz")
+    assert status == 2
+    assert "hunter2" not in printed
+
+
+def test_the_store_and_the_inputs_can_be_urls_and_a_shard_fetches_only_its_share(quantgate, tmp_path):
+    import dataclasses
+
+    import fsspec
+
+    from airflow_plugin.core.artifacts.inputs import InputFetcher
+
+    bucket = f"memory://{tmp_path.name}"
+    fsspec.filesystem("memory").pipe(f"{bucket}/in/data.npz", quantgate.npz(x=X).read_bytes())
+    quantgate.store = quantgate.store.elsewhere(
+        dataclasses.replace(quantgate.store.settings, store=f"{bucket}/store", home=tmp_path / "home")
+    )
+    dataset = quantgate.dataset(source=f"{bucket}/in/data.npz")
+    with InputFetcher(quantgate.store) as fetcher:
+        assert sorted(path.name for path in fetcher.fetch("dataset", dataset.uri, (1, 4)).path.glob("*.npz")) == [
+            "part-000002.npz",
+            "part-000003.npz",
+        ]
+    assert quantgate.dataset(source=quantgate.folder / "data.npz").uri == dataset.uri
+    np.testing.assert_array_equal(quantgate.arrays("dataset", source=dataset)["x"], X)
+    fsspec.filesystem("memory").pipe(f"{dataset.uri}/part-000000.npz", b"changed")
+    assert not quantgate.dataset(source=quantgate.folder / "data.npz").reused
+
+
+def test_the_cache_evicts_the_oldest_and_never_what_is_in_use(tmp_path):
+    cache = Cache(tmp_path, 250)
+    with cache.folder("held") as held:
+        (held / "file").write_bytes(bytes(100))
+        for name in ("old", "new"):
+            with cache.folder(name) as folder:
+                (folder / "file").write_bytes(bytes(100))
+    assert sorted(path.name for path in tmp_path.glob("*/")) == ["held", "new"]

@@ -1,0 +1,130 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.support.running import refused, stored
+from tests.support.zoo import compare, spec
+
+pytestmark = pytest.mark.slow
+
+
+RANDOM = np.random.default_rng(0)
+
+
+def codes(result):
+    return [finding["code"] for finding in result.summary["findings"]]
+
+
+def test_a_healthy_model_passes_with_keras_own_accuracy_and_no_alarm(quantgate, digits):
+    evaluation, data = digits.evaluate(quantgate, digits.int8), np.load(digits.data)
+    own = (digits.model.predict(data["image"], verbose=0).argmax(1) == data["label"]).mean()
+    assert evaluation.summary["accuracy"]["reference"]["top1"] == own
+    assert (
+        quantgate.gate(evaluation=evaluation, max_size_ratio=0.35, max_float_operators=0).summary["verdict"],
+        codes(evaluation),
+    ) == ("pass", [])
+    assert [layer["name"] for layer in stored(evaluation, "evaluation.json")["layers"]] == [
+        "conv1",
+        "conv2",
+        "flatten",
+        "hidden",
+        "logits",
+    ]
+
+
+def test_calibration_on_pixels_or_with_an_outlier_fails_and_is_named(quantgate, digits):
+    verdict = quantgate.gate(evaluation=digits.evaluate(quantgate, digits.on_pixels(quantgate)))
+    assert (verdict.summary["verdict"], codes(verdict)[0]) == ("fail", "calibration_range")
+    pool = np.load(digits.pool)["image"][:100]
+    pool[42, 0, 0, 0] = 1000
+    verdict = quantgate.gate(
+        evaluation=digits.evaluate(
+            quantgate, quantgate.quantize(model=digits.saved, calibration=quantgate.npz(image=pool))
+        )
+    )
+    assert (verdict.summary["verdict"], codes(verdict)[0]) == ("fail", "calibration_outlier")
+    assert "Sample 42 reaches 1000" in verdict.summary["findings"][0]["evidence"]
+    narrow = quantgate.quantize(model=digits.saved, calibration=quantgate.npz(image=pool[:40] / 2))
+    assert "clipped_inputs" in codes(digits.evaluate(quantgate, narrow))
+
+
+def test_collapsed_channels_are_flagged_though_the_whole_looks_fine(quantgate, zoo):
+    model = zoo.saved("joined", lambda x: {"y": tf.concat([x * 640, tf.sigmoid(x)], 1)}, spec("x", None, 4))
+    evaluation = compare(quantgate, model, quantgate.npz(x=RANDOM.random((200, 4), "f")))
+    errors = evaluation.summary["outputs"]["y"]
+    assert errors["sqnr_db"] > 35
+    assert errors["collapsed_channels"] == [4, 5, 6, 7]
+    assert "collapsed_output" in codes(evaluation)
+
+
+def test_another_days_dataset_does_not_override_the_recordings_labels(quantgate, digits):
+    data = dict(np.load(digits.data))
+    data["label"][:9] += 1
+    with refused("different labels"):
+        quantgate.evaluate(reference=digits.reference, candidate=digits.candidate, dataset=quantgate.npz(**data))
+
+
+def test_synthetic_data_from_a_models_signature_is_marked_in_the_verdict(quantgate, digits):
+    noise = quantgate.dataset(synthetic="uniform", model=digits.float, count=20, value_range="0,1")
+    assert noise.summary["inputs"]["image"]["shape"] == [8, 8, 1]
+    verdict = quantgate.gate(
+        evaluation=digits.evaluate(quantgate, quantgate.quantize(model=digits.saved, calibration=noise))
+    )
+    assert verdict.summary["synthetic"] == ["calibration"]
+    assert "synthetic_calibration" in codes(verdict)
+
+
+def test_data_that_is_unscaled_for_both_models_is_pointed_out(quantgate, digits):
+    data = dict(np.load(digits.data))
+    noisy = 255 * (data["image"] + RANDOM.normal(scale=0.2, size=data["image"].shape))
+    evaluation = compare(quantgate, digits.saved, quantgate.npz(image=noisy, label=data["label"]))
+    assert "overconfident_reference" in codes(evaluation)
+    assert (
+        quantgate.gate(evaluation=evaluation, max_accuracy_drop=1, min_reference_accuracy=0.95).summary["verdict"]
+        == "fail"
+    )
+
+
+def test_overlap_with_the_calibration_set_is_counted(quantgate, digits):
+    mixed = np.concatenate([np.load(digits.data)["image"][:7], np.load(digits.pool)["image"][:50]])
+    evaluation = digits.evaluate(
+        quantgate, quantgate.quantize(model=digits.saved, calibration=quantgate.npz(image=mixed))
+    )
+    assert evaluation.summary["calibration_overlap"] == 7
+    assert "calibration_overlap" in codes(evaluation)
+
+
+def test_a_hard_layer_is_named_and_keeping_it_in_float_passes(quantgate, digits):
+    """One channel of conv2 is made 3,000 times larger, and its reader as much smaller: the same model in float."""
+    model = keras.saving.load_model(digits.keras)
+    (kernel, bias), (weights, offset) = (model.get_layer(name).get_weights() for name in ("conv2", "hidden"))
+    features = keras.Model(model.inputs, model.get_layer("conv2").output)([np.load(digits.pool)["image"]])
+    channel = np.mean(features, axis=(0, 1, 2)).argmax()
+    kernel[..., channel] *= 3000
+    bias[channel] *= 3000
+    weights[channel::32] /= 3000
+    model.get_layer("conv2").set_weights([kernel, bias])
+    model.get_layer("hidden").set_weights([weights, offset])
+    model.save(path := quantgate.folder / "hard.keras")
+    verdict = quantgate.gate(evaluation=compare(quantgate, path, digits.data, calibration=digits.calibration)).summary
+    (finding,) = [finding for finding in verdict["findings"] if finding["code"] == "layer"]
+    assert verdict["verdict"] == "fail"
+    assert '"conv2"' in finding["title"]
+    mended = compare(quantgate, path, digits.data, calibration=digits.calibration, keep_float=finding["keep_float"])
+    assert (quantgate.gate(evaluation=mended).summary["verdict"], codes(mended)) == ("pass", [])
+
+
+@pytest.mark.parametrize(
+    ("name", "side", "scale"), [("pretrainedResnet.h5", 32, 1), ("vww_96.h5", 96, 255), ("kws_ref_model", 0, 0)]
+)
+def test_mlperf_tiny_sources_quantise_and_evaluate_without_an_alarm(quantgate, reference_data, name, side, scale):
+    if side:
+        data = quantgate.dataset(source=reference_data / "imagenet-500" / "images", image_size=side, divide_by=scale)
+        data = quantgate.npz(x=quantgate.arrays("dataset", source=data)["image"])
+    else:
+        data = quantgate.npz(x=RANDOM.normal(scale=5, size=(500, 49, 10, 1)).astype("f"))
+    evaluation = compare(quantgate, reference_data / "mlperf-tiny" / name, data)
+    assert evaluation.summary["agreement"] > 0.9
+    assert len(stored(evaluation, "evaluation.json")["layers"]) > 10
+    assert codes(evaluation) == ["calibration_overlap"]

@@ -1,0 +1,100 @@
+"""What users' programs and stores rely on."""
+
+import inspect
+import json
+import os
+import runpy
+import shutil
+
+import numpy as np
+import pytest
+
+from airflow_plugin.cli.main import build_parser
+from airflow_plugin.core.environment.settings import SETTING_DESCRIPTIONS
+from tests.support.documents import ROOT, all_operators
+from tests.support.running import stored
+
+TESTS = ROOT / "tests"
+
+
+DAGS = sorted(ROOT.glob("dags/*.py"))
+
+
+def surface():
+    """One line for each public name, with its default."""
+    from airflow_plugin import hooks, task_groups
+    from airflow_plugin.web.app import router
+
+    for name, operator in all_operators().items():
+        for argument, field in operator.SPEC.model_fields.items():
+            yield f"{name}({argument}{'' if field.is_required() else f'={field.default!r}'})"
+    for name in task_groups.__all__:
+        item = getattr(task_groups, name)
+        for parameter in inspect.signature(item).parameters.values() if callable(item) else ():
+            yield f"task_groups.{name}({parameter.replace(annotation=parameter.empty)})"
+    yield from (
+        f"task_groups.LOAD_TEST_POOL={task_groups.LOAD_TEST_POOL}",
+        f"hooks.TensorFlowServingHook {hooks.TensorFlowServingHook.conn_type}",
+    )
+    for name, parser in build_parser()[1].parsers.items():
+        yield from (
+            f"quantgate {name} {option}"
+            for a in parser._actions
+            for option in a.option_strings or [a.dest]
+            if option not in ("-h", "--help")
+        )
+    yield from (f"setting {name}" for name in SETTING_DESCRIPTIONS)
+    yield from (f"route {route.path}" for route in router.routes)
+    for path in DAGS:
+        dag = runpy.run_path(str(path))["dag"]
+        yield from (f"dag {dag.dag_id} {name}={dag.params[name]!r}" for name in dag.params)
+
+
+@pytest.mark.slow
+def test_the_public_surface_only_grows():
+    path, actual = TESTS / "public_surface.json", sorted(surface())
+    assert set(json.loads(path.read_text())) - set(actual) == set(), "these are released, and must keep working"
+    if os.environ.get("QUANTGATE_TEST_ACCEPT_SURFACE"):
+        path.write_text(json.dumps(actual, indent=0) + "\n")
+    assert json.loads(path.read_text()) == actual
+
+
+def test_a_store_of_the_first_release_opens_whole(quantgate):
+    """The store holds two promoted nights of a model that gives x/2 + 2, and one artifact of every kind."""
+    from airflow_plugin.core.documents.comparison import Comparison
+    from airflow_plugin.core.documents.verdict import Verdict
+    from airflow_plugin.web.pages import DagPages
+
+    shutil.copytree(TESTS / "store_v1", quantgate.root)
+    assert all(quantgate.main("show", path)[0] == 0 for path in quantgate.artifacts())
+    for path in quantgate.artifacts():
+        artifact = quantgate.store.open(str(path))
+        artifact.verify(path, artifact.manifest.files)
+    first = {}
+    for path in sorted(quantgate.artifacts(), key=lambda path: path.name):
+        first.setdefault(quantgate.store.open(str(path)).manifest.command, path)
+    x = quantgate.arrays("dataset", source=first["dataset"])["x"]
+    np.testing.assert_allclose(
+        quantgate.arrays("record", model=first["quantize"], dataset=first["dataset"])["y"], x / 2 + 2, atol=0.02
+    )
+    again = quantgate.evaluate(reference=first["record"], candidate=first["join"], dataset=first["dataset"])
+    assert (
+        stored(again, "evaluation.json")["outputs"]
+        == json.loads((first["evaluate"] / "evaluation.json").read_text())["outputs"]
+    )
+    results = {"evaluation": first["evaluate"], "load_test": first["load-test"], "compilation": first["compile"]}
+    assert (
+        quantgate.gate(**results, max_accuracy_drop=0.5, max_cpu_operators=2, pipeline="example").summary[
+            "last_good_date"
+        ]
+        == "2026-01-02"
+    )
+    assert Verdict.parse((first["gate"] / "verdict.json").read_bytes(), "verdict").accepted
+    assert len(Comparison.parse((first["compare"] / "comparison.json").read_bytes(), "comparison").models) == 2
+    pages = DagPages(quantgate.store, "example", "")
+    assert "2 nights" in pages.trend().html
+    assert "good enough to ship" in pages.report("run-1").html
+    assert quantgate.main("rollback", "--pipeline", "example")[0] == 0
+    assert (quantgate.root / "promoted/example/3/model.tflite").read_bytes() == (
+        first["quantize"] / "1/model.tflite"
+    ).read_bytes()

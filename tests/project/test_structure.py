@@ -1,0 +1,44 @@
+"""Rules of the code's layout that import-linter cannot state."""
+
+import ast
+import re
+
+from airflow_plugin.core.formats.table import FORMATS
+from tests.support.documents import ROOT
+
+PACKAGE = ROOT / "airflow_plugin"
+
+
+def source_files(*suffixes):
+    return {str(path.relative_to(PACKAGE)): path for path in PACKAGE.rglob("*") if path.suffix in suffixes}
+
+
+def test_only_the_classification_task_and_released_names_know_top_1():
+    files = source_files(".py", ".html")
+    knowing = {name for name, path in files.items() if re.search(r"top[-_]?1", path.read_text(), re.IGNORECASE)}
+    assert knowing == {
+        "core/tasks/classification.py",
+        "core/documents/classification.py",  # The stored `accuracy`.
+        "core/documents/night.py",  # The stored `reference_top1` and `candidate_top1`.
+        "core/specs/judging.py",  # The help of the gate's options.
+    }
+
+
+def test_only_the_formats_compare_a_formats_name():
+    names = {model_format.name for model_format in FORMATS} | {model_format.suffix for model_format in FORMATS} - {""}
+    comparing = set()
+    for file_name, path in source_files(".py").items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            is_comparison = isinstance(node, ast.Compare | ast.MatchValue)
+            if is_comparison and any(isinstance(part, ast.Constant) and part.value in names for part in ast.walk(node)):
+                comparing.add(file_name)
+    assert {name for name in comparing if not name.startswith("core/formats/")} == set()
+
+
+def test_no_two_classes_share_a_name():
+    names = [
+        name
+        for path in source_files(".py").values()
+        for name in re.findall(r"^class ([A-Z]\w+)", path.read_text(), re.M)
+    ]
+    assert {name for name in names if names.count(name) > 1} == set()

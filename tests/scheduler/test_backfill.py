@@ -1,0 +1,53 @@
+"""The manual's backfill under a scheduler. tests/core/history/test_changes.py follows a whole week without one."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.support.documents import ROOT, commands
+from tests.support.running import wait_for
+
+pytestmark = pytest.mark.slow
+
+
+def backfill(site, first_day, last_day, **more_parameters):
+    words = commands(ROOT / "docs" / "running.md", "airflow")[1]
+    parameters = json.loads(words[words.index("--dag-run-conf") + 1]) | more_parameters
+    options = {
+        "--dag-id": "backfilled",
+        "--from-date": f"2026-03-0{first_day}",
+        "--to-date": f"2026-03-0{last_day}",
+        "--dag-run-conf": json.dumps(parameters),
+    }
+    for option, value in options.items():
+        words[words.index(option) + 1] = value
+    site.airflow.stop_component("scheduler")  # On SQLite, its writes can make the command fail.
+    site.airflow.run(*words)
+    site.airflow.start_component("scheduler", *site.airflow.COMPONENTS["scheduler"])
+    wait_for(
+        lambda: all(item["completed_at"] for item in site.api("backfills", dag_id="backfilled")["backfills"]), 600, 1
+    )
+    return site.runs("backfilled", run_type="backfill")
+
+
+def test_a_backfill_reads_each_days_files_and_a_second_one_reuses_every_derived_stage(site, digits):
+    pool = dict(np.load(digits.pool))
+    for day, scale in ((1, 1), (2, 255)):
+        (folder := site.data / f"2026-03-0{day}").mkdir()
+        for path in (digits.keras, digits.data):
+            shutil.copy(path, folder)
+        np.savez(folder / "pool.npz", image=pool["image"] * scale, label=pool["label"])
+    site.unpause("backfilled")
+    assert wait_for(lambda: site.runs("backfilled"), 60, 1)[0].wait() == "failed"
+
+    good, bad = backfill(site, 1, 2)
+    assert (good.wait(), good.xcom("gate")["date"], good.xcom("promote")["version"]) == ("success", "2026-03-01", 1)
+    verdict = bad.xcom("gate")
+    assert (bad.wait(), verdict["verdict"], verdict["last_good_date"]) == ("failed", "fail", "2026-03-01")
+    assert [change["what"] for change in verdict["changes"]] == ["calibration"]
+    assert verdict["figures"]["baseline_drop"] > 0.1
+
+    redone = backfill(site, 2, 2, max_accuracy_drop=1)[1]
+    assert (redone.xcom("gate")["verdict"], redone.recomputed()) == ("pass", ["gate", "load-test"])

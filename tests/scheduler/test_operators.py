@@ -1,0 +1,131 @@
+"""Under a real scheduler and API server with LocalExecutor, since `airflow dags test` hides faults."""
+
+import contextlib
+import datetime
+import os
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from tests.support.running import alive, bare_outputs, descendants, is_gone, wait_for
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_load_test_waits_for_the_one_slot_of_its_pool(site):
+    runs = [site.trigger("pooled") for _ in range(2)]
+    assert all(run.succeeds() for run in runs)
+    first, second = sorted((run.task("load_test") for run in runs), key=lambda task: task["start_date"])
+    assert first["end_date"] <= second["start_date"]
+
+
+def test_the_nightly_load_test_is_in_that_pool(site, nightly):
+    assert site.api(f"pools/{nightly.task('serving.load_test')['pool']}")["slots"] == 1
+
+
+def test_jinja_default_args_and_expand_work_in_a_run_with_no_date(site):
+    today = datetime.datetime.now(datetime.UTC).date()
+    run = site.trigger("templating", count=6)
+    assert run.wait() == "failed"
+    assert run.task("dated")["try_number"] == 1
+    assert f"days/{today}.npz does not exist" in run.log("dated")
+    assert "Traceback" not in run.log("dated")
+    assert "airflow_plugin/core" not in run.log("dated")
+    assert run.xcom("jinja")["count"] == 12
+    assert run.xcom("jinja")["inputs"]["image"]["shape"] == [8, 8]
+    assert [run.xcom("mapped", map_index=index)["count"] for index in (0, 1)] == [3, 4]
+    assert site.quantgate.store.open(run.xcom("jinja", "return_value")).manifest.spec["seed"] == 3
+    assert run.xcom("prune")["removed"] == 0
+
+
+def test_a_misspelt_parameter_is_refused(site):
+    run = site.trigger("templating", cuont=6)
+    assert run.wait() == "failed"
+    assert 'did you mean \\"count\\"' in run.log("prepare")
+    assert run.task("prepare")["try_number"] == 1
+
+
+def test_run_parameters_cannot_leave_the_roots_or_name_code(site):
+    outside, other = site.quantgate.npz("outside", x=np.eye(3)), site.quantgate.npz("other", x=np.eye(2))
+    assert site.trigger(
+        "trust", path=str(outside), metric=None
+    ).succeeds()  # The author's default, as the form sends it.
+    run = site.trigger("trust", path=str(other), metric="os:getcwd")
+    assert run.wait() == "failed"
+    assert run.task("literal")["state"] == "success"
+    assert all("configured roots" in run.log(name) for name in ("param", "jinja", "relayed", "mapped"))
+    assert "for the DAG's author to set" in run.log("code")
+
+
+def test_a_killed_shard_resumes_on_retry_and_finished_shards_are_not_redone(site, zoo):
+    x = np.random.default_rng(0).normal(size=(9000, 64)).astype("f")
+    site.quantgate.npz("data/rows", x=x)
+    before, run = len(site.quantgate.artifacts("recording")), site.trigger("sharded")
+    wait_for(
+        lambda: (
+            len(site.quantgate.artifacts("recording")) > before
+            and list(site.quantgate.root.glob("work/*/checkpoints/part-000002.npz"))
+        ),
+        200,
+    )
+    (child,) = descendants(os.getpid(), "core.stages record")
+    child.parent().kill()
+    wait_for(lambda: not alive([child]), 10)
+    assert run.succeeds()
+    tries = [run.task("record.shard", index)["try_number"] for index in range(3)]
+    assert sorted(tries) == [1, 1, 2]
+    assert run.xcom("record.shard", map_index=tries.index(2))["resumed"] >= 384
+    assert len(site.quantgate.artifacts("recording")) == before + 4
+    joined = site.quantgate.store.open(run.xcom("record.join", "return_value"))
+    actual = site.quantgate.arrays("join", shards=[member.uri for member in joined.members()])["y"]
+    np.testing.assert_array_equal(actual[::29], bare_outputs(zoo.heavy(), x[::29]))
+
+
+def listening_addresses(processes):
+    addresses = set()
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            listening = [connection for connection in process.net_connections() if connection.status == "LISTEN"]
+            addresses |= {f"{connection.laddr.ip}:{connection.laddr.port}" for connection in listening}
+    return addresses
+
+
+def test_a_server_opens_no_port_and_survives_no_failure_kill_or_timeout(site):
+    last = site.trigger("server_dagrun_timeout")
+    wait_for(lambda: last.task("work")["state"] == "running", 60, 0.5)
+    # With a server and a load test running, the only open port is Airflow's own, on loopback.
+    processes = [*descendants(os.getpid()), psutil.Process(last.xcom("start", "return_value")["pid"])]
+    assert listening_addresses(processes) == {site.airflow.url.removeprefix("http://")}
+    runs = [site.trigger(f"server_{ending}") for ending in ("fails", "is_killed", "execution_timeout")]
+    for run in runs:
+        assert run.wait() == "failed"
+        assert run.task("stop")["state"] == "success"
+        assert is_gone(run.xcom("start", "return_value"))
+    assert last.wait() == "failed"
+    assert last.task("stop")["state"] == "skipped"
+    endpoint = last.xcom("start", "return_value")
+    wait_for(lambda: is_gone(endpoint) and not descendants(os.getpid(), "airflow_plugin.core"), 45, 0.5)
+
+
+def test_a_notifier_gets_the_reason_and_a_person_approves_before_the_asset_event(site):
+    failed = site.trigger("approval", budget=0)
+    assert failed.wait() == "failed"
+    assert failed.task("gate")["try_number"] == 1
+    assert failed.xcom("gate")["reason"] in (site.quantgate.folder / "notice.txt").read_text()
+    site.unpause("after_promotion")
+    run = site.trigger("approval")
+    wait_for(lambda: run.task("approve")["state"] == "awaiting_input", 120, 1)
+    time.sleep(2)  # An answer that arrives before the scheduler has seen the task pause is lost, and asked for again.
+    assert not (site.quantgate.root / "promoted" / "approval").exists()
+
+    def approved():
+        if (state := run.task("approve")["state"]) == "awaiting_input":
+            site.api(f"{run.path}/taskInstances/approve/-1/hitlDetails", {"chosen_options": ["Approve"]}, "PATCH")
+        return state == "success"
+
+    wait_for(approved, 120, 1)
+    assert run.succeeds()
+    assert wait_for(lambda: site.runs("after_promotion"), 60, 1)[0].succeeds()
+    assert site.api("assets/events", source_dag_id="approval")["asset_events"][0]["extra"]["version"] == 1

@@ -1,0 +1,84 @@
+import os
+import re
+
+import pytest
+
+from tests.support.running import wait_for
+from tests.support.servers import serving
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_connection_type_is_registered_and_its_test_button_works(site, zoo):
+    kinds = site.client("admin").get("/ui/connections/hook_meta").json()
+    (registered,) = [kind for kind in kinds if kind["connection_type"] == "tensorflow_serving"]
+    assert set(registered["extra_fields"]) == {"tls", "ca_certificate", "repository"}
+    with serving(site.quantgate, "--model", zoo.dense(), "--port", 0) as endpoint:
+        host, port = endpoint["target"].split(":")
+        connection = {"connection_id": "trial", "conn_type": "tensorflow_serving", "host": host, "port": int(port)}
+        assert site.api("connections/test", connection)["status"] is True
+
+
+def test_every_route_needs_a_login_and_permission_for_its_dag(site, nightly):
+    date = nightly.xcom("gate")["date"]
+    text_by_route = {
+        "trend": f"Pass on {date}",
+        f"nights/nightly_tflite/{date}": "good enough to ship",
+        f"runs/{nightly.run_id}/report": "good enough to ship",
+        f"runs/{nightly.run_id}/tasks/quantize/-1": "float operators",
+    }
+    anonymous, guest, admin = site.client(), site.client("guest"), site.client("admin")
+    site.unpause("templating")
+    for route, text in text_by_route.items():
+        replies = [client.get(f"/quantgate/dags/nightly_tflite/{route}") for client in (anonymous, guest, admin)]
+        assert [(reply.status_code, text in reply.text) for reply in replies] == [
+            (401, False),
+            (403, False),
+            (200, True),
+        ]
+        # The guest may read "templating", and gets that DAG's own empty pages, whatever else the request names.
+        for path in (f"templating/{route}", f"templating/{route}?dag_id=nightly_tflite"):
+            reply = guest.get(f"/quantgate/dags/{path}")
+            assert (reply.status_code, text in reply.text) == (200 if route == "trend" else 404, False)
+            assert re.search("<h1>No (verdicts yet|such night|report|result)</h1>", reply.text)
+        for path in (f"~/{route}", f"templating/runs/..%2F..%2Fnightly_tflite/{route}"):
+            reply = guest.get(f"/quantgate/dags/{path}")
+            assert (reply.status_code in (403, 404, 422), text in reply.text) == (True, False)
+    assert all(anonymous.get(f"/quantgate/{path}").status_code == 404 for path in ("docs", "openapi.json", ""))
+    (link,) = site.api(f"{nightly.path}/taskInstances/quantize/links")["extra_links"].values()
+    assert "float operators" in admin.get(link).text
+
+
+def screenshot(page, name):
+    if folder := os.environ.get("QUANTGATE_TEST_SCREENSHOTS"):
+        page.screenshot(path=f"{folder}/{name}.png")
+
+
+def test_a_person_triggers_from_the_form_and_opens_the_report_and_the_trend(site, nightly, browser):
+    page = browser.new_page(viewport={"width": 1500, "height": 1000})
+    page.set_default_timeout(90_000)
+    page.goto(f"{site.airflow.url}/dags/nightly_tflite")
+    page.fill("input[name=username]", "admin")
+    page.fill("input[name=password]", site.airflow.password())
+    page.click("button[type=submit]")
+    page.get_by_test_id("trigger-dag-button").first.click()
+    page.get_by_role("button", name="Gate", exact=True).click()
+    page.fill("input[name=element_max_accuracy_drop]", "0.04")
+    earlier = {run.run_id for run in site.runs("nightly_tflite")}
+    screenshot(page, "form")
+    page.get_by_test_id("trigger-dag-submit").click()
+    (run,) = wait_for(lambda: [run for run in site.runs("nightly_tflite") if run.run_id not in earlier], 60, 1)
+    assert run.succeeds()
+    assert run.recomputed() == ["baseline", "gate", "load-test"]
+    page.goto(f"{site.airflow.url}/dags/nightly_tflite/runs/{run.run_id}")
+    page.get_by_role("link", name="Quantgate report").click()
+    assert "budget of 4.00 points" in page.frame_locator("iframe").locator(".reason").inner_text()
+    screenshot(page, "report")
+    page.goto(f"{site.airflow.url}/dags/nightly_tflite")
+    page.get_by_role("link", name="Quantgate trend").click()
+    page.frame_locator("iframe").locator("svg circle").first.wait_for()
+    screenshot(page, "trend")
+    page.frame_locator("iframe").locator("svg circle").first.click()
+    assert (
+        "max_accuracy_drop from 0.01 to 0.04" in page.frame_locator("iframe").locator("main:has(.tiles)").inner_text()
+    )
