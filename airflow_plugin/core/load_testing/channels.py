@@ -39,7 +39,8 @@ class BlockingChannel:
             self._channel = grpc.secure_channel(target, tls_credentials(credentials), _OPTIONS)
         else:
             self._channel = grpc.insecure_channel(target, _OPTIONS)
-        self._call: Any = self._channel.unary_unary(method)
+        # Generated stubs pass this flag too. It spares each call the lookup of its method.
+        self._call: Any = self._channel.unary_unary(method, _registered_method=True)  # type: ignore[call-arg]
         self._metadata = call_metadata(credentials)
 
     def connects_within(self, seconds: float) -> bool:
