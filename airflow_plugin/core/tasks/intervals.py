@@ -66,9 +66,8 @@ def samples_needed(drops: PairedDrops, budget: float, confidence: float) -> int 
         return interval.upper - estimate if estimate <= budget else estimate - interval.lower
 
     margin = max(abs(budget - estimate), budget / 2)
-    if (
-        reach_towards_budget(drops.count) <= margin
-    ):  # The interval is narrow already, and it is the estimate that is close.
+    if reach_towards_budget(drops.count) <= margin:
+        # The interval is narrow already, and it is the estimate that is close.
         margin = abs(budget - estimate)
     count = math.ceil(drops.count * 1.05)
     while reach_towards_budget(count) > margin:
