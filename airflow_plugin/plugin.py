@@ -8,7 +8,7 @@ from airflow_plugin.links import web_root
 
 
 class _Routes:
-    """Every task and DAG parse loads the plugins, and only the API server needs the web application."""
+    """An ASGI application that imports the real one on its first request, so tasks and DAG parsing never do."""
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         from airflow_plugin.web.app import app

@@ -40,9 +40,9 @@ def print_history(arguments: argparse.Namespace, store: Store) -> int:
     else:
         _print_tables(listed)
         for pipeline in sorted({item.night.pipeline for item in listed}):
-            standing = Ledger(store, pipeline).latest()
-            if standing and standing.restores is not None:
-                print(f"{pipeline}: version {standing.version} stands, and restores version {standing.restores}")
+            current = Ledger(store, pipeline).latest()
+            if current and current.restores is not None:
+                print(f"{pipeline}: version {current.version} stands, and restores version {current.restores}")
     return 0
 
 

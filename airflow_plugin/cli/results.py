@@ -37,7 +37,7 @@ def _find_result(store: Store, name: str) -> Artifact:
         return store.open(name)
     pipeline, _, date = name.partition("@")
     history = known_history(store, pipeline)
-    nights = history.on(date) if date else history.nights()
+    nights = history.runs_on(date) if date else history.nights()
     if not nights:
         raise InputError(f'the pipeline "{pipeline}" has no verdict for {date}')
     return store.open_path(nights[-1].artifact)

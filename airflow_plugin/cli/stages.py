@@ -45,7 +45,7 @@ def run_command(arguments: argparse.Namespace, store: Store) -> int:
         return _serve_in_the_foreground(spec, invocation, arguments.json)
     result = perform(spec, invocation)
     terminal.print_result(spec.COMMAND, result, arguments.json)
-    return 1 if spec.rejection(result.summary) else 0
+    return 1 if spec.failure_message(result.summary) else 0
 
 
 def _serve_in_the_foreground(spec: ServeSpec, invocation: Invocation, as_json: bool) -> int:

@@ -25,7 +25,7 @@ def copy_example_dags(folder: Path, replace: bool) -> dict[str, bool]:
 
 
 def write_demo_data(store: Store, with_torch: bool) -> Location:
-    """Train what is missing under the first root."""
+    """Train the demo's models that are missing from `demo/` under the first root, and return that folder."""
     target = store.locate(store.settings.roots[0]) / "demo"
     trainers = {"train_keras": "model.keras"}
     if with_torch and importlib.util.find_spec("torch") and importlib.util.find_spec("safetensors"):

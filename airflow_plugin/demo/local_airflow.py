@@ -133,7 +133,7 @@ class LocalAirflow(contextlib.ExitStack):
         return component
 
     def stop_component(self, name: str) -> None:
-        """Tasks and parsers start process groups of their own, so the whole family is ended."""
+        """Stop a component and all its descendants, since tasks and parsers start process groups of their own."""
         if component := self._running.pop(name, None):
             family = []
             with contextlib.suppress(psutil.Error):

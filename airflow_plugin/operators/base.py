@@ -66,7 +66,7 @@ class StageOperator(BaseOperator):
         self._log_result(result)
         if self.do_xcom_push:
             context["ti"].xcom_push("summary", strict_json(result.summary))
-        if reason := spec.rejection(result.summary):
+        if reason := spec.failure_message(result.summary):
             if self.do_xcom_push:  # A failed task returns nothing, and a notifier may still want the report.
                 context["ti"].xcom_push("return_value", result.uri)
             raise AirflowFailException(reason)
@@ -170,6 +170,7 @@ def _credentials_for(spec: Spec) -> "Credentials":
     from airflow_plugin.hooks import TensorFlowServingHook
 
     conn_id = getattr(spec, "conn_id", None)
-    if not conn_id and (endpoint := getattr(spec, "endpoint", None)):
+    endpoint = getattr(spec, "endpoint", None)
+    if endpoint and not conn_id:
         conn_id = endpoint.conn_id
     return TensorFlowServingHook(conn_id)._credentials() if conn_id else Credentials()

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Asset, AssetAlias
 
-from airflow_plugin.core.specs.judging import BaselineSpec, CompareSpec, EvaluateSpec, GateSpec, PromoteSpec, PruneSpec
+from airflow_plugin.core.specs.judging import BaselineSpec, CompareSpec, EvaluateSpec, GateSpec
+from airflow_plugin.core.specs.keeping import PromoteSpec, PruneSpec
 from airflow_plugin.operators.base import Arg, StageOperator
 
 if TYPE_CHECKING:

@@ -4,6 +4,7 @@ In `source="{{ params.data }}"`, the path is the author's while the run keeps th
 trigger's once the run overrides it. `core.execution.untrusted` limits what such an argument may name.
 """
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
@@ -31,7 +32,9 @@ def refuse_unknown_params(conf: Mapping[str, Any], dag: Any) -> None:
     """Refuse a misspelt key in the run's configuration. Airflow accepts it, and the run would pass on the default."""
     if not dag.params:
         return
-    declared = list(dict.fromkeys(key for owner in (dag, *dag.tasks) for key in owner.params or ()))
+    declared = list(dag.params)
+    for task in dag.tasks:
+        declared += [key for key in task.params or () if key not in declared]
     for key in conf:
         if key not in declared:
             similar = get_close_matches(key, declared, 1)
@@ -112,7 +115,8 @@ def _is_computed(part: Any) -> bool:
 def _holds_text_of(rendered: Any, overridden: Mapping[str, Any]) -> bool:
     """Look for a parameter's text, which is the only trace that it leaves after passing through another task."""
     texts = [leaf.strip() for leaf in _leaves(overridden) if isinstance(leaf, str) and leaf.strip()]
-    return any(text in str(leaf) for leaf in _leaves(rendered) for text in texts)
+    rendered_texts = [str(leaf) for leaf in _leaves(rendered)]
+    return any(text in rendered_text for text, rendered_text in itertools.product(texts, rendered_texts))
 
 
 def _is_from_quantgate(output: XComArg) -> bool:

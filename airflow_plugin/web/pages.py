@@ -63,7 +63,7 @@ class DagPages:
 
     def night(self, pipeline: str, date: str) -> Page:
         is_known = pipeline in self._results.pipelines()
-        runs = self._of_this_dag(History(self._store, pipeline).on(date)) if is_known else []
+        runs = self._of_this_dag(History(self._store, pipeline).runs_on(date)) if is_known else []
         return self._stored_report(runs[-1].artifact) if runs else message_page("No such night", "", status=404)
 
     def report(self, run_id: str) -> Page:

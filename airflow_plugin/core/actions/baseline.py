@@ -3,7 +3,7 @@
 from airflow_plugin.core.documents.evaluation import SkippedBaselineSummary
 from airflow_plugin.core.documents.promotion import Promotion
 from airflow_plugin.core.documents.recording import RecordingIndex
-from airflow_plugin.core.execution.invocation import Invocation, Result, today
+from airflow_plugin.core.execution.invocation import Invocation, Result, today_in_utc
 from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.history.promotions import Ledger
 from airflow_plugin.core.specs.judging import BaselineSpec, EvaluateSpec
@@ -15,7 +15,8 @@ def perform(spec: BaselineSpec, invocation: Invocation) -> Result:
     promoted = _promoted_model(spec, invocation)
     if promoted is None:
         return _skip("no model was promoted before this night", invocation)
-    candidate = invocation.store.open_own("candidate", spec.candidate, "recording").read_document(RecordingIndex)
+    recording_artifact = invocation.store.open_in_this_store(spec.candidate, argument="candidate", kind="recording")
+    candidate = recording_artifact.read_document(RecordingIndex)
     if candidate.model and candidate.model.digest == promoted.model_digest:
         return _skip(f"the candidate is version {promoted.version} itself", invocation)
 
@@ -35,7 +36,7 @@ def _promoted_model(spec: BaselineSpec, invocation: Invocation) -> Promotion | N
     pipeline = spec.pipeline or airflow_run.dag_id
     if pipeline is None:
         raise InputError("pipeline is required")
-    up_to = airflow_run.last_visible_date(spec.date or airflow_run.date or today())
+    up_to = airflow_run.last_visible_date(spec.date or airflow_run.date or today_in_utc())
     return Ledger(invocation.store, pipeline).latest(up_to)
 
 

@@ -2,7 +2,7 @@
 
 from airflow_plugin.core.documents.night import Night
 from airflow_plugin.core.documents.verdict import VerdictSummary
-from airflow_plugin.core.execution.invocation import AirflowRun, Invocation, Result, today
+from airflow_plugin.core.execution.invocation import AirflowRun, Invocation, Result, today_in_utc
 from airflow_plugin.core.execution.job import JobContext
 from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.history.dag_results import DagResults
@@ -14,7 +14,7 @@ from airflow_plugin.core.specs.judging import GateSpec
 def perform(spec: GateSpec, invocation: Invocation) -> Result:
     store, airflow_run = invocation.store, invocation.airflow_run
     pipeline = spec.pipeline or airflow_run.dag_id
-    date = spec.date or airflow_run.date or today()
+    date = spec.date or airflow_run.date or today_in_utc()
     spec = spec.model_copy(update={"pipeline": pipeline, "date": date})
     if pipeline is None:
         return run_stage(spec, invocation)

@@ -16,7 +16,7 @@ from airflow_plugin.core.documents.pruning import PruneSummary
 from airflow_plugin.core.environment.locks import locked
 from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.history.promotions import Ledger
-from airflow_plugin.core.specs.judging import PruneSpec
+from airflow_plugin.core.specs.keeping import PruneSpec
 from airflow_plugin.core.wording.errors import InputError
 
 
@@ -161,6 +161,7 @@ class _Pruning:
         if self.dry_run:
             return
         location.remove()
-        if ARTIFACT_PATH.search(location.uri) and (key_folder := location.parent.local):
+        key_folder = location.parent.local
+        if key_folder and ARTIFACT_PATH.search(location.uri):
             with contextlib.suppress(OSError):  # Another attempt is still in it.
                 key_folder.rmdir()

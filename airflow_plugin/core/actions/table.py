@@ -8,7 +8,8 @@ from airflow_plugin.core.delivery.destination import check_destination
 from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.specs.base import Spec
-from airflow_plugin.core.specs.judging import BaselineSpec, GateSpec, PromoteSpec, PruneSpec
+from airflow_plugin.core.specs.judging import BaselineSpec, GateSpec
+from airflow_plugin.core.specs.keeping import PromoteSpec, PruneSpec
 from airflow_plugin.core.specs.serving import ServeSpec, StopSpec
 
 Action = Callable[[Any, Invocation], Result]

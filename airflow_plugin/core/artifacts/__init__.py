@@ -1,3 +1,1 @@
-"""The store of artifacts, which are the stages' immutable results, and the fetching of the inputs that they are made
-from.
-"""
+"""The store: immutable folders of results, each with a manifest of what it holds and what it came from."""

@@ -9,7 +9,7 @@ from airflow_plugin.core.artifacts.artifact import Artifact
 from airflow_plugin.core.artifacts.digests import digest_files
 from airflow_plugin.core.artifacts.listing import list_files, list_objects
 from airflow_plugin.core.artifacts.locations import RemoteLocation
-from airflow_plugin.core.artifacts.shards import PART_NAME, parts_of_shard
+from airflow_plugin.core.artifacts.shards import PART_FILE_PATTERN, parts_of_shard
 from airflow_plugin.core.artifacts.store import Store, object_tags
 from airflow_plugin.core.documents.base import DocumentType, Value
 from airflow_plugin.core.documents.digest import digest_json
@@ -48,7 +48,7 @@ class LocalInput(Value):
 
 
 class InputFetcher(contextlib.ExitStack):
-    """Holds the local copies until it is closed, and notices an input that changes meanwhile.
+    """Makes local copies of a stage's inputs, keeps them until it is closed, and notices if one changes meanwhile.
 
     `untrusted` names the arguments whose values came from a run's parameters.
     """
@@ -95,9 +95,9 @@ class InputFetcher(contextlib.ExitStack):
     def _fetch_artifact(self, argument: str, artifact: Artifact, shard: tuple[int, int] | None) -> LocalInput:
         names = list(artifact.manifest.files)
         if shard:
-            parts = sorted(filter(PART_NAME.fullmatch, names))
-            others = set(parts) - {parts[number] for number in parts_of_shard(len(parts), *shard)}
-            names = [name for name in names if name not in others]
+            parts = sorted(filter(PART_FILE_PATTERN.fullmatch, names))
+            parts_of_other_shards = set(parts) - {parts[number] for number in parts_of_shard(len(parts), *shard)}
+            names = [name for name in names if name not in parts_of_other_shards]
         self._store.mark_used(artifact)
         Artifact.at(artifact.location)  # Raises if pruning took it before it saw the mark.
         folders = [self.enter_context(self._store.local_copy(artifact, names))]

@@ -72,7 +72,7 @@ class Store:
     def open_path(self, path_in_store: str) -> Artifact:
         return self.open((self.root / path_in_store).uri)
 
-    def open_own(self, argument: str, uri: str, kind: str) -> Artifact:
+    def open_in_this_store(self, uri: str, *, argument: str, kind: str) -> Artifact:
         """Open an argument that must be an artifact of this kind in this store, and mark it as used."""
         artifact = Artifact.at(self.locate(uri))
         if artifact is None or artifact.manifest.kind != kind or not self.holds(artifact):
@@ -184,6 +184,9 @@ class Store:
 
 
 def object_tags(files: dict[str, ObjectInfo]) -> dict[str, list[str]]:
-    """Return what changes when a remote object does, under the names that the common stores use."""
-    fields = ("size", "ETag", "etag", "md5Hash", "generation", "LastModified", "mtime", "created")
-    return {name: [str(info[field]) for field in fields if field in info] for name, info in files.items()}
+    """Return each remote object's markers of change, such as its size and ETag, as the common stores name them."""
+    markers = ("size", "ETag", "etag", "md5Hash", "generation", "LastModified", "mtime", "created")
+    tags = {}
+    for name, info in files.items():
+        tags[name] = [str(info[marker]) for marker in markers if marker in info]
+    return tags

@@ -5,6 +5,7 @@ Usage: python isolated_torch_script.py litert-torch|executorch MODEL.pt2 SAMPLES
 `isolated_torch.py` starts it, after writing one .npz for each sample, and outputs.txt with the outputs' names.
 """
 
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,7 +31,7 @@ def _to_tflite(program: Any, folder: Path, output: str) -> None:
     outputs = (folder / "outputs.txt").read_text().splitlines()
 
     class Named(torch.nn.Module):  # type: ignore[misc]
-        """Keywords in and a dict out, which become the signature's keys."""
+        """Wraps the model to take keywords and return a dict, whose names become the signature's keys."""
 
         def __init__(self) -> None:
             super().__init__()
@@ -71,7 +72,8 @@ def _to_tosa(program: Any, folder: Path, output: str) -> None:
     graph = lowered.exported_program().graph_module
     parts = get_lowered_submodules(graph)
     calls = [str(getattr(node.target, "__name__", "")) for node in graph.graph.nodes if node.op == "call_function"]
-    left_out = sorted({name for name in calls if not any(word in name for word in ("quantize", "getitem", "delegate"))})
+    # Only the call into the TOSA graph, and the conversion of its inputs and outputs, may remain outside it.
+    left_out = sorted({name for name in calls if not re.search("quantize|getitem|delegate", name)})
     if len(parts) != 1 or left_out:
         sys.exit(f"the model does not fit in one TOSA graph; the Arm backend leaves out: {', '.join(left_out)}")
     Path(output).write_bytes(parts[0][1].processed_bytes)

@@ -114,15 +114,15 @@ def quantize_tflite(tflite: Path, spec: QuantizeSpec, samples: Iterable[Arrays],
         return _quantize_calibrated(calibrator.Calibrator(content).calibrate(samples_as_lists), spec)
 
 
-def _outputs_of_layer(graph: TfliteGraph, wanted: str) -> list[str]:
+def _outputs_of_layer(graph: TfliteGraph, layer_name: str) -> list[str]:
     """Return the names of the tensors that a layer computes, with those of the layers within it."""
     outputs = []
     for operator in graph.layers():
-        if any(name == wanted or name.startswith(f"{wanted}/") for name in graph.layer_names(operator)):
+        if any(name == layer_name or name.startswith(f"{layer_name}/") for name in graph.layer_names(operator)):
             outputs.append(graph.tensor_name(operator.outputs[0]))
     if not outputs:
         names = dict.fromkeys(graph.layer_names(operator)[0] for operator in graph.layers())
-        raise InputError(f'keep_float names "{wanted}", but the layers are {quoted(names, 60)}')
+        raise InputError(f'keep_float names "{layer_name}", but the layers are {quoted(names, 60)}')
     return outputs
 
 

@@ -96,12 +96,12 @@ def regroup(blocks: Iterable[Block], rows_for: Callable[[Block], int]) -> Iterat
         if waiting and block.layout != waiting[0].layout:
             yield join_blocks(waiting)
             waiting, rows_waiting = [], 0
-        wanted = rows_for(block)
+        block_rows = rows_for(block)
         while len(block):
-            waiting.append(block[: wanted - rows_waiting])
-            block = block[wanted - rows_waiting :]
+            waiting.append(block[: block_rows - rows_waiting])
+            block = block[block_rows - rows_waiting :]
             rows_waiting += len(waiting[-1])
-            if rows_waiting == wanted:
+            if rows_waiting == block_rows:
                 full_block = join_blocks(waiting)
                 waiting, rows_waiting = [], 0  # Let go of the pieces before the consumer works on the whole.
                 yield full_block

@@ -25,7 +25,7 @@ from airflow_plugin.core.wording.errors import InputError, quoted
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".heic", ".avif")
 _FIRST_BYTES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
-_MOST_SKIP_NOTES = 10
+_MAX_SKIP_NOTES = 10
 
 
 def has_image_suffix(name: str) -> bool:
@@ -109,8 +109,8 @@ class ImageSource(Source):
             yield join_blocks(blocks)
 
     def read(self, rows: Rows = None) -> Iterator[Block]:
-        wanted = rows if rows is None or isinstance(rows, range) else set(rows.tolist())
-        images = (image for row, image in enumerate(self._images()) if wanted is None or row in wanted)
+        chosen_rows = rows if rows is None or isinstance(rows, range) else set(rows.tolist())
+        images = (image for row, image in enumerate(self._images()) if chosen_rows is None or row in chosen_rows)
         group_size = 8 if self._decoding.settings.image_size else 1  # A photo that is not resized can be large.
         groups = iter(lambda: list(islice(images, group_size)), [])
         for results in map_in_order(lambda group: list(map(self._decode, group)), groups, self._decoding.workers):
@@ -123,7 +123,7 @@ class ImageSource(Source):
     def _count_skipped(self, reason: str) -> None:
         if reason not in self.skipped:  # A source can be read more than once.
             self.skipped.append(reason)
-            if len(self.skipped) <= _MOST_SKIP_NOTES:
+            if len(self.skipped) <= _MAX_SKIP_NOTES:
                 self._decoding.note(f"skipped {reason}")
 
     def _decode(self, image: EncodedImage) -> Block | _Skipped:

@@ -45,13 +45,20 @@ def write_npz_member(archive: zipfile.ZipFile, name: str, rows: int, blocks: Ite
             member.write(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
 
 
+_TARGET_PART_COUNT = 64
+"""Enough to share among shards and to resume from, and few enough for an object store."""
+_MIN_PART_ROWS = 128
+_PART_ROWS_IF_COUNT_IS_UNKNOWN = 8192
+
+
 class PartWriter:
     """Cuts samples into parts. Where it cuts depends only on the data, so equal data gives equal files."""
 
     def __init__(self, folder: Path, expected_count: int | None) -> None:
         self._folder = folder
-        # About 64 parts are enough to share among shards and to resume from, and few enough for an object store.
-        self._most_rows = max(128, math.ceil(expected_count / 64)) if expected_count else 8192
+        self._max_rows = _PART_ROWS_IF_COUNT_IS_UNKNOWN
+        if expected_count:
+            self._max_rows = max(_MIN_PART_ROWS, math.ceil(expected_count / _TARGET_PART_COUNT))
         self.part_sizes: list[int] = []
         self.tensors: list[Tensor] = []
 
@@ -71,7 +78,7 @@ class PartWriter:
         return sum(self.part_sizes)
 
     def _rows_per_part(self, block: Block) -> int:
-        return max(1, min(self._most_rows, _PART_BYTES // max(1, block.row_bytes)))
+        return max(1, min(self._max_rows, _PART_BYTES // max(1, block.row_bytes)))
 
     def _next_path(self) -> Path:
         return self._folder / part_name(len(self.part_sizes))

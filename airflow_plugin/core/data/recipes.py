@@ -122,7 +122,9 @@ def _crop_as_tensorflow(pixels: Array, size: int, shorter: int) -> Array:
         resized = max(size, int(np.float32(side) * ratio))
         steps.append(float(np.float32(side) / np.float32(resized)))
         starts.append((resized - size) // 2 * steps[-1])
-    rows, columns = (slice(int(start), int(start + size * step) + 2) for start, step in zip(starts, steps, strict=True))
+    # The part of the source that is needed. The 2 covers rounding down, and the neighbour that interpolation reads.
+    rows = slice(int(starts[0]), int(starts[0] + size * steps[0]) + 2)
+    columns = slice(int(starts[1]), int(starts[1] + size * steps[1]) + 2)
     if steps == [1, 1]:
         return pixels[rows, columns][:size, :size].astype(np.float32)
     matrix = np.array([[steps[1], 0, starts[1] % 1], [0, steps[0], starts[0] % 1]])

@@ -1,6 +1,7 @@
 """Telling what kind of dataset an input holds by its content, and opening it."""
 
 import glob
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,9 +23,13 @@ from airflow_plugin.core.wording.errors import InputError, quoted
 _FileKind = Literal["tfrecord", "npz", "npy", "idx"]
 
 
+_FILES_CHECKED_FOR_IMAGES = 2000
+_IMAGES_THAT_SETTLE_THE_KIND = 20
+
+
 @dataclass(frozen=True)
 class Hints:
-    """What the content does not tell."""
+    """The user's settings for reading a dataset, where its files cannot tell."""
 
     decoding: Callable[[], Decoding]
     """Called only if the source holds encoded images."""
@@ -42,9 +47,10 @@ def recognise(path: Path, hints: Hints) -> Source:
         index = DatasetIndex.read_from(path)
         return PartsSource(index.description, list_parts(path, index))
     base, names = list_files(path)
-    images = [name for name in names[:2000] if is_image(base, name)]
-    # With many images the answer is clear, and looking into every file would only cost time.
-    kinds = {} if len(images) > 20 else {name: kind for name in names if (kind := _file_kind(base / name))}
+    images = [name for name in names[:_FILES_CHECKED_FOR_IMAGES] if is_image(base, name)]
+    kinds = {}
+    if len(images) <= _IMAGES_THAT_SETTLE_THE_KIND:  # Otherwise looking into every file would only cost time.
+        kinds = {name: kind for name in names if (kind := _file_kind(base / name))}
     if len(images) > len(kinds):
         return ImageFolder(base, names, hints.labels, hints.classes, hints.decoding())
     if not kinds:
@@ -148,7 +154,7 @@ def _check_one_whole_split(where: Path, paths: list[Path]) -> None:
     """Training data mixed in, or a shard left out, would give a wrong accuracy that looks right."""
     shards = [match for path in paths if (match := SHARD_NAME.fullmatch(path.name))]
     stems = {match["stem"] for match in shards}
-    splits = {word for word in ("train", "val", "test") if any(path.name.lower().startswith(word) for path in paths)}
+    splits = {match[0] for path in paths if (match := re.match("train|val|test", path.name.lower()))}
     for names in (stems, splits):
         if len(names) > 1:
             raise InputError(f"{where} holds the splits {quoted(sorted(names))}; give one, as a prefix or a glob")

@@ -87,20 +87,20 @@ class _ReadAhead:
         self._file = file
         self.unread: Array = np.empty(0, np.uint8)
 
-    def has(self, size: int) -> bool:
+    def fill_to(self, size: int) -> bool:
         """Read on until `unread` holds at least `size` bytes, and tell whether the file had that many."""
-        held = len(self.unread)
-        if held < size:
+        buffered_bytes = len(self.unread)
+        if buffered_bytes < size:
             buffer = np.empty(max(size, BLOCK_BYTES), np.uint8)
-            buffer[:held] = self.unread
-            self.unread = buffer[: held + self._file.readinto(buffer[held:].data)]
+            buffer[:buffered_bytes] = self.unread
+            self.unread = buffer[: buffered_bytes + self._file.readinto(buffer[buffered_bytes:].data)]
         return len(self.unread) >= size
 
 
 def _read_groups(path: Path, ahead: _ReadAhead) -> Iterator[RecordGroup]:
     number = offset = 0
-    while ahead.has(1):
-        if not ahead.has(_HEADER.size):
+    while ahead.fill_to(1):
+        if not ahead.fill_to(_HEADER.size):
             raise InputError(f"{_where(path, number, offset)} is cut short")
         header = ahead.unread[: _HEADER.size].tobytes()
         if not starts_with_record(header):
@@ -108,7 +108,7 @@ def _read_groups(path: Path, ahead: _ReadAhead) -> Iterator[RecordGroup]:
         payload_bytes = _HEADER.unpack(header)[0]
         if payload_bytes > MAX_RECORD_BYTES:
             check_record_size(_where(path, number, offset), payload_bytes)
-        if not ahead.has(payload_bytes + _FRAMING_BYTES):
+        if not ahead.fill_to(payload_bytes + _FRAMING_BYTES):
             raise InputError(f"{_where(path, number, offset)} is cut short")
         records = _leading_records(ahead.unread, header, payload_bytes + _FRAMING_BYTES)
         group = RecordGroup(path, records[:, _HEADER.size : -_FOOTER_BYTES], number, offset)
@@ -123,12 +123,12 @@ def _leading_records(data: Array, header: bytes, record_bytes: int) -> Array:
     records = data[: len(data) // record_bytes * record_bytes].reshape(-1, record_bytes)
     if records[1:2, : _HEADER.size].tobytes() != header:
         return records[:1]
-    checked, wanted = 2, np.frombuffer(header, np.uint8)
-    while checked < len(records):
-        same = (records[checked : checked * 16, : _HEADER.size] == wanted).all(axis=1)
+    checked_count, header_bytes = 2, np.frombuffer(header, np.uint8)
+    while checked_count < len(records):
+        same = (records[checked_count : checked_count * 16, : _HEADER.size] == header_bytes).all(axis=1)
         if not same.all():
-            return records[: checked + int(same.argmin())]
-        checked *= 16
+            return records[: checked_count + int(same.argmin())]
+        checked_count *= 16
     return records
 
 

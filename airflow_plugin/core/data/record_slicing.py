@@ -14,8 +14,8 @@ from airflow_plugin.core.data.record_framing import RecordGroup
 
 # Why not parse every record with protobuf: @@SLICING@@
 
-_FEWEST_RECORDS = 4
-_MOST_TEMPLATES = 25
+_MIN_RECORDS = 4
+_MAX_TEMPLATES = 25
 """Writers order a record's features freely, and four features have 24 orders."""
 # Field numbers: Example.features and Features.feature; then within such an entry its key, and its value's
 # Feature.bytes_list, BytesList.value and TensorProto.tensor_content.
@@ -24,7 +24,7 @@ _ENTRY_PATH, _KEY_PATH, _CONTENT_PATH = (1, 1), (1,), (2, 1, 1, 4)
 
 def slice_tensors(group: RecordGroup, decode_record: Callable[[int], Arrays]) -> Arrays | None:
     """Return the tensors of all the group's records, or None if they have to be parsed one by one."""
-    if len(group) < _FEWEST_RECORDS:
+    if len(group) < _MIN_RECORDS:
         return None
     piece_rows: list[Array] = []
     pieces: list[Arrays] = []
@@ -32,7 +32,7 @@ def slice_tensors(group: RecordGroup, decode_record: Callable[[int], Arrays]) ->
     while len(remaining):
         sample, template = decode_record(int(remaining[0])), group.payloads[remaining[0]]
         places = _value_places(template.tobytes(), sample)
-        if places is None or len(pieces) == _MOST_TEMPLATES or (pieces and _shapes(sample) != _shapes(pieces[0])):
+        if places is None or len(pieces) == _MAX_TEMPLATES or (pieces and _shapes(sample) != _shapes(pieces[0])):
             return None
         fixed = _bytes_outside(places.values(), len(template))
         matches = (group.payloads[:, fixed][remaining] == template[fixed]).all(axis=1)

@@ -14,7 +14,7 @@ from airflow_plugin.core.wording.errors import InputError
 
 
 class Picker:
-    """Ranks a pool by its catalog alone, so that only the picks are ever decoded."""
+    """Chooses calibration samples by their fingerprints and labels, so that only the chosen ones are ever decoded."""
 
     def __init__(self, pool: Source, unwanted: Array, stratified: bool, seed: int) -> None:
         """`unwanted` holds the fingerprints of samples that must not be picked."""

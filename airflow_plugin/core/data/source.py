@@ -79,11 +79,11 @@ class ChainedSource(SequentialSource):
         self._sources = list(sources_by_file.values())
         self.description = self._sources[0].description
         for file, source in sources_by_file.items():
-            if _columns(source.description) != _columns(self.description):
+            if _schema(source.description) != _schema(self.description):
                 first_file = next(iter(sources_by_file))
                 raise InputError(f"{file} holds other arrays than {first_file}; give one dataset's files")
-        counts = [source.count for source in self._sources]
-        self.count = None if None in counts else sum(filter(None, counts))
+        known_counts = [source.count for source in self._sources if source.count is not None]
+        self.count = sum(known_counts) if len(known_counts) == len(self._sources) else None
 
     def stream(self) -> Iterator[Block]:
         start = 0
@@ -117,6 +117,6 @@ def describe_arrays(block: Block) -> list[Tensor]:
     return [Tensor(name=name, dtype=array.dtype.name, shape=array.shape[1:]) for name, array in block.arrays.items()]
 
 
-def _columns(description: Description) -> object:
+def _schema(description: Description) -> object:
     """Return what the files of one dataset must agree on. Their samples' shapes may differ."""
     return {tensor.name: tensor.dtype for tensor in description.tensors}, description.labelled, description.has_ids

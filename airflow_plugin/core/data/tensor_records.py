@@ -97,10 +97,12 @@ class TensorRecordSource(SequentialSource):
         return arrays
 
     def _check_types(self, types: dict[str, str], where: str) -> None:
-        wanted = self._first_types or types | self._declared_types
-        if not types or types != wanted:
-            authority = "the first record" if self._first_types else self._meta_file.name
-            raise InputError(f"{where} holds {types}, but {authority} has {wanted}")
+        if self._first_types:
+            authority, expected_types = "the first record", self._first_types
+        else:
+            authority, expected_types = self._meta_file.name, types | self._declared_types
+        if not types or types != expected_types:
+            raise InputError(f"{where} holds {types}, but {authority} has {expected_types}")
 
 
 def _feature_array(feature: Any, is_label: bool) -> Array:

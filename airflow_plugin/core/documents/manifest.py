@@ -11,7 +11,7 @@ class Host(Value):
     cores: int
 
     def hardware(self) -> Json:
-        """Return what can change a result. Containers get a new name on every start, so the name cannot."""
+        """Return all but the name, which cannot change a result, and is new at every start of a container."""
         return self.model_dump(exclude={"name"})
 
 

@@ -43,14 +43,14 @@ def library_versions(names: Iterable[str]) -> dict[str, str]:
     return versions
 
 
-def free_port(wanted: int = 0) -> int:
+def free_port(requested_port: int = 0) -> int:
     """Return the wanted port, or for 0 any port, after checking that nothing listens on it."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            probe.bind(("127.0.0.1", wanted))
+            probe.bind(("127.0.0.1", requested_port))
         except (OSError, OverflowError) as error:
-            raise QuantgateError(f"cannot listen on port {wanted}: {error}; choose another") from None
+            raise QuantgateError(f"cannot listen on port {requested_port}: {error}; choose another") from None
         return int(probe.getsockname()[1])
 
 

@@ -24,10 +24,10 @@ def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[b
                 # Some network file systems have no locks. Attempts stay safe there, but may repeat work.
                 if error.errno not in (errno.EWOULDBLOCK, errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS):
                     raise
-                held = error.errno != errno.EWOULDBLOCK
+                is_held = error.errno != errno.EWOULDBLOCK
             else:
-                held = True
+                is_held = True
                 if os.fstat(file.fileno()).st_nlink == 0:  # The last holder deleted the file while we waited.
                     continue
-            yield held
+            yield is_held
             return

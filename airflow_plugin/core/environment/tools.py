@@ -1,6 +1,4 @@
-"""Optional parts: the package's extras, and tools that cannot share Airflow's environment and get a venv of their
-own.
-"""
+"""Optional parts: the package's extras, and tools that need a virtual environment of their own."""
 
 import importlib.util
 import shutil

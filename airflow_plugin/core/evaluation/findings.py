@@ -121,7 +121,9 @@ def _noisy_layer(layers: list[LayerError]) -> Iterator[Finding]:
 
 def _layers_to_keep_in_float(layer: LayerError, later_layers: list[LayerError]) -> list[str]:
     names = [layer.name]
-    is_fault_in_output_range = layer.sqnr_db > layer.channel_sqnr_db + 6 or not layer.has_weights
+    one_bit_db = 6
+    few_channels_dominate = layer.sqnr_db > layer.channel_sqnr_db + one_bit_db
+    is_fault_in_output_range = few_channels_dominate or not layer.has_weights
     if is_fault_in_output_range:  # A tensor stays in float only if the layer that reads it does too.
         for later in later_layers:
             names.append(later.name)

@@ -14,6 +14,11 @@ from airflow_plugin.core.recording.tracing import read_layer_values
 
 _SUDDEN_DROP_DB = 15
 """Noise drifts up with depth in a healthy network. A broken scale shows as a step this large."""
+_MIN_SIGNAL_OF_A_LIVE_CHANNEL = 1e-14
+"""As a share of the strongest channel's."""
+_MIN_NONZERO_SHARE_OF_A_LIVE_CHANNEL = 0.05
+_SLACKS_IN_A_RANGE = 250
+"""A value counts as clipped once it is one slack beyond the range. That is just over one of INT8's 255 steps."""
 _POOR_DB = 12
 _INPUT_DB = 40
 """About what 8 bits leave of the model's input, and so the level that the first layer is compared with."""
@@ -74,15 +79,16 @@ def _layer_error(layer: Layer, expected: Array, actual: Array) -> LayerError:
     noise = np.square(np.nan_to_num(expected - actual), dtype=np.float64).sum(axis=0)
     whole_db = sqnr_db(signal.sum(), noise.sum())
     # Pruned and dead channels hold next to nothing by design, as do most classes after a softmax.
-    is_alive = (
-        (np.ptp(expected, axis=0) > 0) & (signal > 1e-14 * signal.max()) & (np.mean(expected != 0, axis=0) > 0.05)
-    )
+    varies = np.ptp(expected, axis=0) > 0
+    has_signal = signal > _MIN_SIGNAL_OF_A_LIVE_CHANNEL * signal.max()
+    is_often_nonzero = np.mean(expected != 0, axis=0) > _MIN_NONZERO_SHARE_OF_A_LIVE_CHANNEL
+    is_alive = varies & has_signal & is_often_nonzero
     channels_db = list(map(sqnr_db, signal[is_alive], noise[is_alive]))
     has_telling_channels = len(channels_db) > 2 and layer.operator.lower() not in ("softmax", "logistic", "sigmoid")
     clipped = None
     if layer.limits:
         low, high = layer.limits
-        slack = (high - low) / 250
+        slack = (high - low) / _SLACKS_IN_A_RANGE
         clipped = float(np.mean((expected < low - slack) | (expected > high + slack)))
     return LayerError(
         name=layer.name,

@@ -36,7 +36,8 @@ class Lineup:
     def _agreed_labels(self) -> Array | None:
         """Return the labels, of which the recordings and the dataset may each hold a copy."""
         sources = [AlignedSource(self.reference.source), self.candidate_outputs, self.dataset]
-        copies = [labels for source in sources if source and (labels := source.labels()) is not None]
+        labels_by_source = [source.labels() for source in sources if source]
+        copies = [labels for labels in labels_by_source if labels is not None]
         if not all(np.array_equal(copies[0], labels) for labels in copies):
             raise InputError("the recordings and the dataset hold different labels; use one dataset for all of them")
         return copies[0] if copies else None

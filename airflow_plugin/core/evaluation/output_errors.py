@@ -11,8 +11,12 @@ from airflow_plugin.core.tasks.metrics import finite_or_none
 
 MAX_SQNR_DB = 200.0
 """Stands for no noise at all, since JSON has no infinity."""
-_MOST_CHANNELS = 65_536
+_MAX_CHANNELS = 65_536
 _WORST_LISTED = 5
+_MIN_VALUES_TO_JUDGE_A_CHANNEL = 8
+_COLLAPSED_BELOW_DB = 6
+_COLLAPSED_NOISE_OVER_VARIATION = 0.5
+_INT8_STEPS = 255
 
 
 def sqnr_db(signal: float, noise: float) -> float:
@@ -57,10 +61,12 @@ class _ChannelSums:
 
     def collapsed(self) -> list[int]:
         """Return the channels whose error is about as large as what varies in them."""
-        if self._values_per_channel < 8:
+        if self._values_per_channel < _MIN_VALUES_TO_JUDGE_A_CHANNEL:
             return []
         variation = self._signal - self._total**2 / self._values_per_channel
-        return np.flatnonzero((self._ratios_db() < 6) & (variation > 0) & (self._noise > 0.5 * variation)).tolist()
+        is_noisy = self._ratios_db() < _COLLAPSED_BELOW_DB
+        noise_hides_variation = (variation > 0) & (self._noise > _COLLAPSED_NOISE_OVER_VARIATION * variation)
+        return np.flatnonzero(is_noisy & noise_hides_variation).tolist()
 
 
 class ErrorSums:
@@ -108,7 +114,7 @@ class ErrorSums:
             self._first_samples = reference[:1], candidate[:1]
             self._channels = _ChannelSums(reference.shape[1:]) if reference.size else None
         first_reference, first_candidate = self._first_samples
-        has_too_many_channels = self._channels is not None and self._channels.count > _MOST_CHANNELS
+        has_too_many_channels = self._channels is not None and self._channels.count > _MAX_CHANNELS
         if reference.shape[1:] != first_reference.shape[1:] or has_too_many_channels:
             self._channels = None
             self._reference_varies = self._candidate_varies = True
@@ -139,9 +145,9 @@ class ErrorSums:
     def _count_saturated(self, reference: Array) -> None:
         if self._limits:
             low, high = self._limits
-            slack = 1.01 * (
-                (high - low) / 255
-            )  # A softmax's 1.0 lies one step above its highest value, and is no fault.
+            # A softmax's 1.0 lies one step above its highest value, and is no fault.
+            step = (high - low) / _INT8_STEPS
+            slack = 1.01 * step
             self._saturated += int(np.count_nonzero((reference < low - slack) | (reference > high + slack)))
 
     def _add_relative_errors(self, reference_size: Array, error_size: Array, left_out: int) -> None:

@@ -31,7 +31,9 @@ def _picture(sample: Array) -> str | None:
     if sample.ndim < 2 or min(sample.shape[:2]) < 6 or sample.shape[2:] not in ((), (3,)):
         return None
     values = np.nan_to_num(sample.real.astype(np.float64), posinf=0, neginf=0)
-    image = Image.fromarray(((values - values.min()) * (255 / (np.ptp(values) or 1))).round().astype(np.uint8))
+    value_range = np.ptp(values) or 1
+    stretched = (values - values.min()) * (255 / value_range)
+    image = Image.fromarray(stretched.round().astype(np.uint8))
     image.thumbnail((112, 112))
     buffer = io.BytesIO()
     image.save(buffer, "PNG")

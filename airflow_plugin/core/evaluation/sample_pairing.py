@@ -78,10 +78,10 @@ def _read_reordered(source: Source, order: Array) -> Iterator[Block]:
         row_type = _write_rows(source, file)
         size, step = row_type.itemsize, rows_per_block(row_type.itemsize)
         for start in range(0, len(order), step):
-            wanted = order[start : start + step]
-            content = b"".join(os.pread(file.fileno(), size, row * size) for row in wanted.tolist())
+            row_numbers = order[start : start + step]
+            content = b"".join(os.pread(file.fileno(), size, row * size) for row in row_numbers.tolist())
             rows = np.frombuffer(content, row_type)
-            yield Block({name: rows[name] for name in row_type.names or ()}, wanted)
+            yield Block({name: rows[name] for name in row_type.names or ()}, row_numbers)
 
 
 def _write_rows(source: Source, file: IO[bytes]) -> np.dtype[Any]:

@@ -13,7 +13,7 @@ from airflow_plugin.core.execution.launcher import Launcher, LocalLauncher
 from airflow_plugin.core.execution.reporter import Reporter
 
 
-def today() -> datetime.date:
+def today_in_utc() -> datetime.date:
     return datetime.datetime.now(datetime.UTC).date()
 
 
@@ -27,9 +27,9 @@ class AirflowRun:
     backfill: bool = False
 
     def last_visible_date(self, night: datetime.date) -> str:
-        """Return the latest date in the history that this night may be compared with.
+        """Return the latest date in the history, as YYYY-MM-DD, that this night may be compared with.
 
-        A backfill redoes its night, so it sees only earlier dates. Any other run also sees the earlier runs of its own.
+        A backfill redoes its night, so it sees only earlier dates. Any other run also sees earlier runs of its date.
         """
         return str(night - datetime.timedelta(days=1) if self.backfill else night)
 
@@ -40,9 +40,9 @@ class Invocation:
     reporter: Reporter = field(default_factory=Reporter)
     launcher: Launcher = field(default_factory=LocalLauncher)
     reuse: bool | None = None
-    """None reuses what is safe to, True also what called the user's code, and False nothing."""
+    """Whether a stored result may be reused: always, never, or with None unless making it ran the user's code."""
     untrusted: Collection[str] = ()
-    """The arguments whose values came from a run's parameters."""
+    """The names of the arguments whose values came from a run's parameters."""
     credentials: Credentials = field(default_factory=Credentials)
     airflow_run: AirflowRun = field(default_factory=AirflowRun)
     output: Path | None = None

@@ -52,7 +52,8 @@ class _StageRun:
         kind, may_reuse = self._spec.KIND, self._may_reuse()
         # Runs that race for one key queue up here, and all but the first find its result.
         with self._store.workspace(self._key if may_reuse else uuid.uuid4().hex) as workspace:
-            if kind and may_reuse and (earlier := self._store.find(kind, self._key)):
+            earlier = self._store.find(kind, self._key) if kind and may_reuse else None
+            if earlier:
                 return Result(earlier.manifest.summary, earlier, reused=True)
             job = self._prepare_job(workspace, context)
             started = time.monotonic()
@@ -70,7 +71,7 @@ class _StageRun:
         return digest_json(parts)[:32]
 
     def _may_reuse(self) -> bool:
-        if not self._spec.is_derived():
+        if not self._spec.is_reusable():
             return False
         if self._invocation.reuse is None:
             return not self._spec.calls_user_code()

@@ -18,7 +18,7 @@ from airflow_plugin.core.wording.errors import InputError, QuantgateError
 
 
 class StageProcess(contextlib.AbstractContextManager["StageProcess"]):
-    """Starts before it has a job, so that its imports overlap with the hashing of the inputs."""
+    """The child process that runs one stage. It starts early, so that it imports while the inputs are hashed."""
 
     def __init__(self, stage: str, reporter: Reporter) -> None:
         self._stage = stage

@@ -28,8 +28,10 @@ class SavedModelFormat(ModelFormat):
     def files(self, path: Path) -> dict[str, Path]:
         """Leave out warm-up requests, and TensorFlow's fingerprint file, which differs on every save."""
         _, names = list_files(path)
-        own = [name for name in names if name == self.published_file or name.startswith(("variables/", "assets/"))]
-        return {name: path / name for name in own}
+        model_files = [
+            name for name in names if name == self.published_file or name.startswith(("variables/", "assets/"))
+        ]
+        return {name: path / name for name in model_files}
 
     def open(self, path: Path, options: "RuntimeOptions") -> "Runtime":
         from airflow_plugin.core.runtimes.tensorflow_session import SavedModelRuntime

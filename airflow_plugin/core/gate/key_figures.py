@@ -17,13 +17,15 @@ def key_figures(results: CandidateResults, checks: list[Check], confidence: floa
         figures.samples, figures.agreement = evaluation.count, evaluation.agreement
         figures.sqnr_db = min(ratios_db, default=None)
         figures.size_bytes = evaluation.candidate.size_bytes if evaluation.candidate else None
-    if (metric := _main_metric(evaluation)) and metric.drops:
+    metric = _main_metric(evaluation)
+    if metric and metric.drops:
         drop = drop_interval(metric.drops, confidence)
         budgets = [check.limit for check in checks if check.name in _BUDGET_CHECKS and check.limit is not None]
         figures.set_main_metric(metric)
         figures.drop, figures.drop_lower, figures.drop_upper = drop.estimate, drop.lower, drop.upper
         figures.budget = min(budgets, default=None)
-    if (against_promoted := _main_metric(results.baseline_evaluation)) and against_promoted.drops:
+    against_promoted = _main_metric(results.baseline_evaluation)
+    if against_promoted and against_promoted.drops:
         figures.baseline_drop = against_promoted.drops.mean
     if test := results.load_test:
         figures.p50_ms, figures.p99_ms = test.figures.latency_ms.p50, test.figures.latency_ms.p99

@@ -6,7 +6,7 @@ from airflow_plugin.core.documents.check import Check
 from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.metric import MetricLabel
 from airflow_plugin.core.gate.limits import Figure, check_drop, check_limits
-from airflow_plugin.core.specs.judging import DEFAULT_BUDGET, GateSpec
+from airflow_plugin.core.specs.judging import DEFAULT_MAX_ACCURACY_DROP, GateSpec
 from airflow_plugin.core.tasks.table import task_of
 from airflow_plugin.core.wording.numbers import Unit
 
@@ -61,7 +61,7 @@ def _main_metric_checks(spec: GateSpec, evaluation: Evaluation | None, has_other
     subject = f"The {_main_label(evaluation).title} drop"
     budget, share_to_keep = spec.max_accuracy_drop, spec.min_relative_accuracy
     if budget is None and share_to_keep is None and _needs_default_budget(evaluation, has_other_limits):
-        budget = DEFAULT_BUDGET
+        budget = DEFAULT_MAX_ACCURACY_DROP
     if budget is not None:
         yield _check_main_drop("max_accuracy_drop", subject, evaluation, budget, spec.confidence, _NO_EVALUATION)
     if share_to_keep is not None:

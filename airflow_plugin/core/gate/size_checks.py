@@ -10,7 +10,8 @@ from airflow_plugin.core.specs.judging import GateSpec
 
 def size_checks(spec: GateSpec, evaluation: Evaluation | None) -> Iterator[Check]:
     size_bytes = size_ratio = float_operators = None
-    if evaluation and (model := evaluation.candidate):
+    if evaluation and evaluation.candidate:
+        model = evaluation.candidate
         size_bytes, size_ratio = model.size_bytes, evaluation.size_ratio
         if model.structure.float_operators is not None:
             float_operators = len(model.structure.float_operators)

@@ -52,8 +52,9 @@ def _input_differences(first: Artifact, second: Artifact, name: str) -> list[str
             first_source, second_source = first.input_artifact(name), second.input_artifact(name)
         except InputError:  # One of them was pruned.
             first_source = second_source = None
-        if first_source and second_source and (deeper := lineage_differences(first_source, second_source)):
-            return deeper
+        source_differences = lineage_differences(first_source, second_source) if first_source and second_source else []
+        if source_differences:
+            return source_differences
     return [f"{first.manifest.command}: {name} from {_describe(before)} to {_describe(after)}"]
 
 

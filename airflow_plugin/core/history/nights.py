@@ -1,4 +1,7 @@
-"""A pipeline's history: every verdict that it has had, as one small file each, which never changes."""
+"""A pipeline's history: one small, immutable file for each run of its gate.
+
+Such a file is a `Night`. A date has several if the gate ran several times, and then the last one counts.
+"""
 
 import functools
 import re
@@ -12,9 +15,13 @@ from airflow_plugin.core.specs.base import NAME_PATTERN
 from airflow_plugin.core.wording.errors import InputError
 
 _FILE_NAME = re.compile(r"(?P<date>\d{4}-\d\d-\d\d)_[0-9T]+-[0-9a-f]+_(?P<outcome>accepted|rejected)\.json")
+"""DATE_ATTEMPT_OUTCOME.json, where the attempt starts with the time, so that names sort in the order of the runs."""
+_CACHED_NIGHTS = 20_000
+_PARALLEL_READS = 16
 
 
 def pipeline_folder(base: Location, pipeline: str) -> Location:
+    """Return the pipeline's folder under `base`, refusing a name that could lead elsewhere."""
     if not re.fullmatch(NAME_PATTERN, pipeline):
         raise InputError(f'pipeline is "{pipeline}", but it may hold only letters, digits, "_", "." and "-"')
     return base / pipeline
@@ -24,8 +31,9 @@ def list_pipelines(store: Store) -> list[str]:
     return (store.root / "history").children()
 
 
-@functools.lru_cache(maxsize=20_000)
+@functools.lru_cache(maxsize=_CACHED_NIGHTS)
 def _read_night(location: Location) -> Night | None:
+    """Return None for a file that was removed after it was listed."""
     content = location.read()
     return None if content is None else Night.parse(content, location)
 
@@ -37,7 +45,7 @@ class _NightFile(NamedTuple):
 
 
 class History:
-    """A file's name holds its date and outcome, so one listing answers most questions."""
+    """Adds and finds one pipeline's nights. A file's name holds its date and outcome, so few need reading."""
 
     def __init__(self, store: Store, pipeline: str) -> None:
         self._folder = pipeline_folder(store.root / "history", pipeline)
@@ -46,27 +54,35 @@ class History:
         outcome = "accepted" if night.accepted else "rejected"
         (self._folder / f"{night.date}_{new_attempt_name()}_{outcome}.json").write(night.to_bytes())
 
-    def last_good(self, up_to: str) -> Night | None:
+    def last_good(self, last_date: str) -> Night | None:
         """Return the latest accepted verdict of that date or an earlier one."""
-        good = [file for file in self._files() if file.accepted and file.date <= up_to]
-        return _read_night(self._folder / good[-1].name) if good else None
+        accepted_files = [file for file in self._files() if file.accepted and file.date <= last_date]
+        return _read_night(self._folder / accepted_files[-1].name) if accepted_files else None
 
-    def on(self, date: str) -> list[Night]:
+    def runs_on(self, date: str) -> list[Night]:
         """Return every run of that date, oldest first."""
         return self._read([file for file in self._files() if file.date == date])
 
     def nights(self, *, every_run: bool = False) -> list[Night]:
         """Return the nights, oldest first. Without `every_run`, only the last run of each date counts."""
         files = self._files()
-        return self._read(files if every_run else list({file.date: file for file in files}.values()))
+        if not every_run:
+            last_file_by_date = {file.date: file for file in files}
+            files = list(last_file_by_date.values())
+        return self._read(files)
 
     def _files(self) -> list[_NightFile]:
-        matches = filter(None, map(_FILE_NAME.fullmatch, self._folder.children()))
-        return [_NightFile(match[0], match["date"], match["outcome"] == "accepted") for match in matches]
+        files = []
+        for name in self._folder.children():
+            if match := _FILE_NAME.fullmatch(name):
+                files.append(_NightFile(name=name, date=match["date"], accepted=match["outcome"] == "accepted"))
+        return files
 
     def _read(self, files: list[_NightFile]) -> list[Night]:
         locations = [self._folder / file.name for file in files]
         if self._folder.local:
-            return list(filter(None, map(_read_night, locations)))
-        with ThreadPoolExecutor(16) as pool:  # Each read waits for the network.
-            return list(filter(None, pool.map(_read_night, locations)))
+            nights = list(map(_read_night, locations))
+        else:
+            with ThreadPoolExecutor(_PARALLEL_READS) as pool:  # Each read waits for the network.
+                nights = list(pool.map(_read_night, locations))
+        return [night for night in nights if night is not None]

@@ -30,24 +30,25 @@ class Ledger:
     def entries(self) -> list[Promotion]:
         return [self._read(name) for name in self._folder.children()]
 
-    def latest(self, up_to: str = "9999") -> Promotion | None:
+    def latest(self, last_date: str = "9999") -> Promotion | None:
         """Return what was promoted as of that date. The entries are in order of date, so few need reading."""
         names = self._folder.children()
-        place = bisect.bisect_right(names, up_to, key=lambda name: self._read(name).date)
+        place = bisect.bisect_right(names, last_date, key=lambda name: self._read(name).date)
         return self._read(names[place - 1]) if place else None
 
-    def promote(self, wanted: Promotion) -> tuple[Promotion, str | None]:
-        """Return the entry that now stands, and the reason if that is not a new version of the wanted model."""
+    def promote(self, requested: Promotion) -> tuple[Promotion, str | None]:
+        """Return the entry that now stands, and the reason if that is not a new version of the requested model."""
         while True:
             next_number, last = self._finish_last_entry()
-            if last and (reason := _why_not_promotable(wanted, last)):
+            reason = _why_not_promotable(requested, last) if last else None
+            if last and reason:
                 return last, reason
-            entry, reason = wanted.model_copy(update={"withdrawn": last.withdrawn if last else []}), None
-            if last and last.model_digest == wanted.model_digest:
+            entry, reason = requested.model_copy(update={"withdrawn": last.withdrawn if last else []}), None
+            if last and last.model_digest == requested.model_digest:
                 reason = f"version {last.version} is this very model"
-                if last.date == wanted.date:
+                if last.date == requested.date:
                     # A task that is tried again must report its earlier try's promotion as its own.
-                    is_retry = last.new_version and last.verdict == wanted.verdict and wanted.run_id is not None
+                    is_retry = last.new_version and last.verdict == requested.verdict and requested.run_id is not None
                     return last, None if is_retry else reason
                 entry.version, entry.new_version = last.version, False
             else:
@@ -61,8 +62,8 @@ class Ledger:
             next_number, last = self._finish_last_entry()
             target = self._rollback_target(last, to_version) if last else None
             if last is None or target is None:
-                wanted = "no earlier model" if to_version is None else f"no version {to_version}"
-                raise InputError(f'the pipeline "{self._pipeline}" has {wanted} to roll back to')
+                what_is_missing = "no earlier model" if to_version is None else f"no version {to_version}"
+                raise InputError(f'the pipeline "{self._pipeline}" has {what_is_missing} to roll back to')
             if target.model_digest == last.model_digest:
                 return last
             with self._store.local_copy(self._store.open_path(target.model)):  # It must be whole before it is claimed.
@@ -112,9 +113,9 @@ class Ledger:
                 publish(model, self.version_folder(entry))
 
 
-def _why_not_promotable(wanted: Promotion, last: Promotion) -> str | None:
-    if last.date > wanted.date:
+def _why_not_promotable(requested: Promotion, last: Promotion) -> str | None:
+    if last.date > requested.date:
         return f"version {last.version} is from a later night, {last.date}, and stays"
-    if wanted.model_digest in last.withdrawn:
+    if requested.model_digest in last.withdrawn:
         return "this model was rolled back; `quantgate rollback --to-version` brings it back"
     return None

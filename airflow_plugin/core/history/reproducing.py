@@ -70,11 +70,11 @@ class _Rebuilder:
 
 def _is_measurement(manifest: Manifest) -> bool:
     """A verdict is never reused, but its decision does follow from its inputs."""
-    return manifest.kind != "verdict" and not SPECS[manifest.command].build(manifest.spec).is_derived()
+    return manifest.kind != "verdict" and not SPECS[manifest.command].build(manifest.spec).is_reusable()
 
 
 def _content(manifest: Manifest) -> Json:
-    """Return what must be the same. A verdict's files also hold paths and the history, so only its decision counts."""
+    """Return the digests that a rerun must reproduce. Of a verdict, which holds paths too, only the decision counts."""
     if manifest.kind == "verdict":
         return {name: manifest.summary[name] for name in ("verdict", "checks", "figures")}
     members = {name: manifest.inputs[name].digest for name in manifest.members}

@@ -14,11 +14,11 @@ from airflow_plugin.core.load_testing.traffic import Traffic
 from airflow_plugin.core.load_testing.window import RECONNECT_SECONDS, Window
 
 _GIVE_UP_LAG_SECONDS = 2.0
-_MOST_BYTES_IN_FLIGHT = 256 << 20
+_MAX_BYTES_IN_FLIGHT = 256 << 20
 
 
 class AsynchronousClient:
-    """Keeps its connection from one window to the next, so that a warm-up also warms it."""
+    """Sends traffic from an event loop. It keeps its connection between windows, so a warm-up warms it too."""
 
     def __init__(self, new_channel: Callable[[], AsynchronousChannel]) -> None:
         async def channel_of_this_loop() -> AsynchronousChannel:
@@ -59,7 +59,7 @@ class AsynchronousClient:
     async def _open_loop(self, window: Window, rate: float) -> None:
         """Send each request when it is due, whether or not the earlier ones have ended."""
         largest = max(map(len, window.workload.requests))
-        room = asyncio.Semaphore(max(64, min(10_000, _MOST_BYTES_IN_FLIGHT // max(1, largest))))
+        room = asyncio.Semaphore(max(64, min(10_000, _MAX_BYTES_IN_FLIGHT // max(1, largest))))
         async with asyncio.TaskGroup() as in_flight:
             for due in itertools.takewhile(window.has_more, _schedule(window, rate)):
                 await room.acquire()

@@ -9,15 +9,15 @@ import grpc
 from airflow_plugin.core.documents.endpoint import Credentials
 from airflow_plugin.core.serving.client import CHANNEL_OPTIONS, call_metadata, tls_credentials
 
-MOST_CONNECTIONS = 256
+MAX_CONNECTIONS = 256
 CONNECT_TIMEOUT_SECONDS = 5
 _OPTIONS = [
     *CHANNEL_OPTIONS,
     # Despite its name, this is how long one try to connect may take.
     ("grpc.min_reconnect_backoff_ms", 1000 * CONNECT_TIMEOUT_SECONDS),
     # Requests beyond a server's limit on streams go on further connections. Queued, they would lower the load.
-    ("grpc.service_config", json.dumps({"connectionScaling": {"maxConnectionsPerSubchannel": MOST_CONNECTIONS}})),
-    ("grpc.max_connections_per_subchannel_cap", MOST_CONNECTIONS),
+    ("grpc.service_config", json.dumps({"connectionScaling": {"maxConnectionsPerSubchannel": MAX_CONNECTIONS}})),
+    ("grpc.max_connections_per_subchannel_cap", MAX_CONNECTIONS),
     # A retry policy from DNS would hide failures. With none, gRPC sends again only what the server never read.
     ("grpc.service_config_disable_resolution", 1),
 ]

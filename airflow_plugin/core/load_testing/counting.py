@@ -24,7 +24,8 @@ class RequestCounter:
     def count_success(self, request_number: int, reply: bytes, timed_from: float) -> None:
         self._mark_end()
         self._latencies_ms.append((self.last_end - timed_from) * 1000)
-        if self._checker and (fault := self._checker.fault_in(request_number, reply)):
+        fault = self._checker.fault_in(request_number, reply) if self._checker else None
+        if fault:
             self._measured.wrong_answers += 1
             self._measured.first_wrong_answer = self._measured.first_wrong_answer or fault
 

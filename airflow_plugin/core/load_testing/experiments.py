@@ -6,12 +6,17 @@ from collections.abc import Callable
 
 from airflow_plugin.core.documents.load_test import BaselineLoad, LoadFigures, RateSearch, SearchStep
 from airflow_plugin.core.load_testing.clients import LoadClients
-from airflow_plugin.core.load_testing.figures import FEWEST_FOR_P99, load_figures
+from airflow_plugin.core.load_testing.figures import MIN_REQUESTS_FOR_P99, load_figures
 from airflow_plugin.core.load_testing.measurement import Measurement
 from airflow_plugin.core.load_testing.traffic import Traffic
 
 _PAIRS_OF_WINDOWS = 6
-_MOST_SEARCH_STEPS = 12
+_MAX_SEARCH_STEPS = 12
+_SEARCH_PRECISION = 0.1
+_MAX_RATE_REDUCTION = 4
+_MAX_WINDOW_SECONDS = 60
+_SPARE_REQUESTS = 0.3
+"""Random arrivals can fall short of their mean number, so a window is planned this much longer."""
 
 
 def alternate(
@@ -62,16 +67,16 @@ def measure_at(
     """Measure once more at another load. A slow rate gets long enough for its 99th percentile."""
     point = traffic.model_copy(update={"concurrency": concurrency, "rate": rate})
     if rate and point.duration_seconds:
-        point.duration_seconds = max(point.duration_seconds, 1.3 * FEWEST_FOR_P99 / rate)
+        point.duration_seconds = max(point.duration_seconds, (1 + _SPARE_REQUESTS) * MIN_REQUESTS_FOR_P99 / rate)
     return load_figures(clients.measure(point), point, batch_size)
 
 
 def search_highest_rate(at_rate: Callable[[float], LoadFigures], start_rate: float, p99_ms: float) -> RateSearch:
     """Double the rate until the p99 is beyond its bound, and then halve the gap to within 10%."""
     highest_good, lowest_bad, rate = 0.0, math.inf, max(start_rate, 1.0)
-    too_slow_to_try = max(start_rate / 4, FEWEST_FOR_P99 / 60)  # One window of enough requests would take minutes.
+    too_slow_to_try = max(start_rate / _MAX_RATE_REDUCTION, MIN_REQUESTS_FOR_P99 / _MAX_WINDOW_SECONDS)
     limited_by, steps = None, []
-    for _ in range(_MOST_SEARCH_STEPS):
+    for _ in range(_MAX_SEARCH_STEPS):
         figures = at_rate(rate)
         measured_ms = figures.latency_ms.p99
         within = figures.valid and not figures.failed and measured_ms is not None and measured_ms <= p99_ms
@@ -80,7 +85,8 @@ def search_highest_rate(at_rate: Callable[[float], LoadFigures], start_rate: flo
             highest_good = rate
         else:
             lowest_bad, limited_by = rate, _what_limits(figures)
-        if lowest_bad <= highest_good * 1.1 or (not highest_good and rate < too_slow_to_try):
+        is_precise_enough = lowest_bad <= highest_good * (1 + _SEARCH_PRECISION)
+        if is_precise_enough or (not highest_good and rate < too_slow_to_try):
             break
         rate = rate * 2 if lowest_bad == math.inf else (highest_good + lowest_bad) / 2
     return RateSearch(p99_ms=p99_ms, highest_rate=highest_good or None, limited_by=limited_by, steps=steps)

@@ -7,9 +7,9 @@ from airflow_plugin.core.documents.load_test import LoadFigures, Resources, Seri
 from airflow_plugin.core.load_testing.measurement import IntervalCounts, Measurement
 from airflow_plugin.core.load_testing.traffic import Traffic
 
-FEWEST_FOR_P99 = 100
-_MOST_MEDIAN_LAG_MS, _MOST_P99_LAG_MS = 5, 50
-_MOST_SERIES_POINTS = 120
+MIN_REQUESTS_FOR_P99 = 100
+_MAX_MEDIAN_LAG_MS, _MAX_P99_LAG_MS = 5, 50
+_MAX_SERIES_POINTS = 120
 
 
 def load_figures(measured: Measurement, traffic: Traffic, batch_size: int) -> LoadFigures:
@@ -37,15 +37,15 @@ def load_figures(measured: Measurement, traffic: Traffic, batch_size: int) -> Lo
 
 def _reasons_to_doubt(measured: Measurement) -> Iterator[str]:
     median_lag_ms, p99_lag_ms = measured.lag_ms.percentile(50) or 0, measured.lag_ms.percentile(99) or 0
-    if measured.unsent or median_lag_ms > _MOST_MEDIAN_LAG_MS or p99_lag_ms > _MOST_P99_LAG_MS:
+    if measured.unsent or median_lag_ms > _MAX_MEDIAN_LAG_MS or p99_lag_ms > _MAX_P99_LAG_MS:
         gave_up = f", and {measured.unsent:,} were never sent" if measured.unsent else ""
         yield (
             f"the client could not keep the rate: 1% of the requests left over {p99_lag_ms:,.0f} ms late"
             f"{gave_up}; lower the rate or add processes"
         )
-    if (completed := measured.latency_ms.count) < FEWEST_FOR_P99:
+    if (completed := measured.latency_ms.count) < MIN_REQUESTS_FOR_P99:
         errors = f" (the first error was {measured.first_error})" if measured.first_error else ""
-        yield f"only {completed} requests succeeded, and a 99th percentile needs {FEWEST_FOR_P99}{errors}"
+        yield f"only {completed} requests succeeded, and a 99th percentile needs {MIN_REQUESTS_FOR_P99}{errors}"
     if measured.wrong_answers:
         yield (
             f"{measured.wrong_answers:,} of {measured.answers_checked:,} answers are not the recorded ones "
@@ -57,7 +57,7 @@ def _reasons_to_doubt(measured: Measurement) -> Iterator[str]:
 def time_series(measured: Measurement, interval_seconds: float) -> list[SeriesPoint]:
     """Return the series with no gaps, since an interval with no answer is what a stall looks like."""
     intervals = max(measured.series, default=-1) + 1
-    intervals_per_point = max(1, math.ceil(intervals / _MOST_SERIES_POINTS))
+    intervals_per_point = max(1, math.ceil(intervals / _MAX_SERIES_POINTS))
     points = []
     for first in range(0, intervals, intervals_per_point):
         counts = IntervalCounts()

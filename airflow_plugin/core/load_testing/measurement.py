@@ -67,8 +67,9 @@ class Measurement(Value):
         )
         for part in parts:
             whole._add_counts(part, first_interval=max(whole.series, default=-1) + 1)
-        server_seconds = [part.server_cpu_seconds for part in parts]
-        whole.server_cpu_seconds = None if None in server_seconds else sum(filter(None, server_seconds))
+        server_seconds = [part.server_cpu_seconds for part in parts if part.server_cpu_seconds is not None]
+        if len(server_seconds) == len(parts):
+            whole.server_cpu_seconds = sum(server_seconds)
         whole.server_memory_bytes = parts[-1].server_memory_bytes
         return whole
 

@@ -1,4 +1,4 @@
-"""Building the requests ahead of the test, so that sending one costs no more than its bytes."""
+"""Building the requests ahead of the test, so that no time goes on encoding them while it runs."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,19 +15,19 @@ from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.recording.reading import Recording
 from airflow_plugin.core.runtimes.feeding import Feed
 from airflow_plugin.core.runtimes.runtime import ModelError
-from airflow_plugin.core.serving.served_runtime import ServedRuntime, with_scales
+from airflow_plugin.core.serving.served_runtime import ServedRuntime, with_facts_of_file
 from airflow_plugin.core.specs.serving import LoadTestSpec
 from airflow_plugin.core.wording.errors import InputError, quoted
 
-_MOST_REQUESTS = 256
-_MOST_BYTES = 32 << 20
+_MAX_DISTINCT_REQUESTS = 256
+_MAX_BYTES_OF_ALL_REQUESTS = 32 << 20
 _SYNTHETIC_REQUESTS = 16
 
 
 @dataclass(frozen=True)
 class Payloads:
     folder: Path
-    """It holds NUMBER.request for each request, and NUMBER.npz for its answer if there is a recording."""
+    """This folder holds NUMBER.request for each request, and NUMBER.npz for its answer if there is a recording."""
     synthetic: bool
     request_bytes: int
 
@@ -35,49 +35,55 @@ class Payloads:
 def build_payloads(
     spec: LoadTestSpec, job: Job, runtime: ServedRuntime, recording: Recording | None, folder: Path
 ) -> Payloads:
-    """Write the requests into the folder, and send the first, so that a misfit is refused before the test."""
-    inputs = with_scales(runtime.inputs, recording.model.inputs) if recording and recording.model else runtime.inputs
+    """Write the requests into the folder. The first is also sent, so that inputs that do not fit are refused now."""
+    inputs = runtime.inputs
+    if recording and recording.model:
+        inputs = with_facts_of_file(inputs, recording.model.inputs)
     source, feed = _open_samples(spec, job, inputs)
-    request_bytes = max(1, source.first_sample().row_bytes * spec.batch_size)
-    most_requests = max(1, min(_MOST_REQUESTS, _MOST_BYTES // request_bytes))
-    samples = list(single_samples(source.head(most_requests * spec.batch_size)))
+    estimated_request_bytes = max(1, source.first_sample().row_bytes * spec.batch_size)
+    max_requests = max(1, min(_MAX_DISTINCT_REQUESTS, _MAX_BYTES_OF_ALL_REQUESTS // estimated_request_bytes))
+    samples = list(single_samples(source.head(max_requests * spec.batch_size)))
     answers = _recorded_answers(recording, runtime.outputs, samples, source.description.has_ids) if recording else None
     folder.mkdir()
-    for number, first in enumerate(range(0, len(samples), spec.batch_size)):
-        rows = [row % len(samples) for row in range(first, first + spec.batch_size)]  # The last batch wraps round.
-        call = _call_inputs(_stack([samples[row].arrays for row in rows]), feed, spec.transfer_uint8)
-        request_bytes = (folder / f"{number:04d}.request").write_bytes(runtime.build_request(call))
+    for number, first_row in enumerate(range(0, len(samples), spec.batch_size)):
+        # The last batch is filled up from the first samples.
+        rows = [row % len(samples) for row in range(first_row, first_row + spec.batch_size)]
+        batch = _stack([samples[row].arrays for row in rows])
+        request_inputs = _as_model_inputs(batch, feed, spec.transfer_uint8)
+        request = runtime.build_request(request_inputs)
+        (folder / f"{number:04d}.request").write_bytes(request)
         if answers:
             np.savez(folder / f"{number:04d}.npz", allow_pickle=False, **_stack([answers[row] for row in rows]))
         if number == 0:
-            _try_request(runtime, call, spec.batch_size)
-    return Payloads(folder, source.description.synthetic, request_bytes)
+            _try_request(runtime, request_inputs, spec.batch_size)
+    return Payloads(folder, source.description.synthetic, request_bytes=len(request))
 
 
 def _open_samples(spec: LoadTestSpec, job: Job, inputs: list[Tensor]) -> tuple[Source, Feed]:
-    if spec.transfer_uint8 and (others := [tensor for tensor in inputs if tensor.dtype != "uint8"]):
-        raise InputError(f'transfer_uint8 is set, but the model takes "{others[0].name}" as {others[0].dtype}')
+    for tensor in inputs:
+        if spec.transfer_uint8 and tensor.dtype != "uint8":
+            raise InputError(f'transfer_uint8 is set, but the model takes "{tensor.name}" as {tensor.dtype}')
     if "dataset" in job.inputs:
         source = open_dataset(job.inputs["dataset"], job.note, inputs)
     else:
         source = SyntheticSource(sample_tensors(inputs), _SYNTHETIC_REQUESTS * spec.batch_size, spec.seed)
-    offered = source.description.tensors
+    dataset_tensors = source.description.tensors
     if spec.transfer_uint8:
-        offered = [tensor.model_copy(update={"dtype": "uint8"}) for tensor in offered]
-    feed = Feed(inputs, offered, spec.input_map)
+        dataset_tensors = [tensor.model_copy(update={"dtype": "uint8"}) for tensor in dataset_tensors]
+    feed = Feed(inputs, dataset_tensors, spec.input_map)
     if spec.batch_size > 1 and not all(feed.has_batch_axis.values()):
         raise InputError(f"batch_size is {spec.batch_size}, but the model has an input with no batch axis")
     return source, feed
 
 
 def _stack(samples: list[Arrays]) -> Arrays:
-    for name, first in samples[0].items():
-        if any(sample[name].shape != first.shape for sample in samples):
+    for name, first_array in samples[0].items():
+        if any(sample[name].shape != first_array.shape for sample in samples):
             raise InputError("the samples differ in shape, so they cannot share a request; use batch size 1")
     return join_arrays(samples)
 
 
-def _call_inputs(arrays: Arrays, feed: Feed, as_uint8: bool) -> Arrays:
+def _as_model_inputs(arrays: Arrays, feed: Feed, as_uint8: bool) -> Arrays:
     inputs = feed.convert(_as_uint8(arrays) if as_uint8 else arrays)
     return {name: array if feed.has_batch_axis[name] else array[0, ...] for name, array in inputs.items()}
 
@@ -99,17 +105,20 @@ def _try_request(runtime: ServedRuntime, inputs: Arrays, batch_size: int) -> Non
 def _recorded_answers(recording: Recording, served: list[Tensor], samples: list[Block], has_ids: bool) -> list[Arrays]:
     """Return each sample's recorded outputs, under the names that the server gives them."""
     recorded = recording.source.description.tensors
-    partners = match_tensors(served, recorded, lambda output, kept: shapes_fit(output.sample_shape, kept.shape))
-    if len(partners) < len(recorded):
+    recorded_by_served_name = match_tensors(
+        served, recorded, lambda output, recorded_output: shapes_fit(output.sample_shape, recorded_output.shape)
+    )
+    if len(recorded_by_served_name) < len(recorded):
         raise InputError(
             f"recording has the outputs {quoted(tensor.name for tensor in recorded)}, but the server gives "
             f"{quoted(tensor.name for tensor in served)}; it is not of the served model"
         )
-    rows = list(single_samples(recording.source.head(len(samples))))
-    ids_agree = [row.ids[0] for row in rows] == [sample.ids[0] for sample in samples]
-    if len(rows) < len(samples) or (has_ids and recording.source.description.has_ids and not ids_agree):
+    recorded_samples = list(single_samples(recording.source.head(len(samples))))
+    both_have_ids = has_ids and recording.source.description.has_ids
+    ids_differ = [sample.ids[0] for sample in recorded_samples] != [sample.ids[0] for sample in samples]
+    if len(recorded_samples) < len(samples) or (both_have_ids and ids_differ):
         raise InputError("recording does not hold the samples of dataset; give the dataset that it was made from")
     answers = []
-    for row in rows:
-        answers.append({name: row.arrays[tensor.name] for name, tensor in partners.items()})
+    for sample in recorded_samples:
+        answers.append({name: sample.arrays[tensor.name] for name, tensor in recorded_by_served_name.items()})
     return answers

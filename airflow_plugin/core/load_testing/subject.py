@@ -76,4 +76,4 @@ def _prepare(
             timeout_seconds=spec.timeout_seconds,
         )
         clients.measure(warmup)
-    return Subject(endpoint, runtime.model.version, payloads, clients)
+    return Subject(endpoint, runtime.served_model.version, payloads, clients)

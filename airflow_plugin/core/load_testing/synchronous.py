@@ -7,13 +7,13 @@ from functools import partial
 
 import grpc
 
-from airflow_plugin.core.load_testing.channels import CONNECT_TIMEOUT_SECONDS, MOST_CONNECTIONS, BlockingChannel
+from airflow_plugin.core.load_testing.channels import CONNECT_TIMEOUT_SECONDS, MAX_CONNECTIONS, BlockingChannel
 from airflow_plugin.core.load_testing.traffic import Traffic
 from airflow_plugin.core.load_testing.window import RECONNECT_SECONDS, Window
 
 
 class SynchronousClients:
-    """Keeps its connections from one window to the next, so that a warm-up also warms them."""
+    """Sends a closed loop from threads. It keeps its connections between windows, so a warm-up warms them too."""
 
     def __init__(self, new_channel: Callable[[], BlockingChannel]) -> None:
         self._new_channel = new_channel
@@ -28,10 +28,10 @@ class SynchronousClients:
 
     def _on_each_client(self, traffic: Traffic, work: Callable[[BlockingChannel], object]) -> None:
         count = traffic.concurrency or 1
-        while len(self._channels) < min(count, MOST_CONNECTIONS):
+        while len(self._channels) < min(count, MAX_CONNECTIONS):
             self._channels.append(self._new_channel())
         with ThreadPoolExecutor(count) as threads:
-            list(threads.map(work, [self._channels[client % MOST_CONNECTIONS] for client in range(count)]))
+            list(threads.map(work, [self._channels[client % MAX_CONNECTIONS] for client in range(count)]))
 
 
 def _send_one_after_another(window: Window, channel: BlockingChannel) -> None:

@@ -39,18 +39,18 @@ class Traffic(Value):
         )
 
     def share(self, index: int, count: int) -> "Traffic":
-        """Return the part of one of `count` processes. Its requests follow its pace, so that all end together."""
-        own = self.model_copy()
+        """Return the traffic of process `index` among `count`, with the load divided so that all end together."""
+        share = self.model_copy()
         if self.rate:
-            own.rate = self.rate / count
+            share.rate = self.rate / count
             if self.requests:
-                own.requests = len(range(index, self.requests, count))
+                share.requests = len(range(index, self.requests, count))
         else:
             all_clients = self.concurrency or 1
             clients = even_share(all_clients, index, count)
-            own.concurrency = len(clients)
+            share.concurrency = len(clients)
             if self.requests:
-                own.requests = (
+                share.requests = (
                     self.requests * clients.stop // all_clients - self.requests * clients.start // all_clients
                 )
-        return own
+        return share

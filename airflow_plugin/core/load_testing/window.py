@@ -1,4 +1,7 @@
-"""One window of traffic in one process: which request goes next, when to stop, and what came back."""
+"""One window of traffic in one process: which request goes next, when to stop, and what came back.
+
+A window is one uninterrupted stretch of load, such as the warm-up, the test itself or one point of a sweep.
+"""
 
 import math
 import threading

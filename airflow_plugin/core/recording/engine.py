@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from airflow_plugin.core.data.blocks import Block, join_blocks, row_count
 from airflow_plugin.core.data.limits import rows_per_block
 from airflow_plugin.core.environment.threads import map_in_order
-from airflow_plugin.core.recording.planning import BatchPlan
+from airflow_plugin.core.recording.batch_plan import BatchPlan
 from airflow_plugin.core.runtimes.feeding import Feed
 from airflow_plugin.core.runtimes.runtime import Runtime, RuntimePool
 

@@ -14,9 +14,10 @@ from airflow_plugin.core.documents.dataset import Description
 from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.documents.recording import Layer, OutputsSummary, RecordingIndex, RecordSummary
 from airflow_plugin.core.execution.job import Job
+from airflow_plugin.core.recording.batch_plan import plan_batches
+from airflow_plugin.core.recording.core_plan import plan_cores
 from airflow_plugin.core.recording.engine import infer
 from airflow_plugin.core.recording.input_use import InputWatcher
-from airflow_plugin.core.recording.planning import plan_batches, plan_cores
 from airflow_plugin.core.recording.tracing import default_layer_samples, trace_layers
 from airflow_plugin.core.runtimes.batching import Batching, one_at_a_time
 from airflow_plugin.core.runtimes.feeding import Feed
@@ -32,10 +33,12 @@ def record(runtime: Runtime, facts: ModelFacts | None, source: Source, spec: Rec
     feed = _feed_for(runtime, source, spec, job)
     rows = _rows_of_shard(source, spec)
     sample_count = source.count if rows is None else len(rows)
-    single = one_at_a_time(runtime, feed.has_batch_axis)
-    batches = plan_batches(runtime, single, feed.convert(_probe(source, rows)), spec.batch_size, sample_count, job.note)
+    unbatched = one_at_a_time(runtime, feed.has_batch_axis)
+    batches = plan_batches(
+        runtime, unbatched, feed.convert(_probe(source, rows)), spec.batch_size, sample_count, job.note
+    )
     cores = plan_cores(spec.workers, spec.threads, sample_count)
-    layers = _trace_first_samples(runtime, single, feed, source, rows, spec, job)
+    layers = _trace_first_samples(runtime, unbatched, feed, source, rows, spec, job)
 
     writer, resumed = _resume(runtime, sample_count, job)
     inputs = InputWatcher(runtime, feed)  # It sees the resumed samples too, which are read but not run.
@@ -97,14 +100,14 @@ def _probe(source: Source, rows: Rows) -> Arrays:
 
 
 def _trace_first_samples(
-    runtime: Runtime, single: Batching, feed: Feed, source: Source, rows: Rows, spec: RecordSpec, job: Job
+    runtime: Runtime, unbatched: Batching, feed: Feed, source: Source, rows: Rows, spec: RecordSpec, job: Job
 ) -> list[Layer]:
     if spec.shard_index > 0 or spec.layer_samples == 0:
         return []
     head = source.head(spec.layer_samples or default_layer_samples(source.description.tensors), rows)
     samples = [feed.convert(sample.arrays) for sample in single_samples(head)]
     try:
-        return trace_layers(runtime, single, samples, job.output)
+        return trace_layers(runtime, unbatched, samples, job.output)
     except ModelError as error:
         job.note(f"the layers cannot be traced: {error}")
         return []

@@ -14,35 +14,41 @@ from airflow_plugin.core.runtimes.runtime import Runtime
 
 _VALUES_FILE = "layers.npz"
 _VALUES_PER_SAMPLE = 2048
+_MIN_TRACED_SAMPLES, _MAX_TRACED_SAMPLES = 4, 32
+_TRACED_INPUT_BYTES = 4 << 20
+_FLOAT32_BYTES = 4
 _STRIDE = 1_000_003
 """A prime, so that the kept positions spread over the whole tensor."""
 
 
 def default_layer_samples(tensors: list[Tensor]) -> int:
-    """Return how many samples of these arrays to trace: 32 small ones, down to 4 large ones."""
-    sample_bytes = sum(4 * abs(math.prod(tensor.shape or ())) for tensor in tensors)
-    return max(4, min(32, (4 << 20) // max(1, sample_bytes)))
+    """Return how many samples of these arrays to trace. The larger they are, the fewer."""
+    sample_bytes = sum(_FLOAT32_BYTES * abs(math.prod(tensor.shape or ())) for tensor in tensors)
+    samples_that_fit = _TRACED_INPUT_BYTES // max(1, sample_bytes)
+    return max(_MIN_TRACED_SAMPLES, min(_MAX_TRACED_SAMPLES, samples_that_fit))
 
 
-def trace_layers(runtime: Runtime, single: Batching, samples: list[Arrays], folder: Path) -> list[Layer]:
+def trace_layers(runtime: Runtime, unbatched: Batching, samples: list[Arrays], folder: Path) -> list[Layer]:
     """Write the same positions of each layer for each sample, as [positions, channels], and return the layers."""
     layers: list[Layer] = []
     values_by_layer: list[list[Array]] = []
     for inputs in samples:
         if runtime.stateful:
             runtime.reset()
-        traced = list(runtime.trace(single.call_inputs(inputs, 0)))
+        traced = list(runtime.trace(unbatched.call_inputs(inputs, 0)))
         if not layers:
             layers, values_by_layer = [layer for layer, _ in traced], [[] for _ in traced]
         if [layer.name for layer, _ in traced] != [layer.name for layer in layers]:
             continue  # This sample took another way through the model.
-        for kept, (_, output) in zip(values_by_layer, traced, strict=True):
-            is_padded_batch = output.shape[:1] == (single.rows,)
+        for layer_values, (_, output) in zip(values_by_layer, traced, strict=True):
+            is_padded_batch = output.shape[:1] == (unbatched.rows,)
             rows = _thin_out(output[:1] if is_padded_batch else output)
-            if not kept or rows.shape[1] == kept[0].shape[1]:
-                kept.append(rows)
+            if not layer_values or rows.shape[1] == layer_values[0].shape[1]:
+                layer_values.append(rows)
     if layers:
-        arrays = {f"layer_{number}": np.concatenate(kept) for number, kept in enumerate(values_by_layer)}
+        arrays = {
+            f"layer_{number}": np.concatenate(layer_values) for number, layer_values in enumerate(values_by_layer)
+        }
         np.savez(folder / _VALUES_FILE, allow_pickle=False, **arrays)
     return layers
 

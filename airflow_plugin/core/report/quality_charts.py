@@ -11,7 +11,7 @@ from airflow_plugin.core.documents.night import shared_metric
 from airflow_plugin.core.report.drawing import COLOURS, Axes, add_legend, shortened, svg_chart
 
 _FLOOR_DB, _CEILING_DB = -20, 60
-_MOST_LAYER_NAMES = 40
+_MAX_LAYER_NAMES = 40
 
 
 def interval_chart(check: Check) -> Markup:
@@ -53,7 +53,7 @@ def layer_chart(layers: list[LayerError]) -> Markup:
                 axes.axvline(
                     place, color=COLOURS["fail"], linestyle="--", label=f"sudden drop: {shortened(layer.name)}"
                 )
-        named = places[:: math.ceil(len(layers) / _MOST_LAYER_NAMES)]
+        named = places[:: math.ceil(len(layers) / _MAX_LAYER_NAMES)]
         axes.set_xticks(named, [shortened(layers[place].name, 22) for place in named], rotation=40, ha="right")
         axes.set_ylabel(f"SQNR, dB (up to {_CEILING_DB})")
         bottom, top = axes.get_ylim()

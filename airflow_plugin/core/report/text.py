@@ -13,7 +13,7 @@ from airflow_plugin.core.wording.numbers import show
 Row = tuple[str, str]
 """A label, and the text beside it."""
 
-_MOST_LIST_ITEMS = 8
+_MAX_LIST_ITEMS = 8
 
 
 def summary_rows(command: str, summary: Json) -> list[Row]:
@@ -42,8 +42,8 @@ def _as_text(value: object) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{name} {_as_text(item)}" for name, item in value.items() if item not in (None, []))
     if isinstance(value, list):
-        more = f", and {len(value) - _MOST_LIST_ITEMS:,} more" if len(value) > _MOST_LIST_ITEMS else ""
-        return f"[{', '.join(map(_as_text, value[:_MOST_LIST_ITEMS]))}{more}]"
+        more = f", and {len(value) - _MAX_LIST_ITEMS:,} more" if len(value) > _MAX_LIST_ITEMS else ""
+        return f"[{', '.join(map(_as_text, value[:_MAX_LIST_ITEMS]))}{more}]"
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):

@@ -103,24 +103,18 @@ def _lay_out(series: _Series, nights: list[Night], dates: _DateAxis, links: list
     def height(level: float) -> float:
         return round(_BOTTOM - (level - levels[0]) * units_per_level, 1)
 
-    points = [
-        Point(
-            x,
-            height(series.scale * value),
-            night.verdict,
-            f"{night.date}: {show(value, series.unit)}, {night.verdict}",
-            link,
-        )
-        for night, value, x, link in zip(nights, series.values, dates.positions, links, strict=True)
-        if value is not None
-    ]
-    offsets = (0,) if dates.span else (-_LONE_BUDGET_HALF_WIDTH, _LONE_BUDGET_HALF_WIDTH)
-    budget_line = [
-        (x + offset, height(series.scale * budget))
-        for x, budget in zip(dates.positions, series.budgets, strict=False)
-        if budget is not None
-        for offset in offsets
-    ]
+    points = []
+    for night, value, x, link in zip(nights, series.values, dates.positions, links, strict=True):
+        if value is not None:
+            label = f"{night.date}: {show(value, series.unit)}, {night.verdict}"
+            points.append(Point(x, height(series.scale * value), night.verdict, label, link))
+    budget_line = []
+    for x, budget in zip(dates.positions, series.budgets, strict=False):
+        if budget is not None:
+            budget_line.append((x, height(series.scale * budget)))
+    if budget_line and not dates.span:  # A single night's budget is drawn as a short line.
+        x, y = budget_line[0]
+        budget_line = [(x - _LONE_BUDGET_HALF_WIDTH, y), (x + _LONE_BUDGET_HALF_WIDTH, y)]
     grid_lines = [(height(level), f"{level:,.6g}") for level in levels]
     return Panel(series.title, series.caption, points, budget_line, grid_lines, dates.marks)
 

@@ -90,14 +90,14 @@ def _fits_as_a_whole(tensor: Tensor, sample_shape: tuple[int, ...] | None) -> bo
     return not (tensor.shape[0] < 0 and len(sample_shape) > 1 and sample_shape[0] != 1)
 
 
-def _shape_remedy(given: tuple[int, ...], wanted: tuple[int, ...]) -> str:
-    if shapes_fit((*given, 1), wanted) or shapes_fit((1, *given), wanted):
+def _shape_remedy(given: tuple[int, ...], required: tuple[int, ...]) -> str:
+    if shapes_fit((*given, 1), required) or shapes_fit((1, *given), required):
         return "add a channel axis"
-    if len(given) == 3 and shapes_fit((given[2], *given[:2]), wanted):
+    if len(given) == 3 and shapes_fit((given[2], *given[:2]), required):
         return "the data is NHWC and the model NCHW, so prepare the dataset with layout NCHW"
-    if len(given) == 3 and shapes_fit((*given[1:], given[0]), wanted):
+    if len(given) == 3 and shapes_fit((*given[1:], given[0]), required):
         return "the data is NCHW and the model NHWC, so prepare the dataset with layout NHWC"
-    if math.prod(given) == math.prod(wanted):
+    if math.prod(given) == math.prod(required):
         return "prepare the dataset with that shape"
     return "prepare the dataset at the model's size"
 

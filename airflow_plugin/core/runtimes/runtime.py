@@ -106,13 +106,13 @@ def callable_signatures(names: Iterable[str]) -> list[str]:
     return sorted(name for name in names if not name.startswith("__"))
 
 
-def choose_signature(wanted: str | None, available: list[str]) -> str:
-    """Return the wanted signature, or else the default one, or else the only one."""
+def choose_signature(requested: str | None, available: list[str]) -> str:
+    """Return the requested signature, or else the default one, or else the only one."""
     names = quoted(available, len(available))
-    if wanted:
-        if wanted not in available:
-            raise InputError(f'signature is "{wanted}", but the model has {names}')
-        return wanted
+    if requested:
+        if requested not in available:
+            raise InputError(f'signature is "{requested}", but the model has {names}')
+        return requested
     if DEFAULT_SIGNATURE in available:
         return DEFAULT_SIGNATURE
     if len(available) != 1:

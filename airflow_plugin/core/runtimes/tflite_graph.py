@@ -120,7 +120,10 @@ class TfliteGraph:
         steps.sort(key=lambda step: not (operator.has_weights and _MAIN_STEP.search(step)))
         # Merged constants bring the names of other layers' main steps along.
         steps[1:] = [step for step in steps[1:] if not _MAIN_STEP.search(step)]
-        return list(dict.fromkeys(filter(None, map(_layer_in_step, steps)))) or [self._numbered_name(operator)]
+        names = [name for name in map(_layer_in_step, steps) if name]
+        if not names:
+            return [self._numbered_name(operator)]
+        return list(dict.fromkeys(names))  # Without repeats, and in order.
 
     def _numbered_name(self, operator: Operator) -> str:
         earlier = self.operators[: self.operators.index(operator)]
@@ -144,7 +147,7 @@ class TfliteGraph:
         return any(self.quantization(index) or self.dtype(index) == "float16" for index in operator.inputs)
 
     def _interface_limits(self, tensors: dict[str, int], converted: dict[int, int]) -> dict[str, tuple[float, float]]:
-        """Return each tensor's limits. A float input or output has those of the integers it is `converted` with."""
+        """Return the range that each tensor can hold. `converted` maps a float input or output to its integer twin."""
         all_limits = {}
         for name, index in tensors.items():
             if limits := self.limits(index) or self.limits(converted.get(index, index)):

@@ -7,9 +7,16 @@ from typing import Any
 from airflow_plugin.core.documents.model import Structure
 from airflow_plugin.core.documents.recording import Layer
 
-_WEIGHTED = ("conv1d", "conv2d", "conv3d", "convolution", "conv_transpose2d", "linear", "addmm")
-_FUSED_FOLLOWERS = ("batch_norm", "relu", "relu6", "hardtanh", "quantize_per_tensor", "dequantize_per_tensor")
-_NO_ARITHMETIC = (
+_OPERATORS_WITH_WEIGHTS = ("conv1d", "conv2d", "conv3d", "convolution", "conv_transpose2d", "linear", "addmm")
+_OPERATORS_FUSED_INTO_THE_PREVIOUS = (
+    "batch_norm",
+    "relu",
+    "relu6",
+    "hardtanh",
+    "quantize_per_tensor",
+    "dequantize_per_tensor",
+)
+_OPERATORS_WITHOUT_ARITHMETIC = (
     "view", "reshape", "flatten", "permute", "transpose", "squeeze", "unsqueeze", "contiguous", "dropout",
     "getitem", "slice", "select", "clone", "expand", "to", "sym_size",
 )  # fmt: skip
@@ -25,25 +32,39 @@ def chains(graph: Any) -> Iterator[list[Any]]:
 
     Quantisation folds and adds such nodes, so only a chain's end is comparable between two graphs.
     """
-    taken = set()
+    nodes_in_a_chain: set[Any] = set()
     for node in graph.nodes:
-        is_float = getattr(getattr(node.meta.get("val"), "dtype", None), "is_floating_point", False)
-        if node.op != "call_function" or node in taken or "quantize" in _operator_name(node) or not is_float:
+        if node in nodes_in_a_chain or not _starts_a_layer(node):
             continue
         chain = [node]
-        while len(users := list(chain[-1].users)) == 1 and _operator_name(users[0]) in _FUSED_FOLLOWERS:
-            chain += users
-        if _operator_name(chain[-1]) == "quantize_per_tensor":  # Each consumer dequantises for itself.
+        while follower := _fused_follower(chain[-1]):
+            chain.append(follower)
+        if _operator_name(chain[-1]) == "quantize_per_tensor":
+            # Each consumer then has a dequantising node of its own. They give the same values, so the first will do.
             chain += list(chain[-1].users)[:1]
-        taken.update(chain)
-        if _operator_name(node) not in _NO_ARITHMETIC:
+        nodes_in_a_chain.update(chain)
+        if _operator_name(node) not in _OPERATORS_WITHOUT_ARITHMETIC:
             yield chain
 
 
-def channels_last_inputs(graph: Any) -> set[str]:
-    """Return the images that may be laid out channels last, which makes convolutions on a CPU a fifth faster.
+def _starts_a_layer(node: Any) -> bool:
+    output_type = getattr(node.meta.get("val"), "dtype", None)
+    gives_floats = output_type is not None and output_type.is_floating_point
+    return node.op == "call_function" and gives_floats and "quantize" not in _operator_name(node)
 
-    None may where an operator depends on strides, or where the last bits decide how a simulated integer rounds.
+
+def _fused_follower(node: Any) -> Any:
+    """Return the node's only consumer if that belongs to the same layer, or else None."""
+    consumers = list(node.users)
+    if len(consumers) == 1 and _operator_name(consumers[0]) in _OPERATORS_FUSED_INTO_THE_PREVIOUS:
+        return consumers[0]
+    return None
+
+
+def channels_last_inputs(graph: Any) -> set[str]:
+    """Return the names of the inputs that may be laid out channels last, which makes convolutions a fifth faster.
+
+    The set is empty if an operator depends on the layout, or if the model simulates INT8, whose rounding could change.
     """
     if any(re.search("view|strided|quantize", _operator_name(node)) for node in graph.nodes):
         return set()
@@ -56,22 +77,32 @@ def _inputs(graph: Any) -> list[Any]:
 
 def layer_name(node: Any) -> str:
     """Return the path of the module that the node came from, or else its operator."""
-    stack = list((node.meta.get("nn_module_stack") or {}).values())
-    return str(stack[-1][0] if stack else "") or _operator_name(node)
+    enclosing_modules = list((node.meta.get("nn_module_stack") or {}).values())
+    if enclosing_modules:
+        innermost_path, _ = enclosing_modules[-1]
+        if innermost_path:
+            return str(innermost_path)
+    return _operator_name(node)
 
 
-def _limits(node: Any) -> tuple[float, float] | None:
+def _representable_range(node: Any) -> tuple[float, float] | None:
     """Return the lowest and highest real value that a quantising or dequantising node lets through."""
-    if "quantize_per_tensor" not in _operator_name(node) or not isinstance(node.args[1], float):
+    if "quantize_per_tensor" not in _operator_name(node):
         return None
     scale, zero_point, low, high = node.args[1:5]
+    if not isinstance(scale, float):  # It is computed while the model runs.
+        return None
     return (low - zero_point) * scale, (high - zero_point) * scale
 
 
 def describe_layer(chain: list[Any], shape: tuple[int, ...]) -> Layer:
     kind = _operator_name(chain[0])
     return Layer(
-        name=layer_name(chain[0]), operator=kind, shape=shape, has_weights=kind in _WEIGHTED, limits=_limits(chain[-1])
+        name=layer_name(chain[0]),
+        operator=kind,
+        shape=shape,
+        has_weights=kind in _OPERATORS_WITH_WEIGHTS,
+        limits=_representable_range(chain[-1]),
     )
 
 
@@ -81,7 +112,9 @@ def structure(graph: Any) -> Structure:
     quantized = any(map(_holds_integers, graph.nodes))
     input_limits = {}
     for node in _inputs(graph):
-        if node.users and (limits := _limits(next(iter(node.users)))):
+        first_consumer = next(iter(node.users), None)
+        limits = _representable_range(first_consumer) if first_consumer else None
+        if limits:
             input_limits[node.name] = limits
     return Structure(
         quantized=quantized,
@@ -94,11 +127,14 @@ def structure(graph: Any) -> Structure:
 
 def _holds_integers(node: Any) -> bool:
     """Tell whether the node's values are dequantised integers, which is how PyTorch simulates INT8."""
-    if _operator_name(node) in _NO_ARITHMETIC:
+    if _operator_name(node) in _OPERATORS_WITHOUT_ARITHMETIC:
         return any(map(_holds_integers, node.all_input_nodes))
     return _operator_name(node).startswith("dequantize")
 
 
 def _computes_on_integers(node: Any) -> bool:
-    deciding_inputs = node.all_input_nodes[1:2] if _operator_name(node) in _WEIGHTED else node.all_input_nodes
-    return any(map(_holds_integers, deciding_inputs))
+    """A layer with weights counts as INT8 if its weights are, and any other if one of its inputs is."""
+    if _operator_name(node) in _OPERATORS_WITH_WEIGHTS:
+        weights = node.all_input_nodes[1:2]
+        return any(map(_holds_integers, weights))
+    return any(map(_holds_integers, node.all_input_nodes))

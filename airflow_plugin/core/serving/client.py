@@ -70,12 +70,12 @@ class Client(contextlib.AbstractContextManager["Client"]):
             return InputError(f"the server at {target} answered {error.code().name}; check the connection's token")
         return ModelError(f"the server at {target} answered {describe_failure(error)}")
 
-    def wait_until_ready(self, timeout_seconds: float, check_server: Callable[[], None]) -> None:
-        """Wait for the endpoint's very version. `check_server` raises if waiting has become pointless."""
+    def wait_until_ready(self, timeout_seconds: float, raise_if_server_died: Callable[[], None]) -> None:
+        """Wait for the endpoint's very version. `raise_if_server_died` raises if waiting has become pointless."""
         subject = f'version {self.endpoint.version} of "{self.endpoint.name}"'
         deadline, last_answer = time.monotonic() + timeout_seconds, "no answer"
         while time.monotonic() < deadline:
-            check_server()
+            raise_if_server_died()
             try:
                 readiness = self.ask_readiness()
             except grpc.RpcError as error:

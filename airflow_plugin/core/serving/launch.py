@@ -52,13 +52,15 @@ def start_server(spec: ServeSpec, item: LocalInput | None, job: Job, owner_pid: 
         )
     try:
         with lease.renewing(folder):
-            check_server = _startup_check(folder, spec.startup_timeout_seconds)
-            endpoint = _wait_for_endpoint(spec, folder, port, binary is None, check_server)
+            raise_if_server_died = _startup_check(folder, spec.startup_timeout_seconds)
+            endpoint = _wait_for_endpoint(spec, folder, port, binary is None, raise_if_server_died)
             endpoint.max_batch_size = capacity.max_batch_size
             if facts:
-                endpoint = with_model(endpoint, facts, version=1)
+                endpoint = with_model_facts(endpoint, facts, version=1)
                 # The check's own timeout comes first, since its message has the server's log.
-                wait_for_first_answer(endpoint, spec.startup_timeout_seconds + 1, Credentials(), job.note, check_server)
+                wait_for_first_answer(
+                    endpoint, spec.startup_timeout_seconds + 1, Credentials(), job.note, raise_if_server_died
+                )
             return endpoint
     except BaseException:
         lease.withdraw(folder)
@@ -76,10 +78,10 @@ def temporary_server(options: ServerOptions, item: LocalInput | None, job: Job) 
         lease.withdraw(Path(str(endpoint.folder)))
 
 
-def with_model(endpoint: Endpoint, facts: ModelFacts, version: int) -> Endpoint:
+def with_model_facts(endpoint: Endpoint, facts: ModelFacts, version: int) -> Endpoint:
     """Return the endpoint with what a client cannot learn from the server."""
     rows = fixed_batch(facts.inputs)
-    known = {
+    model_fields = {
         "version": version,
         "model_digest": facts.digest,
         "simulated_int8": facts.structure.simulated_int8,
@@ -87,7 +89,7 @@ def with_model(endpoint: Endpoint, facts: ModelFacts, version: int) -> Endpoint:
         "inputs": facts.inputs,
         "outputs": facts.outputs,
     }
-    return endpoint.model_copy(update=known)
+    return endpoint.model_copy(update=model_fields)
 
 
 def _choose_binary(spec: ServeSpec, model_format: ModelFormat, job: Job) -> Path | None:
@@ -118,7 +120,8 @@ def _choose_binary(spec: ServeSpec, model_format: ModelFormat, job: Job) -> Path
 
 def _plan_capacity(spec: ServeSpec, facts: ModelFacts | None) -> Capacity:
     max_batch_size = spec.max_batch_size
-    if facts and (rows := fixed_batch(facts.inputs)) > 1:
+    rows = fixed_batch(facts.inputs) if facts else 1
+    if rows > 1:
         if max_batch_size not in (None, rows):
             raise InputError(f"max_batch_size is {max_batch_size}, but the model's batch is fixed at {rows}")
         max_batch_size = rows
@@ -185,11 +188,11 @@ def _startup_check(folder: Path, timeout_seconds: float) -> Callable[[], None]:
 
 
 def _wait_for_endpoint(
-    spec: ServeSpec, folder: Path, port: int | None, is_embedded: bool, check_server: Callable[[], None]
+    spec: ServeSpec, folder: Path, port: int | None, is_embedded: bool, raise_if_server_died: Callable[[], None]
 ) -> Endpoint:
     """Wait until the server's address and process id are known. The embedded server tells its port once it listens."""
     while not (folder / (embedded_server.PORT_FILE if is_embedded else keeper.PID_FILE)).exists():
-        check_server()
+        raise_if_server_died()
         time.sleep(0.02)
     target = f"unix:{folder / SOCKET_FILE}"
     if port is not None:

@@ -16,6 +16,8 @@ from airflow_plugin.core.environment.processes import describe_exit, last_lines
 from airflow_plugin.core.serving.keeper import EXIT_STATUS_FILE, LEASE_FILE, LOG_FILE
 from airflow_plugin.core.wording.errors import InputError, QuantgateError
 
+_CLEANUP_TIMEOUT_SECONDS = 20
+
 
 def check_host(endpoint: Endpoint) -> None:
     """Refuse a server that was started on another machine, where this one cannot reach its socket or its lease."""
@@ -64,7 +66,7 @@ def withdraw(folder: Path) -> bool:
         (folder / LEASE_FILE).unlink()
     except FileNotFoundError:
         return False
-    deadline = time.monotonic() + 20
+    deadline = time.monotonic() + _CLEANUP_TIMEOUT_SECONDS
     while folder.exists():
         if time.monotonic() > deadline:
             raise QuantgateError(f"the server's keeper did not remove {folder}; it may have been killed")

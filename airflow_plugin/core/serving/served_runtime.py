@@ -18,20 +18,20 @@ from airflow_plugin.core.wording.errors import QuantgateError
 
 
 class ServedRuntime(Runtime):
-    """One version of a served model: the endpoint's, or else the one that is the latest when this is made."""
+    """Calls the version that the endpoint names. If it names none, that is the latest at construction."""
 
     def __init__(self, client: Client) -> None:
         self._client, self._endpoint = client, client.endpoint
-        self.model = client.protocol.describe_model(self._send, self._endpoint.name, self._endpoint.version)
-        self.inputs = with_scales(self.model.inputs, self._endpoint.inputs)
-        self.outputs = with_scales(self.model.outputs, self._endpoint.outputs)
+        self.served_model = client.protocol.describe_model(self._send, self._endpoint.name, self._endpoint.version)
+        self.inputs = with_facts_of_file(self.served_model.inputs, self._endpoint.inputs)
+        self.outputs = with_facts_of_file(self.served_model.outputs, self._endpoint.outputs)
 
     @property
     def fixed_batch(self) -> int:
         return self._endpoint.fixed_batch or super().fixed_batch
 
     def build_request(self, inputs: Arrays) -> bytes:
-        return self._client.protocol.build_request(self.model, inputs)
+        return self._client.protocol.build_request(self.served_model, inputs)
 
     def run(self, inputs: Arrays) -> Arrays:
         protocol = self._client.protocol
@@ -41,19 +41,26 @@ class ServedRuntime(Runtime):
         try:
             return self._client.send(method, request)
         except grpc.RpcError as error:
-            if self._endpoint.folder and (crash := lease.describe_crash(Path(self._endpoint.folder))):
+            keeper_folder = self._endpoint.folder  # Only a server that Quantgate started has one.
+            crash = lease.describe_crash(Path(keeper_folder)) if keeper_folder else None
+            if crash:
                 raise QuantgateError(crash) from None
             raise self._client.explain(error) from None
 
 
-def with_scales(served: list[Tensor], in_file: list[Tensor]) -> list[Tensor]:
+def with_facts_of_file(served: list[Tensor], in_file: list[Tensor]) -> list[Tensor]:
     """Add what only the model's own file says of the served tensors: their scales and their signature keys."""
-    partners = match_tensors(served, in_file)
+    file_tensor_by_served_name = match_tensors(served, in_file)
     tensors = []
     for tensor in served:
-        if (own := partners.get(tensor.name)) and own.dtype == tensor.dtype:
+        file_tensor = file_tensor_by_served_name.get(tensor.name)
+        if file_tensor and file_tensor.dtype == tensor.dtype:
             tensor = tensor.model_copy(
-                update={"scale": own.scale, "zero_point": own.zero_point, "signature_key": own.name}
+                update={
+                    "scale": file_tensor.scale,
+                    "zero_point": file_tensor.zero_point,
+                    "signature_key": file_tensor.name,
+                }
             )
         tensors.append(tensor)
     return tensors
@@ -61,7 +68,7 @@ def with_scales(served: list[Tensor], in_file: list[Tensor]) -> list[Tensor]:
 
 @contextlib.contextmanager
 def connect(endpoint: Endpoint, credentials: Credentials) -> Iterator[ServedRuntime]:
-    """Yield the endpoint as a runtime. A server that Quantgate started has its lease renewed meanwhile."""
+    """Yield the endpoint as a runtime. A server that Quantgate started is kept from timing out meanwhile."""
     lease.check_host(endpoint)
     renewal = lease.renewing(Path(endpoint.folder)) if endpoint.folder else contextlib.nullcontext()
     with renewal, Client(endpoint, credentials) as client:
@@ -73,11 +80,11 @@ def wait_for_first_answer(
     timeout_seconds: float,
     credentials: Credentials,
     note: Callable[[str], None],
-    check_server: Callable[[], None] = lambda: None,
+    raise_if_server_died: Callable[[], None] = lambda: None,
 ) -> None:
     """Wait until the server has loaded this very version, and then has answered one real request."""
     with Client(endpoint, credentials) as client:
-        client.wait_until_ready(timeout_seconds, check_server)
+        client.wait_until_ready(timeout_seconds, raise_if_server_died)
         runtime = ServedRuntime(client)
         if inputs := made_up_inputs(runtime):
             runtime.run(inputs)

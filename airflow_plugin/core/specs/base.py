@@ -112,7 +112,7 @@ class Spec(BaseModel):
         """Tell whether the stage runs the user's code, which is not in the key, and so is reused only on request."""
         return bool(self.author_arguments())
 
-    def is_derived(self) -> bool:
+    def is_reusable(self) -> bool:
         """Tell whether the result follows from the inputs alone. A measurement does not, and is never reused."""
         return True
 
@@ -128,7 +128,7 @@ class Spec(BaseModel):
         """Return the names of the model formats that the stage may write."""
         return ()
 
-    def rejection(self, summary: Json) -> str | None:
+    def failure_message(self, summary: Json) -> str | None:
         """Return why a result, although it is stored, should fail the task or the command."""
         return None
 

@@ -10,8 +10,8 @@ from airflow_plugin.core.documents.comparison import ComparisonSummary
 from airflow_plugin.core.documents.verdict import VerdictSummary
 from airflow_plugin.core.specs.base import NAME_PATTERN, Input, OptionalInput, Role, Spec
 
-_Share = Annotated[float, Field(ge=0, le=1)]
-DEFAULT_BUDGET = 0.01
+_Fraction = Annotated[float, Field(ge=0, le=1)]
+DEFAULT_MAX_ACCURACY_DROP = 0.01
 
 
 class EvaluateSpec(Spec):
@@ -24,7 +24,10 @@ class EvaluateSpec(Spec):
 
     reference: Input = Field(description="The float model's recording, or an .npz or .tfrec of outputs.")
     candidate: Input = Field(description="The quantised model's recording, or outputs captured on a device.")
-    dataset: OptionalInput = Field(None, description="What both ran on: for labels, pictures and overlap.")
+    dataset: OptionalInput = Field(
+        None,
+        description="What both ran on. It gives labels, thumbnails, and the samples shared with the calibration set.",
+    )
     calibration: OptionalInput = Field(None, description="The calibration set of a model quantised elsewhere.")
     output_map: dict[str, str] | None = Field(
         None, description="Which outputs correspond, as REFERENCE=CANDIDATE, where names do not tell."
@@ -50,7 +53,7 @@ class BaselineSpec(NightSpec):
     COMMAND = "baseline"
 
     candidate: Input = Field(description="The candidate's recording.")
-    dataset: Input = Field(description="What it was made from.")
+    dataset: Input = Field(description="The dataset that the candidate was recorded on.")
     scores_output: str | None = Field(None, description="The output that holds class scores, among several.")
 
 
@@ -67,18 +70,19 @@ class GateSpec(NightSpec):
     load_test: OptionalInput = Field(None, description="The candidate's load test.")
     compilation: OptionalInput = Field(None, description="The candidate's NPU estimates.")
     baseline_evaluation: OptionalInput = Field(None, description="The candidate against the last promoted model.")
-    max_accuracy_drop: _Share | None = Field(
-        None, description="Top-1 budget; 0.01 is one point. Default: 0.01, with labels and no relative budget."
+    max_accuracy_drop: _Fraction | None = Field(
+        None,
+        description="Largest top-1 drop; 0.01 is one point. Default: 0.01, with labels and no min_relative_accuracy.",
     )
-    min_relative_accuracy: _Share | None = Field(None, description="Share of the reference's top-1 to keep: 0.99.")
-    max_baseline_drop: _Share | None = Field(None, description="Top-1 budget against the last promoted model.")
-    max_metric_drop: NonNegativeFloat | None = Field(None, description="Budget for the mean of your own metric.")
+    min_relative_accuracy: _Fraction | None = Field(None, description="Share of the reference's top-1 to keep: 0.99.")
+    max_baseline_drop: _Fraction | None = Field(None, description="Largest top-1 drop from the last promoted model.")
+    max_metric_drop: NonNegativeFloat | None = Field(None, description="Largest drop in the mean of your own metric.")
     confidence: float = Field(0.95, ge=0.5, lt=1, description="Level of the two-sided intervals.")
     allow_inconclusive: bool = Field(False, description="Let an inconclusive verdict succeed, and be promoted.")
-    min_reference_accuracy: _Share | None = Field(
+    min_reference_accuracy: _Fraction | None = Field(
         None, description="Lowest top-1 of the reference. Default: clearly above chance."
     )
-    min_agreement: _Share | None = Field(None, description="Lowest share of samples with the same top class.")
+    min_agreement: _Fraction | None = Field(None, description="Lowest share of samples with the same top class.")
     max_absolute_error: NonNegativeFloat | None = Field(None, description="Largest error in any output.")
     max_mean_absolute_error: NonNegativeFloat | None = Field(None, description="Largest mean error of any output.")
     min_sqnr_db: float | None = Field(None, description="Lowest signal to quantisation noise ratio of any output.")
@@ -89,30 +93,37 @@ class GateSpec(NightSpec):
     max_p50_ms: PositiveFloat | None = Field(None, description="Highest median latency.")
     max_p99_ms: PositiveFloat | None = Field(None, description="Highest 99th percentile latency.")
     min_samples_per_second: PositiveFloat | None = Field(None, description="Lowest throughput.")
-    max_error_rate: _Share | None = Field(None, description="Highest share of failed requests. Default: 0.")
-    max_latency_ratio: PositiveFloat | None = Field(None, description="Highest median latency over the baseline's.")
-    min_throughput_ratio: PositiveFloat | None = Field(None, description="Lowest throughput over the baseline's.")
+    max_error_rate: _Fraction | None = Field(None, description="Highest share of failed requests. Default: 0.")
+    max_latency_ratio: PositiveFloat | None = Field(
+        None, description="Highest median latency, divided by the baseline's."
+    )
+    min_throughput_ratio: PositiveFloat | None = Field(
+        None, description="Lowest throughput, divided by the baseline's."
+    )
     max_npu_cycles: NonNegativeInt | None = Field(None, description="Most estimated cycles per inference.")
     max_sram_kib: NonNegativeFloat | None = Field(None, description="Most estimated SRAM.")
     max_flash_kib: NonNegativeFloat | None = Field(None, description="Most estimated flash, or DRAM in its place.")
     max_cpu_operators: NonNegativeInt | None = Field(
         None, description="Most operators that fall back from the NPU. Default: 0."
     )
-    fail_if_rejected: bool = Field(True, description="Turn it off where a later task compares several verdicts.")
+    fail_if_rejected: bool = Field(
+        True,
+        description="Fail if the verdict is not accepted. Turn it off where a later task compares several verdicts.",
+    )
 
     @model_validator(mode="after")
-    def _something_to_judge(self) -> Self:
+    def _require_an_input(self) -> Self:
         if not (self.evaluation or self.load_test or self.compilation):
             raise ValueError("give at least one of evaluation, load_test and compilation")
         return self
 
-    def is_derived(self) -> bool:
+    def is_reusable(self) -> bool:
         return False
 
     def calls_user_code(self) -> bool:
-        return False  # `pipeline` is the author's to set, but names no code.
+        return False  # Only the DAG's author may set `pipeline`, but it names no code.
 
-    def rejection(self, summary: Json) -> str | None:
+    def failure_message(self, summary: Json) -> str | None:
         verdict = VerdictSummary.model_validate(summary)
         if verdict.accepted or not self.fail_if_rejected:
             return None
@@ -129,32 +140,8 @@ class CompareSpec(Spec):
 
     verdicts: Annotated[list[str], Role.INPUT] = Field(min_length=1, description="The gate's result for each model.")
 
-    def is_derived(self) -> bool:
+    def is_reusable(self) -> bool:
         return False
 
-    def rejection(self, summary: Json) -> str | None:
+    def failure_message(self, summary: Json) -> str | None:
         return None if ComparisonSummary.model_validate(summary).smallest_passing else "no model passes"
-
-
-class PromoteSpec(Spec):
-    """Publish a model that passed as a pipeline's next numbered version."""
-
-    COMMAND = "promote"
-
-    model: Input = Field(description="The model that the verdict is about.")
-    verdict: Input = Field(description="The gate's result.")
-    pipeline: Annotated[str | None, Role.AUTHOR] = Field(
-        None, pattern=NAME_PATTERN, description="Whose versions to add to. Default: the verdict's pipeline."
-    )
-
-
-class PruneSpec(Spec):
-    """Remove old artifacts that no promoted or retained result needs."""
-
-    COMMAND = "prune"
-
-    older_than_days: NonNegativeFloat = Field(description="Keep everything made or used more recently than this.")
-    grace_hours: NonNegativeFloat = Field(
-        24.0, description="And everything this recent, which a running pipeline may need. Use 0 only when idle."
-    )
-    dry_run: bool = Field(False, description="Only list what would be removed.")

@@ -18,19 +18,22 @@ def value_type(annotation: Any) -> Any:
     """Return an argument's type without its `| None` and its constraints."""
     if typing.get_origin(annotation) in (typing.Union, types.UnionType):
         annotation = next(option for option in typing.get_args(annotation) if option is not type(None))
-    return typing.get_args(annotation)[0] if typing.get_origin(annotation) is Annotated else annotation
+    if typing.get_origin(annotation) is Annotated:
+        annotation = typing.get_args(annotation)[0]
+    return annotation
 
 
 def parse_argument(name: str, value: Any, annotation: Any) -> Any:
     """Bring a value close enough to the argument's type for pydantic to validate it. None means "not given"."""
-    wanted = value_type(annotation)
-    if isinstance(value, os.PathLike) or hasattr(value, "protocol"):  # The latter is Airflow's ObjectStoragePath.
+    target_type = value_type(annotation)
+    is_airflow_object_storage_path = hasattr(value, "protocol")
+    if isinstance(value, os.PathLike) or is_airflow_object_storage_path:
         return str(value)
     if isinstance(value, str):
-        return _parse_text(value, wanted)
-    if isinstance(value, bool) and wanted in (int, float):
+        return _parse_text(value, target_type)
+    if isinstance(value, bool) and target_type in (int, float):
         raise InputError(f"{name} is {value}, but a number is needed")
-    if typing.get_origin(wanted) is list:
+    if typing.get_origin(target_type) is list:
         if isinstance(value, int | float):
             return [value]
         if hasattr(value, "__iter__") and not isinstance(value, Mapping):
@@ -38,18 +41,23 @@ def parse_argument(name: str, value: Any, annotation: Any) -> Any:
     return value
 
 
-def _parse_text(value: str, wanted: Any) -> Any:
+def _parse_text(value: str, target_type: Any) -> Any:
     """Read JSON, a Python literal as Jinja renders it, `a,b` for a list, or `a=b,c=d` for a map."""
-    text, container = value.strip(), typing.get_origin(wanted)
+    text = value.strip()
+    container_type = typing.get_origin(target_type)
     if text in ("", "None"):
         return None
-    is_structured = container in (list, dict) or (isinstance(wanted, type) and issubclass(wanted, BaseModel))
+    is_structured = container_type in (list, dict) or (
+        isinstance(target_type, type) and issubclass(target_type, BaseModel)
+    )
     if is_structured and text[0] in "[({":
         for parse in (json.loads, ast.literal_eval):
             with contextlib.suppress(ValueError, SyntaxError):
                 return parse(text)
     items = [item.strip() for item in text.split(",")]
-    if container is dict and all("=" in item for item in items):
+    if container_type is dict and all("=" in item for item in items):
         pairs = [item.split("=", 1) for item in items]
         return {key.strip(): entry.strip() for key, entry in pairs}
-    return items if container is list else value
+    if container_type is list:
+        return items
+    return value  # Plain text keeps its spaces, which can be part of a path or a name.

@@ -59,7 +59,7 @@ class RecordSpec(Spec):
             raise ValueError("delegate_options needs delegate")
         return self
 
-    def is_derived(self) -> bool:
+    def is_reusable(self) -> bool:
         return self.endpoint is None
 
     def shard_of(self, argument: str) -> tuple[int, int] | None:

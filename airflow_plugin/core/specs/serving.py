@@ -36,7 +36,7 @@ class ServerOptions(Spec):
     max_queue: PositiveInt = Field(256, description="Requests that may wait; more are refused.")
     startup_timeout_seconds: PositiveFloat = Field(180.0, description="How long the server may take to answer.")
 
-    def is_derived(self) -> bool:
+    def is_reusable(self) -> bool:
         return False
 
 
@@ -137,7 +137,7 @@ class LoadTestSpec(ServerOptions):
             raise ValueError(f"{self.processes} processes need a concurrency of at least {self.processes}")
         return self
 
-    def rejection(self, summary: Json) -> str | None:
+    def failure_message(self, summary: Json) -> str | None:
         figures = LoadFigures.model_validate(summary)
         if figures.valid or not self.fail_if_invalid:
             return None

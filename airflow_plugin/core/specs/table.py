@@ -2,7 +2,8 @@
 
 from airflow_plugin.core.specs.base import Spec
 from airflow_plugin.core.specs.data import DatasetSpec, SampleSpec
-from airflow_plugin.core.specs.judging import BaselineSpec, CompareSpec, EvaluateSpec, GateSpec, PromoteSpec, PruneSpec
+from airflow_plugin.core.specs.judging import BaselineSpec, CompareSpec, EvaluateSpec, GateSpec
+from airflow_plugin.core.specs.keeping import PromoteSpec, PruneSpec
 from airflow_plugin.core.specs.models import CompileSpec, ExportSpec, QuantizeSpec
 from airflow_plugin.core.specs.recording import JoinSpec, RecordSpec
 from airflow_plugin.core.specs.serving import LoadTestSpec, ServeSpec

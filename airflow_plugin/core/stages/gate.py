@@ -10,7 +10,7 @@ from airflow_plugin.core.documents.manifest import Host
 from airflow_plugin.core.documents.promotion import Promotion
 from airflow_plugin.core.documents.verdict import REPORT_FILE, Verdict, VerdictSummary
 from airflow_plugin.core.environment.host import describe_host
-from airflow_plugin.core.execution.invocation import today
+from airflow_plugin.core.execution.invocation import today_in_utc
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.gate.judging import CandidateResults, judge
 from airflow_plugin.core.gate.key_figures import key_figures
@@ -31,7 +31,7 @@ def run(spec: GateSpec, job: Job) -> VerdictSummary:
         accepted=decision.accepted,
         reason=decision.reason,
         pipeline=spec.pipeline,
-        date=str(spec.date or today()),
+        date=str(spec.date or today_in_utc()),
         confidence=spec.confidence,
         checks=decision.checks,
         figures=key_figures(results, decision.checks, spec.confidence),

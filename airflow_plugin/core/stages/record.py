@@ -9,7 +9,7 @@ from airflow_plugin.core.documents.recording import RecordSummary
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.formats.facts import describe_model, stored_facts
 from airflow_plugin.core.formats.finding import find_or_build_model
-from airflow_plugin.core.recording.planning import plan_cores
+from airflow_plugin.core.recording.core_plan import plan_cores
 from airflow_plugin.core.recording.recorder import record
 from airflow_plugin.core.runtimes.runtime import Runtime, RuntimeOptions
 from airflow_plugin.core.specs.recording import RecordSpec

@@ -4,7 +4,7 @@ from airflow_plugin.core.documents.endpoint import Endpoint
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.formats.facts import model_facts
 from airflow_plugin.core.formats.finding import find_model
-from airflow_plugin.core.serving.launch import start_server, with_model
+from airflow_plugin.core.serving.launch import start_server, with_model_facts
 from airflow_plugin.core.serving.served_runtime import wait_for_first_answer
 from airflow_plugin.core.specs.serving import ServeSpec
 
@@ -15,7 +15,7 @@ def run(spec: ServeSpec, job: Job) -> Endpoint:
         return start_server(spec, item, job, job.context.owner_pid)
     facts = model_facts(find_model(item), item)
     assert job.context.staged_version is not None
-    standing = Endpoint(target=str(job.credentials.target), name=spec.name, conn_id=spec.conn_id, staged=True)
-    endpoint = with_model(standing, facts, job.context.staged_version)
+    standing_server = Endpoint(target=str(job.credentials.target), name=spec.name, conn_id=spec.conn_id, staged=True)
+    endpoint = with_model_facts(standing_server, facts, job.context.staged_version)
     wait_for_first_answer(endpoint, spec.startup_timeout_seconds, job.credentials, job.note)
     return endpoint

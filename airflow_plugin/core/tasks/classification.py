@@ -37,6 +37,11 @@ _TOP1 = MeanOf(TOP1, "is_right")
 _TOP5 = MeanOf(TOP5, "is_among_five_best")
 _LOSSES_LISTED = 10
 _FLIPS_LISTED = 12
+_MIN_SAMPLES_TO_RULE_OUT_LUCK = 30
+_MIN_OFFSET_FACTOR, _MIN_OFFSET_GAIN = 2, 0.2
+"""Labels are called off by one if shifting them multiplies top-1 by this factor, and also adds this much."""
+_OVERCONFIDENT_ABOVE = 0.995
+_TOP1_THAT_JUSTIFIES_CONFIDENCE = 0.95
 
 
 class Classification(Task):
@@ -153,7 +158,7 @@ def _mean_confidence(reference: Evidence, candidate: Evidence) -> Confidence:
 
 
 def _score_by_luck(answers: Array, labels: Array) -> float:
-    """Return the top-1 of these answers if they were dealt to the samples at random. With one class it says nothing."""
+    """Return the top-1 to expect if the answers were shuffled among the samples, or 0 with only one class."""
     times_answered, times_labelled = Counter(answers.tolist()), Counter(labels.tolist())
     if len(times_labelled) < 2:
         return 0
@@ -162,7 +167,9 @@ def _score_by_luck(answers: Array, labels: Array) -> float:
 
 def _clearly_above(chance: float) -> float:
     """Return the lowest top-1 that is clearly better than guessing."""
-    return min(1.5 * chance, (1 + 3 * chance) / 4)
+    half_as_much_again = 1.5 * chance
+    a_quarter_of_the_way_to_perfect = (1 + 3 * chance) / 4
+    return min(half_as_much_again, a_quarter_of_the_way_to_perfect)
 
 
 def _check_above_chance(accuracy: Accuracy, count: int) -> Check:
@@ -171,7 +178,7 @@ def _check_above_chance(accuracy: Accuracy, count: int) -> Check:
     top1, chance = accuracy.reference.top1, accuracy.chance
     check = Check.of_limit("min_reference_accuracy", "The reference's top-1", top1, _clearly_above(chance), "share")
     lowest_plausible = binomtest(round(top1 * count), count).proportion_ci(0.95, method="wilson").low
-    could_be_luck = count >= 30 and lowest_plausible <= chance  # Fewer samples could seldom rule luck out.
+    could_be_luck = count >= _MIN_SAMPLES_TO_RULE_OUT_LUCK and lowest_plausible <= chance
     if check.status == "fail" or could_be_luck:
         check.status = "fail"
         check.detail = f"The reference's top-1 of {top1:.1%} is near chance ({chance:.1%}), so no drop could show."
@@ -181,7 +188,7 @@ def _check_above_chance(accuracy: Accuracy, count: int) -> Check:
 def _label_finding(accuracy: Accuracy) -> Finding | None:
     top1 = accuracy.reference.top1
     offset, shifted_top1 = max(accuracy.top1_by_offset.items(), key=lambda item: item[1])
-    if shifted_top1 > max(2 * top1, 2 * accuracy.chance, top1 + 0.2):
+    if shifted_top1 > max(_MIN_OFFSET_FACTOR * max(top1, accuracy.chance), top1 + _MIN_OFFSET_GAIN):
         return Finding(
             code="label_offset",
             title="The labels are off by one",
@@ -206,7 +213,9 @@ def _label_finding(accuracy: Accuracy) -> Finding | None:
 
 
 def _scaling_finding(accuracy: Accuracy, confidence: Confidence) -> Finding | None:
-    if confidence.reference is None or confidence.reference <= 0.995 or accuracy.reference.top1 >= 0.95:
+    if confidence.reference is None or confidence.reference <= _OVERCONFIDENT_ABOVE:
+        return None
+    if accuracy.reference.top1 >= _TOP1_THAT_JUSTIFIES_CONFIDENCE:
         return None
     return Finding(
         code="overconfident_reference",

@@ -8,6 +8,9 @@ import statistics
 
 from airflow_plugin.core.documents.metric import Interval, PairedDrops
 
+_SEARCH_GROWTH = 1.05
+_MAX_SAMPLES_NEEDED = 1e9
+
 
 def drop_interval(drops: PairedDrops, confidence: float = 0.95, count: int | None = None) -> Interval:
     """Return the interval of the mean drop, or with `count` what it would be if that many samples behaved alike."""
@@ -29,15 +32,17 @@ def tango_interval(lost: float, gained: float, count: float, confidence: float =
 
 
 def _tango_upper_end(lost: float, gained: float, count: float, z: float) -> float:
-    """Find the drop that lies `z` standard errors above the observed one, with the error that this drop would have."""
+    """Return the upper end of Tango's interval.
+
+    It is the drop that lies `z` standard errors above the observed one, where the error is what that drop would have.
+    """
     from scipy.optimize import brentq
 
     def excess(drop: float) -> float:
         # The likeliest share of gained samples, given this drop, is the root of a quadratic with this middle term.
         middle = -lost - gained + (2 * count - lost + gained) * drop
-        gained_share = (math.sqrt(max(0, middle * middle + 8 * count * gained * drop * (1 - drop))) - middle) / (
-            4 * count
-        )
+        discriminant = middle * middle + 8 * count * gained * drop * (1 - drop)
+        gained_share = (math.sqrt(max(0, discriminant)) - middle) / (4 * count)
         variance = count * (2 * gained_share + drop * (1 - drop))
         return count * drop - lost + gained - z * math.sqrt(max(0, variance))
 
@@ -69,10 +74,10 @@ def samples_needed(drops: PairedDrops, budget: float, confidence: float) -> int 
     if reach_towards_budget(drops.count) <= margin:
         # The interval is narrow already, and it is the estimate that is close.
         margin = abs(budget - estimate)
-    count = math.ceil(drops.count * 1.05)
+    count = math.ceil(drops.count * _SEARCH_GROWTH)
     while reach_towards_budget(count) > margin:
-        if count > 1e9:
+        if count > _MAX_SAMPLES_NEEDED:
             return None
-        count = math.ceil(count * 1.05)
+        count = math.ceil(count * _SEARCH_GROWTH)
     two_digit_step = 10 ** max(0, len(str(count)) - 2)
     return int(math.ceil(count / two_digit_step) * two_digit_step)

@@ -167,13 +167,13 @@ def _check_types(inputs: Arrays, signature: Any) -> None:
             )
 
 
-def _read_output_filter(wanted: list[str], signature: Any) -> list[str]:
-    for place, key in enumerate(wanted):
+def _read_output_filter(requested_outputs: list[str], signature: Any) -> list[str]:
+    for place, key in enumerate(requested_outputs):
         if key not in signature.outputs:
             raise invalid_argument(
                 f"output tensor alias not found in signature: {key} "
                 f"Outputs expected to be in the set {_as_set(signature.outputs)}."
             )
-        if key in wanted[:place]:
+        if key in requested_outputs[:place]:
             raise invalid_argument(f"duplicate output tensor alias: {key}")
-    return wanted or list(signature.outputs)
+    return requested_outputs or list(signature.outputs)

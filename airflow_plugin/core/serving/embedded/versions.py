@@ -26,9 +26,9 @@ class Version:
 
 
 class LoadedVersions:
-    def __init__(self, repository: Path, options: RuntimeOptions, capacity: Capacity, most_per_model: int) -> None:
+    def __init__(self, repository: Path, options: RuntimeOptions, capacity: Capacity, max_per_model: int) -> None:
         self._repository, self._options, self._capacity = Location(str(repository)), options, capacity
-        self._most_per_model = most_per_model
+        self._max_per_model = max_per_model
         self.models: dict[str, dict[int, Version]] = {}
         """Each model's dict is replaced whole, so requests read it without a lock."""
 
@@ -53,7 +53,7 @@ class LoadedVersions:
     def _load_highest(self, name: str, folders: dict[int, Path]) -> list[int]:
         in_service: list[int] = []
         for number in sorted(folders, reverse=True):
-            if len(in_service) == self._most_per_model:
+            if len(in_service) == self._max_per_model:
                 break
             if _needs_loading(self.models.get(name, {}).get(number), folders[number]):
                 self._set(name, number, Version(VersionState.LOADING))
