@@ -10,7 +10,10 @@ import numpy as np
 import pytest
 
 from airflow_plugin.cli.main import build_parser
+from airflow_plugin.core.documents.manifest import Manifest
 from airflow_plugin.core.environment.settings import SETTING_DESCRIPTIONS
+from airflow_plugin.core.execution.runner import result_key
+from airflow_plugin.core.specs.table import SPECS
 from tests.support.documents import ROOT, all_operators
 from tests.support.running import stored
 
@@ -57,6 +60,24 @@ def test_the_public_surface_only_grows():
     if os.environ.get("QUANTGATE_TEST_ACCEPT_SURFACE"):
         path.write_text(json.dumps(actual, indent=0) + "\n")
     assert json.loads(path.read_text()) == actual
+
+
+def test_the_first_releases_results_keep_their_keys_and_so_are_reused():
+    """Only a raised REVISION, which declares the old result wrong, may change a key."""
+    manifests = [
+        Manifest.parse(path.read_bytes(), path) for path in TESTS.glob("store_v1/artifacts/*/*/*/manifest.json")
+    ]
+    checked = set()
+    for manifest in manifests:
+        spec = SPECS[manifest.command].build(manifest.spec)
+        if spec.is_reusable() and manifest.revision == spec.REVISION:
+            digests = {name: origin.digest for name, origin in manifest.inputs.items()}
+            versions = {
+                name: version for name, version in manifest.libraries.items() if name not in ("quantgate", "python")
+            }
+            assert result_key(spec, digests, versions, "x86_64") == manifest.key
+            checked.add(manifest.command)
+    assert checked == {"dataset", "sample", "export", "quantize", "record", "join", "evaluate", "compile"}
 
 
 def test_a_store_of_the_first_release_opens_whole(quantgate):

@@ -1,6 +1,7 @@
 """A path or URL, with the few operations that work on every file system."""
 
 import contextlib
+import errno
 import os
 import re
 import shutil
@@ -49,6 +50,14 @@ def locate(text: str, connect: Connect = connect_by_environment) -> "Location":
     return RemoteLocation(text.rstrip("/"), connect(match["scheme"], match["connection"]))
 
 
+def make_folder(path: Path) -> None:
+    """Make the folder and its parents. It never raises FileExistsError, which callers take for a lost race."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except FileExistsError as error:
+        raise FileNotFoundError(errno.ENOENT, "a broken link or a file is in the way", error.filename) from None
+
+
 @dataclass(frozen=True)
 class Location:
     """A place on this machine's file system."""
@@ -84,7 +93,7 @@ class Location:
     def write(self, content: bytes, *, exclusive: bool = False) -> None:
         """Write the whole file or nothing. With `exclusive`, raise FileExistsError if it is there."""
         target = Path(self.uri)
-        target.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(target.parent)
         partial = target.with_name(f".{uuid.uuid4().hex}.partial")
         try:
             with partial.open("wb") as file:

@@ -39,6 +39,13 @@ def run_stage(spec: Spec, invocation: Invocation, context: JobContext | None = N
         invocation.reporter.close()
 
 
+def result_key(spec: Spec, input_digests: dict[str, str], versions: dict[str, str], architecture: str) -> str:
+    """Digest all that decides a result. Any change to this list would make every store recompute."""
+    return digest_json([spec.COMMAND, spec.REVISION, spec.deciding_settings(), input_digests, versions, architecture])[
+        :32
+    ]
+
+
 class _StageRun:
     def __init__(self, spec: Spec, invocation: Invocation, stage: RunningStage, fetcher: InputFetcher) -> None:
         self._spec, self._invocation, self._stage, self._fetcher = spec, invocation, stage, fetcher
@@ -46,7 +53,8 @@ class _StageRun:
         self._inputs = {name: fetcher.fetch(name, text, spec.shard_of(name)) for name, text in spec.inputs().items()}
         self._environment = invocation.launcher.describe(spec.LIBRARIES)
         self._versions = self._environment.libraries | tool_versions(self._store.settings.tools, spec.TOOLS)
-        self._key = self._compute_key()
+        digests = {name: item.origin.digest for name, item in self._inputs.items()}
+        self._key = result_key(spec, digests, self._versions, self._environment.architecture)
 
     def reuse_or_run(self, context: JobContext) -> Result:
         kind, may_reuse = self._spec.KIND, self._may_reuse()
@@ -62,13 +70,6 @@ class _StageRun:
                 return Result(summary)
             manifest = self._manifest(kind, describe_files(job.output), summary, time.monotonic() - started)
             return Result(summary, self._store.commit(job.output, manifest))
-
-    def _compute_key(self) -> str:
-        """Digest all that decides the result. Any change to this list would make every store recompute."""
-        spec, architecture = self._spec, self._environment.architecture
-        digests = {name: item.origin.digest for name, item in self._inputs.items()}
-        parts = [spec.COMMAND, spec.REVISION, spec.deciding_settings(), digests, self._versions, architecture]
-        return digest_json(parts)[:32]
 
     def _may_reuse(self) -> bool:
         if not self._spec.is_reusable():

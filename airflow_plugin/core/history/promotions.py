@@ -110,7 +110,7 @@ class Ledger:
         with self._store.local_copy(self._store.open_path(entry.model)) as folder:
             model = identify_model(folder, entry.model)
             with contextlib.suppress(FileExistsError):  # Another run has just done the same.
-                publish(model, self.version_folder(entry))
+                publish(model, self.version_folder(entry), resume=True)
 
 
 def _why_not_promotable(requested: Promotion, last: Promotion) -> str | None:

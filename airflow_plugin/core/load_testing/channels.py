@@ -11,6 +11,8 @@ from airflow_plugin.core.serving.client import CHANNEL_OPTIONS, call_metadata, t
 
 MAX_CONNECTIONS = 256
 CONNECT_TIMEOUT_SECONDS = 5
+_MAX_TIMEOUT_SECONDS = 1e8
+"""Three years. A deadline centuries away overflows gRPC's clock, and counts as passed."""
 _OPTIONS = [
     *CHANNEL_OPTIONS,
     # Despite its name, this is how long one try to connect may take.
@@ -32,7 +34,7 @@ def _was_never_read(error: grpc.RpcError) -> bool:
 
 
 class BlockingChannel:
-    """For a synchronous client on a thread. A blocking call costs less CPU than one through an event loop."""
+    """For one client on a thread. A blocking call costs less CPU than one through an event loop."""
 
     def __init__(self, target: str, method: str, credentials: Credentials) -> None:
         if credentials.tls:
@@ -54,6 +56,7 @@ class BlockingChannel:
 
     def send(self, request: bytes, timeout_seconds: float) -> bytes:
         """Return the reply, or raise grpc.RpcError. A request that the server has read is never sent again."""
+        timeout_seconds = min(timeout_seconds, _MAX_TIMEOUT_SECONDS)
         deadline = time.monotonic() + timeout_seconds
         while True:
             try:
@@ -87,6 +90,7 @@ class AsynchronousChannel:
 
     async def send(self, request: bytes, timeout_seconds: float) -> bytes:
         """Return the reply, or raise grpc.RpcError. A request that the server has read is never sent again."""
+        timeout_seconds = min(timeout_seconds, _MAX_TIMEOUT_SECONDS)
         deadline = time.monotonic() + timeout_seconds
         while True:
             try:

@@ -5,7 +5,6 @@
 
 import gc
 import sys
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +12,10 @@ import numpy as np
 from airflow_plugin.core.documents.base import Value
 from airflow_plugin.core.documents.endpoint import Credentials, Endpoint
 from airflow_plugin.core.load_testing.answers import AnswerChecker
-from airflow_plugin.core.load_testing.asynchronous import AsynchronousClient
 from airflow_plugin.core.load_testing.channels import AsynchronousChannel, BlockingChannel
+from airflow_plugin.core.load_testing.event_loop import EventLoopClients
 from airflow_plugin.core.load_testing.measurement import Measurement
-from airflow_plugin.core.load_testing.synchronous import SynchronousClients
+from airflow_plugin.core.load_testing.threaded import MAX_THREADED_CLIENTS, ThreadedClients
 from airflow_plugin.core.load_testing.traffic import Traffic
 from airflow_plugin.core.load_testing.window import Window, Workload
 from airflow_plugin.core.serving.protocols.table import protocol_named
@@ -47,17 +46,12 @@ class LoadClient:
         checker = AnswerChecker(answers, protocol, setup.tolerance, setup.quantized) if answers else None
         self._workload = Workload(requests, checker, setup.process_index, setup.process_count)
         destination = setup.endpoint.target, protocol.predict_method, setup.credentials
-        self._synchronous = SynchronousClients(lambda: BlockingChannel(*destination))
-        self._new_asynchronous_channel = lambda: AsynchronousChannel(*destination)
-
-    @cached_property
-    def _asynchronous(self) -> AsynchronousClient:
-        """Start the event loop and gRPC's polling thread only for traffic that needs them."""
-        return AsynchronousClient(self._new_asynchronous_channel)
+        self._threads = ThreadedClients(lambda: BlockingChannel(*destination))
+        self._event_loop = EventLoopClients(lambda: AsynchronousChannel(*destination))
 
     def carry_out(self, order: ClientOrder) -> Measurement:
         traffic = order.traffic
-        sender = self._asynchronous if traffic.rate or traffic.asynchronous else self._synchronous
+        sender = self._threads if 0 < traffic.synchronous_clients <= MAX_THREADED_CLIENTS else self._event_loop
         if order.start is None:
             sender.connect(traffic)
             return Measurement()

@@ -23,6 +23,11 @@ class Traffic(Value):
     interval_seconds: float = 0.25
     """The resolution of the time series."""
 
+    @property
+    def synchronous_clients(self) -> int:
+        """The number of clients that have a connection each. It is 0 where all requests share one."""
+        return 0 if self.rate or self.asynchronous else self.concurrency or 1
+
     @staticmethod
     def of(spec: LoadTestSpec) -> "Traffic":
         duration_seconds = None if spec.requests else spec.duration_seconds or 10.0

@@ -27,6 +27,16 @@ def test_only_a_passing_verdict_for_that_very_model_promotes(quantgate, digits, 
     assert not served(quantgate)
 
 
+@pytest.mark.timeout(45, func_only=True)
+@pytest.mark.parametrize("folder", ["promoted", "promotions"])
+def test_a_link_to_an_absent_volume_is_not_taken_for_a_lost_race(quantgate, digits, variants, folder):
+    model, verdict = night(quantgate, digits, variants[0], 1)
+    (quantgate.root / folder).symlink_to(quantgate.folder / "not mounted")
+    status, printed = quantgate.main("promote", "--model", model, "--verdict", verdict)
+    assert status == 3
+    assert str(quantgate.root / folder) in printed
+
+
 def test_promotion_is_safe_to_repeat_and_a_backfill_never_replaces_a_newer_version(quantgate, digits, variants):
     outcomes = [
         ship(quantgate, digits, variants[number], day) for number, day in [(0, 1), (0, 1), (0, 7), (1, 3), (1, 8)]

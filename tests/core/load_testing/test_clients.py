@@ -1,4 +1,4 @@
-"""Both kinds of load client, against the gRPC library's own server with limits that real servers have."""
+"""Each way of sending load, against the gRPC library's own server with limits that real servers have."""
 
 import http.server
 import os
@@ -9,9 +9,9 @@ import grpc
 import pytest
 
 from airflow_plugin.core.documents.endpoint import Credentials
-from airflow_plugin.core.load_testing.asynchronous import AsynchronousClient
 from airflow_plugin.core.load_testing.channels import AsynchronousChannel, BlockingChannel
-from airflow_plugin.core.load_testing.synchronous import SynchronousClients
+from airflow_plugin.core.load_testing.event_loop import EventLoopClients
+from airflow_plugin.core.load_testing.threaded import ThreadedClients
 from airflow_plugin.core.load_testing.traffic import Traffic
 from airflow_plugin.core.load_testing.window import Window, Workload
 from tests.support.sockets import serving_bytes
@@ -38,14 +38,20 @@ class EchoChecker:
 class LoadSource:
     def __init__(self, kind, target, token=None):
         destination = target, "/test.Service/Call", Credentials(token=token)
-        if kind == "synchronous":
-            self._clients = SynchronousClients(lambda: BlockingChannel(*destination))
+        self._asynchronous = kind == "asynchronous"
+        if kind == "threads":
+            self._clients = ThreadedClients(lambda: BlockingChannel(*destination))
         else:
-            self._clients = AsynchronousClient(lambda: AsynchronousChannel(*destination))
+            self._clients = EventLoopClients(lambda: AsynchronousChannel(*destination))
 
     def send(self, requests, concurrency=1, timeout_seconds=30):
         """Send each request once, expecting it back, and return the measurement."""
-        traffic = Traffic(concurrency=concurrency, requests=len(requests), timeout_seconds=timeout_seconds)
+        traffic = Traffic(
+            concurrency=concurrency,
+            asynchronous=self._asynchronous,
+            requests=len(requests),
+            timeout_seconds=timeout_seconds,
+        )
         window = Window(Workload(requests, EchoChecker(requests)), traffic, time.monotonic())
         self._clients.send(window)
         return window.result()
@@ -59,7 +65,7 @@ def numbered(count):
     return [str(number).encode() for number in range(count)]
 
 
-@pytest.fixture(params=["synchronous", "asynchronous"])
+@pytest.fixture(params=["threads", "event loop", "asynchronous"])
 def kind(request):
     return request.param
 
@@ -94,7 +100,7 @@ def test_synchronous_clients_have_a_connection_each_and_asynchronous_requests_sh
 
     with serving(answer) as target:
         LoadSource(kind, target).send(numbered(8), concurrency=4)
-    assert len(peers) == {"synchronous": 4, "asynchronous": 1}[kind]
+    assert len(peers) == (1 if kind == "asynchronous" else 4)
 
 
 @pytest.mark.parametrize("options", [NARROW_WINDOWS, {"compression": grpc.Compression.Gzip}], ids=["narrow", "gzip"])

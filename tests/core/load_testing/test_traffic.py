@@ -122,6 +122,18 @@ def test_concurrency_is_shared_among_processes_and_never_exceeded(quantgate):
     assert summary["samples_per_second"] == 3 * summary["requests_per_second"]
 
 
+def test_hundreds_of_synchronous_clients_all_start_at_once(quantgate):
+    peers = []
+    load(quantgate, lambda _, context: peers.append(context.peer()), concurrency=250, requests=250, warmup_requests=0)
+    assert len(set(peers[1:])) == 250  # The first request is the one that tries the inputs.
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_timeout_of_centuries_is_no_timeout(quantgate, asynchronous):
+    summary = load(quantgate, lambda *_: None, requests=100, timeout_seconds=1e10, asynchronous=asynchronous).summary
+    assert summary["completed"] == 100
+
+
 def test_poisson_arrivals_have_exponential_gaps(quantgate):
     times = []
     traffic = {"rate": 60, "arrivals": "poisson", "requests": 240, "processes": 3, "warmup_requests": 0}

@@ -1,4 +1,4 @@
-"""Synchronous clients: each has a thread and a connection, and sends a request as soon as its last one has ended."""
+"""A few synchronous clients, each on a thread. This costs the least CPU, and so adds the least to each latency."""
 
 import time
 from collections.abc import Callable
@@ -7,12 +7,15 @@ from functools import partial
 
 import grpc
 
-from airflow_plugin.core.load_testing.channels import CONNECT_TIMEOUT_SECONDS, MAX_CONNECTIONS, BlockingChannel
+from airflow_plugin.core.load_testing.channels import CONNECT_TIMEOUT_SECONDS, BlockingChannel
 from airflow_plugin.core.load_testing.traffic import Traffic
 from airflow_plugin.core.load_testing.window import RECONNECT_SECONDS, Window
 
+MAX_THREADED_CLIENTS = 16
+"""Hundreds of threads would take so long to start, and to get their turns, that the load would be lower than asked."""
 
-class SynchronousClients:
+
+class ThreadedClients:
     """Sends a closed loop from threads. It keeps its connections between windows, so a warm-up warms them too."""
 
     def __init__(self, new_channel: Callable[[], BlockingChannel]) -> None:
@@ -28,10 +31,10 @@ class SynchronousClients:
 
     def _on_each_client(self, traffic: Traffic, work: Callable[[BlockingChannel], object]) -> None:
         count = traffic.concurrency or 1
-        while len(self._channels) < min(count, MAX_CONNECTIONS):
+        while len(self._channels) < count:
             self._channels.append(self._new_channel())
         with ThreadPoolExecutor(count) as threads:
-            list(threads.map(work, [self._channels[client % MAX_CONNECTIONS] for client in range(count)]))
+            list(threads.map(work, self._channels[:count]))
 
 
 def _send_one_after_another(window: Window, channel: BlockingChannel) -> None:

@@ -1,4 +1,4 @@
-"""Many requests in flight on one channel and one event loop: a fixed number of them, or at a fixed rate."""
+"""Any number of requests in flight from one event loop: a fixed number of them, or at a fixed rate."""
 
 import asyncio
 import itertools
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import grpc
 import uvloop
 
-from airflow_plugin.core.load_testing.channels import AsynchronousChannel
+from airflow_plugin.core.load_testing.channels import MAX_CONNECTIONS, AsynchronousChannel
 from airflow_plugin.core.load_testing.traffic import Traffic
 from airflow_plugin.core.load_testing.window import RECONNECT_SECONDS, Window
 
@@ -17,47 +17,40 @@ _GIVE_UP_LAG_SECONDS = 2.0
 _MAX_BYTES_IN_FLIGHT = 256 << 20
 
 
-class AsynchronousClient:
-    """Sends traffic from an event loop. It keeps its connection between windows, so a warm-up warms it too."""
+class EventLoopClients:
+    """Sends any kind of traffic. It keeps its connections between windows, so a warm-up warms them too."""
 
     def __init__(self, new_channel: Callable[[], AsynchronousChannel]) -> None:
-        async def channel_of_this_loop() -> AsynchronousChannel:
-            return new_channel()
-
+        self._new_channel = new_channel
+        self._channels: list[AsynchronousChannel] = []
         self._loop = asyncio.Runner(loop_factory=uvloop.new_event_loop)
-        self._channel = self._loop.run(channel_of_this_loop())
 
     def connect(self, traffic: Traffic) -> None:
-        self._loop.run(self._channel.connect())
+        self._loop.run(self._connect(traffic))
 
     def send(self, window: Window) -> None:
         rate = window.traffic.rate
         self._loop.run(self._open_loop(window, rate) if rate else self._closed_loop(window))
 
-    async def _send_one(self, window: Window, number: int, timed_from: float) -> grpc.StatusCode:
-        try:
-            reply = await self._channel.send(window.workload.requests[number], window.traffic.timeout_seconds)
-        except grpc.RpcError as error:
-            window.count_failure(error)
-            return error.code()
-        window.count_success(number, reply, timed_from)
-        return grpc.StatusCode.OK
+    def _channels_for(self, traffic: Traffic) -> list[AsynchronousChannel]:
+        """Return a channel for each synchronous client, or else one for all. It must be called within the loop."""
+        count = min(traffic.synchronous_clients or 1, MAX_CONNECTIONS)
+        while len(self._channels) < count:
+            self._channels.append(self._new_channel())
+        return self._channels[:count]
+
+    async def _connect(self, traffic: Traffic) -> None:
+        await asyncio.gather(*(channel.connect() for channel in self._channels_for(traffic)))
 
     async def _closed_loop(self, window: Window) -> None:
+        channels = itertools.cycle(self._channels_for(window.traffic))
         await _sleep_until(window.start)
-        await asyncio.gather(*(self._send_one_after_another(window) for _ in range(window.traffic.concurrency or 1)))
-
-    async def _send_one_after_another(self, window: Window) -> None:
-        while (number := window.take_request(now := time.monotonic())) is not None:
-            status = await self._send_one(window, number, now)
-            if status is not grpc.StatusCode.OK:
-                # A server with a full queue answers UNAVAILABLE too, so the connection must tell which it is.
-                is_connected = status is not grpc.StatusCode.UNAVAILABLE or self._channel.is_connected
-                window.note_connection(is_connected)
-                await asyncio.sleep(0 if is_connected else RECONNECT_SECONDS)
+        clients = [_send_one_after_another(window, next(channels)) for _ in range(window.traffic.concurrency or 1)]
+        await asyncio.gather(*clients)
 
     async def _open_loop(self, window: Window, rate: float) -> None:
         """Send each request when it is due, whether or not the earlier ones have ended."""
+        (channel,) = self._channels_for(window.traffic)
         largest = max(map(len, window.workload.requests))
         room = asyncio.Semaphore(max(64, min(10_000, _MAX_BYTES_IN_FLIGHT // max(1, largest))))
         async with asyncio.TaskGroup() as in_flight:
@@ -72,8 +65,29 @@ class AsynchronousClient:
                 number = window.take_request(due)
                 assert number is not None
                 # It is timed from when it was due, so that a stall counts against the requests behind it too.
-                call = in_flight.create_task(self._send_one(window, number, due))
+                call = in_flight.create_task(_send_one(window, channel, number, due))
                 call.add_done_callback(lambda _: room.release())
+
+
+async def _send_one(window: Window, channel: AsynchronousChannel, number: int, timed_from: float) -> grpc.StatusCode:
+    try:
+        reply = await channel.send(window.workload.requests[number], window.traffic.timeout_seconds)
+    except grpc.RpcError as error:
+        window.count_failure(error)
+        return error.code()
+    window.count_success(number, reply, timed_from)
+    return grpc.StatusCode.OK
+
+
+async def _send_one_after_another(window: Window, channel: AsynchronousChannel) -> None:
+    while (number := window.take_request(now := time.monotonic())) is not None:
+        status = await _send_one(window, channel, number, now)
+        if status is not grpc.StatusCode.OK:
+            # A server with a full queue answers UNAVAILABLE too, so the connection must tell which it is.
+            is_connected = status is not grpc.StatusCode.UNAVAILABLE or channel.is_connected
+            window.note_connection(is_connected)
+            if not is_connected:
+                await asyncio.sleep(RECONNECT_SECONDS)
 
 
 def _schedule(window: Window, rate: float) -> Iterator[float]:
