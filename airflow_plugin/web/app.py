@@ -1,4 +1,7 @@
-"""The routes. Each lies under a DAG, needs permission to read it, and takes no path from the request."""
+"""The routes. Each lies under a DAG, and needs permission to read it.
+
+No request names a file: `:path` only lets a run's id hold slashes.
+"""
 
 from typing import Annotated
 

@@ -2,12 +2,13 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.support.documents import ROOT, commands
-from tests.support.running import wait_for
+from tests.support.running import is_gone, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -23,9 +24,14 @@ def backfill(site, first_day, last_day, **more_parameters):
     }
     for option, value in options.items():
         words[words.index(option) + 1] = value
-    site.airflow.stop_component("scheduler")  # On SQLite, its writes can make the command fail.
-    site.airflow.run(*words)
-    site.airflow.start_component("scheduler", *site.airflow.COMPONENTS["scheduler"])
+    writers = ("scheduler", "dag-processor")  # On SQLite, their writes can make the command fail.
+    for name in writers:
+        site.airflow.stop_component(name)
+    try:
+        site.airflow.run(*words)
+    finally:
+        for name in writers:
+            site.airflow.start_component(name, *site.airflow.COMPONENTS[name])
     wait_for(
         lambda: all(item["completed_at"] for item in site.api("backfills", dag_id="backfilled")["backfills"]), 600, 1
     )
@@ -48,6 +54,9 @@ def test_a_backfill_reads_each_days_files_and_a_second_one_reuses_every_derived_
     assert (bad.wait(), verdict["verdict"], verdict["last_good_date"]) == ("failed", "fail", "2026-03-01")
     assert [change["what"] for change in verdict["changes"]] == ["calibration"]
     assert verdict["figures"]["baseline_drop"] > 0.1
+    assert verdict["findings"][0]["code"] == "calibration_range"
+    assert Path(bad.xcom("gate", "return_value"), "report.html").is_file()
+    assert is_gone(bad.xcom("serving.start_server", "return_value"))
 
     redone = backfill(site, 2, 2, max_accuracy_drop=1)[1]
     assert (redone.xcom("gate")["verdict"], redone.recomputed()) == ("pass", ["gate", "load-test"])

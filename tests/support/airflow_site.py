@@ -31,7 +31,10 @@ class Site:
         self.airflow = LocalAirflow(folder / "airflow", environment | settings)
         copy_example_dags(self.airflow.dags, replace=True)
         for path in self.airflow.dags.glob("*.py"):
-            path.write_text(path.read_text().replace("seconds=30", "seconds=1"))  # The delay before a retry.
+            source = path.read_text().replace("seconds=30", "seconds=1")  # The delay before a retry.
+            if path.stem != "nightly_tflite":  # Unpausing the others would start a scheduled run that no test reads.
+                source = source.replace("start_date=datetime(2026,", "start_date=datetime(2999,")
+            path.write_text(source)
         shutil.copy(Path(__file__).with_name("trial_dags.py"), self.airflow.dags)
 
     def add_copy_of_nightly(self, dag_id):
@@ -53,6 +56,7 @@ class Site:
         return client
 
     def api(self, path, body=None, method=None, **query):
+        self.airflow.check_running()
         if not hasattr(self, "_admin"):
             self._admin = self.client("admin")
         reply = self._admin.request(method or ("POST" if body else "GET"), f"/api/v2/{path}", json=body, params=query)

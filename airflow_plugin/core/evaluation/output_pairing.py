@@ -29,18 +29,18 @@ def pair_outputs(
 
 
 def _on_one_scale(pair: OutputPair) -> OutputPair:
-    """Deal with a pair of which exactly one side is integers with no scale, as a device writes them."""
+    """Give an output that is integers with no scale, as a device writes them, its partner's scale, or refuse it."""
     if _is_raw(pair.reference) == _is_raw(pair.candidate):
         return pair
     raw, other = pair if _is_raw(pair.reference) else reversed(pair)
-    if other.dtype == raw.dtype:  # The other side is a recording of the same model, so its scale fits both.
+    if other.dtype == raw.dtype:  # The other side is taken for a recording of the same model.
         return OutputPair(*(other.model_copy(update={"name": side.name}) for side in pair))
     if other.scale or other.dtype.startswith("float"):
         raise InputError(
             f'"{raw.name}" is raw {raw.dtype} with no scale, and its partner is not; '
             "give the recording's URI, or outputs that were written with --dequantize"
         )
-    return pair
+    return pair  # The other side is plain integers too, such as class numbers.
 
 
 def _is_raw(tensor: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Everything about one use of a command or an operator that is not in its spec."""
+"""One use of a command or an operator: all that goes in beside its spec, and the result that comes back."""
 
 import datetime
 from collections.abc import Collection
@@ -40,9 +40,9 @@ class Invocation:
     reporter: Reporter = field(default_factory=Reporter)
     launcher: Launcher = field(default_factory=LocalLauncher)
     reuse: bool | None = None
-    """Whether a stored result may be reused: always, never, or with None unless making it ran the user's code."""
+    """True reuses any stored result, and False none. None reuses one unless the user's code made it."""
     untrusted: Collection[str] = ()
-    """The names of the arguments whose values came from a run's parameters."""
+    """The names of the arguments whose values came from a run's parameters. `untrusted.py` limits them."""
     credentials: Credentials = field(default_factory=Credentials)
     airflow_run: AirflowRun = field(default_factory=AirflowRun)
     output: Path | None = None

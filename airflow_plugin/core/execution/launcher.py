@@ -28,12 +28,12 @@ class Environment:
     host: Host
     libraries: dict[str, str]
     missing_libraries: list[str]
-    """Those that were asked about and are not installed. A stage may list more than one model needs."""
+    """Those that were asked about and are not installed. A stage may list some that this model does not need."""
 
 
 class RunningStage(Protocol):
     def send(self, request: StageRequest) -> Json:
-        """Return the answer to one request. A stage's failure is raised here as a QuantgateError."""
+        """Have the stage run a job or deliver a result, and return its answer. A failure raises QuantgateError."""
 
 
 class Launcher(abc.ABC):

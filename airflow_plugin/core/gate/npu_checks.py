@@ -13,14 +13,15 @@ from airflow_plugin.core.specs.judging import GateSpec
 def npu_checks(spec: GateSpec, compilation: Compilation | None, evaluation: Evaluation | None) -> Iterator[Check]:
     if compilation and evaluation and evaluation.candidate:
         is_same = format_named(compilation.model_format).is_compilation_of(compilation, evaluation.candidate)
-        if is_same is not None:
+        if is_same is not None:  # Not every format can tell.
             yield check_same_model("compilation_model", "compilation", is_same)
     estimates = compilation.estimates if compilation else None
     why_missing = "Vela gave no estimate" if compilation else "no compilation was given"
     limits = (spec.max_npu_cycles, spec.max_sram_kib, spec.max_flash_kib, spec.max_cpu_operators)
-    is_only_evidence = compilation is not None and evaluation is None
+    is_judged_by_compilation_alone = compilation is not None and evaluation is None
     # Operators on the CPU cost no NPU cycles, so a model that falls back would otherwise pass as a cheap one.
-    if estimates or is_only_evidence or any(limit is not None for limit in limits):
+    # Without estimates this check fails, so it is then made only if the verdict depends on them.
+    if estimates or is_judged_by_compilation_alone or any(limit is not None for limit in limits):
         title, on_cpu = "The number of operators on the CPU", estimates.cpu_operators if estimates else None
         yield Check.of_limit("max_cpu_operators", title, on_cpu, spec.max_cpu_operators or 0, "count", why_missing)
     yield from check_limits(spec, _costs(estimates), "nothing runs on the NPU" if estimates else why_missing)

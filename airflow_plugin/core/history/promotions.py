@@ -16,6 +16,8 @@ from airflow_plugin.core.formats.publishing import is_published, publish
 from airflow_plugin.core.history.nights import pipeline_folder
 from airflow_plugin.core.wording.errors import InputError
 
+_AFTER_EVERY_DATE = "9999"
+
 
 class Ledger:
     def __init__(self, store: Store, pipeline: str) -> None:
@@ -30,7 +32,7 @@ class Ledger:
     def entries(self) -> list[Promotion]:
         return [self._read(name) for name in self._folder.children()]
 
-    def latest(self, last_date: str = "9999") -> Promotion | None:
+    def latest(self, last_date: str = _AFTER_EVERY_DATE) -> Promotion | None:
         """Return what was promoted as of that date. The entries are in order of date, so few need reading."""
         names = self._folder.children()
         place = bisect.bisect_right(names, last_date, key=lambda name: self._read(name).date)
@@ -40,21 +42,22 @@ class Ledger:
         """Return the entry that now stands, and the reason if that is not a new version of the requested model."""
         while True:
             next_number, last = self._finish_last_entry()
-            reason = _why_not_promotable(requested, last) if last else None
-            if last and reason:
-                return last, reason
-            entry, reason = requested.model_copy(update={"withdrawn": last.withdrawn if last else []}), None
+            refusal = _why_not_promotable(requested, last) if last else None
+            if last and refusal:
+                return last, refusal
+            entry = requested.model_copy(update={"withdrawn": last.withdrawn if last else []})
+            why_no_new_version = None
             if last and last.model_digest == requested.model_digest:
-                reason = f"version {last.version} is this very model"
+                why_no_new_version = f"version {last.version} is this very model"
                 if last.date == requested.date:
                     # A task that is tried again must report its earlier try's promotion as its own.
                     is_retry = last.new_version and last.verdict == requested.verdict and requested.run_id is not None
-                    return last, None if is_retry else reason
+                    return last, None if is_retry else why_no_new_version
                 entry.version, entry.new_version = last.version, False
             else:
                 entry.version = self._next_version(last)
             if self._claim(next_number, entry):
-                return entry, reason
+                return entry, why_no_new_version
 
     def roll_back(self, to_version: int | None) -> Promotion:
         """Publish an earlier model as a new version, since a server takes the highest number."""
@@ -67,6 +70,7 @@ class Ledger:
             if target.model_digest == last.model_digest:
                 return last
             with self._store.local_copy(self._store.open_path(target.model)):  # It must be whole before it is claimed.
+                # It takes the last entry's date, so that the ledger stays in order of date.
                 entry = target.model_copy(update={"date": last.date, "restores": target.version, "run_id": None})
                 entry.version = self._next_version(last)
                 entry.withdrawn = sorted({*last.withdrawn, last.model_digest} - {target.model_digest})

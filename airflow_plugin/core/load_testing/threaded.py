@@ -16,7 +16,7 @@ MAX_THREADED_CLIENTS = 16
 
 
 class ThreadedClients:
-    """Sends a closed loop from threads. It keeps its connections between windows, so a warm-up warms them too."""
+    """Each thread sends a request once its last has ended. Connections are kept, so a warm-up warms them too."""
 
     def __init__(self, new_channel: Callable[[], BlockingChannel]) -> None:
         self._new_channel = new_channel
@@ -40,13 +40,14 @@ class ThreadedClients:
 def _send_one_after_another(window: Window, channel: BlockingChannel) -> None:
     time.sleep(max(0, window.start - time.monotonic()))
     requests, timeout_seconds = window.workload.requests, window.traffic.timeout_seconds
-    while (number := window.take_request(now := time.monotonic())) is not None:
+    while (request_index := window.take_request(now := time.monotonic())) is not None:
         try:
-            reply = channel.send(requests[number], timeout_seconds)
+            reply = channel.send(requests[request_index], timeout_seconds)
         except grpc.RpcError as error:
             window.count_failure(error)
             # A server with a full queue answers UNAVAILABLE too, so the connection must tell which it is.
             is_doubtful = error.code() is grpc.StatusCode.UNAVAILABLE
-            window.note_connection(not is_doubtful or channel.connects_within(RECONNECT_SECONDS))
+            is_connected = channel.connects_within(RECONNECT_SECONDS) if is_doubtful else True
+            window.note_connection(is_connected)
         else:
-            window.count_success(number, reply, now)
+            window.count_success(request_index, reply, now)

@@ -67,9 +67,8 @@ def plan_batches(
     rejection = rejection_of(size)
     if rejection is None:
         return BatchPlan(unbatched.of_size(size), how_chosen, seconds_per_sample)
-    if (
-        requested_size and requested_size != unbatched.rows
-    ):  # Filling the model's own batch is still better than padding it.
+    if requested_size and requested_size != unbatched.rows:
+        # Filling the model's own batch is still better than padding it.
         second_rejection = rejection_of(unbatched.rows)
         if second_rejection is None:
             return BatchPlan(unbatched.of_size(unbatched.rows), rejection, seconds_per_sample)

@@ -28,7 +28,7 @@ def infer(
         with pool.borrow() as own_runtime:
             output_groups = plan.batching.run(own_runtime, inputs)
         results, start = [], 0
-        for outputs in output_groups:
+        for outputs in output_groups:  # There are several only where the outputs' shapes differ between samples.
             samples = chunk[start : start + row_count(outputs)]
             results.append(Block(outputs, samples.ids, samples.labels))
             start += len(samples)
@@ -39,6 +39,7 @@ def infer(
         return int(min(rows, sample_count / workers) if sample_count else rows)
 
     # A worker needs the GIL for a moment between calls, and by default would wait 5 ms for it.
+    # The setting holds for the whole process, which is the stage's own.
     sys.setswitchinterval(0.0002)
     for results in map_in_order(run_chunk, whole_batches(blocks, plan.batching.samples, rows_per_chunk), workers):
         yield from results

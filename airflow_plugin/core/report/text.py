@@ -89,7 +89,9 @@ def _verdict_rows(summary: VerdictSummary) -> Iterator[Row]:
     for change in summary.changes:
         yield "changed", f"{change.what}: {change.detail}"
     if summary.last_good_date and not summary.changes:
-        yield "changed", f"nothing since the last good run ({summary.last_good_date})"
+        # A verdict on plain files of outputs does not know the model behind them.
+        unknown = "" if summary.provenance.candidate else ", but the model is not known"
+        yield "changed", f"nothing since the last good run ({summary.last_good_date}){unknown}"
     if summary.synthetic:
         yield "synthetic data", ", ".join(summary.synthetic)
 

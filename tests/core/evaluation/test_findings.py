@@ -1,3 +1,6 @@
+import gzip
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -9,6 +12,7 @@ from tests.support.zoo import compare, spec
 pytestmark = pytest.mark.slow
 
 
+FASHION = Path("/usr/share/datasets/fashion-mnist")
 RANDOM = np.random.default_rng(0)
 
 
@@ -128,3 +132,33 @@ def test_mlperf_tiny_sources_quantise_and_evaluate_without_an_alarm(quantgate, r
     assert evaluation.summary["agreement"] > 0.9
     assert len(stored(evaluation, "evaluation.json")["layers"]) > 10
     assert codes(evaluation) == ["calibration_overlap"]
+
+
+def test_fashion_mnist_passes_and_fails_when_calibrated_on_pixels(quantgate):
+    if not FASHION.is_dir():
+        pytest.skip("Debian's dataset-fashion-mnist is not installed")
+
+    def idx(name, header):
+        return np.frombuffer(gzip.decompress((FASHION / f"{name}-ubyte.gz").read_bytes()), "u1", offset=header)
+
+    train, test = (idx(f"{part}-images-idx3", 16).reshape(-1, 28, 28, 1).astype("f") for part in ("train", "t10k"))
+    keras.utils.set_random_seed(0)
+    layers = [
+        keras.layers.Conv2D(8, 3, 2, activation="relu"),
+        keras.layers.Flatten(),
+        keras.layers.Dense(10, "softmax"),
+    ]
+    model = keras.Sequential([keras.Input((28, 28, 1)), *layers])
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    model.fit(train / 255, idx("train-labels-idx1", 8), batch_size=64, epochs=3, verbose=0)
+    keras_accuracy = model.evaluate(test / 255, idx("t10k-labels-idx1", 8), verbose=0)[1]
+    model.save(quantgate.folder / "fashion.keras")
+    saved = quantgate.export(model=quantgate.folder / "fashion.keras", format="saved_model")
+    dataset = quantgate.dataset(source=FASHION / "t10k-images-idx3-ubyte.gz", divide_by=255, shape="28,28,1")
+    verdicts = []
+    for pool in (train[:2000] / 255, train[:2000]):
+        calibration = quantgate.sample(dataset=quantgate.npz(image=pool), count=200)
+        verdicts.append(quantgate.gate(evaluation=compare(quantgate, saved, dataset, calibration=calibration)).summary)
+    good, bad = verdicts
+    assert (good["verdict"], good["figures"]["reference_top1"]) == ("pass", pytest.approx(keras_accuracy, abs=1e-6))
+    assert (bad["verdict"], bad["findings"][0]["code"]) == ("fail", "calibration_range")

@@ -73,9 +73,8 @@ def test_int8_goes_through_every_stage_and_says_that_it_is_simulated(quantgate, 
     assert candidate.summary["float_operators"] == []
     with zipfile.ZipFile(quantgate.folder / "int8.pt2") as archive:
         sizes = {info.filename: info.file_size for info in archive.infolist()}
-    assert (
-        sum(size for name, size in sizes.items() if "/data/" in name and "json" not in name) < 38_282 + 3000
-    )  # One byte a weight.
+    weight_bytes = sum(size for name, size in sizes.items() if "/data/" in name and "json" not in name)
+    assert weight_bytes < 38_282 + 3000  # One byte a weight.
     assert not any(size for name, size in sizes.items() if "sample_inputs" in name)
     evaluation = evaluate(quantgate, reference, candidate, data)
     assert [layer["name"] for layer in stored(evaluation, "evaluation.json")["layers"]] == [

@@ -2,6 +2,7 @@ import csv
 import datetime
 import io
 import json
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -13,6 +14,7 @@ from airflow_plugin.core.execution.invocation import AirflowRun
 from airflow_plugin.core.history import nights
 from airflow_plugin.core.history.changes import what_changed
 from tests.support.nights import night, ship
+from tests.support.outputs import evaluate
 
 pytestmark = pytest.mark.slow
 
@@ -58,6 +60,14 @@ def test_each_kind_of_change_in_a_week_is_named_on_its_own_night_and_again_in_a_
         assert all(all_reused for _, all_reused in again)
         assert again[5][0]["verdict"] == sixth
     assert sorted(path.name for path in (quantgate.root / "promoted" / "week").iterdir()) == ["1", "2"]
+
+
+def test_a_model_that_is_not_known_is_not_called_unchanged(quantgate):
+    for noise in (0, 1):
+        evaluation = evaluate(quantgate, np.eye(4), np.eye(4) + noise)
+        verdict = quantgate.gate(evaluation=evaluation, min_sqnr_db=20, pipeline="files")
+    assert "the model is not known" in quantgate.main("show", "files")[1]
+    assert "those of the last good run" not in Path(verdict.uri, "report.html").read_text()
 
 
 def test_each_kind_of_change_is_named():

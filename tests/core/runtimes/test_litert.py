@@ -45,9 +45,8 @@ def test_a_delegate_is_loaded_with_its_options_by_every_worker(quantgate, zoo):
     actual = quantgate.arrays("record", **values, delegate_options=f"log={log}")
     np.testing.assert_array_equal(actual["y"], bare_outputs(zoo.dense(), X))
     assert log.read_text().count("prepared") == 3
-    assert not quantgate.record(
-        **values, delegate_options=f"log={log}"
-    ).reused  # The library's bytes are not in the key.
+    # The library's bytes are not in the key.
+    assert not quantgate.record(**values, delegate_options=f"log={log}").reused
     with refused("cannot load the delegate", "the option log is required"):
         quantgate.record(**values)
 
