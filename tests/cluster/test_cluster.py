@@ -28,6 +28,8 @@ def test_the_compose_file_is_valid_pinned_checked_and_private(tmp_path):
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        dag = cluster.site.airflow.dags / "nightly_tflite.py"  # The init service keeps a DAG that is there.
+        dag.write_text(dag.read_text().replace('"shards": Param(1,', '"shards": Param(4,'))
         cluster.start()
         yield cluster
 
@@ -44,9 +46,9 @@ def bucket(cluster):
 
 @pytest.fixture(scope="module")
 def nightly(cluster):
-    assert wait_for(lambda: cluster.site.runs("nightly_tflite"), 120, 1)[0].succeeds()  # Started by init alone.
-    run = cluster.site.trigger("nightly_tflite", shards=4)
+    (run,) = wait_for(lambda: cluster.site.runs("nightly_tflite"), 120, 1)  # Started by init alone.
     assert run.succeeds()
+    assert ("quality.record_candidate.shard", 3) in run.tasks()
     return run
 
 

@@ -24,7 +24,6 @@ class Site:
             "AIRFLOW__CORE__AUTH_MANAGER": "tests.support.auth.OneDagAuthManager",
             "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin,guest:viewer",
             "AIRFLOW__CORE__PARALLELISM": "3",
-            "AIRFLOW__SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME": "0.3",
             "AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "3000",
             "AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL": "2",
         }
