@@ -14,7 +14,6 @@ from airflow_plugin.core.environment.host import usable_cores
 from airflow_plugin.core.environment.tools import TOOL_PINS, install_tool, tool_versions
 from airflow_plugin.core.execution.invocation import Result
 from airflow_plugin.core.execution.launcher import LocalLauncher
-from airflow_plugin.core.serving.model_server_binary import find_binary
 from airflow_plugin.core.wording.errors import QuantgateError
 from airflow_plugin.demo.examples import copy_example_dags, write_demo_data
 from airflow_plugin.demo.local_airflow import create_pool
@@ -60,6 +59,8 @@ def add_tool(arguments: argparse.Namespace, store: Store) -> int:
 
 def diagnose(arguments: argparse.Namespace, store: Store) -> int:
     """Report versions, cores, the store, the server and the optional tools."""
+    from airflow_plugin.core.serving.model_server_binary import find_binary  # It imports NumPy and gRPC.
+
     launcher, settings, cores = LocalLauncher(), store.settings, usable_cores()
     environment = launcher.describe(_REQUIRED_LIBRARIES)
     problems = [f"{name} is not installed" for name in environment.missing_libraries]

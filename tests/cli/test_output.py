@@ -1,12 +1,19 @@
 import json
 import os
 import subprocess
+import sys
 
 import numpy as np
 
 from tests.support.running import COMMAND
 
 X = np.arange(4000, dtype="f").reshape(-1, 4)
+
+
+def test_the_command_itself_leaves_the_slow_imports_to_its_stage():
+    script = "import sys, airflow_plugin.cli.main; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert {"numpy", "grpc", "rich", "jinja2"} & set(loaded) == set()
 
 
 def test_the_command_prints_one_object_and_honours_the_store_variable(quantgate):
