@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+import time
 from pathlib import Path
 from urllib.parse import quote
 
@@ -58,7 +59,13 @@ class Site:
         self.airflow.check_running()
         if not hasattr(self, "_admin"):
             self._admin = self.client("admin")
-        reply = self._admin.request(method or ("POST" if body else "GET"), f"/api/v2/{path}", json=body, params=query)
+        method = method or ("POST" if body else "GET")
+        for _ in range(20):
+            reply = self._admin.request(method, f"/api/v2/{path}", json=body, params=query)
+            # SQLite refuses a write that meets the scheduler's. The request is rolled back, so it can be sent again.
+            if reply.status_code != 500 or "Database error" not in reply.text:
+                break
+            time.sleep(0.5)
         assert reply.is_success, reply.text
         return reply.json()
 
