@@ -56,7 +56,7 @@ test-scheduler: install
 test-extended: install
 	$(BIN)/quantgate install-tool litert-torch
 	$(BIN)/quantgate install-tool executorch
-	$(PYTEST) tests/core/formats -m extended
+	$(PYTEST) tests/core/formats -m extended --timeout 1800
 
 # Needs PostgreSQL, redis-server, weed and docker-compose on this machine: see docs/cluster.md.
 test-cluster: .venv/.cluster
