@@ -6,6 +6,7 @@ COMPILE := $(BIN)/python -m compileall -q airflow_plugin
 PYTEST := $(BIN)/python -m pytest
 CORE_TESTS := tests --ignore tests/scheduler --ignore tests/cluster --ignore tests/release
 
+.PHONY: tool-litert-torch tool-executorch
 .PHONY: install demo ui lint test test-quick test-core test-scheduler test-extended test-cluster test-release benchmark docs cluster
 
 .venv/.created:
@@ -53,9 +54,10 @@ test-core: install
 test-scheduler: install
 	$(PYTEST) tests/scheduler
 
-test-extended: install
-	$(BIN)/quantgate install-tool litert-torch
-	$(BIN)/quantgate install-tool executorch
+tool-litert-torch tool-executorch: install
+	$(BIN)/quantgate install-tool $(@:tool-%=%)
+
+test-extended: tool-litert-torch tool-executorch
 	$(PYTEST) tests/core/formats -m extended --timeout 1800
 
 # Needs PostgreSQL, redis-server, weed and docker-compose on this machine: see docs/cluster.md.
