@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 
 from airflow_plugin.core.documents.endpoint import Credentials
-from airflow_plugin.core.serving.client import CHANNEL_OPTIONS, call_metadata, tls_credentials
+from airflow_plugin.core.serving.client import CHANNEL_OPTIONS, call_metadata, open_channel, tls_credentials
 
 MAX_CONNECTIONS = 256
 CONNECT_TIMEOUT_SECONDS = 5
@@ -37,10 +37,7 @@ class BlockingChannel:
     """For one client on a thread. A blocking call costs less CPU than one through an event loop."""
 
     def __init__(self, target: str, method: str, credentials: Credentials) -> None:
-        if credentials.tls:
-            self._channel = grpc.secure_channel(target, tls_credentials(credentials), _OPTIONS)
-        else:
-            self._channel = grpc.insecure_channel(target, _OPTIONS)
+        self._channel = open_channel(target, credentials, _OPTIONS)
         # Generated stubs pass this flag too. It spares each call the lookup of its method.
         self._call: Any = self._channel.unary_unary(method, _registered_method=True)  # type: ignore[call-arg]
         self._metadata = call_metadata(credentials)

@@ -31,6 +31,12 @@ def tls_credentials(credentials: Credentials) -> grpc.ChannelCredentials:
     return grpc.ssl_channel_credentials(credentials.ca_certificate.encode() if credentials.ca_certificate else None)
 
 
+def open_channel(target: str, credentials: Credentials, options: list[Any]) -> grpc.Channel:
+    if credentials.tls:
+        return grpc.secure_channel(target, tls_credentials(credentials), options)
+    return grpc.insecure_channel(target, options)
+
+
 def call_metadata(credentials: Credentials) -> tuple[tuple[str, str], ...] | None:
     return (("authorization", f"Bearer {credentials.token}"),) if credentials.token else None
 
@@ -44,11 +50,7 @@ class Client(contextlib.AbstractContextManager["Client"]):
         self.endpoint = endpoint
         self.protocol = protocol_named(endpoint.protocol)
         self._metadata = call_metadata(credentials)
-        options = [*CHANNEL_OPTIONS, ("grpc.enable_retries", 0)]
-        if credentials.tls:
-            self._channel = grpc.secure_channel(endpoint.target, tls_credentials(credentials), options)
-        else:
-            self._channel = grpc.insecure_channel(endpoint.target, options)
+        self._channel = open_channel(endpoint.target, credentials, [*CHANNEL_OPTIONS, ("grpc.enable_retries", 0)])
 
     def __exit__(self, *_: object) -> None:
         self._channel.close()
