@@ -60,7 +60,7 @@ def _table_row(item: ListedNight) -> list[str]:
     return [
         night.pipeline,
         night.date,
-        night.verdict,
+        night.outcome,
         show(metric.candidate, metric.unit),
         show(figures.drop, metric.drop_unit),
         show(figures.size_bytes, "bytes"),
@@ -72,7 +72,7 @@ def _table_row(item: ListedNight) -> list[str]:
 
 def _print_csv(listed: list[ListedNight]) -> None:
     columns = ["pipeline", "date", "verdict", "accepted", *KeyFigures().numbers()]
-    columns += ["changed", "version", "rolled_back", "reason", "run_id", "uri"]
+    columns += ["changed", "version", "rolled_back", "reason", "run_id", "uri", "warnings"]
     writer = csv.writer(sys.stdout)
     writer.writerow(columns)
     for item in listed:

@@ -29,6 +29,7 @@ class RecordOutputsOperator(StageOperator):
         weights: Arg[str] = None,
         dequantize: Arg[bool] = None,
         layer_samples: Arg[int] = None,
+        ignore: Arg[list[str]] = None,
         shard_count: Arg[int] = None,
         shard_index: Arg[int] = None,
         **kwargs: Any,

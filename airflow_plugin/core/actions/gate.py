@@ -7,6 +7,7 @@ from airflow_plugin.core.execution.job import JobContext
 from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.history.dag_results import DagResults
 from airflow_plugin.core.history.nights import History
+from airflow_plugin.core.history.origins import find_origins
 from airflow_plugin.core.history.promotions import Ledger
 from airflow_plugin.core.specs.judging import GateSpec
 
@@ -16,11 +17,12 @@ def perform(spec: GateSpec, invocation: Invocation) -> Result:
     pipeline = spec.pipeline or airflow_run.dag_id
     date = spec.date or airflow_run.date or today_in_utc()
     spec = spec.model_copy(update={"pipeline": pipeline, "date": date})
+    context = JobContext(origins=find_origins(store, str(spec.evaluation or spec.load_test or spec.compilation)))
     if pipeline is None:
-        return run_stage(spec, invocation)
+        return run_stage(spec, invocation, context)
 
     history, up_to = History(store, pipeline), airflow_run.last_visible_date(date)
-    context = JobContext(last_good=history.last_good(up_to), promoted=Ledger(store, pipeline).latest(up_to))
+    context.last_good, context.promoted = history.last_good(up_to), Ledger(store, pipeline).latest(up_to)
     result = run_stage(spec, invocation, context)
     history.add(_night_of(result, pipeline, airflow_run))
     if airflow_run.dag_id:
@@ -37,6 +39,7 @@ def _night_of(result: Result, pipeline: str, airflow_run: AirflowRun) -> Night:
         verdict=verdict.verdict,
         accepted=verdict.accepted,
         reason=verdict.reason,
+        warnings=[warning.code for warning in verdict.warnings],
         figures=verdict.figures,
         provenance=verdict.provenance,
         changes=verdict.changes,

@@ -109,6 +109,30 @@ def regroup(blocks: Iterable[Block], rows_for: Callable[[Block], int]) -> Iterat
         yield join_blocks(waiting)
 
 
+class Checksum:
+    """A hash of the values of some samples. It depends neither on their order nor on the type that holds them."""
+
+    def __init__(self, digits: str = "0") -> None:
+        self._total = int(digits, 16)
+
+    def add(self, block: Block) -> Array:
+        """Add a block's arrays. Return its source fingerprints, which are mostly the same hashes and so come free."""
+        hashes = fingerprint({name: _as_float(array) for name, array in block.arrays.items()})
+        self._total = (self._total + int(hashes.sum(dtype=np.uint64))) % 2**64
+        is_float = all(array.dtype.kind == "f" for array in block.arrays.values())
+        return hashes if is_float and block.fingerprints is None else block.source_fingerprints()
+
+    def merge(self, other: "Checksum") -> None:
+        self._total = (self._total + other._total) % 2**64
+
+    def __str__(self) -> str:
+        return f"{self._total:016x}"
+
+
+def _as_float(array: Array) -> Array:
+    return array.astype(np.float32) if array.dtype.kind in "biu" else array
+
+
 def fingerprint(arrays: Arrays) -> Array:
     """Return a 64-bit hash of each sample's values, the same on any machine and under any array names.
 

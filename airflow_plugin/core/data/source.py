@@ -94,6 +94,21 @@ class ChainedSource(SequentialSource):
                 start += len(block)
 
 
+class SomeRows(SequentialSource):
+    """The given rows of another source, under the ids that they have there."""
+
+    def __init__(self, source: Source, rows: Array) -> None:
+        self._source, self._rows = source, rows
+        self.description, self.count = source.description, len(rows)
+
+    def stream(self) -> Iterator[Block]:
+        return self._source.read(self._rows)
+
+    def ids(self) -> Array:
+        ids: Array = self._source.ids()[self._rows]
+        return ids
+
+
 def keep_rows(blocks: Iterable[Block], rows: Rows, start: int = 0) -> Iterator[Block]:
     """Yield only the wanted rows of consecutive blocks, whose first sample is row `start`."""
     for block in blocks:

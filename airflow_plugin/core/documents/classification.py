@@ -3,7 +3,7 @@
 Other modules read them as named metrics, through `Accuracy.metrics` and `AccuracySummary.metrics`.
 """
 
-from airflow_plugin.core.documents.base import Value
+from airflow_plugin.core.documents.base import Value, omitted_when
 from airflow_plugin.core.documents.metric import Interval, Metric, MetricLabel, MetricSummary, PairedDrops
 
 TOP1 = MetricLabel(name="top1", title="top-1", unit="share")
@@ -25,6 +25,20 @@ class ClassLoss(Value):
     samples: int
     lost: int
     gained: int
+    reference_right: int | None = omitted_when(None)
+    """How many of the samples the reference gets right. The first release did not store it."""
+
+    @property
+    def drop(self) -> float:
+        """The fall in the class's recall."""
+        return (self.lost - self.gained) / self.samples
+
+    @property
+    def recalls(self) -> tuple[float, float] | None:
+        """The reference's recall and the candidate's."""
+        if self.reference_right is None:
+            return None
+        return self.reference_right / self.samples, (self.reference_right - self.lost + self.gained) / self.samples
 
 
 class Accuracy(Value):
@@ -41,6 +55,8 @@ class Accuracy(Value):
     top1_by_offset: dict[int, float]
     """The reference's top-1 if the key were added to every label."""
     class_losses: list[ClassLoss]
+    """Those that lost the most samples come first."""
+    classes_in_data: int | None = omitted_when(None)
 
     def metrics(self, count: int) -> list[Metric]:
         drops = PairedDrops(

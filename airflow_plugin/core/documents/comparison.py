@@ -1,6 +1,7 @@
 """comparison.json: several verdicts side by side, as a sweep of quantisation settings gives them."""
 
 from airflow_plugin.core.documents.base import Document, Summary, Value
+from airflow_plugin.core.documents.evaluation import FindingSummary
 from airflow_plugin.core.documents.night import KeyFigures
 
 
@@ -11,12 +12,15 @@ class ComparedModel(Value):
     verdict: str
     accepted: bool
     reason: str
+    warnings: list[FindingSummary] = []
     synthetic: bool
     figures: KeyFigures
 
 
 class ComparisonSummary(Summary):
     smallest_passing: str | None
+    warnings: list[FindingSummary] = []
+    """Those of the comparison itself, and those of the smallest passing model."""
     models: list[ComparedModel]
     """The smallest first."""
 

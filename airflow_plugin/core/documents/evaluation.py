@@ -1,8 +1,8 @@
 """evaluation.json: how a candidate's recording compares with a reference's. docs/evaluation.md defines each figure."""
 
 from airflow_plugin.core.documents.base import Document, Json, Summary, Value, omitted_when
-from airflow_plugin.core.documents.classification import Accuracy, AccuracySummary, Confidence, Flip
-from airflow_plugin.core.documents.metric import Metric, MetricSummary, PairedDrops
+from airflow_plugin.core.documents.classification import Accuracy, AccuracySummary, ClassLoss, Confidence, Flip
+from airflow_plugin.core.documents.metric import Interval, Metric, MetricSummary, PairedDrops
 from airflow_plugin.core.documents.model import Calibration, ModelFacts
 from airflow_plugin.core.documents.recording import InputUse
 
@@ -16,6 +16,11 @@ class ChannelError(Value):
 class SampleError(Value):
     id: int | str
     max_absolute_error: float
+
+
+class SampleCosine(Value):
+    id: int | str
+    cosine: float
 
 
 class ErrorFigures(Value):
@@ -46,6 +51,12 @@ class OutputErrors(ErrorFigures):
     """Channels whose error is about as large as their signal."""
     worst_channels: list[ChannelError]
     worst_samples: list[SampleError]
+    collapse_is_faint: bool = omitted_when(False)
+    """What collapsed were probabilities that hardly moved, as those of a class that is not in the data."""
+
+    @property
+    def has_collapsed(self) -> bool:
+        return self.constant or bool(self.collapsed_channels)
 
 
 class LayerError(Value):
@@ -54,6 +65,8 @@ class LayerError(Value):
     name: str
     operator: str
     has_weights: bool
+    weights: int = omitted_when(0)
+    """How many it has, where that is known."""
     sqnr_db: float
     channel_sqnr_db: float
     """The median over channels. One huge channel can keep `sqnr_db` high while it wipes out the others."""
@@ -74,15 +87,22 @@ class OwnMetricResult(Value):
     drop: float | None
     deviation: float | None
     lost_and_gained: tuple[int, int] | None = None
+    non_finite: int = omitted_when(0)
+    """The samples whose score was NaN or infinite for either model. With any, there are no means."""
 
     def drops(self, count: int) -> PairedDrops | None:
-        if self.drop is None or self.deviation is None:
+        if self.drop is None or (self.deviation is None and count > 1):
             return None
-        return PairedDrops(count=count, mean=self.drop, deviation=self.deviation, lost_and_gained=self.lost_and_gained)
+        deviation = self.deviation or 0
+        return PairedDrops(count=count, mean=self.drop, deviation=deviation, lost_and_gained=self.lost_and_gained)
+
+    def why_missing(self, count: int) -> str:
+        which = f"{self.non_finite:,} of the {count:,}" if self.non_finite else "some"
+        return f"it gave NaN or infinity for {which} samples"
 
 
 class Finding(Value):
-    """A likely cause of damage. Findings explain a verdict, and never decide it."""
+    """A likely cause of damage, or as one of a verdict's warnings a reason to doubt it."""
 
     code: str
     title: str
@@ -94,18 +114,30 @@ class Finding(Value):
 class FindingSummary(Finding):
     keep_float: list[str] | None = omitted_when(None)
 
+    @staticmethod
+    def of_each(findings: list[Finding]) -> list["FindingSummary"]:
+        return [FindingSummary(**dict(finding)) for finding in findings]
+
 
 class Evaluation(Document):
     FORMAT = "quantgate.evaluation"
     FILE_NAME = "evaluation.json"
 
     count: int
+    distinct: int | None = omitted_when(None)
+    """How many samples were judged, with each one's copies left out. None if the models' inputs are not known."""
+    distinct_outputs: int | None = omitted_when(None)
+    """Where the inputs are not known: how many different pairs of outputs there are."""
     labelled: bool
     synthetic: bool
     classes: list[str] | None
     dataset_digest: str | None
     same_dataset: bool
-    """False if the two recordings name different datasets."""
+    """False if the two recordings name different datasets, unless both models are known to have been fed alike."""
+    different_samples: int = omitted_when(0)
+    """How many samples are known to differ in content between the two recordings."""
+    only_reference_is_quantized: bool = omitted_when(False)
+    """As far as the models, or else the types of the outputs, tell. It suggests that the two were swapped."""
     settings: Json
     """The settings of the candidate's recording."""
     reference: ModelFacts | None
@@ -113,23 +145,34 @@ class Evaluation(Document):
     calibration: Calibration | None
     inputs: dict[str, InputUse]
     outputs: dict[str, OutputErrors]
+    worst_cosines: dict[str, SampleCosine] = omitted_when({})
+    """For each output with several values: the sample whose own cosine is lowest."""
     task: str = omitted_when("classification")
     task_metrics: list[Metric] = omitted_when([])
-    """The task's metrics, except a classifier's, which has the next four fields and `flips`."""
+    """The task's metrics, except a classifier's, which has the next five fields and `flips`."""
     scores_output: str | None = None
     agreement: float | None = None
     confidence: Confidence | None = None
     accuracy: Accuracy | None = None
+    answer_losses: list[ClassLoss] = omitted_when([])
+    """With no labels: the classes that lost samples, where the reference's answers stand in for the labels."""
     metric: OwnMetricResult | None
     flips: list[Flip] = []
     layers: list[LayerError]
     calibration_overlap: int | None
     findings: list[Finding] = []
+    left_out: list[str] = omitted_when([])
+    """A sentence for each part of the diagnosis that the inputs did not allow."""
+
+    @property
+    def judged(self) -> int:
+        """The number of samples that the figures rest on."""
+        return self.distinct or self.count
 
     @property
     def metrics(self) -> list[Metric]:
         """The named metrics of any task. There are none where the data has no labels."""
-        return self.accuracy.metrics(self.count) if self.accuracy else self.task_metrics
+        return self.accuracy.metrics(self.judged) if self.accuracy else self.task_metrics
 
     @property
     def main_metric(self) -> Metric | None:
@@ -145,6 +188,7 @@ class Evaluation(Document):
 
 class OutputErrorsSummary(ErrorFigures):
     collapsed_channels: list[int]
+    worst_cosine: SampleCosine | None = None
 
 
 class ModelSize(Value):
@@ -160,9 +204,12 @@ class Sizes(Value):
 
 class EvaluationSummary(Summary):
     count: int
+    distinct: int | None = None
     accuracy: AccuracySummary | None
     task_metrics: list[MetricSummary] = omitted_when([])
     agreement: float | None
+    agreement_interval: Interval | None = None
+    """At 95% confidence."""
     confidence: Confidence | None
     outputs: dict[str, OutputErrorsSummary]
     metric: OwnMetricResult | None
@@ -170,10 +217,11 @@ class EvaluationSummary(Summary):
     calibration_overlap: int | None
     synthetic: bool
     findings: list[FindingSummary]
+    left_out: list[str] = []
 
     @property
     def metrics(self) -> list[MetricSummary]:
-        return self.accuracy.metrics(self.count) if self.accuracy else self.task_metrics
+        return self.accuracy.metrics(self.distinct or self.count) if self.accuracy else self.task_metrics
 
 
 class SkippedBaselineSummary(Summary):

@@ -1,6 +1,6 @@
 """model.json: what is known of a model. It is copied into its recordings, their evaluation and the verdict."""
 
-from airflow_plugin.core.documents.base import Document, Json, Summary, Value
+from airflow_plugin.core.documents.base import Document, Json, Summary, Value, omitted_when
 from airflow_plugin.core.documents.dataset import Preprocessing, ValueRange
 from airflow_plugin.core.documents.tensor import Tensor
 
@@ -13,6 +13,8 @@ class Structure(Value):
     """The integers are simulated in float, so the model's speed here says nothing about a device's."""
     operators: int | None = None
     float_operators: list[str] | None = None
+    float_weights: float | None = omitted_when(None)
+    """The share of the weights that are stored in float32."""
     input_limits: dict[str, tuple[float, float]] = {}
     output_limits: dict[str, tuple[float, float]] = {}
     """The lowest and highest real value that each quantised input and output can hold."""
@@ -46,6 +48,8 @@ class ModelFacts(Document):
     structure: Structure
     settings: Json = {}
     """The arguments with which it was quantised."""
+    possible_modes: list[str] = omitted_when([])
+    """The modes that its source can be quantised in, for advice."""
     calibration: Calibration | None = None
 
 
@@ -72,4 +76,5 @@ class QuantizeSummary(ModelSummary):
     calibration_samples: int | None
     operators: int | None
     float_operators: list[str] | None
+    float_weights: float | None
     simulated_int8: bool

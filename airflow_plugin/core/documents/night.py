@@ -95,6 +95,8 @@ class Night(Document):
     verdict: str
     accepted: bool
     reason: str
+    warnings: list[str] = omitted_when([])
+    """Their codes."""
     figures: KeyFigures
     provenance: Provenance
     changes: list[Change]
@@ -102,3 +104,11 @@ class Night(Document):
     """The verdict's path within the store."""
     dag_id: str | None = None
     run_id: str | None = None
+
+    @property
+    def outcome(self) -> str:
+        return with_warning_count(self.verdict, len(self.warnings))
+
+
+def with_warning_count(verdict: str, count: int) -> str:
+    return f"{verdict} with {count} warning{'s' if count > 1 else ''}" if count else verdict

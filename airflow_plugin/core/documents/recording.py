@@ -1,6 +1,6 @@
 """recording.json: which model ran on which dataset. Its outputs lie beside it, in numbered .npz parts."""
 
-from airflow_plugin.core.documents.base import Json, Summary, Value
+from airflow_plugin.core.documents.base import Json, Summary, Value, omitted_when
 from airflow_plugin.core.documents.dataset import Description, PartsIndex, ValueRange
 from airflow_plugin.core.documents.model import ModelFacts
 
@@ -13,6 +13,8 @@ class Layer(Value):
     shape: tuple[int, ...]
     """The shape of one sample's output, with channels last."""
     has_weights: bool = False
+    weights: int = omitted_when(0)
+    """How many it has, where that is known."""
     limits: tuple[float, float] | None = None
     """The lowest and highest value that a quantised output can hold."""
 
@@ -37,6 +39,8 @@ class RecordingIndex(PartsIndex):
 
     dataset_digest: str
     dataset: Description
+    fed_checksum: str | None = omitted_when(None)
+    """A hash of the arrays that were fed. With it, the parts hold each sample's fingerprint as its source held it."""
     model: ModelFacts | None
     """None for a server's answers."""
     settings: Json

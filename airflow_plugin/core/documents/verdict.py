@@ -1,15 +1,22 @@
 """verdict.json: the gate's decision, with all that the report shows."""
 
-from airflow_plugin.core.documents.base import Document, Summary
+from airflow_plugin.core.documents.base import Document, Summary, Value, omitted_when
 from airflow_plugin.core.documents.check import Check, Status
 from airflow_plugin.core.documents.compilation import Compilation
 from airflow_plugin.core.documents.evaluation import Evaluation, FindingSummary
 from airflow_plugin.core.documents.load_test import LoadTest
-from airflow_plugin.core.documents.night import Change, KeyFigures, Night, Provenance
+from airflow_plugin.core.documents.night import Change, KeyFigures, Night, Provenance, with_warning_count
 from airflow_plugin.core.documents.promotion import Promotion
 
 REPORT_FILE = "report.html"
 """The page that lies beside a verdict or a comparison."""
+
+
+class Origins(Value):
+    """The user's own files from which the candidate and the data were made."""
+
+    model: str | None = None
+    data: str | None = None
 
 
 class Verdict(Document):
@@ -24,6 +31,7 @@ class Verdict(Document):
     date: str
     confidence: float
     checks: list[Check]
+    warnings: list[FindingSummary] = omitted_when([])
     figures: KeyFigures
     provenance: Provenance
     last_good: Night | None
@@ -34,6 +42,19 @@ class Verdict(Document):
     load_test: LoadTest | None
     compilation: Compilation | None
     inputs: dict[str, str]
+    origins: Origins = omitted_when(Origins())
+
+    @property
+    def headline(self) -> str:
+        """The verdict in a few words. Only a pass that nothing casts doubt on is called good enough to ship."""
+        if self.verdict == "fail":
+            return "Fail: do not ship"
+        if self.verdict == "inconclusive":
+            return "Inconclusive: too few samples to tell"
+        outcome = with_warning_count("Pass", len(self.warnings))
+        if self.evaluation is None:
+            return f"{outcome}: only speed was checked"
+        return f"{outcome}: look before you ship" if self.warnings else "Pass: good enough to ship"
 
     @property
     def synthetic(self) -> list[str]:
@@ -51,7 +72,9 @@ class Verdict(Document):
 class VerdictSummary(Summary):
     verdict: Status
     accepted: bool
+    headline: str = ""
     reason: str
+    warnings: list[FindingSummary] = []
     pipeline: str | None
     date: str
     checks: list[Check]
@@ -67,7 +90,8 @@ class VerdictSummary(Summary):
         findings = verdict.evaluation.findings if verdict.evaluation else []
         return VerdictSummary(
             **verdict.model_dump(include=set(VerdictSummary.model_fields)),
-            findings=[FindingSummary(**dict(finding)) for finding in findings],
+            headline=verdict.headline,
+            findings=FindingSummary.of_each(findings),
             last_good_date=verdict.last_good.date if verdict.last_good else None,
             synthetic=verdict.synthetic,
         )

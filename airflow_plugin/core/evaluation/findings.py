@@ -4,37 +4,59 @@ from collections.abc import Iterator
 
 from airflow_plugin.core.data.survey import OUTLIER_FACTOR
 from airflow_plugin.core.documents.dataset import ValueRange
-from airflow_plugin.core.documents.evaluation import Evaluation, Finding, LayerError, OutputErrors
+from airflow_plugin.core.documents.evaluation import Evaluation, Finding, OutputErrors
+from airflow_plugin.core.evaluation.layer_advice import noisy_layer
 from airflow_plugin.core.tasks.table import task_of
 from airflow_plugin.core.wording.errors import quoted
+from airflow_plugin.core.wording.options import option
 
 _RANGE_FACTOR = 4
 """How many times wider or narrower than the evaluation data a calibration range may be."""
 _CLIPPED_SHARE = 0.01
 _SATURATED_SHARE = 0.01
+_COPIES_SHARE = 0.1
 
 
 def diagnose(evaluation: Evaluation) -> list[Finding]:
     """Return the findings with causes before their symptoms, since the report leads with the first."""
     return [
         *_different_data(evaluation),
+        *_identical_samples(evaluation),
         *task_of(evaluation).findings(evaluation),
         *_calibration_ranges(evaluation),
         *_synthetic_calibration(evaluation),
         *_clipped_inputs(evaluation),
-        *_noisy_layer(evaluation.layers),
+        *noisy_layer(evaluation),
         *_damaged_outputs(evaluation),
         *_calibration_overlap(evaluation),
     ]
 
 
 def _different_data(evaluation: Evaluation) -> Iterator[Finding]:
-    if not evaluation.same_dataset:
+    if evaluation.different_samples:
+        yield Finding(
+            code="different_data",
+            title="The two models were recorded on different samples",
+            evidence=f"The ids agree, but {evaluation.different_samples:,} of the {evaluation.count:,} samples "
+            "hold other values.",
+            next_step="Record both models on one dataset.",
+        )
+    elif not evaluation.same_dataset:
         yield Finding(
             code="different_data",
             title="The two recordings were made from different dataset files",
             evidence="Their samples' ids agree, but the datasets' bytes do not.",
-            next_step="Unless they hold the same samples in two forms, record both models on one dataset.",
+            next_step="Unless they hold the same samples, each prepared for its model, record both on one dataset.",
+        )
+
+
+def _identical_samples(evaluation: Evaluation) -> Iterator[Finding]:
+    if evaluation.count - evaluation.judged > _COPIES_SHARE * evaluation.count:
+        yield Finding(
+            code="identical_samples",
+            title="Many samples are copies of others",
+            evidence=f"Only {evaluation.judged:,} of the {evaluation.count:,} are distinct, and each counts once.",
+            next_step="Check how the dataset was put together. A copy adds no evidence.",
         )
 
 
@@ -76,9 +98,13 @@ def _calibration_ranges(evaluation: Evaluation) -> Iterator[Finding]:
                 code="calibration_range",
                 title="The calibration range is unlike the evaluation data",
                 evidence=evidence,
-                next_step="Preprocess both alike: sample the calibration set with like set to the evaluation dataset, "
-                "and with no scaling of its own.",
+                next_step="Preprocess both alike: sample the calibration set with no scaling of its own, "
+                f"and with {_the_evaluation_dataset_as('like')}.",
             )
+
+
+def _the_evaluation_dataset_as(argument: str) -> str:
+    return f"{option(argument, 'DATASET')}, where DATASET is the evaluation dataset"
 
 
 def _synthetic_calibration(evaluation: Evaluation) -> Iterator[Finding]:
@@ -103,35 +129,6 @@ def _clipped_inputs(evaluation: Evaluation) -> Iterator[Finding]:
             )
 
 
-def _noisy_layer(layers: list[LayerError]) -> Iterator[Finding]:
-    for place, layer in enumerate(layers):
-        if layer.sudden_drop:
-            names = _layers_to_keep_in_float(layer, layers[place + 1 :])
-            before = f"from {layers[place - 1].quality_db:.0f} dB " if place else ""
-            clipped = f", and {layer.clipped:.1%} of its values are clipped" if (layer.clipped or 0) > 0.001 else ""
-            yield Finding(
-                code="layer",
-                title=f'The noise jumps at the layer "{layer.name}"',
-                evidence=f"Its SQNR falls {before}to {layer.quality_db:.0f} dB{clipped}.",
-                next_step=f"If the calibration set is sound, quantise with keep_float set to {quoted(names, 20)}, "
-                "or try mode int16.",
-                keep_float=names,
-            )
-
-
-def _layers_to_keep_in_float(layer: LayerError, later_layers: list[LayerError]) -> list[str]:
-    names = [layer.name]
-    one_bit_db = 6
-    few_channels_dominate = layer.sqnr_db > layer.channel_sqnr_db + one_bit_db
-    is_fault_in_output_range = few_channels_dominate or not layer.has_weights
-    if is_fault_in_output_range:  # A tensor stays in float only if the layer that reads it does too.
-        for later in later_layers:
-            names.append(later.name)
-            if later.has_weights:
-                break
-    return list(dict.fromkeys(names))
-
-
 def _damaged_outputs(evaluation: Evaluation) -> Iterator[Finding]:
     for name, errors in evaluation.outputs.items():
         if errors.non_finite or errors.non_finite_references:
@@ -142,7 +139,7 @@ def _damaged_outputs(evaluation: Evaluation) -> Iterator[Finding]:
                 f"and {errors.non_finite_references:,} of the reference are not finite.",
                 next_step="Look for such values in the data, and for values beyond 65,504 in a float16 model.",
             )
-        if errors.constant or errors.collapsed_channels:
+        if errors.has_collapsed:
             yield _collapse(name, errors)
         elif (errors.saturated or 0) > _SATURATED_SHARE:
             yield Finding(
@@ -155,12 +152,14 @@ def _damaged_outputs(evaluation: Evaluation) -> Iterator[Finding]:
 
 def _collapse(name: str, errors: OutputErrors) -> Finding:
     title, evidence = f'The output "{name}" has collapsed', "The candidate gives every sample the same answer."
-    if not errors.constant:
+    if not errors.constant and errors.channels == 1:
+        evidence = "Its error is about as large as the differences between the samples."
+    elif not errors.constant:
         listed = quoted(errors.collapsed_channels).replace('"', "")
         title += " in some channels"
         evidence = (
             f"In {len(errors.collapsed_channels):,} of its {errors.channels:,} channels ({listed}), "
-            f"the error is about as large as the signal, while the whole tensor has {errors.sqnr_db:.0f} dB."
+            f"the error is about as large as what varies, while the whole tensor has {errors.sqnr_db:.0f} dB."
         )
     next_step = "Check the calibration range. If the output joins values of different sizes, split it in two."
     return Finding(code="collapsed_output", title=title, evidence=evidence, next_step=next_step)
@@ -172,5 +171,5 @@ def _calibration_overlap(evaluation: Evaluation) -> Iterator[Finding]:
             code="calibration_overlap",
             title="Calibration samples are also in the evaluation set",
             evidence=f"{evaluation.calibration_overlap:,} of the {evaluation.count:,} samples were also calibrated on.",
-            next_step="Sample the calibration set with exclude set to the evaluation dataset.",
+            next_step=f"Sample the calibration set with {_the_evaluation_dataset_as('exclude')}.",
         )

@@ -94,6 +94,7 @@ def _layer_error(layer: Layer, expected: Array, actual: Array) -> LayerError:
         name=layer.name,
         operator=layer.operator,
         has_weights=layer.has_weights,
+        weights=layer.weights,
         sqnr_db=whole_db,
         channel_sqnr_db=float(np.median(channels_db)) if has_telling_channels else whole_db,
         clipped=clipped,

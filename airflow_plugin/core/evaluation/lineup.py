@@ -23,6 +23,7 @@ class Lineup:
         self.output_pairs = pair_outputs(
             reference.source.description.tensors, candidate.source.description.tensors, output_map
         )
+        self.reference_outputs = AlignedSource(reference.source)
         self.candidate_outputs = AlignedSource(
             candidate.source, row_order(reference.source, candidate.source, "candidate")
         )
@@ -35,7 +36,7 @@ class Lineup:
 
     def _agreed_labels(self) -> Array | None:
         """Return the labels, of which the recordings and the dataset may each hold a copy."""
-        sources = [AlignedSource(self.reference.source), self.candidate_outputs, self.dataset]
+        sources = [self.reference_outputs, self.candidate_outputs, self.dataset]
         labels_by_source = [source.labels() for source in sources if source]
         copies = [labels for labels in labels_by_source if labels is not None]
         if not all(np.array_equal(copies[0], labels) for labels in copies):

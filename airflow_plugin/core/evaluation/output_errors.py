@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from airflow_plugin.core.data.blocks import Array
-from airflow_plugin.core.documents.evaluation import ChannelError, OutputErrors, SampleError
+from airflow_plugin.core.documents.evaluation import ChannelError, OutputErrors, SampleCosine, SampleError
 from airflow_plugin.core.tasks.metrics import finite_or_none
 
 MAX_SQNR_DB = 200.0
@@ -16,6 +16,9 @@ _WORST_LISTED = 5
 _MIN_VALUES_TO_JUDGE_A_CHANNEL = 8
 _COLLAPSED_BELOW_DB = 6
 _COLLAPSED_NOISE_OVER_VARIATION = 0.5
+_MIN_TELLING_VARIATION = 1e-4
+"""As a share of a channel's signal. One that varies less, by under 1% of its size, may just as well be constant."""
+_FAINT_PROBABILITY_ERROR = 0.02
 _INT8_STEPS = 255
 
 
@@ -66,7 +69,12 @@ class _ChannelSums:
         variation = self._signal - self._total**2 / self._values_per_channel
         is_noisy = self._ratios_db() < _COLLAPSED_BELOW_DB
         noise_hides_variation = (variation > 0) & (self._noise > _COLLAPSED_NOISE_OVER_VARIATION * variation)
-        return np.flatnonzero(is_noisy & noise_hides_variation).tolist()
+        # A large mean keeps the SQNR high, even where the candidate does no better than to give that mean every time.
+        is_no_better_than_the_mean = (variation > _MIN_TELLING_VARIATION * self._signal) & (self._noise >= variation)
+        return np.flatnonzero((is_noisy & noise_hides_variation) | is_no_better_than_the_mean).tolist()
+
+    def largest_error_in(self, channels: list[int]) -> float:
+        return float(self._largest_error[channels].max())
 
 
 class ErrorSums:
@@ -84,6 +92,8 @@ class ErrorSums:
         self._channels: _ChannelSums | None = None
         self._first_samples: tuple[Array, Array] | None = None
         self._reference_varies = self._candidate_varies = False
+        self._is_within_0_and_1 = True
+        self.worst_cosine: SampleCosine | None = None
 
     def add(self, ids: Array, reference: Array, candidate: Array) -> None:
         self._watch_shape_and_variation(reference, candidate)
@@ -97,6 +107,8 @@ class ErrorSums:
         self._reference_squares += np.vdot(reference, reference)
         self._candidate_squares += np.vdot(candidate, candidate)
         self._products += np.vdot(reference, candidate)
+        self._keep_worst_cosine(ids, reference, candidate)
+        self._is_within_0_and_1 = self._is_within_0_and_1 and reference.min() >= 0 and reference.max() <= 1.001
         error = np.subtract(reference, candidate, out=candidate)
         error_size = np.abs(error)
         self._error_squares += np.vdot(error, error)
@@ -142,6 +154,17 @@ class ErrorSums:
         self._largest_error = max(self._largest_error, largest_errors.max())
         self._samples += len(ids)
 
+    def _keep_worst_cosine(self, ids: Array, reference: Array, candidate: Array) -> None:
+        if reference.shape[1] < 2:  # The cosine of two numbers is only their signs.
+            return
+        reference_norms, candidate_norms = (np.sqrt(np.vecdot(side, side)) for side in (reference, candidate))
+        with np.errstate(all="ignore"):
+            cosines = np.vecdot(reference, candidate) / (reference_norms * candidate_norms)
+        cosines = np.where(np.isfinite(cosines), cosines.clip(-1, 1), reference_norms == candidate_norms)
+        row = cosines.argmin()
+        if self.worst_cosine is None or cosines[row] < self.worst_cosine.cosine:
+            self.worst_cosine = SampleCosine(id=ids[row].item(), cosine=cosines[row])
+
     def _count_saturated(self, reference: Array) -> None:
         if self._limits:
             low, high = self._limits
@@ -162,6 +185,9 @@ class ErrorSums:
     def result(self, are_probabilities: bool) -> OutputErrors:
         pairs = max(1, self._finite_pairs)
         channels = self._channels if self._channels and self._channels.count > 1 else None
+        is_constant = self._reference_varies and not self._candidate_varies
+        # A class that never wins has a probability below one step, and that is no collapse.
+        collapsed = self._channels.collapsed() if self._channels and not are_probabilities else []
 
         def figure(value: float) -> float | None:
             return finite_or_none(value) if self._finite_pairs else None
@@ -179,15 +205,25 @@ class ErrorSums:
             non_finite=self._non_finite_candidates,
             non_finite_references=self._non_finite_references,
             saturated=self._saturated / pairs if self._limits else None,
-            constant=self._reference_varies and not self._candidate_varies,
+            constant=is_constant,
             channels=self._channels.count if self._channels else 0,
-            # A class that never wins has a probability below one step, and that is no collapse.
-            collapsed_channels=channels.collapsed() if channels and not are_probabilities else [],
+            collapsed_channels=collapsed,
+            collapse_is_faint=self._is_faint(is_constant, collapsed),
             worst_channels=channels.worst() if channels else [],
             worst_samples=[
                 SampleError(id=name, max_absolute_error=error) for error, _, name in self._worst_samples if error
             ],
         )
+
+    def _is_faint(self, is_constant: bool, collapsed: list[int]) -> bool:
+        """Tell whether what collapsed could be probabilities, and the error in them is too small to matter as such."""
+        if is_constant:
+            return bool(self._is_within_0_and_1 and self._largest_error < _FAINT_PROBABILITY_ERROR)
+        if self._channels and collapsed:
+            return bool(
+                self._is_within_0_and_1 and self._channels.largest_error_in(collapsed) < _FAINT_PROBABILITY_ERROR
+            )
+        return False
 
     def _cosine(self) -> float:
         norms = math.sqrt(self._reference_squares) * math.sqrt(self._candidate_squares)

@@ -12,7 +12,7 @@ from airflow_plugin.core.wording.errors import InputError
 class OwnMetric:
     def __init__(self, name: str) -> None:
         self._name, self._function = name, load_function(name)
-        self._count = 0
+        self._count = self._non_finite = 0
         self._mean_reference = self._mean_drop = self._drop_squares = 0.0
         self._lost = self._gained = 0
         self._is_hits_and_misses = True
@@ -34,6 +34,7 @@ class OwnMetric:
     def _add_scores(self, reference: float, candidate: float) -> None:
         drop = reference - candidate
         self._count += 1
+        self._non_finite += not math.isfinite(drop)
         self._lost += drop > 0
         self._gained += drop < 0
         if not {reference, candidate} <= {0, 1}:
@@ -54,6 +55,7 @@ class OwnMetric:
             deviation=finite_or_none(deviation),
             # Student's interval would have no width where such scores never disagree, so these get Tango's.
             lost_and_gained=(self._lost, self._gained) if self._is_hits_and_misses else None,
+            non_finite=self._non_finite,
         )
 
 

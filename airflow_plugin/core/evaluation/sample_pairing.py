@@ -11,7 +11,7 @@ import numpy as np
 
 from airflow_plugin.core.data.blocks import Array, Block
 from airflow_plugin.core.data.limits import rows_per_block
-from airflow_plugin.core.data.source import Source
+from airflow_plugin.core.data.source import Source, keep_rows
 from airflow_plugin.core.wording.errors import InputError, quoted
 
 
@@ -54,6 +54,9 @@ class AlignedSource:
     order: Array | None = None
     """Its row for each row of the reference, or None if they are the same."""
 
+    def _in_order(self, column: Array) -> Array:
+        return column if self.order is None else column[self.order]
+
     def own_row(self, reference_row: int) -> int:
         return reference_row if self.order is None else int(self.order[reference_row])
 
@@ -61,15 +64,19 @@ class AlignedSource:
         if not self.source.description.labelled:
             return None
         labels = self.catalog.labels
-        return labels if labels is None or self.order is None else labels[self.order]
+        return None if labels is None else self._in_order(labels)
+
+    def fingerprints(self) -> Array:
+        return self._in_order(self.catalog.source_fingerprints())
 
     @cached_property
     def catalog(self) -> Block:
         """The catalog, in the source's own order."""
         return self.source.whole_catalog()
 
-    def read(self) -> Iterator[Block]:
-        return self.source.read() if self.order is None else _read_reordered(self.source, self.order)
+    def read(self, reference_rows: Array | None = None) -> Iterator[Block]:
+        blocks = self.source.read() if self.order is None else _read_reordered(self.source, self.order)
+        return keep_rows(blocks, reference_rows)
 
 
 def _read_reordered(source: Source, order: Array) -> Iterator[Block]:

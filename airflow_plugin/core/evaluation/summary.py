@@ -7,11 +7,12 @@ from airflow_plugin.core.documents.evaluation import (
     ModelSize,
     OutputErrors,
     OutputErrorsSummary,
+    SampleCosine,
     Sizes,
 )
 from airflow_plugin.core.documents.metric import Metric, MetricSummary
 from airflow_plugin.core.documents.model import ModelFacts
-from airflow_plugin.core.tasks.intervals import drop_interval
+from airflow_plugin.core.tasks.intervals import drop_interval, share_interval
 
 _COLLAPSED_CHANNELS_LISTED = 20
 
@@ -23,18 +24,25 @@ def summarise_evaluation(evaluation: Evaluation) -> EvaluationSummary:
         accuracy, metrics = evaluation.accuracy.summary(metrics[0].drop), []
     return EvaluationSummary(
         count=evaluation.count,
+        distinct=evaluation.distinct,
         accuracy=accuracy,
         task_metrics=metrics,
         agreement=evaluation.agreement,
+        agreement_interval=None
+        if evaluation.agreement is None
+        else share_interval(evaluation.agreement, evaluation.judged),
         confidence=evaluation.confidence,
-        outputs={name: _in_brief(errors) for name, errors in evaluation.outputs.items()},
+        outputs={
+            name: _in_brief(errors, evaluation.worst_cosines.get(name)) for name, errors in evaluation.outputs.items()
+        },
         metric=evaluation.metric,
         size=Sizes(
             reference=_size(evaluation.reference), candidate=_size(evaluation.candidate), ratio=evaluation.size_ratio
         ),
         calibration_overlap=evaluation.calibration_overlap,
         synthetic=evaluation.synthetic,
-        findings=[FindingSummary(**dict(finding)) for finding in evaluation.findings],
+        findings=FindingSummary.of_each(evaluation.findings),
+        left_out=evaluation.left_out,
     )
 
 
@@ -42,9 +50,11 @@ def _with_interval(metric: Metric) -> MetricSummary:
     return MetricSummary(**dict(metric), drop=drop_interval(metric.drops) if metric.drops else None)
 
 
-def _in_brief(errors: OutputErrors) -> OutputErrorsSummary:
+def _in_brief(errors: OutputErrors, worst_cosine: SampleCosine | None) -> OutputErrorsSummary:
     listed = errors.collapsed_channels[:_COLLAPSED_CHANNELS_LISTED]
-    return OutputErrorsSummary.model_validate(dict(errors) | {"collapsed_channels": listed})
+    return OutputErrorsSummary.model_validate(
+        dict(errors) | {"collapsed_channels": listed, "worst_cosine": worst_cosine}
+    )
 
 
 def _size(model: ModelFacts | None) -> ModelSize | None:

@@ -11,6 +11,7 @@ from airflow_plugin.core.documents.base import Json, Value
 from airflow_plugin.core.documents.endpoint import Credentials
 from airflow_plugin.core.documents.night import Night
 from airflow_plugin.core.documents.promotion import Promotion
+from airflow_plugin.core.documents.verdict import Origins
 
 _PROGRESS_INTERVAL_SECONDS = 0.2
 
@@ -21,6 +22,8 @@ class JobContext(Value):
     last_good: Night | None = None
     promoted: Promotion | None = None
     """For the gate: the pipeline's last night that passed, and the model that it ships."""
+    origins: Origins = Origins()
+    """For the gate: what its report calls the model and the data."""
     staged_version: int | None = None
     """For `serve`: the version that was put into a standing server's repository."""
     owner_pid: int | None = None

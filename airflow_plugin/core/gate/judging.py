@@ -1,16 +1,18 @@
 """From a candidate's results and the user's limits to a decision."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from airflow_plugin.core.documents.check import Check, Status
 from airflow_plugin.core.documents.compilation import Compilation
-from airflow_plugin.core.documents.evaluation import Evaluation
+from airflow_plugin.core.documents.evaluation import Evaluation, Finding
 from airflow_plugin.core.documents.load_test import LoadTest
 from airflow_plugin.core.documents.promotion import Promotion
 from airflow_plugin.core.gate.npu_checks import npu_checks
 from airflow_plugin.core.gate.quality_checks import baseline_checks, quality_checks
 from airflow_plugin.core.gate.serving_checks import serving_checks
 from airflow_plugin.core.gate.size_checks import size_checks
+from airflow_plugin.core.gate.warnings import find_warnings
 from airflow_plugin.core.specs.judging import GateSpec
 
 
@@ -35,6 +37,7 @@ class Decision:
     accepted: bool
     reason: str
     checks: list[Check]
+    warnings: list[Finding]
 
 
 def judge(spec: GateSpec, results: CandidateResults, promoted: Promotion | None = None) -> Decision:
@@ -49,14 +52,42 @@ def judge(spec: GateSpec, results: CandidateResults, promoted: Promotion | None 
         *serving_checks(spec, results.load_test, results.evaluation),
         *npu_checks(spec, results.compilation, results.evaluation),
     ]
+    warnings = find_warnings(spec, results.evaluation)
+    checks += _fail_on_checks(spec, [*warnings, *(results.evaluation.findings if results.evaluation else [])])
+    failed_names = {check.name for check in checks if check.status == "fail"}
+    warnings = [warning for warning in warnings if warning.code not in failed_names]  # Each is said once.
+    status, reason = _outcome(checks)
+    accepted = status == "pass" or (status == "inconclusive" and spec.allow_inconclusive)
+    return Decision(status, accepted, " ".join([reason, *_caveats(spec, results.evaluation)]), checks, warnings)
+
+
+def _fail_on_checks(spec: GateSpec, raised: list[Finding]) -> list[Check]:
+    checks = []
+    for code in spec.fail_on or ():
+        problem = next((f"{finding.title}. {finding.evidence}" for finding in raised if finding.code == code), None)
+        checks.append(Check.of_condition(code, f"There is no finding or warning {code}", problem))
+    return checks
+
+
+def _outcome(checks: list[Check]) -> tuple[Status, str]:
     if failed := [check for check in checks if check.status == "fail"]:
-        return Decision("fail", False, _first_reason(failed), checks)
+        # Where the whole model has failed, its worst class is a detail.
+        return "fail", _first_reason(sorted(failed, key=lambda check: check.name == "max_class_drop"))
     if undecided := [check for check in checks if check.status == "inconclusive"]:
-        return Decision("inconclusive", spec.allow_inconclusive, _first_reason(undecided), checks)
-    main_detail = next((check.detail for check in checks if check.interval), "")
-    return Decision("pass", True, f"{main_detail} All {len(checks)} checks pass.".strip(), checks)
+        return "inconclusive", _first_reason(undecided)
+    main_detail = next((check.detail for check in checks if check.interval or check.name == "min_agreement"), "")
+    return "pass", f"{main_detail} All {len(checks)} checks pass.".strip()
 
 
 def _first_reason(checks: list[Check]) -> str:
     more = f" {len(checks) - 1} more of the checks did not pass." if len(checks) > 1 else ""
     return checks[0].detail + more
+
+
+def _caveats(spec: GateSpec, evaluation: Evaluation | None) -> Iterator[str]:
+    if evaluation is None:
+        yield "Only speed was checked."
+    elif evaluation.judged < evaluation.count:
+        yield f"Of the {evaluation.count:,} samples, {evaluation.judged:,} are distinct, and only those count."
+    if spec.ignore:
+        yield f"Turned off: {', '.join(spec.ignore)}."

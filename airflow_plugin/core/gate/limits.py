@@ -9,6 +9,10 @@ from airflow_plugin.core.specs.judging import GateSpec
 from airflow_plugin.core.tasks.intervals import drop_interval, samples_needed
 from airflow_plugin.core.wording.numbers import Unit, show
 
+NO_EVALUATION = "no evaluation was given"
+MIN_SAMPLES_FOR_A_MEAN = 30
+"""Fewer scores say too little of their own spread: two that happen to agree give an interval of no width."""
+
 
 class Figure(NamedTuple):
     argument: str
@@ -26,8 +30,12 @@ def check_limits(spec: GateSpec, figures: Iterable[Figure], why_missing: str = "
             yield Check.of_limit(figure.argument, figure.title, figure.value, limit, figure.unit, why_missing)
 
 
-def check_drop(name: str, title: str, drops: PairedDrops, budget: float, unit: Unit, confidence: float) -> Check:
+def check_drop(name: str, title: str, drops: PairedDrops, budget: float, unit: Unit, spec: GateSpec) -> Check:
     """Pass if the drop's whole interval is within the budget, and fail if all of it is beyond."""
+    is_a_mean = drops.lost_and_gained is None
+    if is_a_mean and drops.count < (2 if spec.ignores("few_samples") else MIN_SAMPLES_FOR_A_MEAN):
+        return _too_few_for_an_interval(name, title, drops, budget, unit)
+    confidence = spec.confidence
     interval = drop_interval(drops, confidence)
     status: Status
     if interval.upper <= budget:
@@ -55,6 +63,16 @@ def check_drop(name: str, title: str, drops: PairedDrops, budget: float, unit: U
         samples_needed=needed,
         detail=detail,
     )
+
+
+def _too_few_for_an_interval(name: str, title: str, drops: PairedDrops, budget: float, unit: Unit) -> Check:
+    check = Check.of_limit(name, title, drops.mean, budget, unit)
+    check.status, check.samples_needed = "inconclusive", MIN_SAMPLES_FOR_A_MEAN
+    check.detail = (
+        f"{title} is {show(drops.mean, unit)}, but has no interval: "
+        f"at least {MIN_SAMPLES_FOR_A_MEAN} samples are needed, where there are {drops.count:,}."
+    )
+    return check
 
 
 def check_same_model(name: str, subject: str, is_same: bool) -> Check:

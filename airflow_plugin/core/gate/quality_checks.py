@@ -5,21 +5,22 @@ from collections.abc import Iterator
 from airflow_plugin.core.documents.check import Check
 from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.metric import MetricLabel
-from airflow_plugin.core.gate.limits import Figure, check_drop, check_limits
+from airflow_plugin.core.gate.limits import NO_EVALUATION, Figure, check_drop, check_limits
+from airflow_plugin.core.gate.output_checks import collapse_checks, output_limit_checks
 from airflow_plugin.core.specs.judging import DEFAULT_MAX_ACCURACY_DROP, GateSpec
 from airflow_plugin.core.tasks.table import task_of
-from airflow_plugin.core.wording.numbers import Unit
 
-_NO_EVALUATION = "no evaluation was given"
 _NO_LIMIT = "The data has no labels, and no limit is set on the errors; set min_agreement or min_sqnr_db, for example."
 
 
 def quality_checks(spec: GateSpec, evaluation: Evaluation | None) -> Iterator[Check]:
-    on_errors = list(_error_checks(spec, evaluation))
+    on_errors = [*output_limit_checks(spec, evaluation), *_own_metric_checks(spec, evaluation)]
     on_main_metric = list(_main_metric_checks(spec, evaluation, has_other_limits=bool(on_errors)))
     yield from _sanity_checks(spec, evaluation)
     yield from on_main_metric
     yield from on_errors
+    if evaluation:
+        yield from collapse_checks(spec, evaluation)
     if evaluation and not on_main_metric and not on_errors:  # A model that nothing judges must not pass.
         yield Check.of_condition("quality_limit", "A limit on quality is set", _NO_LIMIT)
 
@@ -29,9 +30,7 @@ def baseline_checks(spec: GateSpec, baseline: Evaluation | None, is_expected: bo
     if spec.max_baseline_drop is not None and (baseline or is_expected):
         title = f"The {_main_label(baseline).title} drop from the promoted model"
         budget = spec.max_baseline_drop
-        yield _check_main_drop(
-            "max_baseline_drop", title, baseline, budget, spec.confidence, "the two were not compared"
-        )
+        yield _check_main_drop("max_baseline_drop", title, baseline, budget, spec, "the two were not compared")
 
 
 def _main_label(evaluation: Evaluation | None) -> MetricLabel:
@@ -45,6 +44,9 @@ def _reference_value(evaluation: Evaluation | None) -> float | None:
 
 def _sanity_checks(spec: GateSpec, evaluation: Evaluation | None) -> Iterator[Check]:
     """Check what must hold for a small drop to mean anything."""
+    if evaluation and evaluation.different_samples and not spec.ignores("different_data"):
+        problem = f"The two models were recorded on different data: {evaluation.different_samples:,} samples differ."
+        yield Check.of_condition("different_data", "Both models were recorded on the same samples", problem)
     if evaluation:
         non_finite = sum(errors.non_finite + errors.non_finite_references for errors in evaluation.outputs.values())
         yield Check.of_limit("finite_outputs", "The number of NaN and infinite outputs", non_finite, 0, "count")
@@ -55,6 +57,9 @@ def _sanity_checks(spec: GateSpec, evaluation: Evaluation | None) -> Iterator[Ch
     )
     if evaluation:
         yield from task_of(evaluation).sanity_checks(evaluation, spec)
+    if not (evaluation and evaluation.accuracy):
+        class_drop = Figure("max_class_drop", "The drop in each class's recall", None, "points")
+        yield from check_limits(spec, [class_drop], "it takes a classifier and labels" if evaluation else NO_EVALUATION)
 
 
 def _main_metric_checks(spec: GateSpec, evaluation: Evaluation | None, has_other_limits: bool) -> Iterator[Check]:
@@ -63,12 +68,12 @@ def _main_metric_checks(spec: GateSpec, evaluation: Evaluation | None, has_other
     if budget is None and share_to_keep is None and _needs_default_budget(evaluation, has_other_limits):
         budget = DEFAULT_MAX_ACCURACY_DROP
     if budget is not None:
-        yield _check_main_drop("max_accuracy_drop", subject, evaluation, budget, spec.confidence, _NO_EVALUATION)
+        yield _check_main_drop("max_accuracy_drop", subject, evaluation, budget, spec, NO_EVALUATION)
     if share_to_keep is not None:
         reference = _reference_value(evaluation)
         budget = (1 - share_to_keep) * (1 if reference is None else reference)
         title = f"{subject}, to keep {100 * share_to_keep:g}% of the reference,"
-        yield _check_main_drop("min_relative_accuracy", title, evaluation, budget, spec.confidence, _NO_EVALUATION)
+        yield _check_main_drop("min_relative_accuracy", title, evaluation, budget, spec, NO_EVALUATION)
 
 
 def _needs_default_budget(evaluation: Evaluation | None, has_other_limits: bool) -> bool:
@@ -79,7 +84,7 @@ def _needs_default_budget(evaluation: Evaluation | None, has_other_limits: bool)
 
 
 def _check_main_drop(
-    name: str, title: str, evaluation: Evaluation | None, budget: float, confidence: float, why_no_evaluation: str
+    name: str, title: str, evaluation: Evaluation | None, budget: float, spec: GateSpec, why_no_evaluation: str
 ) -> Check:
     unit = _main_label(evaluation).drop_unit
     if evaluation is None:
@@ -89,37 +94,18 @@ def _check_main_drop(
     elif metric.drops is None:
         why_missing = "there are too few samples, or some gave NaN"
     else:
-        return check_drop(name, title, metric.drops, budget, unit, confidence)
+        return check_drop(name, title, metric.drops, budget, unit, spec)
     return Check.of_limit(name, title, None, budget, unit, why_missing)
 
 
-def _error_checks(spec: GateSpec, evaluation: Evaluation | None) -> Iterator[Check]:
-    """Check the limits that need no labels."""
-    agreement = Figure(
-        "min_agreement", "Agreement on the top class", evaluation.agreement if evaluation else None, "share"
-    )
-    yield from check_limits(spec, [agreement], "no output holds class scores" if evaluation else _NO_EVALUATION)
-    limits: list[tuple[str, str, str, Unit]] = [
-        ("max_absolute_error", "The largest error", "max_absolute_error", "number"),
-        ("max_mean_absolute_error", "The mean absolute error", "mean_absolute_error", "number"),
-        ("min_sqnr_db", "The SQNR", "sqnr_db", "dB"),
-        ("min_cosine", "The cosine similarity", "cosine", "number"),
-    ]
-    for argument, title, figure_name, unit in limits:
-        if evaluation is None:
-            yield from check_limits(spec, [Figure(argument, title, None, unit)], _NO_EVALUATION)
-            continue
-        for output, errors in evaluation.outputs.items():
-            yield from check_limits(
-                spec, [Figure(argument, f'{title} of "{output}"', getattr(errors, figure_name), unit)]
-            )
-    if spec.max_metric_drop is not None:
-        yield _check_own_metric(evaluation, spec.max_metric_drop, spec.confidence)
-
-
-def _check_own_metric(evaluation: Evaluation | None, budget: float, confidence: float) -> Check:
-    name, title = "max_metric_drop", "The drop in your metric"
-    drops = evaluation.metric.drops(evaluation.count) if evaluation and evaluation.metric else None
-    if drops is None:
-        return Check.of_limit(name, title, None, budget, why_missing="evaluate had no metric, or it gave NaN")
-    return check_drop(name, title, drops, budget, "number", confidence)
+def _own_metric_checks(spec: GateSpec, evaluation: Evaluation | None) -> Iterator[Check]:
+    name, title, budget = "max_metric_drop", "The drop in your metric", spec.max_metric_drop
+    if budget is None:
+        return
+    if evaluation is None or evaluation.metric is None:
+        yield Check.of_limit(name, title, None, budget, why_missing="evaluate had no metric")
+    elif drops := evaluation.metric.drops(evaluation.judged):
+        yield check_drop(name, title, drops, budget, "number", spec)
+    else:
+        why_missing = evaluation.metric.why_missing(evaluation.judged)
+        yield Check.of_limit(name, title, None, budget, why_missing=why_missing)

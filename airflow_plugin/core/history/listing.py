@@ -24,6 +24,7 @@ class ListedNight:
             **self.night.model_dump(include={"pipeline", "date", "verdict", "accepted", "reason", "run_id"}),
             **self.night.figures.to_json(),
             "changed": [change.what for change in self.night.changes],
+            "warnings": self.night.warnings,
             "version": self.version,
             "rolled_back": self.rolled_back,
             "uri": self.uri,

@@ -20,7 +20,7 @@ _SECONDS_PER_CHUNK = 0.05
 def infer(
     runtime: Runtime, feed: Feed, plan: BatchPlan, workers: int, blocks: Iterable[Block], sample_count: int | None
 ) -> Iterator[Block]:
-    """Yield each sample's outputs, in order, with its id and label."""
+    """Yield each sample's outputs, in order, with its id, its label and its input's fingerprint."""
     pool = RuntimePool(runtime, workers)
 
     def run_chunk(chunk: Block) -> list[Block]:
@@ -30,7 +30,7 @@ def infer(
         results, start = [], 0
         for outputs in output_groups:  # There are several only where the outputs' shapes differ between samples.
             samples = chunk[start : start + row_count(outputs)]
-            results.append(Block(outputs, samples.ids, samples.labels))
+            results.append(Block(outputs, samples.ids, samples.labels, samples.fingerprints))
             start += len(samples)
         return results
 

@@ -1,10 +1,11 @@
-"""Measuring what a model is fed: each input's range, and how many values quantising it clips."""
+"""Measuring what a model is fed: which samples, each input's range, and how many values quantising it clips."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from airflow_plugin.core.data.blocks import Array, Block
+from airflow_plugin.core.data.blocks import Array, Block, Checksum
 from airflow_plugin.core.data.survey import range_of
 from airflow_plugin.core.documents.recording import InputUse
 from airflow_plugin.core.documents.tensor import Tensor
@@ -18,13 +19,14 @@ class InputWatcher:
         self._inputs, self._feed = runtime.inputs, feed
         self._limits = runtime.structure().input_limits
         self.uses = {tensor.name: InputUse() for tensor in runtime.inputs}
+        self.checksum = Checksum()
 
     def watch(self, blocks: Iterable[Block]) -> Iterator[Block]:
-        """Pass the dataset's blocks through, adding each to `uses`."""
+        """Pass the dataset's blocks through with their fingerprints, adding each to `uses` and `checksum`."""
         for block in blocks:
             for tensor in self._inputs:
                 self.uses[tensor.name].merge(self._measure(tensor, block.arrays[self._feed.array_names[tensor.name]]))
-            yield block
+            yield replace(block, fingerprints=self.checksum.add(block))
 
     def _measure(self, tensor: Tensor, array: Array) -> InputUse:
         use = InputUse(range=range_of(array), values=array.size)

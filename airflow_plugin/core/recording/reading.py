@@ -24,6 +24,11 @@ class Recording:
     def model(self) -> ModelFacts | None:
         return self.index.model if self.index else None
 
+    @property
+    def knows_its_inputs(self) -> bool:
+        """Whether the catalog's fingerprints are those of the samples that the model was fed."""
+        return self.index is not None and self.index.fed_checksum is not None
+
 
 def open_recording(item: LocalInput) -> Recording:
     item.expect("recording")

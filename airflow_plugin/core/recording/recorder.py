@@ -55,6 +55,7 @@ def record(runtime: Runtime, facts: ModelFacts | None, source: Source, spec: Rec
         parts=writer.part_sizes,
         dataset_digest=job.inputs["dataset"].origin.digest,
         dataset=source.description,
+        fed_checksum=str(inputs.checksum),
         model=facts,
         settings=spec.model_dump(include={"kernels", "delegate", "signature", "input_map"}, exclude_none=True),
         inputs=inputs.uses,

@@ -7,6 +7,7 @@ from airflow_plugin.core.documents.comparison import ComparisonSummary
 from airflow_plugin.core.documents.evaluation import EvaluationSummary, Finding
 from airflow_plugin.core.documents.load_test import LoadTestSummary
 from airflow_plugin.core.documents.metric import MetricSummary
+from airflow_plugin.core.documents.night import with_warning_count
 from airflow_plugin.core.documents.verdict import VerdictSummary
 from airflow_plugin.core.wording.numbers import show
 
@@ -64,15 +65,18 @@ def _rows_by_key(summary: Json) -> Iterator[Row]:
             yield name.replace("_", " "), "none" if value == [] else _as_text(value)
 
 
-def _finding_rows(findings: Sequence[Finding]) -> Iterator[Row]:
+def _finding_rows(findings: Sequence[Finding], label: str = "finding") -> Iterator[Row]:
     for finding in findings:
-        yield "finding", f"{finding.title}. {finding.evidence} {finding.next_step}"
+        yield label, f"{finding.title}. {finding.evidence} {finding.next_step} [{finding.code}]"
 
 
 def _verdict_rows(summary: VerdictSummary) -> Iterator[Row]:
     figures, metric = summary.figures, summary.figures.main_metric
     allowed = " (allowed)" if summary.accepted and summary.verdict != "pass" else ""
-    yield "verdict", summary.verdict.upper() + allowed
+    speed_only = ": only speed was checked" if summary.verdict == "pass" and figures.samples is None else ""
+    yield "verdict", with_warning_count(summary.verdict.upper() + allowed, len(summary.warnings)) + speed_only
+    if summary.accepted:
+        yield from _finding_rows(summary.warnings, "warning")
     yield "reason", summary.reason
     if metric.reference is not None:
         reference, candidate = show(metric.reference, metric.unit), show(metric.candidate, metric.unit)
@@ -85,7 +89,9 @@ def _verdict_rows(summary: VerdictSummary) -> Iterator[Row]:
     for check in summary.checks:
         if check.status != "pass" and check.detail not in summary.reason:
             yield check.status, check.detail
-    yield from _finding_rows(summary.findings)
+    if not summary.accepted:  # The reasons for a rejection come first.
+        yield from _finding_rows(summary.warnings, "warning")
+    yield from _finding_rows([finding for finding in summary.findings if finding not in summary.warnings])
     for change in summary.changes:
         yield "changed", f"{change.what}: {change.detail}"
     if summary.last_good_date and not summary.changes:
@@ -97,15 +103,24 @@ def _verdict_rows(summary: VerdictSummary) -> Iterator[Row]:
 
 
 def _evaluation_rows(summary: EvaluationSummary) -> Iterator[Row]:
-    yield "samples", f"{summary.count:,}" + (" (synthetic)" if summary.synthetic else "")
+    judged = summary.distinct or summary.count
+    copies = f", of which {judged:,} are distinct" if judged < summary.count else ""
+    yield "samples", f"{summary.count:,}{copies}" + (" (synthetic)" if summary.synthetic else "")
     if summary.metrics:
         yield from _metric_rows(summary.metrics)
     if summary.agreement is not None:
-        yield "agreement", show(summary.agreement, "share")
+        interval = summary.agreement_interval
+        ends = f" (95%: {show(interval.lower, 'share')} to {show(interval.upper, 'share')})" if interval else ""
+        yield "agreement", f"{show(summary.agreement, 'share')}{ends} of {judged:,} samples"
     for name, errors in summary.outputs.items():
         largest, mean = show(errors.max_absolute_error), show(errors.mean_absolute_error)
-        yield "output", f'"{name}": SQNR {show(errors.sqnr_db, "dB")}, largest error {largest}, mean {mean}'
-    if summary.metric:
+        text = f'"{name}": SQNR {show(errors.sqnr_db, "dB")}, largest error {largest}, mean {mean}'
+        if worst := errors.worst_cosine:
+            text += f", cosine {show(errors.cosine)} pooled and {show(worst.cosine)} in the worst sample ({worst.id})"
+        yield "output", text
+    if summary.metric and summary.metric.non_finite:
+        yield "metric", f"{summary.metric.name} has no mean: {summary.metric.why_missing(judged)}"
+    elif summary.metric:
         yield "metric", _as_text(summary.metric.to_json())
     if summary.size.candidate and summary.size.ratio:
         yield (
@@ -113,6 +128,7 @@ def _evaluation_rows(summary: EvaluationSummary) -> Iterator[Row]:
             f"{show(summary.size.candidate.bytes, 'bytes')}, {show(summary.size.ratio, 'ratio')} the reference",
         )
     yield from _finding_rows(summary.findings)
+    yield from (("left out", sentence) for sentence in summary.left_out)
 
 
 def _metric_rows(metrics: list[MetricSummary]) -> Iterator[Row]:
@@ -151,7 +167,10 @@ def _load_test_rows(summary: LoadTestSummary) -> Iterator[Row]:
 
 def _comparison_rows(summary: ComparisonSummary) -> Iterator[Row]:
     yield "smallest passing", summary.smallest_passing or "none"
+    yield from _finding_rows(summary.warnings, "warning")
     for model in summary.models:
         figures = model.figures
         size, drop = show(figures.size_bytes, "bytes"), show(figures.drop, figures.main_metric.drop_unit)
-        yield model.verdict, f"{model.name}: {size}, drop {drop}, p50 {show(figures.p50_ms, 'ms')}"
+        budget, median = show(figures.budget, figures.main_metric.drop_unit), show(figures.p50_ms, "ms")
+        verdict = with_warning_count(model.verdict, len(model.warnings))
+        yield verdict, f"{model.name}: {size}, drop {drop}, budget {budget}, p50 {median}"

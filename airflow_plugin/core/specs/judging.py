@@ -5,13 +5,17 @@ from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
+from airflow_plugin.core.documents import codes
 from airflow_plugin.core.documents.base import Json
 from airflow_plugin.core.documents.comparison import ComparisonSummary
 from airflow_plugin.core.documents.verdict import VerdictSummary
 from airflow_plugin.core.specs.base import NAME_PATTERN, Input, OptionalInput, Role, Spec
+from airflow_plugin.core.specs.limit_types import Share, for_all_or_by_output, one_of
 
-_Fraction = Annotated[float, Field(ge=0, le=1)]
 DEFAULT_MAX_ACCURACY_DROP = 0.01
+DEFAULT_MAX_CLASS_DROP = 0.2
+_OutputLimit = float | dict[str, float] | None
+_BY_OUTPUT = "For each output: NAME=X,NAME=X, with * for the rest."
 
 
 class EvaluateSpec(Spec):
@@ -20,6 +24,7 @@ class EvaluateSpec(Spec):
     COMMAND = "evaluate"
     STAGE = "evaluate"
     KIND = "evaluation"
+    REVISION = 2
     LIBRARIES = ("numpy", "scipy", "pillow")
 
     reference: Input = Field(description="The float model's recording, or an .npz or .tfrec of outputs.")
@@ -35,6 +40,11 @@ class EvaluateSpec(Spec):
     scores_output: str | None = Field(None, description="The output that holds class scores, among several.")
     metric: Annotated[str | None, Role.AUTHOR] = Field(
         None, description="Your own per-sample score, as module:function. Higher is better."
+    )
+    ignore: Annotated[list[str] | None, one_of({"identical_samples", "different_data"})] = Field(
+        None,
+        description="identical_samples counts every copy of a sample. different_data accepts a dataset that is not "
+        "what was recorded.",
     )
 
 
@@ -70,30 +80,50 @@ class GateSpec(NightSpec):
     load_test: OptionalInput = Field(None, description="The candidate's load test.")
     compilation: OptionalInput = Field(None, description="The candidate's NPU estimates.")
     baseline_evaluation: OptionalInput = Field(None, description="The candidate against the last promoted model.")
-    max_accuracy_drop: _Fraction | None = Field(
+    max_accuracy_drop: Share | None = Field(
         None,
-        description="Largest top-1 drop; 0.01 is one point. Default: 0.01, with labels and no min_relative_accuracy.",
+        description="Largest top-1 drop; 0.01 or 1% is one point. "
+        "Default: 1%, with labels and no min_relative_accuracy.",
     )
-    min_relative_accuracy: _Fraction | None = Field(None, description="Share of the reference's top-1 to keep: 0.99.")
-    max_baseline_drop: _Fraction | None = Field(None, description="Largest top-1 drop from the last promoted model.")
+    min_relative_accuracy: Share | None = Field(None, description="Share of the reference's top-1 to keep: 99%.")
+    max_class_drop: Share | None = Field(
+        None, description="Fail if any class's recall is shown to fall by more. Default: 20%, with labels."
+    )
+    max_baseline_drop: Share | None = Field(None, description="Largest top-1 drop from the last promoted model.")
     max_metric_drop: NonNegativeFloat | None = Field(None, description="Largest drop in the mean of your own metric.")
     confidence: float = Field(0.95, ge=0.5, lt=1, description="Level of the two-sided intervals.")
     allow_inconclusive: bool = Field(False, description="Let an inconclusive verdict succeed, and be promoted.")
-    min_reference_accuracy: _Fraction | None = Field(
+    fail_on: Annotated[list[str] | None, one_of(codes.FINDINGS | codes.WARNINGS)] = Field(
+        None, description="Findings and warnings that fail the verdict, by their codes."
+    )
+    ignore: Annotated[list[str] | None, one_of(codes.OPTIONAL_CHECKS | codes.WARNINGS)] = Field(
+        None, description="Default checks and warnings to turn off, by their codes."
+    )
+    min_reference_accuracy: Share | None = Field(
         None, description="Lowest top-1 of the reference. Default: clearly above chance."
     )
-    min_agreement: _Fraction | None = Field(None, description="Lowest share of samples with the same top class.")
-    max_absolute_error: NonNegativeFloat | None = Field(None, description="Largest error in any output.")
-    max_mean_absolute_error: NonNegativeFloat | None = Field(None, description="Largest mean error of any output.")
-    min_sqnr_db: float | None = Field(None, description="Lowest signal to quantisation noise ratio of any output.")
-    min_cosine: float | None = Field(None, ge=-1, le=1, description="Lowest cosine similarity of any output.")
+    min_agreement: Share | None = Field(None, description="Lowest share of samples with the same top class.")
+    max_absolute_error: Annotated[_OutputLimit, for_all_or_by_output(ge=0)] = Field(
+        None, description=f"Largest error in any output. {_BY_OUTPUT}"
+    )
+    max_mean_absolute_error: Annotated[_OutputLimit, for_all_or_by_output(ge=0)] = Field(
+        None, description=f"Largest mean error of any output. {_BY_OUTPUT}"
+    )
+    min_sqnr_db: Annotated[_OutputLimit, for_all_or_by_output()] = Field(
+        None, description=f"Lowest signal to quantisation noise ratio of any output. {_BY_OUTPUT}"
+    )
+    min_cosine: Annotated[_OutputLimit, for_all_or_by_output(ge=-1, le=1)] = Field(
+        None,
+        description=f"Lowest cosine similarity of any output, pooled over all samples, so one may be far lower. "
+        f"{_BY_OUTPUT}",
+    )
     max_size_bytes: NonNegativeInt | None = Field(None, description="Largest size of the candidate.")
     max_size_ratio: PositiveFloat | None = Field(None, description="Largest size as a share of the reference's.")
     max_float_operators: NonNegativeInt | None = Field(None, description="Most operators left in float.")
     max_p50_ms: PositiveFloat | None = Field(None, description="Highest median latency.")
     max_p99_ms: PositiveFloat | None = Field(None, description="Highest 99th percentile latency.")
     min_samples_per_second: PositiveFloat | None = Field(None, description="Lowest throughput.")
-    max_error_rate: _Fraction | None = Field(None, description="Highest share of failed requests. Default: 0.")
+    max_error_rate: Share | None = Field(None, description="Highest share of failed requests. Default: 0.")
     max_latency_ratio: PositiveFloat | None = Field(
         None, description="Highest median latency, divided by the baseline's."
     )
@@ -116,6 +146,16 @@ class GateSpec(NightSpec):
         if not (self.evaluation or self.load_test or self.compilation):
             raise ValueError("give at least one of evaluation, load_test and compilation")
         return self
+
+    @model_validator(mode="after")
+    def _ignore_only_what_is_not_asked_for(self) -> Self:
+        asked_for = {*(self.fail_on or ()), *(["max_class_drop"] if self.max_class_drop is not None else [])}
+        if both := sorted(asked_for.intersection(self.ignore or ())):
+            raise ValueError(f"{both[0]} is both asked for and in ignore; leave one out")
+        return self
+
+    def ignores(self, code: str) -> bool:
+        return code in (self.ignore or ())
 
     def is_reusable(self) -> bool:
         return False

@@ -1,14 +1,17 @@
 """Put several verdicts side by side, and name the smallest model that passes."""
 
+from collections.abc import Iterator
+
 from airflow_plugin.core.artifacts.inputs import LocalInput
 from airflow_plugin.core.documents.base import Json
 from airflow_plugin.core.documents.comparison import ComparedModel, Comparison, ComparisonSummary
+from airflow_plugin.core.documents.evaluation import FindingSummary
 from airflow_plugin.core.documents.model import Calibration
 from airflow_plugin.core.documents.verdict import REPORT_FILE, Verdict
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.report.pages import comparison_page
-from airflow_plugin.core.specs.judging import CompareSpec
-from airflow_plugin.core.wording.errors import InputError
+from airflow_plugin.core.specs.judging import CompareSpec, GateSpec
+from airflow_plugin.core.wording.errors import InputError, quoted
 
 
 def run(spec: CompareSpec, job: Job) -> ComparisonSummary:
@@ -16,11 +19,31 @@ def run(spec: CompareSpec, job: Job) -> ComparisonSummary:
     models = sorted((_describe(item, verdict) for item, verdict in verdicts), key=_size_then_quality)
     if len({verdict.provenance.data for _, verdict in verdicts}) > 1:
         raise InputError("the verdicts rest on different evaluation data, so they cannot be compared")
-    smallest_passing = next((model.name for model in models if model.accepted), None)
-    comparison = Comparison(smallest_passing=smallest_passing, models=models)
+    winner = next((model for model in models if model.accepted), None)
+    warnings = [*_different_limits([verdict for _, verdict in verdicts]), *(winner.warnings if winner else [])]
+    comparison = Comparison(smallest_passing=winner.name if winner else None, warnings=warnings, models=models)
     comparison.write_into(job.output)
     (job.output / REPORT_FILE).write_text(comparison_page(comparison), encoding="utf-8")
-    return ComparisonSummary(smallest_passing=smallest_passing, models=models)
+    return ComparisonSummary(**dict(comparison))
+
+
+def _different_limits(verdicts: list[Verdict]) -> Iterator[FindingSummary]:
+    limits = [_limits_of(verdict) for verdict in verdicts]
+    names = sorted({name for own in limits for name in own})
+    if different := [name for name in names if any(own.get(name) != limits[0].get(name) for own in limits)]:
+        yield FindingSummary(
+            code="different_budgets",
+            title="The models were judged against different budgets",
+            evidence=f"Their verdicts differ in {quoted(different)}, "
+            "so one that passes may be worse than one that fails.",
+            next_step="Gate every model with the same limits, and compare again.",
+        )
+
+
+def _limits_of(verdict: Verdict) -> Json:
+    """Return the gate's arguments that the verdict was given, with the budget as it came out."""
+    given = {name: value for name, value in verdict.provenance.settings.items() if name in GateSpec.model_fields}
+    return given | {"max_accuracy_drop": verdict.figures.budget}
 
 
 def _describe(item: LocalInput, verdict: Verdict) -> ComparedModel:
@@ -34,6 +57,7 @@ def _describe(item: LocalInput, verdict: Verdict) -> ComparedModel:
         verdict=verdict.verdict,
         accepted=verdict.accepted,
         reason=verdict.reason,
+        warnings=verdict.warnings,
         synthetic=bool(verdict.synthetic),
         figures=verdict.figures,
     )

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from airflow_plugin.core.documents.base import DocumentType
 from airflow_plugin.core.documents.compilation import Compilation
-from airflow_plugin.core.documents.evaluation import Evaluation
+from airflow_plugin.core.documents.evaluation import Evaluation, FindingSummary
 from airflow_plugin.core.documents.load_test import LoadTest
 from airflow_plugin.core.documents.manifest import Host
 from airflow_plugin.core.documents.promotion import Promotion
@@ -34,6 +34,7 @@ def run(spec: GateSpec, job: Job) -> VerdictSummary:
         date=str(spec.date or today_in_utc()),
         confidence=spec.confidence,
         checks=decision.checks,
+        warnings=FindingSummary.of_each(decision.warnings),
         figures=key_figures(results, decision.checks, spec.confidence),
         provenance=provenance,
         last_good=last_good,
@@ -44,6 +45,7 @@ def run(spec: GateSpec, job: Job) -> VerdictSummary:
         load_test=results.load_test,
         compilation=results.compilation,
         inputs={name: item.origin.uri for name, item in job.inputs.items()},
+        origins=job.context.origins,
     )
     verdict.write_into(job.output)
     (job.output / REPORT_FILE).write_text(verdict_page(verdict), encoding="utf-8")

@@ -1,6 +1,7 @@
 """Join the shards of a recording. The result names them as its members, and copies nothing."""
 
 from airflow_plugin.core.artifacts.inputs import LocalInput
+from airflow_plugin.core.data.blocks import Checksum
 from airflow_plugin.core.data.parts import merge_shapes
 from airflow_plugin.core.documents.recording import JoinSummary, OutputsSummary, RecordingIndex
 from airflow_plugin.core.execution.job import Job
@@ -38,7 +39,17 @@ def _merge(shards: list[RecordingIndex]) -> RecordingIndex:
         joined.description.tensors = merge_shapes(joined.description.tensors, shard.description.tensors)
         for name, use in shard.inputs.items():
             joined.inputs[name].merge(use)
+    joined.fed_checksum = _joined_checksum(shards)
     return joined
+
+
+def _joined_checksum(shards: list[RecordingIndex]) -> str | None:
+    total = Checksum()
+    for shard in shards:
+        if shard.fed_checksum is None:  # The first release recorded it.
+            return None
+        total.merge(Checksum(shard.fed_checksum))
+    return str(total)
 
 
 def _made_from(shard: RecordingIndex) -> object:

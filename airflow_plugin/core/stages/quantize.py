@@ -44,6 +44,7 @@ def _quantize(
     quantized = model.format.quantize(model, Quantizing(runtime, target, samples, spec, job))
     facts = package_model(quantized, source, spec.signature, job)
     facts.settings = spec.model_dump(include={"mode", "interface", "keep_float", "per_channel"}, exclude_none=True)
+    facts.possible_modes = list(model.format.quantization_modes)
     facts.calibration = samples.facts if samples else None
     return facts
 
@@ -55,5 +56,6 @@ def _summarise(facts: ModelFacts) -> QuantizeSummary:
         calibration_samples=facts.calibration.count if facts.calibration else None,
         operators=facts.structure.operators,
         float_operators=facts.structure.float_operators,
+        float_weights=facts.structure.float_weights,
         simulated_int8=facts.structure.simulated_int8,
     )

@@ -7,19 +7,11 @@ import numpy as np
 
 from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.documents.check import Check
-from airflow_plugin.core.documents.classification import (
-    TOP1,
-    TOP5,
-    Accuracy,
-    ClassLoss,
-    Confidence,
-    Flip,
-    TopK,
-    class_name,
-)
+from airflow_plugin.core.documents.classification import TOP1, TOP5, Accuracy, Confidence, Flip, TopK
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.specs.judging import GateSpec
+from airflow_plugin.core.tasks.class_recall import check_class_recall, class_warnings, count_class_losses
 from airflow_plugin.core.tasks.class_scores import (
     NO_CLASS,
     are_probabilities,
@@ -32,10 +24,11 @@ from airflow_plugin.core.tasks.class_scores import (
 from airflow_plugin.core.tasks.metrics import Evidence, MeanOf, finite_or_none
 from airflow_plugin.core.tasks.task import Task, TaskSetting
 from airflow_plugin.core.wording.errors import InputError
+from airflow_plugin.core.wording.options import option
 
 _TOP1 = MeanOf(TOP1, "is_right")
 _TOP5 = MeanOf(TOP5, "is_among_five_best")
-_LOSSES_LISTED = 10
+_ANSWER_LOSSES_LISTED = 100
 _FLIPS_LISTED = 12
 _MIN_SAMPLES_TO_RULE_OUT_LUCK = 30
 _MIN_OFFSET_FACTOR, _MIN_OFFSET_GAIN = 2, 0.2
@@ -83,6 +76,9 @@ class Classification(Task):
         evaluation.flips = self._flips(reference, candidate)
         if self._setting.labels is not None:
             evaluation.accuracy = self._accuracy(reference, candidate, self._setting.labels)
+        else:
+            losses = count_class_losses(reference["top_class"], np.ones_like(agree), agree, self._setting.class_names)
+            evaluation.answer_losses = losses[:_ANSWER_LOSSES_LISTED]
 
     def _accuracy(self, reference: Evidence, candidate: Evidence, labels: Array) -> Accuracy:
         lost = reference["is_right"] & ~candidate["is_right"]
@@ -96,22 +92,11 @@ class Classification(Task):
             chance=max(1 / self._class_count, _score_by_luck(reference["top_class"], labels)),
             labels_out_of_range=int(((labels < 0) | (labels >= self._class_count)).sum()),
             top1_by_offset={offset: np.mean(reference["top_class"] == labels + offset) for offset in (-1, 1)},
-            class_losses=self._class_losses(labels, lost, gained),
+            class_losses=count_class_losses(
+                labels, reference["is_right"], candidate["is_right"], self._setting.class_names
+            ),
+            classes_in_data=len(np.unique(labels)),
         )
-
-    def _class_losses(self, labels: Array, lost: Array, gained: Array) -> list[ClassLoss]:
-        samples_of, lost_of, gained_of = (Counter(part.tolist()) for part in (labels, labels[lost], labels[gained]))
-        worst_first = sorted(lost_of - gained_of, key=lambda label: (gained_of[label] - lost_of[label], label))
-        return [
-            ClassLoss(
-                label=label,
-                name=class_name(self._setting.class_names, label),
-                samples=samples_of[label],
-                lost=lost_of[label],
-                gained=gained_of[label],
-            )
-            for label in worst_first[:_LOSSES_LISTED]
-        ]
 
     def _flips(self, reference: Evidence, candidate: Evidence) -> list[Flip]:
         """List lost samples first, and among them those that the reference was surest of."""
@@ -136,11 +121,17 @@ class Classification(Task):
     def sanity_checks(evaluation: Evaluation, spec: GateSpec) -> list[Check]:
         accuracy, checks = evaluation.accuracy, []
         if accuracy and spec.min_reference_accuracy is None:  # The user's own floor replaces this one.
-            checks.append(_check_above_chance(accuracy, evaluation.count))
+            checks.append(_check_above_chance(accuracy, evaluation.judged))
         if accuracy and accuracy.labels_out_of_range:
             title = "The number of labels beyond the model's classes"
             checks.append(Check.of_limit("labels_in_range", title, accuracy.labels_out_of_range, 0, "count"))
+        if accuracy and not spec.ignores("max_class_drop"):
+            checks.append(check_class_recall(accuracy, spec))
         return checks
+
+    @staticmethod
+    def warnings(evaluation: Evaluation, spec: GateSpec) -> list[Finding]:
+        return list(class_warnings(evaluation, spec))
 
     @staticmethod
     def findings(evaluation: Evaluation) -> list[Finding]:
@@ -193,7 +184,8 @@ def _label_finding(accuracy: Accuracy) -> Finding | None:
             code="label_offset",
             title="The labels are off by one",
             evidence=f"The reference scores {top1:.1%}, but {shifted_top1:.1%} with {offset:+d} added to each label.",
-            next_step=f"Prepare the dataset with label_offset changed by {offset:+d}.",
+            next_step=f"Prepare the dataset with label_offset changed by {offset:+d}. "
+            f"If it has none now, that is {option('label_offset', offset)}.",
         )
     if accuracy.labels_out_of_range:
         return Finding(
@@ -222,5 +214,5 @@ def _scaling_finding(accuracy: Accuracy, confidence: Confidence) -> Finding | No
         title="The float model is sure even of its mistakes, as if its inputs were too large",
         evidence=f"Its mean confidence is {confidence.reference:.2%}, "
         f"while its top-1 is {accuracy.reference.top1:.1%}.",
-        next_step="Check that the data is scaled as in training, for example with divide_by 255.",
+        next_step=f"Check that the data is scaled as in training, for example with {option('divide_by', 255)}.",
     )

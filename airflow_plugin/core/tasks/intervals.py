@@ -58,6 +58,16 @@ def student_interval(mean: float, deviation: float, count: float, confidence: fl
     return Interval(estimate=mean, lower=mean - margin, upper=mean + margin)
 
 
+def share_interval(share: float, count: int, confidence: float = 0.95) -> Interval:
+    """Return the exact (Clopper and Pearson) interval for a share of the samples."""
+    from scipy.special import betaincinv  # scipy.stats has it by name, but takes a second longer to import.
+
+    hits, tail = round(share * count), (1 - confidence) / 2
+    lower = betaincinv(hits, count - hits + 1, tail) if hits else 0
+    upper = betaincinv(hits + 1, count - hits, 1 - tail) if hits < count else 1
+    return Interval(estimate=share, lower=lower, upper=upper)
+
+
 def samples_needed(drops: PairedDrops, budget: float, confidence: float) -> int | None:
     """Estimate how many samples would decide, if the models went on disagreeing at today's rates.
 

@@ -50,7 +50,12 @@ class Task(abc.ABC):
 
     @staticmethod
     def sanity_checks(evaluation: Evaluation, spec: GateSpec) -> list[Check]:
-        """Return the checks that the reference and the labels must pass for a drop to mean anything."""
+        """Return the task's own checks, such as those that the reference must pass for a drop to mean anything."""
+        return []
+
+    @staticmethod
+    def warnings(evaluation: Evaluation, spec: GateSpec) -> list[Finding]:
+        """Return the reasons to doubt a pass that only this task can see."""
         return []
 
     @staticmethod

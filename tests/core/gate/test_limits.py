@@ -103,7 +103,9 @@ def decide(results, **limits):
 
 
 def test_every_limit_is_listed_here():
-    assert {*FIGURES, *INTERVALS} == {name for name in GateSpec.model_fields if name.startswith(("min_", "max_"))}
+    assert {*FIGURES, *INTERVALS, "max_class_drop"} == {
+        name for name in GateSpec.model_fields if name.startswith(("min_", "max_"))
+    }
 
 
 @pytest.mark.parametrize(("limit", "figure"), FIGURES.items())
@@ -126,7 +128,7 @@ def test_a_drop_is_judged_by_the_ends_of_its_interval(results, limit):
         assert decide(results, **{limit: fails_beyond + stricter}) == ("fail", {limit})
 
 
-@pytest.mark.parametrize("limit", [*FIGURES, *INTERVALS])
+@pytest.mark.parametrize("limit", [*FIGURES, *INTERVALS, "max_class_drop"])
 def test_a_limit_with_no_figure_to_judge_fails(limit):
     decision = judge(GateSpec.build({"evaluation": "given", limit: 1}), CandidateResults())
     assert decision.status == "fail"

@@ -1,0 +1,43 @@
+"""The names by which `fail_on` and `ignore` refer to findings, warnings and default checks. They are public."""
+
+FINDINGS = frozenset(
+    {
+        "calibration_outlier",
+        "calibration_overlap",
+        "calibration_range",
+        "clipped_inputs",
+        "collapsed_output",
+        "different_data",
+        "identical_samples",
+        "label_offset",
+        "labels_out_of_range",
+        "layer",
+        "non_finite",
+        "overconfident_reference",
+        "reference_near_chance",
+        "saturated_output",
+        "synthetic_calibration",
+    }
+)
+
+WARNINGS = frozenset(
+    {
+        "class_drop",
+        "collapsed_output",
+        "different_data",
+        "few_samples",
+        "label_offset",
+        "loose_budget",
+        "missing_classes",
+        "reference_near_chance",
+        "repeated_outputs",
+        "same_recording",
+        "speed_only",
+        "swapped_models",
+        "worst_sample",
+    }
+)
+"""A code that is also a finding's is that finding, raised as a warning."""
+
+OPTIONAL_CHECKS = frozenset({"collapsed_output", "different_data", "few_samples", "max_class_drop"})
+"""The checks that apply with no limit set, and that `ignore` can turn off."""

@@ -1,0 +1,129 @@
+"""Judging a classifier class by class, since a rare class can vanish while top-1 hardly moves.
+
+Every class is a test of its own, so each gets its share of the allowed error (Bonferroni's correction).
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from airflow_plugin.core.data.blocks import Array
+from airflow_plugin.core.documents.check import Check
+from airflow_plugin.core.documents.classification import Accuracy, ClassLoss, class_name
+from airflow_plugin.core.documents.evaluation import Evaluation, Finding
+from airflow_plugin.core.specs.judging import DEFAULT_MAX_CLASS_DROP, GateSpec
+from airflow_plugin.core.tasks.intervals import tango_interval
+from airflow_plugin.core.wording.numbers import show
+
+_TITLE = "The drop that a class's recall is shown to have"
+_MIN_ORDINARY_LOSS_RATE = 0.1
+"""A healthy model may lose a hard class's samples at this rate, however few it loses of the others."""
+_MAX_SHARE_OF_CLASSES_MISSING = 0.05
+"""It leaves room for a background class, which no sample has."""
+
+
+def count_class_losses(
+    labels: Array, reference_right: Array, candidate_right: Array, names: list[str] | None
+) -> list[ClassLoss]:
+    """Return every class that lost more samples than it gained, the worst first."""
+    lost, gained = reference_right & ~candidate_right, candidate_right & ~reference_right
+    samples_of, right_of, lost_of, gained_of = (
+        Counter(part.tolist()) for part in (labels, labels[reference_right], labels[lost], labels[gained])
+    )
+    worst_first = sorted(lost_of - gained_of, key=lambda label: (gained_of[label] - lost_of[label], label))
+    return [
+        ClassLoss(
+            label=label,
+            name=class_name(names, label),
+            samples=samples_of[label],
+            lost=lost_of[label],
+            gained=gained_of[label],
+            reference_right=right_of[label],
+        )
+        for label in worst_first
+    ]
+
+
+def check_class_recall(accuracy: Accuracy, spec: GateSpec) -> Check:
+    """Fail if the whole interval of some class's drop lies beyond the budget."""
+    budget, classes = _budget(spec), accuracy.classes_in_data or accuracy.classes
+    shown = [(_shown_drop(loss, classes, spec.confidence), loss) for loss in accuracy.class_losses]
+    largest, worst = max(shown, key=lambda item: item[0], default=(0, None))
+    check = Check.of_limit("max_class_drop", _TITLE, max(0, largest), budget, "points")
+    if worst and check.status == "fail":
+        check.title = f"The drop that the recall of {_named(worst)} is shown to have"
+        check.detail = (
+            f"{_fall(worst)} That is a drop of at least {show(largest, 'points')}, "
+            f"and a class may lose {show(budget, 'points')}."
+        )
+        if others := sum(drop > budget for drop, _ in shown) - 1:
+            check.detail += f" The same goes for {others:,} more of the {classes:,} classes."
+    return check
+
+
+def class_warnings(evaluation: Evaluation, spec: GateSpec) -> Iterator[Finding]:
+    accuracy = evaluation.accuracy
+    if accuracy:
+        yield from _missing_classes(accuracy)
+        classes = accuracy.classes_in_data or accuracy.classes
+        unproven = [
+            loss for loss in accuracy.class_losses if _shown_drop(loss, classes, spec.confidence) <= _budget(spec)
+        ]
+        if worst := _most_suspect(unproven, accuracy.lost / evaluation.judged, classes, spec):
+            yield Finding(
+                code="class_drop",
+                title=f"The {_named(worst)} may be damaged",
+                evidence=f"{_fall(worst)} That is more than chance explains, "
+                "but the samples are too few to show that the drop is beyond its budget.",
+                next_step="Evaluate on more samples of this class.",
+            )
+    elif evaluation.agreement is not None and evaluation.scores_output and spec.min_agreement is not None:
+        classes = max(2, evaluation.outputs[evaluation.scores_output].channels)
+        if worst := _most_suspect(evaluation.answer_losses, 1 - evaluation.agreement, classes, spec):
+            yield Finding(
+                code="class_drop",
+                title=f"The {_named(worst)} may be damaged",
+                evidence=f"The reference gives it to {worst.samples:,} samples, "
+                f"and the candidate gives {worst.lost:,} of those another class.",
+                next_step="Evaluate on data with labels, to learn which model is right.",
+            )
+
+
+def _budget(spec: GateSpec) -> float:
+    return DEFAULT_MAX_CLASS_DROP if spec.max_class_drop is None else spec.max_class_drop
+
+
+def _shown_drop(loss: ClassLoss, classes: int, confidence: float) -> float:
+    return tango_interval(loss.lost, loss.gained, loss.samples, 1 - (1 - confidence) / classes).lower
+
+
+def _most_suspect(losses: list[ClassLoss], loss_rate: float, classes: int, spec: GateSpec) -> ClassLoss | None:
+    """Return a class that fell by more than the budget, and lost more samples than an ordinary one would by chance."""
+    from scipy.special import bdtrc
+
+    def chance_of(loss: ClassLoss) -> float:
+        return float(bdtrc(loss.lost - loss.gained - 1, loss.samples, max(loss_rate, _MIN_ORDINARY_LOSS_RATE)))
+
+    worst = min((loss for loss in losses if loss.drop > _budget(spec)), key=chance_of, default=None)
+    return worst if worst and chance_of(worst) < (1 - spec.confidence) / 2 / classes else None
+
+
+def _missing_classes(accuracy: Accuracy) -> Iterator[Finding]:
+    present = accuracy.classes_in_data
+    if present is not None and accuracy.classes - present > _MAX_SHARE_OF_CLASSES_MISSING * accuracy.classes:
+        yield Finding(
+            code="missing_classes",
+            title=f"The data has only {present:,} of the model's {accuracy.classes:,} classes",
+            evidence=f"Damage to the other {accuracy.classes - present:,} could not show.",
+            next_step="Evaluate on samples of every class.",
+        )
+
+
+def _named(loss: ClassLoss) -> str:
+    return f'class "{loss.name}"' if loss.name else f"class {loss.label}"
+
+
+def _fall(loss: ClassLoss) -> str:
+    if loss.recalls is None:
+        return f"The {_named(loss)} lost {loss.lost:,} of its {loss.samples:,} samples, and gained {loss.gained:,}."
+    before, after = (show(recall, "share") for recall in loss.recalls)
+    return f"The recall of {_named(loss)} fell from {before} to {after}, on {loss.samples:,} samples."

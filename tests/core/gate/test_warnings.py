@@ -1,0 +1,145 @@
+import html
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from airflow_plugin.core.documents import codes
+from airflow_plugin.core.specs.judging import GateSpec
+from tests.support.documents import ROOT
+from tests.support.outputs import evaluate
+from tests.support.running import refused
+
+RANDOM = np.random.default_rng(1)
+LABEL = np.arange(5000) % 10
+
+
+def scores(label=LABEL, wrong=0):
+    answers = np.where(np.arange(len(label)) < wrong, (label + 1) % 10, label)
+    return 0.9 * np.eye(10)[answers] + 0.1 * RANDOM.dirichlet(np.ones(10), len(label))
+
+
+def negated_vectors():
+    vectors = RANDOM.normal(size=(1000, 4, 8))
+    vectors /= np.linalg.norm(vectors, axis=(1, 2), keepdims=True)
+    return vectors, np.where(np.isin(np.arange(1000), [7, 8, 9, 10])[:, None, None], -vectors, vectors)
+
+
+SAME = scores()
+ONE_CLASS = np.zeros(5000, int)
+CASES = {
+    "swapped_models": ((scores(wrong=300), scores(), LABEL), {}),
+    "same_recording": ((SAME, SAME, LABEL), {}),
+    "loose_budget": ((scores(), scores(wrong=500), LABEL), {"max_accuracy_drop": 0.2}),
+    "missing_classes": ((scores(ONE_CLASS), scores(ONE_CLASS), ONE_CLASS), {}),
+    "few_samples": ((scores()[:10], scores()[:10]), {"min_agreement": 0.99}),
+    "repeated_outputs": ((np.tile(scores()[:10], (500, 1)), np.tile(scores()[:10], (500, 1))), {"min_agreement": 0.99}),
+    "worst_sample": (negated_vectors(), {"min_cosine": 0.99}),
+}
+
+
+@pytest.mark.parametrize("code", CASES)
+def test_a_doubtful_pass_has_a_warning_that_can_fail_it_or_be_turned_off(quantgate, code):
+    arrays, limits = CASES[code]
+    evaluation = evaluate(quantgate, *arrays)
+    verdict = quantgate.gate(evaluation=evaluation, **limits).summary
+    assert (verdict["verdict"], [warning["code"] for warning in verdict["warnings"]]) == ("pass", [code])
+    assert verdict["headline"] == "Pass with 1 warning: look before you ship"
+    failed = quantgate.gate(evaluation=evaluation, fail_on=code, **limits).summary
+    assert (failed["verdict"], failed["warnings"]) == ("fail", [])
+    assert verdict["warnings"][0]["title"] in failed["reason"]
+    assert quantgate.gate(evaluation=evaluation, ignore=code, **limits).summary["warnings"] == []
+
+
+def test_a_healthy_model_has_no_warning(quantgate):
+    evaluation = evaluate(quantgate, scores(wrong=5), scores(wrong=15), LABEL)
+    verdict = quantgate.gate(evaluation=evaluation, fail_on=sorted(codes.WARNINGS | codes.FINDINGS)).summary
+    assert (verdict["headline"], verdict["warnings"]) == ("Pass: good enough to ship", [])
+
+
+def test_warnings_stand_right_below_the_headline_everywhere(quantgate):
+    evaluation = evaluate(quantgate, SAME, SAME, LABEL)
+    status, text = quantgate.main("gate", "--evaluation", evaluation, "--max-accuracy-drop", "1", "--pipeline", "p")
+    lines = text.splitlines()
+    assert (status, lines[0].split()) == (0, ["verdict", "PASS", "with", "2", "warnings"])
+    assert [line.split()[0] for line in lines[1:3]] == ["warning", "warning"]
+    assert '`--max-accuracy-drop 1%` (in a DAG, `max_accuracy_drop="1%"`)' in lines[2]
+    page = html.unescape(Path(re.search(r"report +(\S+)", text)[1]).read_text())
+    assert re.search(r'<h1>Pass with 2 warnings[^<]*</h1>\s*<ul class="warnings">', page)
+    assert "good enough to ship" not in page
+    assert "pass with 2 warnings" in quantgate.main("history")[1]
+    assert "same_recording" in quantgate.main("history", "--csv")[1]
+
+
+def test_a_finding_can_fail_the_verdict(quantgate):
+    rows = np.arange(5000) % 2500
+    evaluation = quantgate.evaluate(
+        reference=quantgate.npz("reference", y=scores()[rows]),
+        candidate=quantgate.npz("candidate", y=scores()[rows]),
+        dataset=quantgate.npz("data", x=rows, label=LABEL),
+    )
+    assert quantgate.gate(evaluation=evaluation).summary["verdict"] == "pass"
+    assert quantgate.gate(evaluation=evaluation, fail_on="identical_samples").summary["verdict"] == "fail"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"fail_on": "few_sample"}, '"few_sample" is not one of calibration_outlier'),
+        ({"ignore": "finite_outputs"}, '"finite_outputs" is not one of class_drop'),
+        ({"ignore": "few_samples", "fail_on": "few_samples"}, "both asked for and in ignore"),
+        ({"max_accuracy_drop": "150%"}, "less than or equal to 1"),
+        ({"max_accuracy_drop": "one%"}, "max_accuracy_drop is 'one%'"),
+    ],
+)
+def test_a_misspelt_code_or_share_is_refused(quantgate, arguments, message):
+    with refused(message):
+        quantgate.gate(evaluation="unread", **arguments)
+
+
+def test_a_budget_can_be_written_as_a_percentage(quantgate):
+    evaluation = evaluate(quantgate, scores(), scores(), LABEL)
+    assert quantgate.gate(evaluation=evaluation, max_accuracy_drop="0.7 %").summary["figures"]["budget"] == 0.007
+
+
+def test_agreement_has_its_interval_and_count(quantgate):
+    evaluation = evaluate(quantgate, scores()[:10], scores()[:10])
+    # With every sample agreeing, the exact interval starts where p ** 10 is 0.025.
+    assert evaluation.summary["agreement_interval"]["lower"] == pytest.approx(0.025**0.1)
+    assert "100.00% (95%: 69.15% to 100.00%) of 10 samples" in quantgate.main("show", evaluation)[1]
+
+
+def test_the_worst_samples_cosine_stands_beside_the_pooled_one(quantgate):
+    errors = evaluate(quantgate, *negated_vectors()).summary["outputs"]["y"]
+    assert errors["cosine"] == pytest.approx(1 - 2 * 4 / 1000)
+    assert errors["worst_cosine"]["cosine"] == pytest.approx(-1)
+    assert errors["worst_cosine"]["id"] in (7, 8, 9, 10)
+    assert "pooled" in GateSpec.model_fields["min_cosine"].description
+
+
+def test_a_gate_with_only_a_load_test_says_that_only_speed_was_checked(quantgate):
+    load_test = min(ROOT.glob("tests/store_v1/artifacts/*/*/*/load_test.json"))
+    verdict = quantgate.gate(load_test=load_test)
+    assert verdict.summary["headline"] == "Pass with 1 warning: only speed was checked"
+    assert "only speed was checked" in quantgate.main("show", verdict)[1].splitlines()[0]
+    assert quantgate.gate(load_test=load_test, fail_on="speed_only").summary["verdict"] == "fail"
+
+
+def test_a_comparison_shows_each_budget_and_warns_if_they_differ(quantgate):
+    evaluation = min(ROOT.glob("tests/store_v1/artifacts/*/*/*/evaluation.json"))
+    strict, loose = (quantgate.gate(evaluation=evaluation, max_accuracy_drop=budget) for budget in (0.001, 0.19))
+    comparison = quantgate.compare(verdicts=[strict.uri, loose.uri])
+    assert comparison.summary["warnings"][0]["code"] == "different_budgets"
+    text = quantgate.main("show", comparison)[1]
+    assert "budget 0.10 points" in text
+    assert "budget 19.00 points" in text
+    assert "different_budgets" not in str(quantgate.compare(verdicts=[loose.uri, loose.uri]).summary)
+
+
+def test_every_code_in_the_source_can_be_named_and_is_documented():
+    source = "".join(path.read_text() for path in ROOT.glob("airflow_plugin/core/**/*.py"))
+    raised = set(re.findall(r'\bcode="(\w+)"', source))
+    assert raised - {"different_budgets"} == codes.FINDINGS | codes.WARNINGS
+    manual = (ROOT / "docs/evaluation.md").read_text()
+    assert [code for code in raised | codes.OPTIONAL_CHECKS if f"`{code}`" not in manual] == []
