@@ -22,6 +22,7 @@ class ExportModelOperator(StageOperator):
         dataset: Arg[str] = None,
         weights: Arg[str] = None,
         command: Arg[list[str]] = None,
+        ignore: Arg[list[str]] = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)

@@ -17,7 +17,7 @@ from airflow_plugin.core.data.blocks import Arrays
 from airflow_plugin.core.data.opening import open_dataset
 from airflow_plugin.core.environment.user_code import load_function
 from airflow_plugin.core.runtimes import torch_graph
-from airflow_plugin.core.runtimes.torch_program import TorchRuntime, call_arguments, eval_module
+from airflow_plugin.core.runtimes.torch_program import ModuleRuntime, TorchRuntime, call_arguments, eval_module
 from airflow_plugin.core.specs.models import QuantizeSpec
 from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line, quoted
 
@@ -36,8 +36,8 @@ def _explaining(action: str) -> Iterator[None]:
 
 def export_function(
     name: str, weights: LocalInput | None, examples: LocalInput | None, batch_size: int | None, path: Path
-) -> None:
-    """Call the user's `module:function`, and write its module to `path`.
+) -> ModuleRuntime:
+    """Call the user's `module:function`, write its module to `path`, and return that module.
 
     The function returns a module, or a module and a tuple of example inputs. Without those, the module is traced on
     the first sample of `examples`.
@@ -56,7 +56,7 @@ def export_function(
         positional, keywords = _example_arguments(module, open_dataset(examples).first_sample().arrays)
     elif isinstance(positional, torch.Tensor):
         positional = (positional,)
-    _export(module.eval(), tuple(positional), keywords, batch_size, path)
+    return ModuleRuntime(module, _export(module.eval(), tuple(positional), keywords, batch_size, path))
 
 
 def _load_weights(module: Any, weights: LocalInput) -> None:
@@ -111,10 +111,8 @@ def _example_arguments(module: Any, arrays: Arrays) -> tuple[tuple[Any, ...], di
 
 def _export(
     module: Any, positional: tuple[Any, ...], keywords: dict[str, Any], batch_size: int | None, path: Path
-) -> None:
-    """Trace the module and save it. With no `batch_size`, the batch is dynamic if the module allows it, and otherwise
-    1.
-    """
+) -> Any:
+    """Trace the module, save it and return the program. With no `batch_size`, the batch is dynamic, or else 1."""
 
     def resize(tensor: Any) -> Any:  # A size of 1 would be fixed, so a dynamic batch is traced at 2.
         return tensor[:1].repeat_interleave(batch_size or 2, 0) if tensor.dim() else tensor
@@ -136,6 +134,7 @@ def _export(
         node.meta.pop("stack_trace", None)  # It names this machine's files, and would change the bytes.
     with path.open("wb") as file:
         torch.export.save(program, file)
+    return program
 
 
 def _as_arguments(runtime: TorchRuntime, sample: Arrays) -> tuple[tuple[Any, ...], dict[str, Any]]:

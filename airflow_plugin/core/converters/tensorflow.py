@@ -1,9 +1,5 @@
-"""TensorFlow's converters: from Keras to a SavedModel, and from there to a float or a quantised .tflite."""
+"""TensorFlow's converters: from a SavedModel to a float or a quantised .tflite, and from one .tflite to the other."""
 
-import contextlib
-import io
-import re
-import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,52 +7,21 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.lite.python import convert
 from tensorflow.lite.python.optimize import calibrator
+from tensorflow.python.saved_model import loader_impl
 
+from airflow_plugin.core.converters.tensorflow_errors import explaining
 from airflow_plugin.core.converters.tflite_edits import with_plain_constants
 from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.runtimes.runtime import DEFAULT_SIGNATURE, callable_signatures, choose_signature
 from airflow_plugin.core.runtimes.tflite_graph import TfliteGraph
 from airflow_plugin.core.specs.models import QuantizeSpec
-from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line, quoted
-
-
-@contextlib.contextmanager
-def _explaining(action: str) -> Iterator[None]:
-    """Word a failure in one line. TensorFlow raises many types, each with pages of text, for a model it cannot
-    handle.
-    """
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-            yield
-    except (QuantgateError, MemoryError):
-        raise
-    except Exception as error:
-        if isinstance(error, tf.errors.ResourceExhaustedError) or getattr(error, "errno", None):
-            raise QuantgateError(f"cannot {action}: {first_line(error)}") from None
-        if names := sorted(set(re.findall(r"'tf\.(\w+)' op is neither a custom op nor a flex op", str(error)))):
-            raise InputError(f"cannot {action}: LiteRT has no built-in operator for {quoted(names)}") from None
-        raise InputError(f"cannot {action}: {first_line(error)}") from None
-
-
-def keras_to_saved_model(keras_file: Path, suffix: str, keras_major_version: int, folder: Path) -> None:
-    """Load the file with the Keras that wrote it, under a name that ends in `suffix`, which Keras goes by."""
-    with _explaining("load the Keras model"):
-        named = folder.with_suffix(suffix)
-        named.symlink_to(keras_file)
-        if keras_major_version >= 3:
-            import keras
-
-            loaded = keras.saving.load_model(named, compile=False, safe_mode=True)
-            loaded.export(str(folder), format="tf_saved_model", verbose=False)
-        else:
-            import tf_keras
-
-            tf.saved_model.save(tf_keras.models.load_model(str(named), compile=False, safe_mode=True), str(folder))
+from airflow_plugin.core.wording.errors import InputError, quoted
+from airflow_plugin.core.wording.options import option
 
 
 def fix_batch_size(saved_model: Path, batch_size: int, signature: str | None, folder: Path) -> None:
     """Write a SavedModel whose only signature, the default one, is the chosen one at this batch size."""
-    with _explaining(f"fix the batch size at {batch_size}"):
+    with explaining(f"fix the batch size at {batch_size}"):
         loaded = tf.saved_model.load(str(saved_model))
         function = loaded.signatures[choose_signature(signature, list(loaded.signatures))]
         specs = {
@@ -67,9 +32,14 @@ def fix_batch_size(saved_model: Path, batch_size: int, signature: str | None, fo
         tf.saved_model.save(loaded, str(folder), signatures={DEFAULT_SIGNATURE: fixed})
 
 
-def _converter(saved_model: Path, signature: str | None) -> Any:
-    from tensorflow.python.saved_model import loader_impl
+def operators_in(saved_model: Path) -> set[str]:
+    graphs = loader_impl.parse_saved_model(str(saved_model)).meta_graphs
+    bodies = [graph.graph_def.node for graph in graphs]
+    bodies += [function.node_def for graph in graphs for function in graph.graph_def.library.function]
+    return {node.op for body in bodies for node in body}
 
+
+def _converter(saved_model: Path, signature: str | None) -> Any:
     names: set[str] = set()
     for graph in loader_impl.parse_saved_model(str(saved_model)).meta_graphs:
         names.update(graph.signature_def)
@@ -78,12 +48,14 @@ def _converter(saved_model: Path, signature: str | None) -> Any:
 
 
 def saved_model_to_tflite(saved_model: Path, signature: str | None) -> bytes:
-    with _explaining("convert the model to .tflite"):
+    with explaining("convert the model to .tflite"):
         return bytes(_converter(saved_model, signature).convert())
 
 
 def quantize_saved_model(saved_model: Path, spec: QuantizeSpec, samples: Iterable[Arrays] | None) -> bytes:
-    with _explaining("quantise the model"):
+    with explaining("quantise the model"):
+        if samples is not None and any("While" in name for name in operators_in(saved_model)):
+            _refuse_loop(_converter(saved_model, spec.signature).convert())
         converter = _converter(saved_model, spec.signature)
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
         converter._experimental_disable_per_channel = not spec.per_channel
@@ -109,9 +81,20 @@ def quantize_tflite(tflite: Path, spec: QuantizeSpec, samples: Iterable[Arrays],
         for sample in samples:
             yield [sample[name] for name in input_order]
 
-    with _explaining("quantise the model"):
+    with explaining("quantise the model"):
+        _refuse_loop(tflite.read_bytes())
         content = calibrator.add_intermediate_tensors(with_plain_constants(tflite.read_bytes()))
         return _quantize_calibrated(calibrator.Calibrator(content).calibrate(samples_as_lists), spec)
+
+
+def _refuse_loop(float_tflite: bytes) -> None:
+    """TensorFlow's calibrator crashes its process on a loop."""
+    if TfliteGraph(float_tflite).has_loop:
+        raise InputError(
+            "the model has a loop, such as an LSTM's or a GRU's, and TensorFlow cannot calibrate one. Give a .keras "
+            "or .h5 file whose input has a fixed length, which is then unrolled, or quantise its source with "
+            f"{option('mode', 'dynamic')}"
+        )
 
 
 def _outputs_of_layer(graph: TfliteGraph, layer_name: str) -> list[str]:

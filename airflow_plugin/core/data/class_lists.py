@@ -3,8 +3,9 @@
 import re
 from pathlib import Path
 
+from airflow_plugin.core.data.class_literals import read_class_literal
 from airflow_plugin.core.data.labels import whole_number
-from airflow_plugin.core.data.text_tables import NAME_HEADINGS, TextRow, heading_word, possible_tables
+from airflow_plugin.core.data.text_tables import NAME_HEADINGS, TextRow, heading_word, possible_tables, read_text
 from airflow_plugin.core.wording.errors import InputError
 
 _NUMBER_HEADINGS = {"id", "index", "idx", "number", "no", "classid", "labelid", "classindex", "categoryid"}
@@ -13,6 +14,8 @@ _HEADINGS = NAME_HEADINGS | _NUMBER_HEADINGS
 
 def read_classes(path: Path) -> list[str]:
     """Return the names in the model's order, by the first delimiter with which the file makes sense."""
+    if names := read_class_literal(path, read_text(path)):
+        return names
     for delimiter, table in possible_tables(path, "\t;,|: "):
         rows = _without_heading(path, table, delimiter)
         if not rows:

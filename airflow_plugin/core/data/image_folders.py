@@ -1,5 +1,6 @@
 """A folder of images, labelled by the names of its subfolders, by a table, or not at all."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -7,10 +8,10 @@ from airflow_plugin.core.data.class_lists import read_classes
 from airflow_plugin.core.data.images import Decoding, EncodedImage, ImageSource, has_image_suffix, is_image
 from airflow_plugin.core.data.label_tables import read_label_table
 from airflow_plugin.core.data.labels import composed, number_named_labels
+from airflow_plugin.core.data.splits import names_a_split, refuse_folders_of_several_splits
 from airflow_plugin.core.wording.errors import InputError, quoted
 
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
-_NO_CLASS_NAMES = {"images", "img", "data", *_SPLITS}
+_NO_CLASS_NAMES = {"images", "img", "data"}
 
 
 class ImageFolder(ImageSource):
@@ -21,6 +22,7 @@ class ImageFolder(ImageSource):
         self._base = base
         self._names = sorted((name for name in names if is_image(base, name)), key=composed)
         self.count = len(self._names)
+        self._refuse_several_splits()
         other_files = [name for name in names if "/" not in name and not has_image_suffix(name)]
         if classes is None and "classes.txt" in other_files:
             classes = read_classes(base / "classes.txt")
@@ -34,6 +36,15 @@ class ImageFolder(ImageSource):
         if label_names:
             self._labels, classes = number_named_labels(table or base, label_names, classes)
         super().__init__(decoding, labelled=self._labels is not None, has_ids=True, classes=classes)
+
+    def _refuse_several_splits(self) -> None:
+        """Look at every level, since the splits may lie above the classes' folders or within them."""
+        children: defaultdict[tuple[str, ...], set[str]] = defaultdict(set)
+        for folders in {tuple(name.split("/")[:-1]) for name in self._names}:
+            for depth, folder in enumerate(folders):
+                children[folders[:depth]].add(folder)
+        for parent, names in sorted(children.items()):
+            refuse_folders_of_several_splits(self._base.joinpath(*parent), names)
 
     def _table_among(self, files: list[str], note: Callable[[str], None]) -> Path | None:
         tables = [name for name in files if name.lower().endswith((".csv", ".tsv"))]
@@ -55,14 +66,11 @@ class ImageFolder(ImageSource):
                     f'{self._base} has class folders, but "{loose}" is in none of them; '
                     "move it, or give a table of labels"
                 )
-            distinct = set(level)
-            if len(distinct) > 1:
-                if {name.lower() for name in distinct} <= _SPLITS:
-                    raise InputError(f"{self._base} holds the splits {quoted(sorted(distinct))}; give one of them")
+            if len(set(level)) > 1:
                 return level
             depth += 1
             if all(len(folders) == depth for folders in folders_above):  # All lie in one folder, which may be a class.
-                return None if level[0].lower() in _NO_CLASS_NAMES else level
+                return None if level[0].lower() in _NO_CLASS_NAMES or names_a_split(level[0]) else level
         return None
 
     def _images(self) -> Iterator[EncodedImage]:

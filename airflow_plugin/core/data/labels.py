@@ -58,8 +58,9 @@ def number_named_labels(
     numbers = {label: whole_number(_comparable(label)) for label in set(labels)}
     are_numeric = None not in numbers.values()
     if classes is None and not are_numeric:
-        classes = sorted(set(map(_comparable, numbers)))
-        _refuse_typing_slips(where, classes)
+        as_typed = {_comparable(label): composed(label) for label in sorted(numbers, reverse=True)}
+        _refuse_typing_slips(where, sorted(as_typed))
+        classes = [as_typed[name] for name in sorted(as_typed)]
     if classes is not None:
         places = _places_in_list(numbers, classes)
         only_number_the_list = are_numeric and all(place is None for place in places.values())
@@ -102,11 +103,11 @@ def _refuse_unclear_places(where: object, places: dict[str, int | None]) -> None
 
 def check_same_classes(first_name: str, first: list[str] | None, second_name: str, second: list[str] | None) -> None:
     """Refuse two class lists that differ. One that is unknown agrees with any."""
-    if first is None or second is None or first == second:
+    if first is None or second is None or list(map(_comparable, first)) == list(map(_comparable, second)):
         return
     detail = f"{len(first)} classes against {len(second)}"
     for label, (one, other) in enumerate(zip(first, second, strict=False)):
-        if one != other:
+        if _comparable(one) != _comparable(other):
             detail = f'label {label} is "{one}" against "{other}"'
             break
     raise InputError(

@@ -10,6 +10,7 @@ from airflow_plugin.core.data.prepared import PreparedSource
 from airflow_plugin.core.data.recipes import with_preset_defaults
 from airflow_plugin.core.data.recognise import Hints, recognise
 from airflow_plugin.core.data.source import Source
+from airflow_plugin.core.data.tensor_matching import refuse_text_inputs
 from airflow_plugin.core.documents.dataset import Description, Preprocessing
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.environment.host import usable_cores
@@ -17,12 +18,16 @@ from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.specs.data import SourceSpec
 from airflow_plugin.core.wording.errors import InputError
 
+_MAX_SCALE_OF_NORMALISED_PIXELS = 0.5
+"""A uint8 input with smaller steps than this cannot hold real values from 0 to 255, so its integers are the pixels."""
+
 
 def open_dataset(
     item: LocalInput, note: Callable[[str], None] = lambda _: None, model_inputs: Sequence[Tensor] = ()
 ) -> Source:
     """Open any source as it is. Encoded images get the default recipe, at the model's size."""
     item.expect("dataset")
+    refuse_text_inputs(model_inputs)
 
     def decoding() -> Decoding:
         settings = _fit_to_model(Preprocessing(), model_inputs)
@@ -78,6 +83,13 @@ def _still_to_apply(settings: Preprocessing, source: Source, argument: str) -> P
     return wanted
 
 
+def _takes_raw_pixels(tensor: Tensor, settings: Preprocessing) -> bool:
+    if tensor.dtype != "uint8" or tensor.scale is None:
+        return tensor.dtype == "uint8"
+    is_scaled_by_the_user = settings.divide_by or settings.mean or settings.std or settings.preset == "torchvision"
+    return tensor.scale < _MAX_SCALE_OF_NORMALISED_PIXELS and not is_scaled_by_the_user
+
+
 def _fit_to_model(settings: Preprocessing, inputs: Sequence[Tensor]) -> Preprocessing:
     """Fill in the image size, layout and type from a model whose one input is an image, where they are not set."""
     implied: dict[str, object] = {}
@@ -89,7 +101,7 @@ def _fit_to_model(settings: Preprocessing, inputs: Sequence[Tensor]) -> Preproce
             "image_size": height if height == width > 0 else None,
             "layout": "NCHW" if channels_first else "NHWC",
             "channels": 1 if channels == 1 else None,
-            "dtype": "uint8" if inputs[0].dtype == "uint8" and not inputs[0].scale else None,
+            "dtype": "uint8" if _takes_raw_pixels(inputs[0], settings) else None,
         }
         if not (settings.preset or settings.image_size):  # Images of the model's size must pass unchanged.
             implied["resize"] = implied["image_size"]

@@ -5,6 +5,7 @@ model is sensitive to the very pixels that it was trained on.
 """
 
 import io
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from airflow_plugin.core.data.blocks import Array
 from airflow_plugin.core.data.limits import MAX_IMAGE_PIXELS
 from airflow_plugin.core.documents.dataset import Preprocessing
 from airflow_plugin.core.wording.errors import InputError, first_line
+from airflow_plugin.core.wording.options import option
 
 Image.MAX_IMAGE_PIXELS = None  # `decode` applies our own limit, from the header.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
@@ -168,4 +170,17 @@ def reshape(batch: Array, settings: Preprocessing) -> Array:
         return batch
     if batch[0].size != np.prod(settings.shape):
         raise InputError(f"shape is {settings.shape}, which does not fit samples of {list(batch.shape[1:])}")
+    if _would_scramble(batch.shape[1:], settings.shape):
+        raise InputError(
+            f"shape is {settings.shape}, which would scramble samples of {list(batch.shape[1:])}, since it moves no "
+            f"axis. To put the channels first, use {option('layout', 'NCHW')}; to swap other axes, transpose the source"
+        )
     return batch.reshape(len(batch), *settings.shape)
+
+
+def _would_scramble(shape: Sequence[int], new_shape: Sequence[int]) -> bool:
+    """Tell a reshape that mixes up an image's or a table's axes from one that only joins or splits some."""
+    sizes, new_sizes = ([size for size in sizes if size != 1] for sizes in (shape, new_shape))
+    ends, new_ends = set(np.cumprod(sizes).tolist()), set(np.cumprod(new_sizes).tolist())
+    only_joins_or_splits = ends <= new_ends or new_ends <= ends
+    return not only_joins_or_splits and (len(sizes) > 2 or sorted(sizes) == sorted(new_sizes))

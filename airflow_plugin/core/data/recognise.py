@@ -1,7 +1,6 @@
 """Telling what kind of dataset an input holds by its content, and opening it."""
 
 import glob
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from airflow_plugin.core.data.images import Decoding, ImageRecords, is_image
 from airflow_plugin.core.data.parts import PartsSource, list_parts
 from airflow_plugin.core.data.record_framing import read_record_groups, starts_with_record
 from airflow_plugin.core.data.source import ChainedSource, Source
+from airflow_plugin.core.data.splits import refuse_files_of_several_splits
 from airflow_plugin.core.data.tensor_records import TensorRecordSource
 from airflow_plugin.core.documents.dataset import DatasetIndex
 from airflow_plugin.core.wording.errors import InputError, quoted
@@ -89,6 +89,7 @@ def _file_kind(path: Path) -> _FileKind | None:
 
 def _open_npy_files(where: Path, paths: list[Path], hints: Hints) -> Source:
     """Each file is one array of the same samples, named after the file."""
+    refuse_files_of_several_splits(where, paths)
     arrays = {path.stem if len(paths) > 1 else "input": open_npy(path) for path in paths}
     if len(arrays) < len(paths):
         raise InputError(f"{where} holds .npy files of the same name in several folders; give one folder")
@@ -153,11 +154,9 @@ def _with_labels(where: Path, arrays: dict[str, ArrayFile], hints: Hints) -> Sou
 def _check_one_whole_split(where: Path, paths: list[Path]) -> None:
     """Training data mixed in, or a shard left out, would give a wrong accuracy that looks right."""
     shards = [match for path in paths if (match := SHARD_NAME.fullmatch(path.name))]
-    stems = {match["stem"] for match in shards}
-    splits = {match[0] for path in paths if (match := re.match("train|val|test", path.name.lower()))}
-    for names in (stems, splits):
-        if len(names) > 1:
-            raise InputError(f"{where} holds the splits {quoted(sorted(names))}; give one, as a prefix or a glob")
+    if len(stems := {match["stem"] for match in shards}) > 1:
+        raise InputError(f"{where} holds the splits {quoted(sorted(stems))}; give one, as a prefix or a glob")
+    refuse_files_of_several_splits(where, paths)
     was_chosen_by_the_user = where.is_file() or glob.has_magic(str(where))
     if shards and not was_chosen_by_the_user and len(shards) != int(shards[0]["total"]):
         raise InputError(

@@ -9,6 +9,7 @@ import numpy as np
 from airflow_plugin.core.data.blocks import Array, Block
 from airflow_plugin.core.data.limits import check_record_size, rows_per_block
 from airflow_plugin.core.data.source import SequentialSource
+from airflow_plugin.core.data.tensor_matching import refuse_text_inputs
 from airflow_plugin.core.documents.dataset import Description
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.wording.errors import InputError
@@ -16,9 +17,10 @@ from airflow_plugin.core.wording.errors import InputError
 
 def sample_tensors(inputs: Sequence[Tensor]) -> list[Tensor]:
     """Describe one sample of each of a model's inputs, or refuse if an input's size or content is open."""
+    refuse_text_inputs(inputs)
     tensors = []
     for tensor in inputs:
-        if tensor.shape is None or -1 in tensor.shape[1:] or tensor.dtype == "object":
+        if tensor.shape is None or -1 in tensor.shape[1:]:
             raise InputError(f"cannot make up samples for the input {tensor}; give a dataset or a shape")
         tensors.append(Tensor(name=tensor.name, dtype=tensor.dtype, shape=tensor.shape[1:]))
     return tensors

@@ -9,6 +9,14 @@ from airflow_plugin.core.wording.errors import InputError, quoted
 _Rule = Callable[[Tensor, Tensor], bool]
 
 
+def refuse_text_inputs(inputs: Sequence[Tensor]) -> None:
+    if names := [tensor.name for tensor in inputs if tensor.dtype == "object"]:
+        raise InputError(
+            f"the model takes strings in {quoted(names)}, and string inputs are unsupported; "
+            "export the part of the model that comes after its tokeniser or decoder, and give it numbers"
+        )
+
+
 def match_tensors(
     wanted: Sequence[Tensor],
     offered: Sequence[Tensor],

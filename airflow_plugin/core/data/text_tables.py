@@ -36,7 +36,7 @@ def heading_word(cell: str) -> str:
 
 def possible_tables(path: Path, delimiters: str) -> list[tuple[str, list[TextRow]]]:
     """Return the file's rows for each delimiter that splits most of them, and last unsplit, with delimiter ""."""
-    text = _read_text(path)
+    text = read_text(path)
     tables = []
     for delimiter in delimiters:
         if delimiter in text:
@@ -46,7 +46,7 @@ def possible_tables(path: Path, delimiters: str) -> list[tuple[str, list[TextRow
     return [*tables, ("", _split(path, text, "\0"))]
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     if not path.is_file():
         raise InputError(f"{path} must be one text file")
     # A few names are too little to guess a language from, so the guessing is turned off: one byte is judged, and any

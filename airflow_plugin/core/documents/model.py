@@ -9,6 +9,8 @@ class Structure(Value):
     """What a model's graph says of its quantisation."""
 
     quantized: bool = False
+    mode: str | None = omitted_when(None)
+    """The mode of `quantize` that gives such a graph."""
     simulated_int8: bool = False
     """The integers are simulated in float, so the model's speed here says nothing about a device's."""
     operators: int | None = None
@@ -73,6 +75,11 @@ class ModelSummary(Summary):
 
 class QuantizeSummary(ModelSummary):
     mode: str | None
+    """The mode that it was quantised in, if by Quantgate."""
+    found_mode: str | None = omitted_when(None)
+    """For a model that was quantised already: the mode that its graph shows."""
+    interface: list[str]
+    """The types in which the model takes and gives real values."""
     calibration_samples: int | None
     operators: int | None
     float_operators: list[str] | None

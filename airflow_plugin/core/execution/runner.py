@@ -29,6 +29,7 @@ def run_stage(spec: Spec, invocation: Invocation, context: JobContext | None = N
             InputFetcher(invocation.store, invocation.untrusted) as fetcher,
         ):
             result = _StageRun(spec, invocation, stage, fetcher).reuse_or_run(context or JobContext())
+            spec.check_result(result.summary)
             if invocation.output and result.uri:
                 delivery = Delivery(result=fetcher.fetch("result", result.uri), path=invocation.output.absolute())
                 stage.send(StageRequest(spec=spec.to_json(), delivery=delivery))

@@ -5,7 +5,7 @@ from zlib_ng import zlib_ng
 from airflow_plugin.core.artifacts.inputs import LocalInput
 from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.formats.model_format import ModelFile
-from airflow_plugin.core.runtimes.runtime import Runtime
+from airflow_plugin.core.runtimes.runtime import Runtime, RuntimeOptions
 
 
 def stored_facts(item: LocalInput | None) -> ModelFacts | None:
@@ -15,8 +15,10 @@ def stored_facts(item: LocalInput | None) -> ModelFacts | None:
     return None
 
 
-def model_facts(model: ModelFile, item: LocalInput | None) -> ModelFacts:
-    """Return the stored facts of the model in an input, and open the model only if there are none."""
+def model_facts(model: ModelFile, item: LocalInput | None, signature: str | None = None) -> ModelFacts:
+    """Return the facts of the model in an input. It is opened only if none are stored, or to describe a signature."""
+    if signature:
+        return describe_model(model, model.open(RuntimeOptions(signature)))
     return stored_facts(item) or describe_model(model, model.open())
 
 

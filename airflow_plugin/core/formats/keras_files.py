@@ -5,10 +5,10 @@ import json
 import zipfile
 from pathlib import Path
 
+from airflow_plugin.core.documents.base import Json
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.formats.model_format import FileClues, ModelFile, ModelFormat
 from airflow_plugin.core.formats.saved_model import SAVED_MODEL
-from airflow_plugin.core.specs.models import ExportSpec
 from airflow_plugin.core.wording.errors import InputError, first_line
 
 
@@ -19,18 +19,23 @@ class _KerasFormat(ModelFormat):
     def _keras_version(self, path: Path) -> str:
         """Return the version of the Keras that wrote the file. Keras 3 cannot load much of what Keras 2 wrote."""
 
-    def runnable(self, model: ModelFile, job: Job) -> ModelFile:
-        from airflow_plugin.core.converters.tensorflow import keras_to_saved_model
+    @abc.abstractmethod
+    def _config(self, path: Path) -> Json:
+        """Return the description of the model's layers."""
+
+    def runnable(self, model: ModelFile, job: Job, loop_batch_size: int | None = None) -> ModelFile:
+        from airflow_plugin.core.converters.keras_export import load_keras_model, save_for_inference
+        from airflow_plugin.core.runtimes.keras_model import KerasRuntime
 
         try:
             major_version = int(self._keras_version(model.path).split(".")[0])
         except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
             raise InputError(f"cannot load the Keras model: {first_line(error)}") from None
-        keras_to_saved_model(model.path, self.suffix, major_version, job.scratch / "saved")
-        return ModelFile(SAVED_MODEL, job.scratch / "saved")
-
-    def export(self, model: ModelFile, target: ModelFormat, spec: ExportSpec, job: Job) -> ModelFile:
-        return SAVED_MODEL.export(self.runnable(model, job), target, spec, job)
+        with_own_suffix = job.scratch / f"source{self.suffix}"
+        with_own_suffix.symlink_to(model.path)
+        loaded = load_keras_model(with_own_suffix, major_version, lambda: self._config(model.path))
+        save_for_inference(loaded, major_version, job.scratch / "saved", loop_batch_size, job.note)
+        return ModelFile(SAVED_MODEL, job.scratch / "saved", original=KerasRuntime(loaded))
 
 
 class KerasArchiveFormat(_KerasFormat):
@@ -43,6 +48,10 @@ class KerasArchiveFormat(_KerasFormat):
     def _keras_version(self, path: Path) -> str:
         with zipfile.ZipFile(path) as archive:
             return str(json.loads(archive.read("metadata.json"))["keras_version"])
+
+    def _config(self, path: Path) -> Json:
+        with zipfile.ZipFile(path) as archive:
+            return dict(json.loads(archive.read("config.json")))
 
 
 class Hdf5Format(_KerasFormat):
@@ -59,6 +68,12 @@ class Hdf5Format(_KerasFormat):
         with h5py.File(path) as file:
             version = file.attrs.get("keras_version", "2")
         return version.decode() if isinstance(version, bytes) else str(version)
+
+    def _config(self, path: Path) -> Json:
+        import h5py
+
+        with h5py.File(path) as file:
+            return dict(json.loads(file.attrs["model_config"]))
 
 
 KERAS_ARCHIVE = KerasArchiveFormat()

@@ -3,7 +3,7 @@
 import abc
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,7 +40,7 @@ class Quantizing:
     runtime: "Runtime"
     target: "ModelFormat"
     samples: "CalibrationSet | None"
-    """None in a mode that needs no calibration."""
+    """None where the mode or the model needs no calibration."""
     spec: QuantizeSpec
     job: Job
 
@@ -62,6 +62,7 @@ class ModelFormat(abc.ABC):
     """The names of the formats that `export` and `quantize` can write."""
     quantization_modes: tuple[str, ...] = ("int8",)
     has_integer_interfaces = False
+    needs_fixed_batch_in_loops = False
     is_read_by_vela = False
     reports_failures_as_internal = False
     """Whether TensorFlow Serving answers a failed inference with INTERNAL, and not INVALID_ARGUMENT."""
@@ -93,9 +94,16 @@ class ModelFormat(abc.ABC):
     def open(self, path: Path, options: "RuntimeOptions") -> "Runtime":
         raise InputError(f"a {self.suffix} file cannot be run as it is; export it to saved_model or tflite first")
 
-    def runnable(self, model: "ModelFile", job: Job) -> "ModelFile":
-        """Return the model in a format that `open` takes, which for most formats is their own."""
+    def runnable(self, model: "ModelFile", job: Job, loop_batch_size: int | None = None) -> "ModelFile":
+        """Return the model in a format that `open` takes, which for most formats is their own.
+
+        A format that is traced here fixes the batch of a model with a loop at `loop_batch_size`.
+        """
         return model
+
+    def is_quantization_aware(self, model: "ModelFile") -> bool:
+        """Tell whether the model learnt its ranges in training, and so needs no calibration."""
+        return False
 
     def export(self, model: "ModelFile", target: "ModelFormat", spec: ExportSpec, job: Job) -> "ModelFile":
         """Convert the model to one of `exports_to`, in the job's scratch folder."""
@@ -140,6 +148,8 @@ class ModelFile:
     format: ModelFormat
     path: Path
     """The file, or a SavedModel's folder."""
+    original: "Runtime | None" = field(default=None, compare=False)
+    """For a file that was just written from a model in memory: that model, as its own framework runs it."""
 
     def open(self, options: "RuntimeOptions | None" = None) -> "Runtime":
         from airflow_plugin.core.runtimes.runtime import RuntimeOptions

@@ -45,8 +45,8 @@ class Pt2Format(ModelFormat):
         from airflow_plugin.core.converters.pytorch import export_function
 
         path = job.scratch / "function.pt2"
-        export_function(function, job.inputs.get("weights"), examples, batch_size, path)
-        return ModelFile(self, path)
+        original = export_function(function, job.inputs.get("weights"), examples, batch_size, path)
+        return ModelFile(self, path, original)
 
     def export(self, model: ModelFile, target: ModelFormat, spec: ExportSpec, job: Job) -> ModelFile:
         needs_new_batch_size = spec.batch_size and "model" in job.inputs  # A function was traced at that size already.

@@ -49,6 +49,11 @@ class SavedModelFormat(ModelFormat):
             return model
         return TFLITE.save(saved_model_to_tflite(model.path, signature), job)
 
+    def is_quantization_aware(self, model: ModelFile) -> bool:
+        from airflow_plugin.core.converters.tensorflow import operators_in
+
+        return any(name.startswith(("FakeQuant", "QuantizeAndDequantize")) for name in operators_in(model.path))
+
     def quantize(self, model: ModelFile, request: Quantizing) -> ModelFile:
         from airflow_plugin.core.converters.tensorflow import quantize_saved_model
 

@@ -21,6 +21,7 @@ class TfliteFormat(ModelFormat):
     exports_to = ("tflite",)
     quantizes_to = ("tflite",)
     has_integer_interfaces = True
+    needs_fixed_batch_in_loops = True
     is_read_by_vela = True
     reports_failures_as_internal = True
 
@@ -37,10 +38,13 @@ class TfliteFormat(ModelFormat):
 
     def quantize(self, model: ModelFile, request: Quantizing) -> ModelFile:
         from airflow_plugin.core.converters.tensorflow import quantize_tflite
+        from airflow_plugin.core.converters.tflite_edits import carry_over_metadata
 
         assert request.samples
         input_order = cast("LiteRtRuntime", request.runtime).input_order()
-        return self.save(quantize_tflite(model.path, request.spec, request.samples, input_order), request.job)
+        quantized = self.save(quantize_tflite(model.path, request.spec, request.samples, input_order), request.job)
+        carry_over_metadata(model.path, quantized.path, request.spec.interface, request.job.note)
+        return quantized
 
     def save(self, content: bytes, job: Job) -> ModelFile:
         """Write a converter's result into the job's scratch folder."""

@@ -12,6 +12,8 @@ from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.runtimes.feeding import Feed
 from airflow_plugin.core.runtimes.quantization import dequantize
 from airflow_plugin.core.runtimes.runtime import Runtime
+from airflow_plugin.core.wording.errors import InputError
+from airflow_plugin.core.wording.options import option
 
 
 class InputWatcher:
@@ -27,6 +29,21 @@ class InputWatcher:
             for tensor in self._inputs:
                 self.uses[tensor.name].merge(self._measure(tensor, block.arrays[self._feed.array_names[tensor.name]]))
             yield replace(block, fingerprints=self.checksum.add(block))
+
+    def refuse_if_mostly_clipped(self) -> None:
+        for tensor in self._inputs:
+            use = self.uses[tensor.name]
+            if 2 * use.clipped > use.values:
+                low, high = self._limits[tensor.name]
+                remedy = f"scale it as in training, for example with {option('divide_by', 255)}"
+                if tensor.dtype == "uint8":
+                    remedy = f"keep pixels as they are with {option('dtype', 'uint8')}, or {remedy}"
+                raise InputError(
+                    f'{use.clipped / use.values:.0%} of the values of "{tensor.name}" would be clipped: the data lies '
+                    f"from {use.range.min:.4g} to {use.range.max:.4g}, and the model holds {low:.4g} to {high:.4g}. "
+                    f"Prepare the dataset again, and {remedy}. If the data is right, the calibration set was scaled "
+                    f"otherwise. To record it as it is, add {option('ignore', 'clipped_inputs')}"
+                )
 
     def _measure(self, tensor: Tensor, array: Array) -> InputUse:
         use = InputUse(range=range_of(array), values=array.size)

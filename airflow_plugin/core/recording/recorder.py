@@ -47,6 +47,8 @@ def record(runtime: Runtime, facts: ModelFacts | None, source: Source, spec: Rec
     started = time.monotonic()
     writer.write(_in_model_order(outputs, runtime, resumed, sample_count, job))
     seconds = time.monotonic() - started
+    if "clipped_inputs" not in (spec.ignore or ()):
+        inputs.refuse_if_mostly_clipped()
     for number in range(len(writer.part_sizes)):
         shutil.move(job.checkpoints / part_name(number), job.output)
 

@@ -4,11 +4,14 @@ from airflow_plugin.core.data.blocks import Arrays
 from airflow_plugin.core.data.opening import open_dataset
 from airflow_plugin.core.data.source import Source
 from airflow_plugin.core.data.synthetic import SyntheticSource, sample_tensors
+from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.runtimes.batching import one_at_a_time
 from airflow_plugin.core.runtimes.feeding import Feed
 from airflow_plugin.core.runtimes.runtime import Runtime
 from airflow_plugin.core.wording.errors import InputError
+
+_LIKELY_SIZE = 64
 
 
 def example_inputs(runtime: Runtime, job: Job) -> Arrays | None:
@@ -16,6 +19,22 @@ def example_inputs(runtime: Runtime, job: Job) -> Arrays | None:
     if "dataset" not in job.inputs:
         return made_up_inputs(runtime)
     return _first_call(runtime, open_dataset(job.inputs["dataset"], job.note, runtime.inputs))
+
+
+def example_samples(runtime: Runtime, count: int, job: Job) -> Source:
+    """Return the stage's dataset, or else made-up samples."""
+    if "dataset" in job.inputs:
+        return open_dataset(job.inputs["dataset"], job.note, runtime.inputs)
+    return SyntheticSource(sample_tensors(with_likely_sizes(runtime.inputs)), count, value_range=(0, 1))
+
+
+def with_likely_sizes(inputs: list[Tensor]) -> list[Tensor]:
+    """Put a guess in place of each size that is open, other than the batch's."""
+
+    def guessed(shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:1], *(_LIKELY_SIZE if size < 0 else size for size in shape[1:]))
+
+    return [tensor.model_copy(update={"shape": guessed(tensor.shape)}) if tensor.shape else tensor for tensor in inputs]
 
 
 def made_up_inputs(runtime: Runtime) -> Arrays | None:

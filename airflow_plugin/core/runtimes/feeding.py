@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from airflow_plugin.core.data.blocks import Array, Arrays
-from airflow_plugin.core.data.tensor_matching import match_tensors
+from airflow_plugin.core.data.tensor_matching import match_tensors, refuse_text_inputs
 from airflow_plugin.core.documents.tensor import Tensor, format_shape, shapes_fit
 from airflow_plugin.core.runtimes.quantization import quantize_values
 from airflow_plugin.core.wording.errors import InputError, quoted
@@ -23,6 +23,7 @@ class Feed:
         argument: str = "dataset",
     ) -> None:
         """`offered` describes the dataset's arrays, and `argument` names the dataset in errors."""
+        refuse_text_inputs(inputs)
         self._inputs, self._argument = inputs, argument
         sources = match_tensors(inputs, offered, _could_feed, input_map, "input_map")
         if missing := [tensor.name for tensor in inputs if tensor.name not in sources]:
@@ -97,6 +98,8 @@ def _shape_remedy(given: tuple[int, ...], required: tuple[int, ...]) -> str:
         return "the data is NHWC and the model NCHW, so prepare the dataset with layout NCHW"
     if len(given) == 3 and shapes_fit((*given[1:], given[0]), required):
         return "the data is NCHW and the model NHWC, so prepare the dataset with layout NHWC"
+    if sorted(given) == sorted(required):
+        return "the axes are in another order, so transpose the samples"
     if math.prod(given) == math.prod(required):
         return "prepare the dataset with that shape"
     return "prepare the dataset at the model's size"

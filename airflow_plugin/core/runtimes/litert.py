@@ -154,6 +154,7 @@ class LiteRtRuntime(Runtime):
                 operator=operator.kind,
                 shape=values.shape[1:],
                 has_weights=operator.has_weights,
+                weights=sum(size for _, size in self.graph.weights_of(operator).values()),
                 limits=self.graph.limits(index),
             )
             yield layer, dequantize(values, *(self.graph.quantization(index) or (None, 0)))

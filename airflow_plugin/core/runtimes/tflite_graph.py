@@ -14,6 +14,8 @@ _OPERATORS = {number: name for name, number in vars(schema.BuiltinOperator).item
 _TYPES = {number: name.lower() for name, number in vars(schema.TensorType).items() if name.isupper()}
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
 _WEIGHTED = ("CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED")
+_CALLING = ("WHILE", "IF", "STABLEHLO_WHILE", "STABLEHLO_COMPOSITE")
+_WEIGHT_TYPES = ("float32", "float16", "int16", "int8", "uint8", "int4")
 _MAIN_STEP = re.compile(r"/(convolution|conv[123]d|depthwise|matmul|conv2d_transpose)[_\d]*$", re.IGNORECASE)
 """A tensor's name lists the source model's steps that were fused into it, with ";" between. This is a weighted one."""
 
@@ -42,11 +44,31 @@ def _layer_in_step(step: str) -> str:
     return "/".join(parts[1:-1] or parts[:-1])
 
 
+def _mode_of(activation_types: set[str], reduced_types: set[str]) -> str | None:
+    """Name the mode of `quantize` that gives a model with these types."""
+    if "int16" in activation_types:
+        return "int16"
+    if activation_types & {"int8", "uint8"}:
+        return "int8"
+    if reduced_types - {"float16"}:
+        return "dynamic"
+    return "float16" if reduced_types else None
+
+
+def _share_in_float(graphs: list["TfliteGraph"]) -> float | None:
+    weights: dict[int, tuple[str, int]] = {}
+    for graph in graphs:
+        for operator in graph.operators:
+            weights |= graph.weights_of(operator)
+    total = sum(size for _, size in weights.values())
+    return sum(size for dtype, size in weights.values() if dtype == "float32") / total if total else None
+
+
 class TfliteGraph:
     """One subgraph of a model that the interpreter has verified."""
 
     def __init__(self, content: bytes, subgraph: int = 0) -> None:
-        self.model = schema.Model.GetRootAs(content)
+        self._content, self.model = content, schema.Model.GetRootAs(content)
         self._graph = self.model.Subgraphs(subgraph)
         codes = map(self.model.OperatorCodes, range(self.model.OperatorCodesLength()))
         self._kinds = [
@@ -63,6 +85,10 @@ class TfliteGraph:
     def has_resources(self) -> bool:
         """Whether the model has state that only a new interpreter clears."""
         return bool({"ASSIGN_VARIABLE", "RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"} & {*self._kinds})
+
+    @property
+    def has_loop(self) -> bool:
+        return "WHILE" in self._kinds
 
     @cached_property
     def has_variables(self) -> bool:
@@ -132,19 +158,41 @@ class TfliteGraph:
 
     def structure(self, inputs: dict[str, int], outputs: dict[str, int]) -> Structure:
         """Describe the quantisation. `inputs` and `outputs` give each one's tensor."""
-        layers = self.layers()
-        in_float = [operator for operator in layers if not self.quantization(operator.outputs[0])]
+        graphs = self._with_called_graphs()
+        layers = [(graph, operator) for graph in graphs for operator in graph.layers()]
+        in_float = [(graph, operator) for graph, operator in layers if not graph.quantization(operator.outputs[0])]
+        reduced_types = {kind for graph in graphs for kind in graph._reduced_types()}
         conversions = [operator for operator in self.operators if operator.kind in _CONVERSIONS]
         return Structure(
-            quantized=any(map(self._reads_a_reduced_type, self.operators)),
+            quantized=bool(reduced_types),
+            mode=_mode_of({graph.dtype(operator.outputs[0]) for graph, operator in layers}, reduced_types),
             operators=len(layers),
-            float_operators=[f"{operator.kind} ({self.layer_names(operator)[0]})" for operator in in_float],
+            float_operators=[f"{operator.kind} ({graph.layer_names(operator)[0]})" for graph, operator in in_float],
+            float_weights=_share_in_float(graphs),
             input_limits=self._interface_limits(inputs, {step.inputs[0]: step.outputs[0] for step in conversions}),
             output_limits=self._interface_limits(outputs, {step.outputs[0]: step.inputs[0] for step in conversions}),
         )
 
-    def _reads_a_reduced_type(self, operator: Operator) -> bool:
-        return any(self.quantization(index) or self.dtype(index) == "float16" for index in operator.inputs)
+    def _with_called_graphs(self) -> list["TfliteGraph"]:
+        """Return this graph with the bodies of the loops and branches, which are those that no signature names."""
+        if not any(operator.kind in _CALLING for operator in self.operators):
+            return [self]
+        bodies = set(range(1, self.model.SubgraphsLength())) - set(self.signatures().values())
+        return [self, *(TfliteGraph(self._content, index) for index in sorted(bodies))]
+
+    def _reduced_types(self) -> set[str]:
+        read = {index for operator in self.operators for index in operator.inputs}
+        return {self.dtype(index) for index in read if self.quantization(index) or self.dtype(index) == "float16"}
+
+    def weights_of(self, operator: Operator) -> dict[int, tuple[str, int]]:
+        """Return the type and the size of each constant matrix or kernel that the operator reads, by its buffer."""
+        weights = {}
+        for index in operator.inputs:
+            tensor = self._graph.Tensors(index)
+            is_constant = self.model.Buffers(tensor.Buffer()).DataLength() or self.model.Buffers(tensor.Buffer()).Size()
+            if is_constant and tensor.ShapeLength() > 1 and self.dtype(index) in _WEIGHT_TYPES:
+                weights[tensor.Buffer()] = self.dtype(index), int(tensor.ShapeAsNumpy().prod(dtype=np.int64))
+        return weights
 
     def _interface_limits(self, tensors: dict[str, int], converted: dict[int, int]) -> dict[str, tuple[float, float]]:
         """Return the range that each tensor can hold. `converted` maps a float input or output to its integer twin."""

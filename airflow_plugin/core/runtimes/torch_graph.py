@@ -18,7 +18,8 @@ _OPERATORS_FUSED_INTO_THE_PREVIOUS = (
 )
 _OPERATORS_WITHOUT_ARITHMETIC = (
     "view", "reshape", "flatten", "permute", "transpose", "squeeze", "unsqueeze", "contiguous", "dropout",
-    "getitem", "slice", "select", "clone", "expand", "to", "sym_size",
+    "getitem", "slice", "select", "clone", "expand", "to", "sym_size", "split", "split_with_sizes", "chunk", "unbind",
+    "zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "full_like",
 )  # fmt: skip
 
 
@@ -48,9 +49,13 @@ def chains(graph: Any) -> Iterator[list[Any]]:
 
 
 def _starts_a_layer(node: Any) -> bool:
-    output_type = getattr(node.meta.get("val"), "dtype", None)
-    gives_floats = output_type is not None and output_type.is_floating_point
-    return node.op == "call_function" and gives_floats and "quantize" not in _operator_name(node)
+    return node.op == "call_function" and _gives_floats(node) and "quantize" not in _operator_name(node)
+
+
+def _gives_floats(node: Any) -> bool:
+    result = node.meta.get("val")
+    tensors = result if isinstance(result, tuple | list) else [result]  # A GRU, for one, gives several.
+    return any(hasattr(tensor, "dtype") and tensor.dtype.is_floating_point for tensor in tensors)
 
 
 def _fused_follower(node: Any) -> Any:
@@ -102,8 +107,26 @@ def describe_layer(chain: list[Any], shape: tuple[int, ...]) -> Layer:
         operator=kind,
         shape=shape,
         has_weights=kind in _OPERATORS_WITH_WEIGHTS,
+        weights=sum(weight.meta["val"].numel() for weight in _weights_of(chain[0])),
         limits=_representable_range(chain[-1]),
     )
+
+
+def _weights_of(node: Any) -> list[Any]:
+    """Return the stored matrices and kernels that the node reads, directly or once they are dequantised or reshaped."""
+    weights = []
+    for source in node.all_input_nodes:
+        if source.op == "get_attr" and getattr(source.meta.get("val"), "ndim", 0) > 1:
+            weights.append(source)
+        elif _operator_name(source).startswith("dequantize") or _operator_name(source) in _OPERATORS_WITHOUT_ARITHMETIC:
+            weights += _weights_of(source) if source.op == "call_function" else []
+    return weights
+
+
+def _share_in_float(operators: list[Any]) -> float | None:
+    weights = {weight for node in operators for weight in _weights_of(node)}
+    total = sum(weight.meta["val"].numel() for weight in weights)
+    return sum(weight.meta["val"].numel() for weight in weights if _gives_floats(weight)) / total if total else None
 
 
 def structure(graph: Any) -> Structure:
@@ -118,9 +141,11 @@ def structure(graph: Any) -> Structure:
             input_limits[node.name] = limits
     return Structure(
         quantized=quantized,
+        mode="int8" if quantized else None,
         simulated_int8=quantized,
         operators=len(operators),
         float_operators=[f"{_operator_name(node)} ({layer_name(node)})" for node in in_float],
+        float_weights=_share_in_float(operators),
         input_limits=input_limits,
     )
 
@@ -133,8 +158,10 @@ def _holds_integers(node: Any) -> bool:
 
 
 def _computes_on_integers(node: Any) -> bool:
-    """A layer with weights counts as INT8 if its weights are, and any other if one of its inputs is."""
+    """A layer with weights counts as INT8 if its weights are, and any other if every activation that it reads is."""
     if _operator_name(node) in _OPERATORS_WITH_WEIGHTS:
-        weights = node.all_input_nodes[1:2]
-        return any(map(_holds_integers, weights))
-    return any(map(_holds_integers, node.all_input_nodes))
+        return any(map(_holds_integers, node.all_input_nodes[1:2]))
+    if any(map(_gives_floats, _weights_of(node))):
+        return False
+    activations = [source for source in node.all_input_nodes if _gives_floats(source) and source.op != "get_attr"]
+    return bool(activations) and all(map(_holds_integers, activations))

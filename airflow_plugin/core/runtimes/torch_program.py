@@ -1,5 +1,6 @@
 """Running a program from `torch.export`. Loading one unpickles it, and so runs code."""
 
+import contextlib
 import logging
 import warnings
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from airflow_plugin.core.documents.model import Structure
 from airflow_plugin.core.documents.recording import Layer
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.runtimes import torch_graph
-from airflow_plugin.core.runtimes.runtime import ModelError, RuntimeOptions, ThreadSafeRuntime
+from airflow_plugin.core.runtimes.runtime import ModelError, Runtime, RuntimeOptions, ThreadSafeRuntime
 from airflow_plugin.core.wording.errors import InputError, first_line
 
 warnings.filterwarnings("ignore", "The given (NumPy array|buffer) is not writable")
@@ -80,6 +81,34 @@ def _step_name(step: Any) -> Any:
     return next((getattr(step, attribute) for attribute in ("key", "name", "idx") if hasattr(step, attribute)), 0)
 
 
+def _describe_inputs(program: Any) -> list[Tensor]:
+    return [_describe(leaf.name, leaf.meta["val"]) for leaf in user_inputs(program) if isinstance(leaf, torch.fx.Node)]
+
+
+@contextlib.contextmanager
+def _explaining_failure() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, AssertionError, IndexError, ValueError, TypeError) as error:
+        raise ModelError(f"PyTorch cannot run the model: {first_line(error)}") from None
+
+
+class ModuleRuntime(Runtime):
+    """A user's module as PyTorch itself runs it, under the names of the program that was exported from it."""
+
+    def __init__(self, module: Any, program: Any) -> None:
+        self._module, self._program = module, program
+        self.inputs, self.outputs = _describe_inputs(program), []
+
+    def run(self, inputs: Arrays) -> Arrays:
+        tensors = {name: torch.from_numpy(np.array(array)) for name, array in inputs.items()}
+        with _explaining_failure(), torch.inference_mode():
+            positional, keywords = call_arguments(self._program, tensors)
+            leaves = pytree.tree_leaves(self._module(*positional, **keywords))
+            named = zip(_output_names(self._program), leaves, strict=False)
+            return {name: np.array(leaf.numpy()) for name, leaf in named if isinstance(leaf, torch.Tensor)}
+
+
 class TorchRuntime(ThreadSafeRuntime):
     def __init__(self, path: Path, options: RuntimeOptions) -> None:
         if options.signature not in (None, "serving_default"):
@@ -89,9 +118,9 @@ class TorchRuntime(ThreadSafeRuntime):
         self.program = load_program(path)
         self._module = eval_module(self.program)
         self._buffers = [(buffer, buffer.clone()) for buffer in self._module.buffers()]
-        leaves = [leaf for leaf in user_inputs(self.program) if isinstance(leaf, torch.fx.Node)]
-        self.inputs = [_describe(node.name, node.meta["val"]) for node in leaves]
-        self._channels_last = torch_graph.channels_last_inputs(self.program.graph) & {node.name for node in leaves}
+        self.inputs = _describe_inputs(self.program)
+        input_names = {tensor.name for tensor in self.inputs}
+        self._channels_last = torch_graph.channels_last_inputs(self.program.graph) & input_names
         results = self.program.graph.output_node().args[0][-self.program.call_spec.out_spec.num_leaves :]
         self._output_places = {}
         self.outputs = []
@@ -113,13 +142,10 @@ class TorchRuntime(ThreadSafeRuntime):
         return call_arguments(self.program, tensors)
 
     def run(self, inputs: Arrays) -> Arrays:
-        try:
-            with torch.inference_mode():
-                positional, keywords = self._arguments(inputs)
-                leaves = pytree.tree_leaves(self._module(*positional, **keywords))
-                return {name: np.array(leaves[place].numpy(), order="C") for name, place in self._output_places.items()}
-        except (RuntimeError, AssertionError, IndexError, ValueError, TypeError) as error:
-            raise ModelError(f"PyTorch cannot run the model: {first_line(error)}") from None
+        with _explaining_failure(), torch.inference_mode():
+            positional, keywords = self._arguments(inputs)
+            leaves = pytree.tree_leaves(self._module(*positional, **keywords))
+            return {name: np.array(leaves[place].numpy(), order="C") for name, place in self._output_places.items()}
 
     def structure(self) -> Structure:
         return torch_graph.structure(self._module.graph)

@@ -20,6 +20,7 @@ from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.formats.facts import model_facts
 from airflow_plugin.core.formats.finding import find_model
 from airflow_plugin.core.formats.model_format import ModelFormat
+from airflow_plugin.core.runtimes.runtime import DEFAULT_SIGNATURE
 from airflow_plugin.core.serving import keeper, lease
 from airflow_plugin.core.serving.embedded import server as embedded_server
 from airflow_plugin.core.serving.embedded.workers import Capacity
@@ -34,7 +35,7 @@ _EVERY_INTERFACE = ("0.0.0.0", "::", "[::]")
 def start_server(spec: ServeSpec, item: LocalInput | None, job: Job, owner_pid: int | None) -> Endpoint:
     """Return once the model has answered. With an owner, the server lives as long as that process."""
     model = None if spec.repository else find_model(item)
-    facts = model_facts(model, item) if model else None
+    facts = model_facts(model, item, spec.signature) if model else None
     binary = _choose_binary(spec, model.format, job) if model else None
     capacity = _plan_capacity(spec, facts)
     port = free_port(spec.port) if binary and spec.port is not None else spec.port  # The binary cannot pick one itself.
@@ -104,6 +105,12 @@ def _choose_binary(spec: ServeSpec, model_format: ModelFormat, job: Job) -> Path
                 "use the embedded server, or export to tflite"
             )
         return None
+    if spec.signature not in (None, DEFAULT_SIGNATURE):
+        if is_insisted_on:
+            raise InputError(
+                "signature is for the embedded server; for TensorFlow Serving, export that signature alone"
+            )
+        return None
     binary = find_binary(spec.server_binary, job.server_binary)
     if binary is None and is_insisted_on:
         raise InputError(
@@ -149,6 +156,7 @@ def _embedded_command(spec: ServeSpec, folder: Path, capacity: Capacity) -> list
         repository=repository,
         watch=spec.repository is not None,
         loaded_versions=spec.loaded_versions,
+        signature=spec.signature,
         kernels=spec.kernels,
         threads=max(1, usable_cores().number // capacity.workers),
         capacity=capacity,

@@ -5,14 +5,13 @@ from typing import Any
 
 from airflow_plugin.core.data.blocks import Arrays
 from airflow_plugin.core.data.protobuf.tensor_proto import signature_tensors
-from airflow_plugin.core.data.synthetic import SyntheticSource
+from airflow_plugin.core.data.synthetic import SyntheticSource, sample_tensors
 from airflow_plugin.core.data.tensor_matching import match_tensors
 from airflow_plugin.core.documents.model import ModelFacts
-from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.formats.facts import describe_model, stored_facts
 from airflow_plugin.core.formats.model_format import ModelFile
-from airflow_plugin.core.runtimes.examples import example_inputs
+from airflow_plugin.core.runtimes.examples import example_inputs, with_likely_sizes
 from airflow_plugin.core.runtimes.runtime import (
     ModelError,
     Runtime,
@@ -43,6 +42,7 @@ def package_model(model: ModelFile, source: ModelFile, signature: str | None, jo
     facts.source_digest = earlier.source_digest if earlier else source.digest()
     if earlier and earlier.digest == facts.digest:  # It passed through unchanged, so how it was quantised still holds.
         facts.settings, facts.calibration = earlier.settings, earlier.calibration
+        facts.possible_modes = earlier.possible_modes
     return facts
 
 
@@ -62,14 +62,10 @@ def _request_that_is_served(model: ModelFile, runtime: Runtime, inputs: Arrays, 
 
 
 def _try_a_likely_size(runtime: Runtime, job: Job) -> None:
-    """Run the model with 64 for each open size. A guess will do, since missing variables show at any size."""
-    guesses = []
-    for tensor in runtime.inputs:
-        if tensor.sample_shape is None or tensor.dtype == "object":
-            return
-        shape = tuple(64 if size < 0 else size for size in tensor.sample_shape)
-        guesses.append(Tensor(name=tensor.name, dtype=tensor.dtype, shape=shape))
-    rows = runtime.fixed_batch
+    """Run the model with a guess for each open size. That will do, since missing variables show at any size."""
+    if any(tensor.sample_shape is None or tensor.dtype == "object" for tensor in runtime.inputs):
+        return
+    guesses, rows = sample_tensors(with_likely_sizes(runtime.inputs)), runtime.fixed_batch
     try:
         runtime.run(SyntheticSource(guesses, rows, value_range=(0, 1)).head(rows)[0].arrays)
     except ModelError as error:

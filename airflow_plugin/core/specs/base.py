@@ -128,6 +128,9 @@ class Spec(BaseModel):
         """Return the names of the model formats that the stage may write."""
         return ()
 
+    def check_result(self, summary: Json) -> None:
+        """Refuse a result that is not what was asked for, in a way that its key does not show."""
+
     def failure_message(self, summary: Json) -> str | None:
         """Return why a result, although it is stored, should fail the task or the command."""
         return None

@@ -13,6 +13,7 @@ class SourceSpec(Spec):
     """How to read and preprocess a source."""
 
     KIND = "dataset"
+    REVISION = 2
     LIBRARIES = ("numpy", "pillow", "simplejpeg", "opencv-python-headless")
     OUTPUT_SUFFIXES = (".npz", ".tfrec")
 

@@ -5,7 +5,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from airflow_plugin.core.documents.base import Json
+from airflow_plugin.core.documents.model import QuantizeSummary
 from airflow_plugin.core.specs.base import Input, OptionalInput, Role, Spec
+from airflow_plugin.core.specs.limit_types import one_of
+from airflow_plugin.core.wording.errors import InputError
 
 _FRAMEWORKS = ("numpy", "tensorflow", "keras", "tf-keras", "ai-edge-litert", "torch", "torchao")
 _ExportedFormat = Literal["saved_model", "tflite", "pt2"]
@@ -18,10 +22,11 @@ INPUT_MAP_HELP = "Which array feeds which input, as INPUT=ARRAY, where names do 
 
 
 class ExportSpec(Spec):
-    """Export a model in TensorFlow Serving's layout, and prove that it runs."""
+    """Export a model in TensorFlow Serving's layout, and prove that it answers as its source does."""
 
     COMMAND = "export"
     STAGE = "export"
+    REVISION = 2
     KIND = "model"
     LIBRARIES = _FRAMEWORKS
     TOOLS = ("litert-torch",)
@@ -37,6 +42,9 @@ class ExportSpec(Spec):
         min_length=1,
         description="A program and its arguments that export instead, with {model}, {output} and {batch_size}.",
     )
+    ignore: Annotated[list[str] | None, one_of({"different_answers"})] = Field(
+        None, description="different_answers skips the comparison with the source model's answers."
+    )
 
     def output_formats(self) -> tuple[str, ...]:
         return (self.format,)
@@ -47,12 +55,15 @@ class QuantizeSpec(Spec):
 
     COMMAND = "quantize"
     STAGE = "quantize"
+    REVISION = 2
     KIND = "model"
     LIBRARIES = _FRAMEWORKS
     TOOLS = ("litert-torch",)
 
     model: Input = Field(description="A float model, or an already quantised one to take as it is.")
-    calibration: OptionalInput = Field(None, description="Samples that set the ranges, for int8 and int16.")
+    calibration: OptionalInput = Field(
+        None, description="Samples that set the ranges, for int8 and int16. A quantisation-aware model needs none."
+    )
     mode: Literal["int8", "int16", "dynamic", "float16"] = Field(
         "int8", description="Full INT8; INT8 weights with int16 activations; dynamic range; or float16 weights."
     )
@@ -77,6 +88,25 @@ class QuantizeSpec(Spec):
 
     def output_formats(self) -> tuple[str, ...]:
         return typing.get_args(_QuantizedFormat)
+
+    def check_result(self, summary: Json) -> None:
+        """Hold the result to a mode or an interface that was given. Their defaults take any quantised model."""
+        result = QuantizeSummary.model_validate(summary)
+        was_taken_as_it_is = result.found_mode is not None
+        remedy = "give the float model, or leave {} out to take this one as it is"
+        if "mode" in self.model_fields_set and was_taken_as_it_is and result.found_mode != self.mode:
+            raise InputError(
+                f"mode is {self.mode}, but the model is quantised already, as {result.found_mode}; "
+                + remedy.format("mode")
+            )
+        if "interface" in self.model_fields_set and set(result.interface) - {self.interface}:
+            found = f"takes and gives {' and '.join(result.interface)}"
+            if was_taken_as_it_is:
+                raise InputError(
+                    f"interface is {self.interface}, but the model is quantised already, and {found}; "
+                    + remedy.format("interface")
+                )
+            raise InputError(f"interface is {self.interface}, but the quantised model still {found}")
 
 
 class CompileSpec(Spec):

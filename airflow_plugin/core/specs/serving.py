@@ -19,6 +19,9 @@ class ServerOptions(Spec):
 
     LIBRARIES = ("numpy", "grpcio", "ai-edge-litert", "tensorflow", "torch")
 
+    signature: str | None = Field(
+        None, description="Among several signatures, the one that the embedded server serves as serving_default."
+    )
     server: Literal["auto", "embedded", "tensorflow_serving"] = Field(
         "auto", description="auto takes tensorflow_model_server if it is found, otherwise the embedded server."
     )
@@ -67,6 +70,8 @@ class ServeSpec(ServerOptions):
             raise ValueError("give either model or repository")
         if self.repository and (self.conn_id or self.server == "tensorflow_serving"):
             raise ValueError("repository is for the embedded server")
+        if self.signature and self.conn_id:
+            raise ValueError("signature is for the embedded server; for a standing one, export that signature alone")
         if self.bind and self.port is None:
             raise ValueError("bind needs port")
         return self
@@ -127,6 +132,8 @@ class LoadTestSpec(ServerOptions):
             raise ValueError("give exactly one of model, target, endpoint and conn_id")
         if (self.target or self.conn_id) and not self.name:
             raise ValueError("name is required with target or conn_id")
+        if self.signature and not (self.model or self.baseline_model):
+            raise ValueError("signature is for a model that is served for the test; give it where the server starts")
         if self.concurrency and self.rate:
             raise ValueError("give either concurrency or rate")
         if self.requests and self.duration_seconds:

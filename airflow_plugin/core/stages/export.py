@@ -1,4 +1,4 @@
-"""Export a model in TensorFlow Serving's layout, and prove that it runs."""
+"""Export a model in TensorFlow Serving's layout, and prove that it answers as its source does."""
 
 from airflow_plugin.core.documents.model import ModelFacts, ModelSummary
 from airflow_plugin.core.environment.tools import run_program
@@ -6,25 +6,59 @@ from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.formats.finding import find_or_build_model, identify_model
 from airflow_plugin.core.formats.model_format import ModelFile, ModelFormat
 from airflow_plugin.core.formats.table import format_named, published_files
+from airflow_plugin.core.runtimes.examples import example_samples
+from airflow_plugin.core.runtimes.runtime import RuntimeOptions
+from airflow_plugin.core.runtimes.same_answers import SAMPLES_COMPARED, CannotCompareError, find_difference
 from airflow_plugin.core.serving.packaging import package_model
 from airflow_plugin.core.specs.models import ExportSpec
 from airflow_plugin.core.wording.errors import InputError
+from airflow_plugin.core.wording.options import option
 
 
 def run(spec: ExportSpec, job: Job) -> ModelSummary:
     target = format_named(spec.format)
     if spec.command:
         source = exported = _export_by_command(spec.command, target, spec, job)
-        signature = spec.signature
+        runnable, signature = None, spec.signature
     else:
         source = find_or_build_model(spec.model, job, "dataset", spec.batch_size)
         source.format.check_export(target)
-        exported = source.format.export(source, target, spec, job)
+        loop_batch_size = spec.batch_size or (1 if target.needs_fixed_batch_in_loops else None)
+        runnable = source.format.runnable(source, job, loop_batch_size)
+        exported = runnable.format.export(runnable, target, spec, job)
         signature = None if spec.batch_size else spec.signature  # Fixing the batch leaves one signature.
     facts = package_model(exported, source, signature, job)
     _check_batch_size(spec.batch_size, facts)
+    if "different_answers" not in (spec.ignore or ()):
+        _check_answers(runnable, exported, signature, spec, job)
     facts.write_into(job.output)
     return ModelSummary.of(facts)
+
+
+def _check_answers(
+    source: ModelFile | None, exported: ModelFile, signature: str | None, spec: ExportSpec, job: Job
+) -> None:
+    """Refuse an export that answers otherwise than its source. An author's command has no `source` open yet."""
+    if source is exported and exported.original is None:  # The file passed through unchanged.
+        return
+    try:
+        if source is None:
+            given = find_or_build_model(spec.model, job, "dataset")
+            source = given.format.runnable(given, job)
+        expected = source.original or source.open(RuntimeOptions(spec.signature))
+        actual = exported.open(RuntimeOptions(signature))
+        difference = find_difference(expected, actual, example_samples(actual, SAMPLES_COMPARED, job))
+    except (InputError, CannotCompareError) as error:
+        job.note(f"the export was not compared with its source: {error}")
+        return
+    # An author's command may change the model on purpose, and one that is quantisation-aware converts to INT8.
+    if difference and (spec.command or actual.structure().quantized):
+        job.note(f"the export does not answer as its source does: {difference}")
+    elif difference:
+        raise InputError(
+            f"the export does not answer as its source does: {difference}. "
+            f"If that is expected of this model, add {option('ignore', 'different_answers')}"
+        )
 
 
 def _export_by_command(command: list[str], target: ModelFormat, spec: ExportSpec, job: Job) -> ModelFile:

@@ -53,11 +53,17 @@ class _OpenSignature:
 
 
 class Servable:
-    def __init__(self, model_format: ModelFormat, runtime: Runtime, capacity: Capacity | None = None) -> None:
+    def __init__(
+        self, model_format: ModelFormat, runtime: Runtime, capacity: Capacity | None = None, default: str | None = None
+    ) -> None:
+        """`default` names the signature that the runtime was opened with, which then answers as serving_default."""
         self._runtime, self._capacity = runtime, capacity or Capacity()
         is_internal = model_format.reports_failures_as_internal
         self._failure_code = grpc.StatusCode.INTERNAL if is_internal else grpc.StatusCode.INVALID_ARGUMENT
         self.signatures = _signatures_of(runtime)
+        self._default = default if default in self.signatures else None
+        if self._default:
+            self.signatures[DEFAULT_SIGNATURE] = self.signatures[self._default]
         self._opened: dict[str, _OpenSignature] = {}
         self._lock = threading.Lock()
         if DEFAULT_SIGNATURE in self.signatures:  # Or the first request would wait for the model's copies.
@@ -83,7 +89,8 @@ class Servable:
     def _open(self, name: str) -> _OpenSignature:
         with self._lock:
             if name not in self._opened:
-                runtime, signature = self._runtime.for_signature(name), self.signatures[name]
+                name_in_file = self._default if self._default and name == DEFAULT_SIGNATURE else name
+                runtime, signature = self._runtime.for_signature(name_in_file), self.signatures[name]
                 if self._opened:  # Another signature's workers are using the first copy.
                     runtime = runtime.for_thread()
                 self._opened[name] = _OpenSignature(

@@ -31,6 +31,7 @@ class EmbeddedConfig(Value):
     watch: bool
     """Whether to look for new versions. Without it, a model that fails to load ends the server."""
     loaded_versions: int
+    signature: str | None
     kernels: Kernels
     threads: int
     capacity: Capacity
@@ -42,7 +43,7 @@ def main(config_file: Path) -> None:
 
 
 async def _serve(config: EmbeddedConfig, port_file: Path) -> None:
-    runtime_options = RuntimeOptions(threads=config.threads, kernels=config.kernels)
+    runtime_options = RuntimeOptions(config.signature, threads=config.threads, kernels=config.kernels)
     versions = LoadedVersions(config.repository, runtime_options, config.capacity, config.loaded_versions)
     # gRPC shares ports by default, and an older server would then answer some of the requests.
     options = [*LARGE_MESSAGES, ("grpc.so_reuseport", 0)]

@@ -69,8 +69,10 @@ class LoadedVersions:
         servable, files = None, _file_states(folder)
         try:
             model = identify_model(folder, folder)
-            servable = Servable(model.format, model.open(self._options), self._capacity)
-            for request in read_warmup_requests(folder / EXTRA_ASSETS):
+            signature = self._options.signature
+            servable = Servable(model.format, model.open(self._options), self._capacity, signature)
+            # The warm-up requests were written for the signature that the model was exported with.
+            for request in [] if signature else read_warmup_requests(folder / EXTRA_ASSETS):
                 servable.predict(request).response()
         except Exception as error:  # One broken model must not take the others down.
             if servable:
