@@ -71,12 +71,18 @@ def evaluate_models(
     group_id: str = "quality",
     **arguments: Any,
 ) -> Evaluated:
-    """Record both models and compare them. Other arguments go to EvaluateQuantizationOperator."""
+    """Record both models and compare them. Other arguments go to EvaluateQuantizationOperator.
+
+    `ignore` goes to the recordings too.
+    """
+    shared: dict[str, Any] = {"dataset": dataset} | {
+        name: value for name, value in arguments.items() if name == "ignore"
+    }
 
     def record(name: str, model: Arg[str]) -> XComArg:
         if shards is None:
-            return RecordOutputsOperator(task_id=name, model=model, dataset=dataset).output
-        return record_in_shards(model=model, dataset=dataset, shards=shards, group_id=name)
+            return RecordOutputsOperator(task_id=name, model=model, **shared).output
+        return record_in_shards(model=model, shards=shards, group_id=name, **shared)
 
     with TaskGroup(group_id):
         reference_recording = record("record_reference", reference)

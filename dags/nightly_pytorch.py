@@ -19,7 +19,7 @@ from airflow_plugin.operators import (
 from airflow_plugin.task_groups import LOAD_TEST_POOL, evaluate_models
 
 MODEL = "airflow_plugin.demo.train_torch:Digits"  # It is code, so it is set here and is no parameter.
-TEXT = ["null", "string"]
+TEXT, NUMBER = ["null", "string"], ["null", "number"]
 PARAMS = {
     "weights": Param("demo/weights.safetensors", "A .safetensors file.", type=TEXT, section="Inputs"),
     "evaluation_data": Param("demo/evaluation.npz", "Arrays, TFRecords or images.", type="string", section="Inputs"),
@@ -33,6 +33,11 @@ PARAMS = {
     "max_accuracy_drop": Param(
         0.01, "0.01 is one point of top-1.", type="number", minimum=0, maximum=1, section="Gate"
     ),
+    "max_class_drop": Param(
+        None, "How far one class's recall may fall. Empty is 0.2.", type=NUMBER, minimum=0, maximum=1, section="Gate"
+    ),
+    "fail_on": Param(None, "Codes of warnings and findings that fail the night.", type=TEXT, section="Gate"),
+    "ignore": Param(None, "Codes of warnings and default checks to turn off.", type=TEXT, section="Gate"),
     "allow_inconclusive": Param(False, "Promote when the samples are too few to tell.", type="boolean", section="Gate"),
     "requests": Param(300, "Requests in the load test.", type="integer", minimum=100, section="Scale"),
 }
@@ -48,6 +53,7 @@ with DAG(
     doc_md=__doc__,
     tags={"quantgate"},
 ) as dag:
+    ignore = dag.param("ignore")
     dataset = PrepareDatasetOperator(
         task_id="prepare_dataset",
         source=dag.param("evaluation_data"),
@@ -64,13 +70,13 @@ with DAG(
 
     # The function runs every night, since code is not in a key. What follows is reused if its result is the same.
     reference = ExportModelOperator(
-        task_id="export", model=MODEL, weights=dag.param("weights"), dataset=calibration, format="pt2"
+        task_id="export", model=MODEL, weights=dag.param("weights"), dataset=calibration, format="pt2", ignore=ignore
     ).output
     candidate = QuantizeModelOperator(
         task_id="quantize", model=reference, calibration=calibration, keep_float=dag.param("keep_float")
     ).output
 
-    quality = evaluate_models(reference=reference, candidate=candidate, dataset=dataset)
+    quality = evaluate_models(reference=reference, candidate=candidate, dataset=dataset, ignore=ignore)
     load_test = LoadTestOperator(
         task_id="load_test",
         model=candidate,
@@ -88,6 +94,9 @@ with DAG(
         baseline_evaluation=quality.baseline_evaluation,
         load_test=load_test.output,
         max_accuracy_drop=dag.param("max_accuracy_drop"),
+        max_class_drop=dag.param("max_class_drop"),
+        fail_on=dag.param("fail_on"),
+        ignore=ignore,
         allow_inconclusive=dag.param("allow_inconclusive"),
     ).output
     PromoteModelOperator(task_id="promote", model=candidate, verdict=verdict)

@@ -46,6 +46,11 @@ PARAMS = {
     "min_reference_accuracy": Param(
         None, "The top-1 that the float model should have.", type=NUMBER, maximum=1, section="Gate"
     ),
+    "max_class_drop": Param(
+        None, "How far one class's recall may fall. Empty is 0.2.", type=NUMBER, minimum=0, maximum=1, section="Gate"
+    ),
+    "fail_on": Param(None, "Codes of warnings and findings that fail the night.", type=TEXT, section="Gate"),
+    "ignore": Param(None, "Codes of warnings and default checks to turn off.", type=TEXT, section="Gate"),
     "allow_inconclusive": Param(False, "Promote when the samples are too few to tell.", type="boolean", section="Gate"),
     "max_p99_ms": Param(None, "Highest 99th percentile latency.", type=NUMBER, exclusiveMinimum=0, section="Gate"),
     "shards": Param(1, "Tasks that share each recording.", type="integer", minimum=1, maximum=256, section="Scale"),
@@ -65,6 +70,7 @@ with DAG(
     doc_md=__doc__,
     tags={"quantgate"},
 ) as dag:
+    ignore = dag.param("ignore")
     dataset = PrepareDatasetOperator(
         task_id="prepare_dataset",
         source=dag.param("evaluation_data"),
@@ -83,8 +89,8 @@ with DAG(
         exclude=dataset,
     ).output
 
-    saved = ExportModelOperator(task_id="export", model=dag.param("model"), format="saved_model").output
-    reference = ExportModelOperator(task_id="export_float", model=saved, format="tflite").output
+    saved = ExportModelOperator(task_id="export", model=dag.param("model"), format="saved_model", ignore=ignore).output
+    reference = ExportModelOperator(task_id="export_float", model=saved, format="tflite", ignore=ignore).output
     candidate = QuantizeModelOperator(
         task_id="quantize",
         model=saved,
@@ -93,7 +99,9 @@ with DAG(
         keep_float=dag.param("keep_float"),
     ).output
 
-    quality = evaluate_models(reference=reference, candidate=candidate, dataset=dataset, shards=dag.param("shards"))
+    quality = evaluate_models(
+        reference=reference, candidate=candidate, dataset=dataset, shards=dag.param("shards"), ignore=ignore
+    )
     load_test = serve_and_load_test(
         model=candidate,
         dataset=dataset,
@@ -110,6 +118,9 @@ with DAG(
         load_test=load_test,
         max_accuracy_drop=dag.param("max_accuracy_drop"),
         min_reference_accuracy=dag.param("min_reference_accuracy"),
+        max_class_drop=dag.param("max_class_drop"),
+        fail_on=dag.param("fail_on"),
+        ignore=ignore,
         allow_inconclusive=dag.param("allow_inconclusive"),
         max_p99_ms=dag.param("max_p99_ms"),
     ).output

@@ -10,7 +10,13 @@ import numpy as np
 import pytest
 
 from airflow_plugin.cli.main import build_parser
+from airflow_plugin.core.documents import codes
+from airflow_plugin.core.documents.comparison import ComparisonSummary
+from airflow_plugin.core.documents.evaluation import EvaluationSummary
+from airflow_plugin.core.documents.load_test import LoadTestSummary
 from airflow_plugin.core.documents.manifest import Manifest
+from airflow_plugin.core.documents.model import QuantizeSummary
+from airflow_plugin.core.documents.verdict import VerdictSummary
 from airflow_plugin.core.environment.settings import SETTING_DESCRIPTIONS
 from airflow_plugin.core.execution.runner import result_key
 from airflow_plugin.core.specs.table import SPECS
@@ -46,6 +52,9 @@ def surface():
             for option in a.option_strings or [a.dest]
             if option not in ("-h", "--help")
         )
+    for summary in (EvaluationSummary, VerdictSummary, ComparisonSummary, QuantizeSummary, LoadTestSummary):
+        yield from (f"summary {summary.__name__.removesuffix('Summary')} {key}" for key in summary.model_fields)
+    yield from (f"code {code}" for code in (codes.FINDINGS | codes.WARNINGS).union(*codes.IGNORABLE.values()))
     yield from (f"setting {name}" for name in SETTING_DESCRIPTIONS)
     yield from (f"route {route.path}" for route in router.routes)
     for path in DAGS:
@@ -62,7 +71,7 @@ def test_the_public_surface_only_grows():
     assert json.loads(path.read_text()) == actual
 
 
-def test_the_first_releases_results_keep_their_keys_and_so_are_reused():
+def test_the_first_releases_results_keep_their_keys_and_so_are_reused(monkeypatch):
     """Only a raised REVISION, which declares the old result wrong, may change a key."""
     manifests = [
         Manifest.parse(path.read_bytes(), path) for path in TESTS.glob("store_v1/artifacts/*/*/*/manifest.json")
@@ -70,7 +79,8 @@ def test_the_first_releases_results_keep_their_keys_and_so_are_reused():
     checked = set()
     for manifest in manifests:
         spec = SPECS[manifest.command].build(manifest.spec)
-        if spec.is_reusable() and manifest.revision == spec.REVISION:
+        monkeypatch.setattr(type(spec), "REVISION", manifest.revision)
+        if spec.is_reusable():
             digests = {name: origin.digest for name, origin in manifest.inputs.items()}
             versions = {
                 name: version for name, version in manifest.libraries.items() if name not in ("quantgate", "python")

@@ -96,3 +96,22 @@ class Counting(nn.Module):
 
     def forward(self, x):
         return x + self.calls.add_(1)
+
+
+class Recurrent(torch.nn.Module):
+    def __init__(self, with_head=True):
+        super().__init__()
+        self.gru = torch.nn.GRU(12, 64, batch_first=True)
+        self.head = torch.nn.Linear(64, 4) if with_head else torch.nn.Identity()
+
+    def forward(self, x):
+        return self.head(self.gru(x)[0][:, -1])
+
+
+def only_recurrent():
+    return Recurrent(with_head=False)
+
+
+class OtherWhenExported(torch.nn.Module):
+    def forward(self, x):
+        return 2 * x if torch.compiler.is_exporting() else x + 0

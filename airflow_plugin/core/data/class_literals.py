@@ -19,7 +19,8 @@ def read_class_literal(path: Path, text: str) -> list[str] | None:
     """Return the names in the model's order, or None if the text is no such literal."""
     text = re.sub(r"(?m)^\s*(#|```).*\n?", "", text)
     literal = _LITERAL.fullmatch(text)
-    if literal is None or _BRACKETED_NAME.match(text):
+    has_single_characters = all(len(line.strip()) < 2 for line in text.splitlines()[:3])  # As in handwriting.
+    if literal is None or _BRACKETED_NAME.match(text) or has_single_characters:
         return None
     value = _parse(path, literal[1].strip().removesuffix(";"))
     if isinstance(value, dict):

@@ -39,5 +39,10 @@ WARNINGS = frozenset(
 )
 """A code that is also a finding's is that finding, raised as a warning."""
 
-OPTIONAL_CHECKS = frozenset({"collapsed_output", "different_data", "few_samples", "max_class_drop"})
-"""The checks that apply with no limit set, and that `ignore` can turn off."""
+IGNORABLE = {
+    "export": frozenset({"different_answers"}),
+    "record": frozenset({"clipped_inputs"}),
+    "evaluate": frozenset({"different_data", "identical_samples"}),
+    "gate": WARNINGS | {"max_class_drop"},
+}
+"""What `ignore` can turn off in each command: default checks, and in the gate also warnings."""

@@ -124,8 +124,9 @@ class Evaluation(Document):
     FILE_NAME = "evaluation.json"
 
     count: int
-    distinct: int | None = omitted_when(None)
-    """How many samples were judged, with each one's copies left out. None if the models' inputs are not known."""
+    """The samples that the figures rest on, without their copies."""
+    copies: int | None = omitted_when(None)
+    """How many more were passed over as copies. None if that was not looked into."""
     distinct_outputs: int | None = omitted_when(None)
     """Where the inputs are not known: how many different pairs of outputs there are."""
     labelled: bool
@@ -165,14 +166,13 @@ class Evaluation(Document):
     """A sentence for each part of the diagnosis that the inputs did not allow."""
 
     @property
-    def judged(self) -> int:
-        """The number of samples that the figures rest on."""
-        return self.distinct or self.count
+    def count_with_copies(self) -> int:
+        return self.count + (self.copies or 0)
 
     @property
     def metrics(self) -> list[Metric]:
         """The named metrics of any task. There are none where the data has no labels."""
-        return self.accuracy.metrics(self.judged) if self.accuracy else self.task_metrics
+        return self.accuracy.metrics(self.count) if self.accuracy else self.task_metrics
 
     @property
     def main_metric(self) -> Metric | None:

@@ -49,8 +49,8 @@ def _assemble(lineup: Lineup, tally: Tally, calibration: Calibration | None, job
     given_dataset = job.inputs["dataset"].origin.digest if lineup.dataset else None
     content = compare_recorded_content(lineup)
     return Evaluation(
-        count=tally.count if tally.rows is None else reference.source.total(),
-        distinct=None if tally.rows is None else tally.count,
+        count=tally.count,
+        copies=None if tally.rows is None else reference.source.total() - tally.count,
         distinct_outputs=tally.distinct_outputs(),
         labelled=lineup.labels is not None,
         synthetic=lineup.is_synthetic,
@@ -100,5 +100,5 @@ def _diagnoses_left_out(lineup: Lineup, evaluation: Evaluation) -> Iterator[str]
             f"The diagnosis leaves out {lacking}, since a plain file of outputs does not describe its model. "
             f"To get them, give the {' and the '.join(plain_sides)} as the URI that `quantgate record` prints."
         )
-    if plain_sides and lineup.dataset is None and evaluation.distinct is None:
+    if plain_sides and lineup.dataset is None and evaluation.copies is None:
         yield "Copies of a sample and overlap with the calibration set are not looked for, since no dataset was given."

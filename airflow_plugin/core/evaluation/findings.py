@@ -37,8 +37,7 @@ def _different_data(evaluation: Evaluation) -> Iterator[Finding]:
         yield Finding(
             code="different_data",
             title="The two models were recorded on different samples",
-            evidence=f"The ids agree, but {evaluation.different_samples:,} of the {evaluation.count:,} samples "
-            "hold other values.",
+            evidence=f"The ids agree, but {evaluation.different_samples:,} of the samples hold other values.",
             next_step="Record both models on one dataset.",
         )
     elif not evaluation.same_dataset:
@@ -51,11 +50,12 @@ def _different_data(evaluation: Evaluation) -> Iterator[Finding]:
 
 
 def _identical_samples(evaluation: Evaluation) -> Iterator[Finding]:
-    if evaluation.count - evaluation.judged > _COPIES_SHARE * evaluation.count:
+    if (evaluation.copies or 0) > _COPIES_SHARE * evaluation.count_with_copies:
         yield Finding(
             code="identical_samples",
             title="Many samples are copies of others",
-            evidence=f"Only {evaluation.judged:,} of the {evaluation.count:,} are distinct, and each counts once.",
+            evidence=f"Only {evaluation.count:,} of the {evaluation.count_with_copies:,} are distinct, "
+            "and each counts once.",
             next_step="Check how the dataset was put together. A copy adds no evidence.",
         )
 
@@ -170,6 +170,7 @@ def _calibration_overlap(evaluation: Evaluation) -> Iterator[Finding]:
         yield Finding(
             code="calibration_overlap",
             title="Calibration samples are also in the evaluation set",
-            evidence=f"{evaluation.calibration_overlap:,} of the {evaluation.count:,} samples were also calibrated on.",
+            evidence=f"{evaluation.calibration_overlap:,} of the {evaluation.count_with_copies:,} samples "
+            "were also calibrated on.",
             next_step=f"Sample the calibration set with {_the_evaluation_dataset_as('exclude')}.",
         )

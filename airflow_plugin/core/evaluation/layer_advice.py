@@ -51,7 +51,7 @@ def _remedies(evaluation: Evaluation, names: list[str], new_names: list[str]) ->
         return "Its values do not fit float16. Rescale the layer in the source model, or ship the float model."
     remedies = []
     if mode == "int8":
-        remedies.append((_size_ratio_with(evaluation, new_names), option("keep_float", names)))
+        remedies.append((_size_ratio_with(evaluation, new_names), option("keep_float", ",".join(names))))
     if mode == "int8" and "int16" in candidate.possible_modes:  # Its weights are as small as INT8's.
         remedies.append((evaluation.size_ratio, option("mode", "int16")))
     if "float16" in candidate.possible_modes or not remedies:

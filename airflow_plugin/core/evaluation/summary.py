@@ -23,14 +23,14 @@ def summarise_evaluation(evaluation: Evaluation) -> EvaluationSummary:
     if evaluation.accuracy and metrics[0].drop:  # A classifier's metrics keep their released place.
         accuracy, metrics = evaluation.accuracy.summary(metrics[0].drop), []
     return EvaluationSummary(
-        count=evaluation.count,
-        distinct=evaluation.distinct,
+        count=evaluation.count_with_copies,
+        distinct=None if evaluation.copies is None else evaluation.count,
         accuracy=accuracy,
         task_metrics=metrics,
         agreement=evaluation.agreement,
         agreement_interval=None
         if evaluation.agreement is None
-        else share_interval(evaluation.agreement, evaluation.judged),
+        else share_interval(evaluation.agreement, evaluation.count),
         confidence=evaluation.confidence,
         outputs={
             name: _in_brief(errors, evaluation.worst_cosines.get(name)) for name, errors in evaluation.outputs.items()

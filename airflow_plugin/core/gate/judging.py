@@ -87,7 +87,8 @@ def _first_reason(checks: list[Check]) -> str:
 def _caveats(spec: GateSpec, evaluation: Evaluation | None) -> Iterator[str]:
     if evaluation is None:
         yield "Only speed was checked."
-    elif evaluation.judged < evaluation.count:
-        yield f"Of the {evaluation.count:,} samples, {evaluation.judged:,} are distinct, and only those count."
+    elif evaluation.copies:
+        total = evaluation.count_with_copies
+        yield f"Of the {total:,} samples, {evaluation.count:,} are distinct, and only those count."
     if spec.ignore:
         yield f"Turned off: {', '.join(spec.ignore)}."

@@ -14,7 +14,7 @@ def key_figures(results: CandidateResults, checks: list[Check], confidence: floa
     figures = KeyFigures()
     if evaluation := results.evaluation:
         ratios_db = [errors.sqnr_db for errors in evaluation.outputs.values() if errors.sqnr_db is not None]
-        figures.samples, figures.agreement = evaluation.judged, evaluation.agreement
+        figures.samples, figures.agreement = evaluation.count, evaluation.agreement
         figures.sqnr_db = min(ratios_db, default=None)
         figures.size_bytes = evaluation.candidate.size_bytes if evaluation.candidate else None
     metric = _main_metric(evaluation)

@@ -36,7 +36,7 @@ def describe_provenance(spec: GateSpec, results: CandidateResults, host: Host) -
 
 
 def _add_models_and_data(provenance: Provenance, evaluation: Evaluation) -> None:
-    provenance.data, provenance.data_note = evaluation.dataset_digest, f"{evaluation.count:,} samples"
+    provenance.data, provenance.data_note = evaluation.dataset_digest, f"{evaluation.count_with_copies:,} samples"
     provenance.settings |= evaluation.settings
     if reference := evaluation.reference:
         provenance.model = reference.digest  # Unless the candidate knows its own source.

@@ -104,8 +104,8 @@ def _own_metric_checks(spec: GateSpec, evaluation: Evaluation | None) -> Iterato
         return
     if evaluation is None or evaluation.metric is None:
         yield Check.of_limit(name, title, None, budget, why_missing="evaluate had no metric")
-    elif drops := evaluation.metric.drops(evaluation.judged):
+    elif drops := evaluation.metric.drops(evaluation.count):
         yield check_drop(name, title, drops, budget, "number", spec)
     else:
-        why_missing = evaluation.metric.why_missing(evaluation.judged)
+        why_missing = evaluation.metric.why_missing(evaluation.count)
         yield Check.of_limit(name, title, None, budget, why_missing=why_missing)

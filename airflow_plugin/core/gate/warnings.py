@@ -90,7 +90,7 @@ def _loose_budgets(spec: GateSpec) -> Iterator[Finding]:
                 code="loose_budget",
                 title=f"A drop of {100 * budget:g} points is allowed",
                 evidence=f"{name} is {budget:g}, and is a share, where 1 allows everything.",
-                next_step=f"If {budget:g}% was meant, write {option(name, f'{budget:g}%')}.",
+                next_step=f"If {budget:g}% was meant, write {option(name, round(budget / 100, 12))}.",
             )
     for name, floor in floors.items():
         if floor is not None and floor <= 1 - _LOOSE_BUDGET:
@@ -98,13 +98,13 @@ def _loose_budgets(spec: GateSpec) -> Iterator[Finding]:
                 code="loose_budget",
                 title=f"A loss of {100 * (1 - floor):g}% is allowed",
                 evidence=f"{name} is {floor:g}, and is the share that must be kept.",
-                next_step=f"A usual limit is {option(name, '99%')}.",
+                next_step=f"A usual limit is {option(name, 0.99)}.",
             )
 
 
 def _few_samples(evaluation: Evaluation, spec: GateSpec) -> Iterator[Finding]:
     """Warn where a limit that is held to a figure, and not to its interval, was met on too little evidence."""
-    count, agreement, floor = evaluation.judged, evaluation.agreement, spec.min_agreement
+    count, agreement, floor = evaluation.count, evaluation.agreement, spec.min_agreement
     if agreement is not None and floor is not None and agreement >= floor:
         if share_interval(agreement, count, spec.confidence).lower < min(floor, _HIGHEST_AGREEMENT_TO_SHOW):
             yield Finding(

@@ -12,7 +12,7 @@ from airflow_plugin.core.tasks.intervals import share_interval
 def verdict_page(verdict: Verdict) -> str:
     evaluation, agreement = verdict.evaluation, None
     if evaluation and evaluation.agreement is not None:
-        agreement = share_interval(evaluation.agreement, evaluation.judged, verdict.confidence)
+        agreement = share_interval(evaluation.agreement, evaluation.count, verdict.confidence)
     return render(
         "verdict",
         verdict=verdict,

@@ -10,7 +10,7 @@ from airflow_plugin.core.documents.base import Json
 from airflow_plugin.core.documents.comparison import ComparisonSummary
 from airflow_plugin.core.documents.verdict import VerdictSummary
 from airflow_plugin.core.specs.base import NAME_PATTERN, Input, OptionalInput, Role, Spec
-from airflow_plugin.core.specs.limit_types import Share, for_all_or_by_output, one_of
+from airflow_plugin.core.specs.limit_types import Share, codes_among, for_all_or_by_output, ignorable_in
 
 DEFAULT_MAX_ACCURACY_DROP = 0.01
 DEFAULT_MAX_CLASS_DROP = 0.2
@@ -41,7 +41,7 @@ class EvaluateSpec(Spec):
     metric: Annotated[str | None, Role.AUTHOR] = Field(
         None, description="Your own per-sample score, as module:function. Higher is better."
     )
-    ignore: Annotated[list[str] | None, one_of({"identical_samples", "different_data"})] = Field(
+    ignore: Annotated[list[str] | None, ignorable_in("evaluate")] = Field(
         None,
         description="identical_samples counts every copy of a sample. different_data accepts a dataset that is not "
         "what was recorded.",
@@ -87,16 +87,18 @@ class GateSpec(NightSpec):
     )
     min_relative_accuracy: Share | None = Field(None, description="Share of the reference's top-1 to keep: 99%.")
     max_class_drop: Share | None = Field(
-        None, description="Fail if any class's recall is shown to fall by more. Default: 20%, with labels."
+        None,
+        description="Fail if any class's recall is shown to fall by more. "
+        "Default: with labels, 20%, or the budget of the whole model if that is larger.",
     )
     max_baseline_drop: Share | None = Field(None, description="Largest top-1 drop from the last promoted model.")
     max_metric_drop: NonNegativeFloat | None = Field(None, description="Largest drop in the mean of your own metric.")
     confidence: float = Field(0.95, ge=0.5, lt=1, description="Level of the two-sided intervals.")
     allow_inconclusive: bool = Field(False, description="Let an inconclusive verdict succeed, and be promoted.")
-    fail_on: Annotated[list[str] | None, one_of(codes.FINDINGS | codes.WARNINGS)] = Field(
+    fail_on: Annotated[list[str] | None, codes_among(codes.FINDINGS | codes.WARNINGS)] = Field(
         None, description="Findings and warnings that fail the verdict, by their codes."
     )
-    ignore: Annotated[list[str] | None, one_of(codes.OPTIONAL_CHECKS | codes.WARNINGS)] = Field(
+    ignore: Annotated[list[str] | None, ignorable_in("gate")] = Field(
         None, description="Default checks and warnings to turn off, by their codes."
     )
     min_reference_accuracy: Share | None = Field(

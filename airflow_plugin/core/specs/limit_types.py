@@ -1,11 +1,11 @@
 """The types of the gate's limits, with the forms in which people write them."""
 
 import decimal
-from collections.abc import Collection
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, WrapValidator
 
+from airflow_plugin.core.documents import codes
 from airflow_plugin.core.specs.parsing import parse_argument
 
 OTHER_OUTPUTS = "*"
@@ -38,12 +38,17 @@ def for_all_or_by_output(**bounds: Any) -> WrapValidator:
     return WrapValidator(validate)
 
 
-def one_of(codes: Collection[str]) -> AfterValidator:
+def codes_among(known: frozenset[str], kept: frozenset[str] | None = None) -> AfterValidator:
     """Refuse a code that names nothing, since a misspelt one would guard nothing and say nothing."""
 
     def validate(given: list[str] | None) -> list[str] | None:
-        if unknown := [code for code in given or () if code not in codes]:
-            raise ValueError(f'"{unknown[0]}" is not one of {", ".join(sorted(codes))}')
-        return sorted(set(given)) if given else None
+        if unknown := [code for code in given or () if code not in known]:
+            raise ValueError(f'"{unknown[0]}" is not one of {", ".join(sorted(known))}')
+        return sorted((kept or known).intersection(given or ())) or None
 
     return AfterValidator(validate)
+
+
+def ignorable_in(command: str) -> AfterValidator:
+    """Take other commands' codes too, so that a DAG can give one list to all. They are dropped, and change no key."""
+    return codes_among(frozenset().union(*codes.IGNORABLE.values()), kept=codes.IGNORABLE[command])

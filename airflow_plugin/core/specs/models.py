@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt, model_validator
 from airflow_plugin.core.documents.base import Json
 from airflow_plugin.core.documents.model import QuantizeSummary
 from airflow_plugin.core.specs.base import Input, OptionalInput, Role, Spec
-from airflow_plugin.core.specs.limit_types import one_of
+from airflow_plugin.core.specs.limit_types import ignorable_in
 from airflow_plugin.core.wording.errors import InputError
 
 _FRAMEWORKS = ("numpy", "tensorflow", "keras", "tf-keras", "ai-edge-litert", "torch", "torchao")
@@ -42,7 +42,7 @@ class ExportSpec(Spec):
         min_length=1,
         description="A program and its arguments that export instead, with {model}, {output} and {batch_size}.",
     )
-    ignore: Annotated[list[str] | None, one_of({"different_answers"})] = Field(
+    ignore: Annotated[list[str] | None, ignorable_in("export")] = Field(
         None, description="different_answers skips the comparison with the source model's answers."
     )
 

@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from airflow_plugin.core.documents.endpoint import Endpoint
 from airflow_plugin.core.specs.base import Input, OptionalInput, Role, Spec
-from airflow_plugin.core.specs.limit_types import one_of
+from airflow_plugin.core.specs.limit_types import ignorable_in
 from airflow_plugin.core.specs.models import INPUT_MAP_HELP, KERNELS_HELP, SIGNATURE_HELP, WEIGHTS_HELP, Kernels
 
 
@@ -48,7 +48,7 @@ class RecordSpec(Spec):
     layer_samples: int | None = Field(
         None, ge=0, le=256, description="Samples traced layer by layer, for diagnosis. Default: 4 to 32, by size."
     )
-    ignore: Annotated[list[str] | None, one_of({"clipped_inputs"})] = Field(
+    ignore: Annotated[list[str] | None, ignorable_in("record")] = Field(
         None, description="clipped_inputs records even if most values lie beyond the range of a quantised input."
     )
     shard_count: PositiveInt = Field(1, description="Shards that the dataset is split into.")

@@ -1,4 +1,4 @@
-"""Judging a classifier class by class, since a rare class can vanish while top-1 hardly moves.
+"""Judging a classifier class by class, since a rare class can vanish while the accuracy hardly moves.
 
 Every class is a test of its own, so each gets its share of the allowed error (Bonferroni's correction).
 """
@@ -68,7 +68,7 @@ def class_warnings(evaluation: Evaluation, spec: GateSpec) -> Iterator[Finding]:
         unproven = [
             loss for loss in accuracy.class_losses if _shown_drop(loss, classes, spec.confidence) <= _budget(spec)
         ]
-        if worst := _most_suspect(unproven, accuracy.lost / evaluation.judged, classes, spec):
+        if worst := _most_suspect(unproven, accuracy.lost / evaluation.count, classes, spec):
             yield Finding(
                 code="class_drop",
                 title=f"The {_named(worst)} may be damaged",
@@ -89,7 +89,12 @@ def class_warnings(evaluation: Evaluation, spec: GateSpec) -> Iterator[Finding]:
 
 
 def _budget(spec: GateSpec) -> float:
-    return DEFAULT_MAX_CLASS_DROP if spec.max_class_drop is None else spec.max_class_drop
+    """By default, a class may fall at least as far as the user lets the whole model fall."""
+    if spec.max_class_drop is not None:
+        return spec.max_class_drop
+    relative = None if spec.min_relative_accuracy is None else 1 - spec.min_relative_accuracy
+    overall = min((budget for budget in (spec.max_accuracy_drop, relative) if budget is not None), default=0)
+    return max(DEFAULT_MAX_CLASS_DROP, overall)
 
 
 def _shown_drop(loss: ClassLoss, classes: int, confidence: float) -> float:

@@ -121,7 +121,7 @@ class Classification(Task):
     def sanity_checks(evaluation: Evaluation, spec: GateSpec) -> list[Check]:
         accuracy, checks = evaluation.accuracy, []
         if accuracy and spec.min_reference_accuracy is None:  # The user's own floor replaces this one.
-            checks.append(_check_above_chance(accuracy, evaluation.judged))
+            checks.append(_check_above_chance(accuracy, evaluation.count))
         if accuracy and accuracy.labels_out_of_range:
             title = "The number of labels beyond the model's classes"
             checks.append(Check.of_limit("labels_in_range", title, accuracy.labels_out_of_range, 0, "count"))

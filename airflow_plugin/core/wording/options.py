@@ -1,14 +1,12 @@
-"""Naming an argument in advice, so that it can be pasted into a command or a DAG."""
+"""Naming an argument in advice, so that it can be pasted into a command, a DAG or a DAG's form."""
 
 import json
 import shlex
 
-OptionValue = str | int | float | list[str]
 
-
-def option(name: str, value: OptionValue) -> str:
+def option(name: str, value: str | float) -> str:
     """Return both spellings, as in `--mode int16` (in a DAG, `mode="int16"`)."""
-    text = ",".join(value) if isinstance(value, list) else str(value)
-    # The command line would take a value that starts with a dash for another option.
-    flag = f"--{name.replace('_', '-')}{'=' if text.startswith('-') else ' '}{shlex.quote(text)}"
+    # The command line could take a value that starts with a dash for another option.
+    separator = "=" if str(value).startswith("-") else " "
+    flag = f"--{name.replace('_', '-')}{separator}{shlex.quote(str(value))}"
     return f"`{flag}` (in a DAG, `{name}={json.dumps(value, ensure_ascii=False)}`)"

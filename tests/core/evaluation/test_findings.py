@@ -1,4 +1,5 @@
 import gzip
+import re
 from pathlib import Path
 
 import keras
@@ -115,7 +116,11 @@ def test_a_hard_layer_is_named_and_keeping_it_in_float_passes(quantgate, digits)
     (finding,) = [finding for finding in verdict["findings"] if finding["code"] == "layer"]
     assert verdict["verdict"] == "fail"
     assert '"conv2"' in finding["title"]
-    mended = compare(quantgate, path, digits.data, calibration=digits.calibration, keep_float=finding["keep_float"])
+    advised = re.search(r'`keep_float="([^"]+)"`\), for about (\d+)% of the float size', finding["next_step"])
+    assert advised[1].split(",") == finding["keep_float"]
+    assert '`--mode float16` (in a DAG, `mode="float16"`), for about 50%' in finding["next_step"]
+    mended = compare(quantgate, path, digits.data, calibration=digits.calibration, keep_float=advised[1])
+    assert mended.summary["size"]["ratio"] == pytest.approx(int(advised[2]) / 100, abs=0.03)
     assert (quantgate.gate(evaluation=mended).summary["verdict"], codes(mended)) == ("pass", [])
 
 
@@ -132,6 +137,8 @@ def test_mlperf_tiny_sources_quantise_and_evaluate_without_an_alarm(quantgate, r
     assert evaluation.summary["agreement"] > 0.9
     assert len(stored(evaluation, "evaluation.json")["layers"]) > 10
     assert codes(evaluation) == ["calibration_overlap"]
+    verdict = quantgate.gate(evaluation=evaluation, min_agreement=0.85).summary
+    assert (verdict["verdict"], verdict["warnings"]) == ("pass", [])
 
 
 def test_fashion_mnist_passes_and_fails_when_calibrated_on_pixels(quantgate):

@@ -200,3 +200,21 @@ def test_mobilenet_v2_with_random_weights_reaches_a_verdict_and_a_tosa_file(quan
         assert gated.summary["verdict"] == verdict
     assert 3e6 < compiled.summary["tosa_bytes"] < 5e6
     assert run_reference_model(quantgate, quantgate.folder / "model.tosa", np.zeros((1, 3, 96, 96), "i1")).size == 1000
+
+
+def test_a_recurrent_layer_that_stays_in_float_is_listed_with_its_share_of_the_weights(quantgate):
+    data = quantgate.npz(x=np.random.default_rng(0).normal(size=(40, 5, 12)).astype("f"))
+    reference = quantgate.export(model="tests.support.networks:Recurrent", dataset=data, format="pt2")
+    candidate = quantgate.quantize(model=reference, calibration=data)
+    in_the_gru, in_the_head = 3 * 64 * (12 + 64), 64 * 4
+    assert candidate.summary["float_operators"] == ["gru (gru)"]
+    assert candidate.summary["float_weights"] == pytest.approx(in_the_gru / (in_the_gru + in_the_head))
+    evaluation = evaluate(quantgate, reference, candidate, data)
+    assert quantgate.gate(evaluation=evaluation, min_sqnr_db=10, max_float_operators=0).summary["verdict"] == "fail"
+    with refused("nothing was quantised", "gru (gru)"):
+        quantgate.quantize(model="tests.support.networks:only_recurrent", calibration=data)
+
+
+def test_a_module_that_exports_otherwise_than_it_runs_is_refused(quantgate):
+    with refused("does not answer as its source does", "off by 100%"):
+        quantgate.export(model="tests.support.networks:OtherWhenExported", dataset=quantgate.npz(x=A), format="pt2")

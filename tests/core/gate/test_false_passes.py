@@ -31,6 +31,8 @@ def test_a_wake_word_that_never_fires_fails(quantgate):
     assert (verdict["verdict"], not_passed(verdict)) == ("fail", {"max_class_drop"})
     assert "class 1 fell from 80.00% to 0.00%, on 100 samples" in verdict["reason"]
     assert quantgate.gate(evaluation=evaluation, max_class_drop="85%").summary["verdict"] == "pass"
+    assert quantgate.gate(evaluation=evaluation, max_accuracy_drop="50%").summary["verdict"] == "fail"
+    assert codes(quantgate.gate(evaluation=evaluation, max_accuracy_drop="85%").summary) == ["loose_budget"]
     turned_off = quantgate.gate(evaluation=evaluation, ignore="max_class_drop").summary
     assert turned_off["verdict"] == "pass"
     assert "Turned off: max_class_drop" in turned_off["reason"]

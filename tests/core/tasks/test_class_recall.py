@@ -19,7 +19,7 @@ def alarms(random, classes, samples_per_class, loss_rates, gain_rates):
     lost, gained = draw < loss_rates[labels], draw > 1 - gain_rates[labels]
     losses = count_class_losses(labels, ~gained, ~lost, None)
     accuracy = SimpleNamespace(class_losses=losses, classes=classes, classes_in_data=classes, lost=lost.sum())
-    warnings = list(class_warnings(SimpleNamespace(accuracy=accuracy, judged=len(labels)), SPEC))
+    warnings = list(class_warnings(SimpleNamespace(accuracy=accuracy, count=len(labels)), SPEC))
     return check_class_recall(accuracy, SPEC).status == "fail", bool(warnings)
 
 

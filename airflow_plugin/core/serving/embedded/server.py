@@ -31,7 +31,7 @@ class EmbeddedConfig(Value):
     watch: bool
     """Whether to look for new versions. Without it, a model that fails to load ends the server."""
     loaded_versions: int
-    signature: str | None
+    signature: str | None = None
     kernels: Kernels
     threads: int
     capacity: Capacity
