@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from airflow.sdk import BaseOperator, TaskGroup, XComArg
+from airflow.sdk.definitions.param import DagParam
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_plugin.core.specs.serving import LOAD_TEST_POOL, ServerOptions, ServeSpec
@@ -36,6 +37,20 @@ class _ListShards(BaseOperator):
         return list(range(int(self.shards)))
 
 
+class _StableDagParam(DagParam):
+    """Airflow stores the arguments of `.partial()` as their text, and a DagParam's holds its address in memory.
+
+    Every parse would then give a new version of the DAG.
+    """
+
+    def __repr__(self) -> str:
+        return f"DagParam({self._name!r})"
+
+
+def _stable(value: Any) -> Any:
+    return _StableDagParam(value.current_dag, value._name) if isinstance(value, DagParam) else value
+
+
 def record_in_shards(
     *, model: Arg[str], dataset: Arg[str], shards: Arg[int], group_id: str = "record", **arguments: Any
 ) -> XComArg:
@@ -46,9 +61,9 @@ def record_in_shards(
             indexes = list(range(shards))
         else:
             indexes = _ListShards(task_id="list_shards", shards=shards).output
-        shard_task = RecordOutputsOperator.partial(
-            task_id="shard", model=model, dataset=dataset, shard_count=shards, **arguments
-        )
+        arguments |= {"model": model, "dataset": dataset, "shard_count": shards}
+        shared = {name: _stable(value) for name, value in arguments.items()}
+        shard_task = RecordOutputsOperator.partial(task_id="shard", **shared)
         return JoinRecordingsOperator(task_id="join", shards=shard_task.expand(shard_index=indexes).output).output
 
 

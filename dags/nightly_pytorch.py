@@ -1,6 +1,8 @@
 """Quantise a PyTorch model every night, and promote the `.pt2` if it is good enough to ship.
 
 Paths are relative to the first configured root, and `{date}` in a path is the run's date.
+
+In the backfill form, tick "Override parameters on existing runs", or Airflow drops the parameters that you changed.
 """
 
 from datetime import datetime, timedelta
@@ -45,7 +47,7 @@ PARAMS = {
 with DAG(
     "nightly_pytorch",
     schedule=AssetOrTimeSchedule(
-        timetable=CronTriggerTimetable("0 0 * * *", timezone="UTC"), assets=Asset("quantgate.new_weights")
+        timetable=CronTriggerTimetable("0 2 * * *", timezone="UTC"), assets=Asset("quantgate.new_weights")
     ),
     start_date=datetime(2026, 1, 1),
     params=PARAMS,

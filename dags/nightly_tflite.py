@@ -1,6 +1,8 @@
 """Quantise a Keras model or a SavedModel every night, and promote the `.tflite` if it is good enough to ship.
 
 Paths are relative to the first configured root, and `{date}` in a path is the run's date.
+
+In the backfill form, tick "Override parameters on existing runs", or Airflow drops the parameters that you changed.
 """
 
 from datetime import datetime, timedelta

@@ -1,6 +1,8 @@
 """Try several modes and calibration sizes, and name the smallest model that passes.
 
 Paths are relative to the first configured root, and `{date}` in a path is the run's date.
+
+In the backfill form, tick "Override parameters on existing runs", or Airflow drops the parameters that you changed.
 """
 
 from datetime import datetime, timedelta
@@ -53,7 +55,7 @@ class ListTrials(BaseOperator):
 with DAG(
     "quantization_sweep",
     schedule=AssetOrTimeSchedule(
-        timetable=CronTriggerTimetable("0 0 * * 0", timezone="UTC"), assets=Asset("quantgate.new_model")
+        timetable=CronTriggerTimetable("0 6 * * 0", timezone="UTC"), assets=Asset("quantgate.new_model")
     ),
     start_date=datetime(2026, 1, 1),
     params=PARAMS,

@@ -1,6 +1,8 @@
 """Measure a quantised model's serving speed against its float twin: their ratio, a curve, and the highest rate.
 
 Paths are relative to the first configured root, and `{date}` in a path is the run's date.
+
+In the backfill form, tick "Override parameters on existing runs", or Airflow drops the parameters that you changed.
 """
 
 from datetime import datetime, timedelta
@@ -41,7 +43,7 @@ PARAMS = {
 with DAG(
     "serving_benchmark",
     schedule=AssetOrTimeSchedule(
-        timetable=CronTriggerTimetable("0 0 * * *", timezone="UTC"), assets=Asset("quantgate.new_model")
+        timetable=CronTriggerTimetable("0 4 * * *", timezone="UTC"), assets=Asset("quantgate.new_model")
     ),
     start_date=datetime(2026, 1, 1),
     params=PARAMS,

@@ -14,6 +14,10 @@ fi
 
 mkdir -p "$QUANTGATE_PROMOTED/nightly_tflite"
 
-# Unpausing starts the run of the last midnight.
+# Unpausing starts the run of the last midnight. It is done once, so that a DAG which you have paused stays paused.
 airflow dags reserialize
-airflow dags unpause nightly_tflite
+unpaused="$(dirname "$AIRFLOW__CORE__DAGS_FOLDER")/nightly_tflite.unpaused"
+if [ ! -e "$unpaused" ]; then
+    airflow dags unpause nightly_tflite
+    touch "$unpaused"
+fi

@@ -113,6 +113,7 @@ class StageOperator(BaseOperator):
             Reporter(self.log.info, self.log.debug),
             reuse=self.reuse,
             untrusted=untrusted,
+            authors_values=trust.authors_values(self, {name: self._as_written[name] for name in untrusted}),
             credentials=_credentials_for(spec),
             airflow_run=airflow_run,
         )

@@ -127,7 +127,15 @@ class PromoteModelOperator(StageOperator):
     SPEC = PromoteSpec
     template_fields = tuple(SPEC.model_fields)
 
-    def __init__(self, *, model: Arg[str], verdict: Arg[str], pipeline: Arg[str] = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *,
+        model: Arg[str],
+        verdict: Arg[str],
+        pipeline: Arg[str] = None,
+        allow_looser_gate: Arg[bool] = None,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         self._keep(locals())
         # An alias, since an asset among the outlets would get an event on every success.

@@ -16,6 +16,7 @@ from airflow.sdk.definitions.param import DagParam
 from airflow_plugin.core.wording.errors import InputError, quoted
 
 _JINJA_CODE = re.compile(r"\{[{%].*?[}%]\}", re.DOTALL)
+_JUST_A_PARAM = re.compile(r"""\{\{\s*params(?:\.(\w+)|\[["'](\w+)["']\])\s*\}\}""")
 _SET_BY_THE_TRIGGER = re.compile(r"\b(conf|run_id|note|partition_key|triggering_asset_events)\b")
 _USE_OF_PARAMS = re.compile(
     r"""\bparams\b(?:
@@ -53,16 +54,33 @@ def untrusted_arguments(
     return names
 
 
-def _is_the_default(key: str, value: Any, task: Any) -> bool:
-    """Tell whether the run only repeats the author's default, as the trigger form does for every field.
+def authors_values(task: Any, as_written: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the author's default for each argument that is just one parameter, where that default is known."""
+    values = {}
+    for name, written in as_written.items():
+        template = _JUST_A_PARAM.fullmatch(written) if isinstance(written, str) else None
+        key = written._name if isinstance(written, DagParam) else template and (template[1] or template[2])
+        if key and (param := _authors_param(key, task)):
+            values[name] = param.value
+    return values
+
+
+def _authors_param(key: str, task: Any) -> Any:
+    """Return the Param with the author's default, or None if that is lost.
 
     Airflow writes the run's value into the task's copy of the Param. Where the task has no copy, it overwrites the
     DAG's own, and the default can no longer be known.
     """
     if key not in task.dag.params or key not in task.params:
-        return False
+        return None
     dag_param = task.dag.params.get_param(key)
-    return task.params.get_param(key) is not dag_param and bool(dag_param.value == value)
+    return None if task.params.get_param(key) is dag_param else dag_param
+
+
+def _is_the_default(key: str, value: Any, task: Any) -> bool:
+    """Tell whether the run only repeats the author's default, as the trigger form does for every field."""
+    param = _authors_param(key, task)
+    return param is not None and bool(param.value == value)
 
 
 def came_from_the_run(as_written: Any, rendered: Any, overridden: Mapping[str, Any], is_mapped: bool) -> bool:

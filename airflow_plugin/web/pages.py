@@ -12,6 +12,7 @@ from airflow_plugin.core.documents.night import Night, shared_metric
 from airflow_plugin.core.documents.promotion import Promotion
 from airflow_plugin.core.documents.verdict import REPORT_FILE
 from airflow_plugin.core.history.dag_results import DagResults
+from airflow_plugin.core.history.dates import is_in_the_future
 from airflow_plugin.core.history.nights import History
 from airflow_plugin.core.history.promotions import Ledger
 from airflow_plugin.core.report.rendering import render
@@ -97,7 +98,7 @@ class DagPages:
 
     def _pipeline_trend(self, pipeline: str) -> _PipelineTrend | None:
         runs = self._of_this_dag(History(self._store, pipeline).nights(every_run=True))
-        last_run_by_date = {night.date: night for night in runs}
+        last_run_by_date = {night.date: night for night in runs if not is_in_the_future(night.date)}
         nights = list(last_run_by_date.values())
         if not nights:
             return None

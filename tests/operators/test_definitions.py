@@ -1,5 +1,6 @@
 import inspect
 import os
+import re
 import subprocess
 import sys
 
@@ -33,3 +34,17 @@ def test_parsing_the_dags_imports_nothing_heavy_and_touches_no_data(tmp_path):
     assert "airflow_plugin" in loaded
     assert not heavy & set(loaded)
     assert not list(tmp_path.iterdir())
+
+
+def test_every_example_dag_serialises_the_same_in_two_processes():
+    """Any difference would give the DAG a new version at every parse."""
+    script = """
+import json, runpy, sys
+from airflow.serialization.serialized_objects import DagSerialization
+for path in sys.argv[1:]:
+    print("DAG", json.dumps(DagSerialization.to_dict(runpy.run_path(path)["dag"]), sort_keys=True))
+"""
+    command = [sys.executable, "-c", script, *sorted(ROOT.glob("dags/*.py"))]
+    first, second = (re.findall("^DAG .*", subprocess.check_output(command, text=True), re.M) for _ in range(2))
+    assert len(first) == 4
+    assert first == second

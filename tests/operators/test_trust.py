@@ -5,7 +5,7 @@ from airflow.sdk import DAG, Param, task
 from airflow.sdk.definitions._internal.contextmanager import DagContext
 
 from airflow_plugin.operators import PrepareDatasetOperator
-from airflow_plugin.operators.trust import refuse_unknown_params, untrusted_arguments
+from airflow_plugin.operators.trust import authors_values, refuse_unknown_params, untrusted_arguments
 from tests.support.running import refused
 
 pytestmark = pytest.mark.slow
@@ -96,3 +96,9 @@ def test_an_unknown_parameter_is_refused_with_a_hint(dag):
 
 def test_a_dag_without_parameters_accepts_any_configuration():
     assert refuse_unknown_params({"anything": 1}, DAG("plain")) is None
+
+
+def test_the_authors_value_is_known_only_for_an_argument_that_is_just_a_parameter(dag):
+    operator = PrepareDatasetOperator(task_id="data", source="unused")
+    as_written = {"a": dag.param("count"), "b": "{{ params.count }}", "c": "{{ params['count'] }}"}
+    assert authors_values(operator, as_written | {"d": "{{ params.count * 2 }}"}) == {"a": 5, "b": 5, "c": 5}

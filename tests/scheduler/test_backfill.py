@@ -60,3 +60,5 @@ def test_a_backfill_reads_each_days_files_and_a_second_one_reuses_every_derived_
 
     redone = backfill(site, 2, 2, max_accuracy_drop=1)[1]
     assert (redone.xcom("gate")["verdict"], redone.recomputed()) == ("pass", ["gate", "load-test"])
+    assert (redone.wait(), redone.xcom("promote")["published"]) == ("success", False)
+    assert "under the author's limits the verdict is fail" in redone.xcom("promote")["reason"]

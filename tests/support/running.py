@@ -59,13 +59,16 @@ class Quantgate:
     def __getattr__(self, name):
         spec_class = StopSpec if name == "stop" else SPECS[name.replace("_", "-")]
 
-        def run_command(output=None, reuse=None, airflow_run=None, untrusted=(), credentials=None, **values):
+        def run_command(
+            output=None, reuse=None, airflow_run=None, untrusted=(), authors_values=None, credentials=None, **values
+        ):
             spec = spec_class.build({key: _as_argument(value) for key, value in values.items()})
             refuse_untrusted(spec, untrusted, self.store)
             invocation = Invocation(
                 self.store,
                 reuse=reuse,
                 untrusted=untrusted,
+                authors_values=authors_values or {},
                 credentials=credentials or Credentials(),
                 airflow_run=airflow_run or AirflowRun(),
                 output=output,

@@ -1,13 +1,16 @@
 """Run the gate as one night of a pipeline: show it the history, and add its verdict to that history."""
 
+import datetime
+
 from airflow_plugin.core.documents.night import Night
 from airflow_plugin.core.documents.verdict import VerdictSummary
 from airflow_plugin.core.execution.invocation import AirflowRun, Invocation, Result, today_in_utc
 from airflow_plugin.core.execution.job import JobContext
 from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.history.dag_results import DagResults
+from airflow_plugin.core.history.dates import refuse_future_date
 from airflow_plugin.core.history.nights import History
-from airflow_plugin.core.history.origins import find_origins
+from airflow_plugin.core.history.origins import find_libraries, find_origins
 from airflow_plugin.core.history.promotions import Ledger
 from airflow_plugin.core.specs.judging import GateSpec
 
@@ -17,12 +20,23 @@ def perform(spec: GateSpec, invocation: Invocation) -> Result:
     pipeline = spec.pipeline or airflow_run.dag_id
     date = spec.date or airflow_run.date or today_in_utc()
     spec = spec.model_copy(update={"pipeline": pipeline, "date": date})
-    context = JobContext(origins=find_origins(store, str(spec.evaluation or spec.load_test or spec.compilation)))
+    refuse_future_date("date", str(date))
+    results = [uri for uri in (spec.evaluation, spec.load_test, spec.compilation) if uri]
+    from_the_run = [name for name in spec.limit_names() if name in invocation.untrusted]
+    context = JobContext(
+        origins=find_origins(store, results[0]),
+        libraries=find_libraries(store, results),
+        limits_from_the_run=from_the_run,
+        authors_limits={name: value for name, value in invocation.authors_values.items() if name in from_the_run},
+    )
     if pipeline is None:
         return run_stage(spec, invocation, context)
 
     history, up_to = History(store, pipeline), airflow_run.last_visible_date(date)
     context.last_good, context.promoted = history.last_good(up_to), Ledger(store, pipeline).latest(up_to)
+    context.last_good_before = context.last_good
+    if context.last_good and context.last_good.date == str(date):
+        context.last_good_before = history.last_good(str(date - datetime.timedelta(days=1)))
     result = run_stage(spec, invocation, context)
     history.add(_night_of(result, pipeline, airflow_run))
     if airflow_run.dag_id:

@@ -4,6 +4,7 @@ from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.documents.promotion import PromoteSummary, Promotion
 from airflow_plugin.core.documents.verdict import Verdict
 from airflow_plugin.core.execution.invocation import Invocation, Result
+from airflow_plugin.core.history.dates import refuse_future_date
 from airflow_plugin.core.history.promotions import Ledger
 from airflow_plugin.core.specs.keeping import PromoteSpec
 from airflow_plugin.core.wording.errors import InputError
@@ -16,18 +17,14 @@ def perform(spec: PromoteSpec, invocation: Invocation) -> Result:
     # A local copy is verified against its manifest, so a verdict that was edited by hand promotes nothing.
     with store.local_copy(verdict_artifact) as verdict_folder, store.local_copy(model_artifact) as model_folder:
         verdict, model_facts = Verdict.read_from(verdict_folder), ModelFacts.read_from(model_folder)
-    if not verdict.accepted:
-        raise InputError(
-            f"only a model that passed can be promoted, and the verdict is {verdict.verdict}: {verdict.reason}"
-        )
-    judged_digest = verdict.provenance.candidate
-    if judged_digest != model_facts.digest:
-        raise InputError(f"the verdict is not about the model {model_artifact.uri}; evaluate and gate that very model")
+    _check_verdict(verdict, model_facts, model_artifact.uri)
     pipeline = spec.pipeline or verdict.pipeline
     if not pipeline:
         raise InputError("pipeline is required, since the verdict has none")
 
     ledger = Ledger(store, pipeline)
+    if verdict.not_promotable and not spec.allow_looser_gate:
+        return _result(pipeline, ledger, ledger.latest(), verdict.not_promotable)
     requested = Promotion(
         version=0,  # The ledger gives it its number.
         date=verdict.date,
@@ -36,14 +33,40 @@ def perform(spec: PromoteSpec, invocation: Invocation) -> Result:
         verdict=str(verdict_artifact.path_in_store),
         run_id=invocation.airflow_run.run_id,
     )
-    current, why_not_published = ledger.promote(requested)
-    summary = PromoteSummary(
-        pipeline=pipeline,
-        published=why_not_published is None,
-        reason=why_not_published,
-        version=current.version,
-        location=ledger.version_folder(current).uri,
-        model_digest=current.model_digest,
-        date=current.date,
-    )
+    up_to = invocation.airflow_run.last_visible_date(verdict.night)
+    current, why_not_published = ledger.promote(requested, lambda: _check_baseline(verdict, ledger.latest(up_to)))
+    return _result(pipeline, ledger, current, why_not_published)
+
+
+def _check_verdict(verdict: Verdict, model: ModelFacts, model_uri: str) -> None:
+    if not verdict.accepted:
+        raise InputError(
+            f"only a model that passed can be promoted, and the verdict is {verdict.verdict}: {verdict.reason}"
+        )
+    if verdict.provenance.candidate != model.digest:
+        raise InputError(f"the verdict is not about the model {model_uri}; evaluate and gate that very model")
+    refuse_future_date("the verdict's date", verdict.date)
+
+
+def _check_baseline(verdict: Verdict, standing: Promotion | None) -> None:
+    """Refuse a verdict whose budget against the promoted model was held to another model than stands now."""
+    if standing is None or verdict.provenance.settings.get("max_baseline_drop") is None:
+        return
+    baseline = verdict.baseline_evaluation
+    if baseline and baseline.reference is None:  # Plain files do not tell which model it was.
+        compared_with = verdict.promoted.model_digest if verdict.promoted else None
+    else:
+        compared_with = baseline.reference.digest if baseline and baseline.reference else None
+    if standing.model_digest not in (compared_with, verdict.provenance.candidate):
+        raise InputError(
+            f"version {standing.version} is promoted now, and the verdict's max_baseline_drop was not checked "
+            "against it; compare with the promoted model and gate again"
+        )
+
+
+def _result(pipeline: str, ledger: Ledger, current: Promotion | None, why_not_published: str | None) -> Result:
+    summary = PromoteSummary(pipeline=pipeline, published=why_not_published is None, reason=why_not_published)
+    if current:
+        summary.version, summary.location = current.version, ledger.version_folder(current).uri
+        summary.model_digest, summary.date = current.model_digest, current.date
     return Result(summary.to_json())

@@ -47,6 +47,7 @@ class _Pruning:
         self._remove_old_artifacts()
         self._remove_unfinished_uploads(unfinished)
         self._remove_abandoned_workspaces()
+        self._remove_partial_files()
         self._remove_old_task_results()
         return PruneSummary(
             dry_run=self.dry_run,
@@ -149,6 +150,16 @@ class _Pruning:
                     if not self.dry_run:
                         shutil.rmtree(folder, ignore_errors=True)
                 lock.unlink(missing_ok=True)
+
+    def _remove_partial_files(self) -> None:
+        """Remove what a killed process had begun to write under a hidden name. Object storage has no such files."""
+        root = self.store.root
+        repositories = [Ledger(self.store, pipeline).repository for pipeline in (root / "promotions").children()]
+        for folder in [*(root / name for name in ("used", "history", "promotions", "dags")), *repositories]:
+            for path in list(folder.local.rglob(".*.partial")) if folder.local else []:
+                if (Location(str(path)).modified() or 0) < self.grace_start:
+                    self.abandoned += 1
+                    self._delete(Location(str(path)))
 
     def _remove_old_task_results(self) -> None:
         for dag in (self.store.root / "dags").children():

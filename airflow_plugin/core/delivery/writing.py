@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import shutil
-import uuid
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -18,7 +17,9 @@ from airflow_plugin.core.data.parts import write_npz_member
 from airflow_plugin.core.data.source import Source
 from airflow_plugin.core.data.tensor_records import write_tensor_records
 from airflow_plugin.core.documents.compilation import TOSA_FILE
+from airflow_plugin.core.documents.digest import digest_json
 from airflow_plugin.core.documents.verdict import REPORT_FILE
+from airflow_plugin.core.environment.locks import locked
 from airflow_plugin.core.formats.finding import find_model
 from airflow_plugin.core.formats.table import published_suffixes
 from airflow_plugin.core.recording.reading import open_recording
@@ -44,14 +45,21 @@ def deliver(spec: Spec, result: LocalInput, path: Path) -> None:
 
 @contextlib.contextmanager
 def _whole_or_nothing(path: Path) -> Iterator[Path]:
-    """Yield a name to write under, which becomes `path` only when the writing is done."""
+    """Yield a name to write under, which becomes `path` only when the writing is done.
+
+    It is the same for every try, so that the next one removes what a killed one left.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        yield unfinished
-        os.replace(unfinished, path)
-    finally:
-        Location(str(unfinished)).remove()
+    unfinished = path.with_name(f".{digest_json(path.name)[:32]}.partial")
+    lock = unfinished.with_suffix(".lock")
+    with locked(lock):
+        try:
+            Location(str(unfinished)).remove()
+            yield unfinished
+            os.replace(unfinished, path)
+        finally:
+            Location(str(unfinished)).remove()
+            lock.unlink(missing_ok=True)
 
 
 def _write_model(result: LocalInput, path: Path) -> None:

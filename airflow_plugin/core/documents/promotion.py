@@ -26,8 +26,8 @@ class PromoteSummary(Summary):
     pipeline: str
     published: bool
     reason: str | None
-    """Why nothing was published. The other fields then describe the version that stays."""
-    version: int
-    location: str
-    model_digest: str
-    date: str
+    """Why nothing was published. The other fields then describe the version that stays, if there is one."""
+    version: int | None = None
+    location: str | None = None
+    model_digest: str | None = None
+    date: str | None = None

@@ -1,5 +1,7 @@
 """verdict.json: the gate's decision, with all that the report shows."""
 
+import datetime
+
 from airflow_plugin.core.documents.base import Document, Summary, Value, omitted_when
 from airflow_plugin.core.documents.check import Check, Status
 from airflow_plugin.core.documents.compilation import Compilation
@@ -32,6 +34,8 @@ class Verdict(Document):
     confidence: float
     checks: list[Check]
     warnings: list[FindingSummary] = omitted_when([])
+    not_promotable: str | None = omitted_when(None)
+    """Why an accepted verdict promotes nothing: it rests on limits that a run's parameters loosened."""
     figures: KeyFigures
     provenance: Provenance
     last_good: Night | None
@@ -43,6 +47,10 @@ class Verdict(Document):
     compilation: Compilation | None
     inputs: dict[str, str]
     origins: Origins = omitted_when(Origins())
+
+    @property
+    def night(self) -> datetime.date:
+        return datetime.date.fromisoformat(self.date)
 
     @property
     def headline(self) -> str:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import psutil
 
 from airflow_plugin.core.documents.manifest import Host
-from airflow_plugin.core.wording.errors import QuantgateError
+from airflow_plugin.core.wording.errors import InputError
 
 
 class Cores(NamedTuple):
@@ -50,7 +50,7 @@ def free_port(requested_port: int = 0) -> int:
         try:
             probe.bind(("127.0.0.1", requested_port))
         except (OSError, OverflowError) as error:
-            raise QuantgateError(f"cannot listen on port {requested_port}: {error}; choose another") from None
+            raise InputError(f"cannot listen on port {requested_port}: {error}; choose another") from None
         return int(probe.getsockname()[1])
 
 

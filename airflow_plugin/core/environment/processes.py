@@ -9,6 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+_AIRFLOWS_OWN_VARIABLES = ("AIRFLOW__", "AIRFLOW_CONN_", "AIRFLOW_VAR_", "_AIRFLOW_")
+"""Their prefixes. They hold the database's password, the Fernet key and every connection, which no child needs."""
+
 
 class GuardedProcess:
     """A process in a group of its own, which is killed as a whole when this object closes or its owner dies.
@@ -63,10 +66,11 @@ def module_command(module: str, *arguments: str) -> list[str]:
 
 
 def child_environment() -> dict[str, str]:
-    """Return this process's variables, adjusted so that a child finds this very package and stays quiet."""
+    """Return this process's variables without Airflow's secrets, so that a child finds this package and stays quiet."""
     defaults = {"TF_CPP_MIN_LOG_LEVEL": "2", "GRPC_VERBOSITY": "ERROR", "OPENBLAS_NUM_THREADS": "1"}
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_AIRFLOWS_OWN_VARIABLES)}
     # Children start programs but never fork themselves, so gRPC's fork handlers are only a hazard.
-    environment = {**defaults, **os.environ, "PYTHONUNBUFFERED": "1", "GRPC_ENABLE_FORK_SUPPORT": "0"}
+    environment = {**defaults, **inherited, "PYTHONUNBUFFERED": "1", "GRPC_ENABLE_FORK_SUPPORT": "0"}
     package_parent = Path(__file__).parents[3]
     if package_parent.name not in ("site-packages", "dist-packages"):  # A checkout, or Airflow's plugins folder.
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(package_parent), os.environ.get("PYTHONPATH")]))

@@ -1,7 +1,7 @@
 """One use of a command or an operator: all that goes in beside its spec, and the result that comes back."""
 
 import datetime
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -43,6 +43,8 @@ class Invocation:
     """True reuses any stored result, and False none. None reuses one unless the user's code made it."""
     untrusted: Collection[str] = ()
     """The names of the arguments whose values came from a run's parameters. `untrusted.py` limits them."""
+    authors_values: Mapping[str, object] = field(default_factory=dict)
+    """What those arguments would have been without the run's parameters, where that is known."""
     credentials: Credentials = field(default_factory=Credentials)
     airflow_run: AirflowRun = field(default_factory=AirflowRun)
     output: Path | None = None

@@ -22,8 +22,14 @@ class JobContext(Value):
     last_good: Night | None = None
     promoted: Promotion | None = None
     """For the gate: the pipeline's last night that passed, and the model that it ships."""
+    last_good_before: Night | None = None
+    """For the gate: the last night that passed on an earlier date."""
     origins: Origins = Origins()
-    """For the gate: what its report calls the model and the data."""
+    libraries: dict[str, str] = {}
+    """For the gate: what its report calls the model and the data, and the libraries that the earlier stages ran on."""
+    limits_from_the_run: list[str] = []
+    authors_limits: Json = {}
+    """For the gate: the limits that a run's parameters set, and the author's values of those, where they are known."""
     staged_version: int | None = None
     """For `serve`: the version that was put into a standing server's repository."""
     owner_pid: int | None = None

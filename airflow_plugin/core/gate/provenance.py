@@ -6,7 +6,6 @@ from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.load_test import LoadTest
 from airflow_plugin.core.documents.manifest import Host
 from airflow_plugin.core.documents.night import Provenance
-from airflow_plugin.core.environment.host import library_versions
 from airflow_plugin.core.gate.judging import CandidateResults
 from airflow_plugin.core.specs.judging import GateSpec
 
@@ -21,15 +20,21 @@ _LIBRARIES = (
     "pillow",
     "ethos-u-vela",
 )
-_NOT_SETTINGS = ("pipeline", "date", "fail_if_rejected")
 
 
-def describe_provenance(spec: GateSpec, results: CandidateResults, host: Host) -> Provenance:
-    limits = spec.model_dump(mode="json", exclude={*spec.inputs(), *_NOT_SETTINGS}, exclude_defaults=True)
-    libraries = {"quantgate": __version__} | library_versions(_LIBRARIES)
+def describe_provenance(
+    spec: GateSpec, results: CandidateResults, host: Host, stage_libraries: dict[str, str], load_data: str | None
+) -> Provenance:
+    """`load_data` is the digest of what the load test sent, which stands for the data where nothing was evaluated."""
+    limits = spec.model_dump(mode="json", include=set(spec.limit_names()), exclude_defaults=True)
+    libraries = {"quantgate": __version__} | {
+        name: stage_libraries[name] for name in _LIBRARIES if name in stage_libraries
+    }
     provenance = Provenance(settings=limits, libraries=libraries, host=host)
     if results.evaluation:
         _add_models_and_data(provenance, results.evaluation)
+    elif measured := results.load_test or results.compilation:  # `candidate` stays empty, so nothing can be promoted.
+        provenance.model, provenance.data = measured.model_digest, load_data
     if results.load_test:
         provenance.settings |= _load_settings(results.load_test)
     return provenance

@@ -1,4 +1,6 @@
-"""Following a result's inputs back through the store, to the user's own files."""
+"""Following a result's inputs back through the store: to the user's own files, and past the libraries that ran."""
+
+from collections import defaultdict
 
 from airflow_plugin.core.artifacts.artifact import Artifact
 from airflow_plugin.core.artifacts.store import Store
@@ -20,14 +22,33 @@ def find_origins(store: Store, result_uri: str) -> Origins:
     return Origins(model=model, data=None if data == model else data)  # A plain file of outputs names no data.
 
 
+def find_libraries(store: Store, result_uris: list[str]) -> dict[str, str]:
+    """Return the version of each library in the stages behind these results. Stages that disagree give several."""
+    artifacts = [Artifact.at(store.locate(uri)) for uri in result_uris]
+    waiting, seen = [artifact.manifest for artifact in artifacts if artifact], set[str]()
+    versions: defaultdict[str, set[str]] = defaultdict(set)
+    while waiting:
+        manifest = waiting.pop()
+        for name, version in manifest.libraries.items():
+            versions[name].add(version)
+        paths = {origin.artifact for origin in manifest.inputs.values() if origin.artifact} - seen
+        seen |= paths
+        waiting += filter(None, (_manifest_at(store, path) for path in paths))
+    return {name: " and ".join(sorted(found)) for name, found in versions.items()}
+
+
+def _manifest_at(store: Store, path: str) -> Manifest | None:
+    try:
+        return store.open_path(path).manifest
+    except InputError:  # It was pruned.
+        return None
+
+
 def _follow(store: Store, manifest: Manifest, way: tuple[str, ...]) -> str | None:
     origin = next((manifest.inputs[name] for name in way if name in manifest.inputs), None)
     if origin is None:  # A model that is a function is an argument, and no input.
         return manifest.spec.get("model") if "model" in way else None
     if origin.artifact is None:
         return origin.uri
-    try:
-        earlier = store.open_path(origin.artifact)
-    except InputError:  # It was pruned.
-        return None
-    return _follow(store, earlier.manifest, way)
+    earlier = _manifest_at(store, origin.artifact)
+    return _follow(store, earlier, way) if earlier else None

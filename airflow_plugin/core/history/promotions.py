@@ -6,13 +6,16 @@ again. The version's folder follows, and whoever finds it missing finishes it.
 
 import bisect
 import contextlib
+from collections.abc import Callable
 
 from airflow_plugin.core.artifacts.locations import Location
 from airflow_plugin.core.artifacts.model_repository import version_folders
 from airflow_plugin.core.artifacts.store import Store
 from airflow_plugin.core.documents.promotion import Promotion
+from airflow_plugin.core.execution.invocation import today_in_utc
 from airflow_plugin.core.formats.finding import identify_model
 from airflow_plugin.core.formats.publishing import is_published, publish
+from airflow_plugin.core.history.dates import is_in_the_future
 from airflow_plugin.core.history.nights import pipeline_folder
 from airflow_plugin.core.wording.errors import InputError
 
@@ -35,11 +38,19 @@ class Ledger:
     def latest(self, last_date: str = _AFTER_EVERY_DATE) -> Promotion | None:
         """Return what was promoted as of that date. The entries are in order of date, so few need reading."""
         names = self._folder.children()
-        place = bisect.bisect_right(names, last_date, key=lambda name: self._read(name).date)
+        place = bisect.bisect_right(range(len(names)), last_date, key=lambda place: self._date_in_order(names[place:]))
         return self._read(names[place - 1]) if place else None
 
-    def promote(self, requested: Promotion) -> tuple[Promotion, str | None]:
-        """Return the entry that now stands, and the reason if that is not a new version of the requested model."""
+    def _date_in_order(self, names: list[str]) -> str:
+        """Return the first entry's date. An earlier release let one lie in the future: it then takes the next one's."""
+        dates = (self._read(name).date for name in names)
+        return next((date for date in dates if not is_in_the_future(date)), str(today_in_utc()))
+
+    def promote(self, requested: Promotion, check_baseline: Callable[[], None]) -> tuple[Promotion, str | None]:
+        """Return the entry that now stands, and the reason if that is not a new version of the requested model.
+
+        `check_baseline` can refuse a new version. It is called again whenever another run has got in first.
+        """
         while True:
             next_number, last = self._finish_last_entry()
             refusal = _why_not_promotable(requested, last) if last else None
@@ -55,6 +66,7 @@ class Ledger:
                     return last, None if is_retry else why_no_new_version
                 entry.version, entry.new_version = last.version, False
             else:
+                check_baseline()
                 entry.version = self._next_version(last)
             if self._claim(next_number, entry):
                 return entry, why_no_new_version
@@ -71,7 +83,8 @@ class Ledger:
                 return last
             with self._store.local_copy(self._store.open_path(target.model)):  # It must be whole before it is claimed.
                 # It takes the last entry's date, so that the ledger stays in order of date.
-                entry = target.model_copy(update={"date": last.date, "restores": target.version, "run_id": None})
+                date = str(today_in_utc()) if is_in_the_future(last.date) else last.date
+                entry = target.model_copy(update={"date": date, "restores": target.version, "run_id": None})
                 entry.version = self._next_version(last)
                 entry.withdrawn = sorted({*last.withdrawn, last.model_digest} - {target.model_digest})
                 if self._claim(next_number, entry):
@@ -118,7 +131,7 @@ class Ledger:
 
 
 def _why_not_promotable(requested: Promotion, last: Promotion) -> str | None:
-    if last.date > requested.date:
+    if last.date > requested.date and not is_in_the_future(last.date):
         return f"version {last.version} is from a later night, {last.date}, and stays"
     if requested.model_digest in last.withdrawn:
         return "this model was rolled back; `quantgate rollback --to-version` brings it back"

@@ -96,7 +96,8 @@ def _verdict_rows(summary: VerdictSummary) -> Iterator[Row]:
         yield "changed", f"{change.what}: {change.detail}"
     if summary.last_good_date and not summary.changes:
         # A verdict on plain files of outputs does not know the model behind them.
-        unknown = "" if summary.provenance.candidate else ", but the model is not known"
+        model = summary.provenance.model if figures.samples is None else summary.provenance.candidate
+        unknown = "" if model else ", but the model is not known"
         yield "changed", f"nothing since the last good run ({summary.last_good_date}){unknown}"
     if summary.synthetic:
         yield "synthetic data", ", ".join(summary.synthetic)

@@ -152,7 +152,7 @@ def _embedded_command(spec: ServeSpec, folder: Path, capacity: Capacity) -> list
     if not repository.is_dir():
         raise InputError(f'repository is "{spec.repository}", which is not a folder on this machine')
     config = embedded_server.EmbeddedConfig(
-        address=f"unix:{folder / SOCKET_FILE}" if spec.port is None else f"{spec.bind or '127.0.0.1'}:{spec.port}",
+        address=f"unix:{folder / SOCKET_FILE}" if spec.port is None else _address(spec.bind or "127.0.0.1", spec.port),
         repository=repository,
         watch=spec.repository is not None,
         loaded_versions=spec.loaded_versions,
@@ -163,6 +163,11 @@ def _embedded_command(spec: ServeSpec, folder: Path, capacity: Capacity) -> list
     )
     (folder / "embedded.json").write_text(config.model_dump_json())
     return module_command(embedded_server.__name__, str(folder / "embedded.json"))
+
+
+def _address(host: str, port: int) -> str:
+    is_bare_ipv6 = ":" in host and not host.startswith("[")
+    return f"[{host}]:{port}" if is_bare_ipv6 else f"{host}:{port}"
 
 
 def _start_keeper(folder: Path, order: keeper.KeeperOrder) -> None:
@@ -185,7 +190,7 @@ def _startup_check(folder: Path, timeout_seconds: float) -> Callable[[], None]:
 
     def check() -> None:
         if crash := lease.describe_crash(folder):
-            raise InputError(crash) if "cannot load" in crash else QuantgateError(crash)
+            raise InputError(crash) if "cannot load" in crash or "cannot listen" in crash else QuantgateError(crash)
         if not folder.exists():
             raise QuantgateError("the server could not be started: its keeper ended at once")
         if time.monotonic() > deadline:
@@ -204,8 +209,8 @@ def _wait_for_endpoint(
         time.sleep(0.02)
     target = f"unix:{folder / SOCKET_FILE}"
     if port is not None:
-        host = "127.0.0.1" if spec.bind in (None, *_EVERY_INTERFACE) else spec.bind
-        target = f"{host}:{(folder / embedded_server.PORT_FILE).read_text() if is_embedded else port}"
+        host = spec.bind if spec.bind and spec.bind not in _EVERY_INTERFACE else "127.0.0.1"
+        target = _address(host, int((folder / embedded_server.PORT_FILE).read_text()) if is_embedded else port)
     return Endpoint(
         target=target,
         name=spec.name,

@@ -156,6 +156,11 @@ class GateSpec(NightSpec):
             raise ValueError(f"{both[0]} is both asked for and in ignore; leave one out")
         return self
 
+    def limit_names(self) -> list[str]:
+        """Return the arguments that can change what the verdict is."""
+        others = {*self.arguments_with(Role.INPUT), "pipeline", "date", "fail_if_rejected"}
+        return [name for name in type(self).model_fields if name not in others]
+
     def ignores(self, code: str) -> bool:
         return code in (self.ignore or ())
 

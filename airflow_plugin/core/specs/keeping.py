@@ -17,6 +17,9 @@ class PromoteSpec(Spec):
     pipeline: Annotated[str | None, Role.AUTHOR] = Field(
         None, pattern=NAME_PATTERN, description="Whose versions to add to. Default: the verdict's pipeline."
     )
+    allow_looser_gate: Annotated[bool | None, Role.AUTHOR] = Field(
+        None, description="Also publish a model that passed only because a run's parameters loosened the gate."
+    )
 
 
 class PruneSpec(Spec):

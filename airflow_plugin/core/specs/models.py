@@ -12,6 +12,8 @@ from airflow_plugin.core.specs.limit_types import ignorable_in
 from airflow_plugin.core.wording.errors import InputError
 
 _FRAMEWORKS = ("numpy", "tensorflow", "keras", "tf-keras", "ai-edge-litert", "torch", "torchao")
+_IMAGE_LIBRARIES = ("pillow", "simplejpeg", "opencv-python-headless")
+"""A stage that is given a folder of images decodes them itself."""
 _ExportedFormat = Literal["saved_model", "tflite", "pt2"]
 _QuantizedFormat = Literal["tflite", "pt2"]
 Kernels = Literal["xnnpack", "builtin", "reference"]
@@ -28,7 +30,7 @@ class ExportSpec(Spec):
     STAGE = "export"
     REVISION = 2
     KIND = "model"
-    LIBRARIES = _FRAMEWORKS
+    LIBRARIES = (*_FRAMEWORKS, *_IMAGE_LIBRARIES)
     TOOLS = ("litert-torch",)
 
     model: Input = Field(description="A .keras, .h5, SavedModel, .tflite or .pt2, or a PyTorch module:function.")
@@ -57,7 +59,7 @@ class QuantizeSpec(Spec):
     STAGE = "quantize"
     REVISION = 2
     KIND = "model"
-    LIBRARIES = _FRAMEWORKS
+    LIBRARIES = (*_FRAMEWORKS, *_IMAGE_LIBRARIES)
     TOOLS = ("litert-torch",)
 
     model: Input = Field(description="A float model, or an already quantised one to take as it is.")
@@ -115,7 +117,7 @@ class CompileSpec(Spec):
     COMMAND = "compile"
     STAGE = "compile"
     KIND = "compilation"
-    LIBRARIES = ("numpy", "ethos-u-vela", "tosa-converter-for-tflite", "torch")
+    LIBRARIES = ("numpy", "ethos-u-vela", "tosa-converter-for-tflite", "torch", *_IMAGE_LIBRARIES)
     TOOLS = ("tosa", "executorch")
     OUTPUT_SUFFIXES = (".tosa", ".json")
 

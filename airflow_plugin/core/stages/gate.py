@@ -7,11 +7,13 @@ from airflow_plugin.core.documents.compilation import Compilation
 from airflow_plugin.core.documents.evaluation import Evaluation, FindingSummary
 from airflow_plugin.core.documents.load_test import LoadTest
 from airflow_plugin.core.documents.manifest import Host
+from airflow_plugin.core.documents.night import Night, Provenance
 from airflow_plugin.core.documents.promotion import Promotion
 from airflow_plugin.core.documents.verdict import REPORT_FILE, Verdict, VerdictSummary
 from airflow_plugin.core.environment.host import describe_host
 from airflow_plugin.core.execution.invocation import today_in_utc
-from airflow_plugin.core.execution.job import Job
+from airflow_plugin.core.execution.job import Job, JobContext
+from airflow_plugin.core.gate.authors_limits import looser_gate_warning, why_not_promotable
 from airflow_plugin.core.gate.judging import CandidateResults, judge
 from airflow_plugin.core.gate.key_figures import key_figures
 from airflow_plugin.core.gate.provenance import describe_provenance
@@ -22,10 +24,13 @@ from airflow_plugin.core.wording.errors import InputError
 
 
 def run(spec: GateSpec, job: Job) -> VerdictSummary:
-    last_good, promoted = job.context.last_good, job.context.promoted
+    promoted = job.context.promoted
     results = _with_checked_baseline(_read_results(job), promoted, job)
     decision = judge(spec, results, promoted)
-    provenance = describe_provenance(spec, results, _measuring_host(job))
+    not_promotable = why_not_promotable(spec, results, job.context) if decision.accepted else None
+    warnings = [looser_gate_warning(not_promotable), *decision.warnings] if not_promotable else decision.warnings
+    provenance = describe_provenance(spec, results, _measuring_host(job), job.context.libraries, _load_data(job))
+    last_good = _night_to_compare_with(provenance, job.context)
     verdict = Verdict(
         verdict=decision.status,
         accepted=decision.accepted,
@@ -34,7 +39,8 @@ def run(spec: GateSpec, job: Job) -> VerdictSummary:
         date=str(spec.date or today_in_utc()),
         confidence=spec.confidence,
         checks=decision.checks,
-        warnings=FindingSummary.of_each(decision.warnings),
+        warnings=FindingSummary.of_each(warnings),
+        not_promotable=not_promotable,
         figures=key_figures(results, decision.checks, spec.confidence),
         provenance=provenance,
         last_good=last_good,
@@ -79,6 +85,18 @@ def _with_checked_baseline(results: CandidateResults, promoted: Promotion | None
         job.note(f"baseline_evaluation is not against the promoted version {promoted.version}, so it is left out")
         return replace(results, baseline_evaluation=None)
     return results
+
+
+def _night_to_compare_with(provenance: Provenance, context: JobContext) -> Night | None:
+    """Return the last good run, unless it is only an earlier try of this very night, which would hide its changes."""
+    is_repeat = context.last_good and not what_changed(context.last_good.provenance, provenance)
+    return (context.last_good_before if is_repeat else None) or context.last_good
+
+
+def _load_data(job: Job) -> str | None:
+    load_test = job.inputs.get("load_test")
+    dataset = load_test.manifest.inputs.get("dataset") if load_test and load_test.manifest else None
+    return dataset.digest if dataset else None
 
 
 def _measuring_host(job: Job) -> Host:

@@ -1,11 +1,18 @@
+import datetime
+import importlib.metadata
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from airflow_plugin.core.history import dates
+from airflow_plugin.core.history.promotions import Ledger
 from tests.support.nights import night, ship
-from tests.support.running import refused
+from tests.support.running import refused, stored
 
 pytestmark = pytest.mark.slow
 
@@ -96,3 +103,91 @@ def test_a_rollback_publishes_the_earlier_model_and_the_next_night_does_not_undo
     assert "rolled back" in ship(quantgate, digits, variants[1], 3)["reason"]
     assert quantgate.main("rollback", "--pipeline", "p", "--to-version", 2)[0] == 0
     assert served(quantgate)[4] == variants[1].read_bytes()
+
+
+def test_a_future_date_is_refused_and_one_that_is_stored_blocks_nothing(quantgate, digits, variants, monkeypatch):
+    model, verdict = night(quantgate, digits, variants[0], 1)
+    evaluation = stored(verdict, "verdict.json")["inputs"]["evaluation"]
+    with refused("2099-01-01, which is in the future"):
+        quantgate.gate(evaluation=evaluation, pipeline="p", date="2099-01-01")
+    with monkeypatch.context() as patch:  # As the first release let it happen.
+        patch.setattr(dates, "today_in_utc", lambda: datetime.date(2099, 1, 1))
+        future = quantgate.gate(evaluation=evaluation, pipeline="p", date="2099-01-01", max_accuracy_drop=0.05)
+        assert quantgate.promote(model=model, verdict=future).summary["version"] == 1
+    with refused("the verdict's date is 2099-01-01"):
+        quantgate.promote(model=model, verdict=future, pipeline="other")
+    assert [ship(quantgate, digits, variants[day - 1], day)["version"] for day in (2, 3)] == [2, 3]
+    assert Ledger(quantgate.store, "p").latest("2026-03-02").version == 2
+
+
+def test_a_verdict_whose_baseline_was_replaced_meanwhile_is_refused(quantgate, digits, variants):
+    ship(quantgate, digits, variants[0], 1)
+    model, waiting = night(quantgate, digits, variants[1], 2, max_baseline_drop=0.05)
+    ship(quantgate, digits, variants[2], 2)
+    with refused("version 2 is promoted now", "gate again"):
+        quantgate.promote(model=model, verdict=waiting)
+    assert ship(quantgate, digits, variants[1], 2, max_baseline_drop=0.05)["version"] == 3
+
+
+def test_a_verdict_promoted_into_another_pipeline_leaves_the_history_readable(quantgate, digits, variants):
+    model, verdict = night(quantgate, digits, variants[0], 1)
+    assert quantgate.promote(model=model, verdict=verdict, pipeline="q").summary["version"] == 1
+    for options in ([], ["--csv"], ["--json"]):
+        status, text = quantgate.main("history", *options)
+        assert (status, "2026-03-01" in text) == (0, True)
+
+
+def test_a_model_that_passes_only_a_triggers_looser_gate_is_reported_and_not_promoted(quantgate, digits, variants):
+    triggered = {"max_accuracy_drop": 1, "untrusted": ["max_accuracy_drop"]}
+    by_the_author = {"authors_values": {"max_accuracy_drop": 0.05}}
+    model, verdict = night(quantgate, digits, digits.on_pixels(quantgate), 1, **triggered, **by_the_author)
+    assert (verdict.summary["verdict"], verdict.summary["warnings"][0]["code"]) == ("pass", "looser_gate")
+    held = quantgate.promote(model=model, verdict=verdict).summary
+    assert (held["published"], held["version"], (quantgate.root / "promoted").exists()) == (False, None, False)
+    assert "under the author's limits the verdict is fail" in held["reason"]
+    with refused("allow_looser_gate is for the DAG's author"):
+        quantgate.promote(model=model, verdict=verdict, allow_looser_gate=True, untrusted=["allow_looser_gate"])
+    assert quantgate.promote(model=model, verdict=verdict, allow_looser_gate=True).summary["published"]
+    assert "is not known" in ship(quantgate, digits, variants[0], 2, **triggered)["reason"]
+    assert ship(quantgate, digits, variants[0], 2, **triggered, **by_the_author)["published"]
+
+
+def test_gating_a_night_again_keeps_its_changes(quantgate, digits, variants):
+    ship(quantgate, digits, variants[0], 1)
+    first, again = (night(quantgate, digits, variants[1], 2)[1].summary for _ in range(2))
+    assert first["changes"] == again["changes"] != []
+    assert again["last_good_date"] == "2026-03-01"
+
+
+def test_the_libraries_are_those_of_the_stages_and_not_the_gates(quantgate, digits, variants, monkeypatch):
+    verdict = night(quantgate, digits, variants[0], 1)[1]
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "0.0")
+    evaluation = stored(verdict, "verdict.json")["inputs"]["evaluation"]
+    again = quantgate.gate(evaluation=evaluation, max_accuracy_drop=0.05, pipeline="p", date="2026-03-02").summary
+    assert (again["changes"], again["provenance"]["libraries"]["numpy"]) == ([], np.__version__)
+
+
+def test_a_gate_of_speed_alone_sees_a_new_model_and_new_data(quantgate, zoo):
+    for day, model in enumerate((zoo.dense(), zoo.dense(bias=1.0)), 1):
+        test = quantgate.load_test(model=model, dataset=quantgate.npz(x=np.full((4, 4), day, "f")), requests=100)
+        verdict = quantgate.gate(load_test=test, pipeline="speed", date=f"2026-03-0{day}").summary
+    assert [change["what"] for change in verdict["changes"]] == ["model", "data"]
+
+
+def test_what_a_killed_process_began_to_write_is_removed(quantgate, digits, variants):
+    ship(quantgate, digits, variants[0], 1)
+    leftovers = [quantgate.root / name / ".0123.partial" for name in ("used", "promotions/p", "promoted/p")]
+    for path in leftovers[:2]:
+        path.touch()
+    shutil.copytree(quantgate.root / "promoted/p/1", leftovers[2])
+    assert quantgate.prune(older_than_days=30).summary["abandoned"] == 0
+    assert quantgate.prune(older_than_days=30, grace_hours=0).summary["abandoned"] == 3
+    assert not any(path.exists() for path in leftovers)
+
+    output = quantgate.folder / "out" / "model.tflite"
+    script = "import os, sys, pathlib; from airflow_plugin.core.delivery import writing\n"
+    script += "with writing._whole_or_nothing(pathlib.Path(sys.argv[1])) as path: path.touch(); os._exit(1)"
+    subprocess.run([sys.executable, "-c", script, output])
+    assert list(output.parent.iterdir())
+    quantgate.quantize(model=variants[0], output=output)
+    assert list(output.parent.iterdir()) == [output]

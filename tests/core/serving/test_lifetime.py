@@ -1,4 +1,5 @@
 import signal
+import socket
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,7 @@ def test_a_port_is_never_shared_with_an_older_server(quantgate, zoo):
         done = quantgate.command(
             "serve", "--model", zoo.dense(bias=1.0), "--port", older["target"].split(":")[1], timeout=60
         )
-        assert done.returncode == 3
+        assert done.returncode == 2
         assert "in use" in done.stderr
         for _ in range(5):
             np.testing.assert_array_equal(answer(older, X[:1]), bare_outputs(zoo.dense(), X[:1]))
@@ -60,3 +61,13 @@ def test_an_endpoint_from_another_host_is_refused_and_stopping_ends_the_server(q
         quantgate.load_test(endpoint=endpoint | {"host": "elsewhere"})
     assert stop(quantgate, endpoint)
     assert not alive(processes[1:])
+
+
+def test_a_server_can_bind_to_the_ipv6_loopback(quantgate, zoo):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6")
+    with serving(quantgate, "--model", zoo.dense(), "--port", 0, "--bind", "::1") as endpoint:
+        assert endpoint["target"].startswith("[::1]:")
+        np.testing.assert_array_equal(answer(endpoint, X[:1]), bare_outputs(zoo.dense(), X[:1]))
