@@ -27,6 +27,7 @@ CORE_TESTS := tests --ignore tests/scheduler --ignore tests/cluster --ignore tes
 
 .venv/.cluster: .venv/.everything
 	$(INSTALL) --group cluster
+	npm install --silent --no-audit --no-fund --prefix .venv/azurite azurite@3.35.0
 	touch $@
 
 install: .venv/.everything
@@ -60,7 +61,7 @@ tool-litert-torch tool-executorch: install
 test-extended: tool-litert-torch tool-executorch
 	$(PYTEST) tests/core/formats -m extended --timeout 1800
 
-# Needs PostgreSQL, redis-server, weed and docker-compose on this machine: see docs/cluster.md.
+# Needs PostgreSQL, redis-server, weed, docker-compose and npm on this machine: see docs/cluster.md.
 test-cluster: .venv/.cluster
 	$(PYTEST) tests/cluster
 

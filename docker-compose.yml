@@ -34,6 +34,7 @@ x-airflow: &airflow
   build: .
   environment: *environment
   volumes: [shared:/opt/shared, logs:/opt/airflow/logs, models:/models]
+  networks: [default, storage]
   init: true
   restart: unless-stopped
   depends_on:
@@ -47,7 +48,8 @@ x-patience: &patience
 
 x-serving: &serving
   image: tensorflow/serving:2.20.0
-  volumes: [models:/models:ro, ./docker/staging.config:/staging.config:ro]
+  # Without nocopy, the empty volume would take the owner of this image's /models, and no worker could write to it.
+  volumes: ["models:/models:ro,nocopy", ./docker/staging.config:/staging.config:ro]
   entrypoint: [tensorflow_model_server, --port=8500, --prefer_tflite_model=true, --max_num_load_retries=0]
   restart: unless-stopped
   healthcheck:
@@ -87,6 +89,7 @@ services:
       AWS_ACCESS_KEY_ID: ${S3_ACCESS_KEY}
       AWS_SECRET_ACCESS_KEY: ${S3_SECRET_KEY}
     ports: ["127.0.0.1:8333:8333"]
+    networks: [storage] # Its gRPC port listens beside S3's, so only containers that hold the keys may reach it.
     volumes: [storage:/data]
     restart: unless-stopped
     healthcheck:
@@ -161,6 +164,9 @@ services:
     <<: *serving
     command: [--model_name=nightly_tflite, --model_base_path=/models/promoted/nightly_tflite]
     ports: ["127.0.0.1:8500:8500"]
+
+networks:
+  storage:
 
 volumes:
   postgres:

@@ -18,18 +18,23 @@ def configured_store() -> Store:
     def connect(scheme: str, named: str | None) -> Any:
         if not (conn_id := named or settings.storage_conn_id):
             return connect_by_environment(scheme, None)
-        from airflow.sdk.io import get_fs
-
         from airflow_plugin.hooks import find_connection
 
-        find_connection(conn_id)  # Some providers fall back to other credentials if it is missing.
-        try:
-            return get_fs(scheme, conn_id)
-        except (ImportError, ValueError) as error:
-            raise InputError(
-                f"cannot open {scheme}:// URLs: {first_line(error)}; install its Airflow provider"
-            ) from None
-        except Exception as error:
-            raise QuantgateError(f'cannot use the connection "{conn_id}": {first_line(error)}') from None
+        connection = find_connection(conn_id)  # Some providers fall back to other credentials if it is missing.
+        fields = (connection.host, connection.port, connection.login, connection.password, connection.extra)
+        return _file_system(scheme, conn_id, fields)
 
     return Store(settings, connect)
+
+
+@cache
+def _file_system(scheme: str, conn_id: str, connection_fields: tuple[object, ...]) -> Any:
+    """Open it once for as long as the connection stays the same. fsspec keeps every one, with its client, for good."""
+    from airflow.sdk.io import get_fs
+
+    try:
+        return get_fs(scheme, conn_id)
+    except (ImportError, ValueError) as error:
+        raise InputError(f"cannot open {scheme}:// URLs: {first_line(error)}; install its Airflow provider") from None
+    except Exception as error:
+        raise QuantgateError(f'cannot use the connection "{conn_id}": {first_line(error)}') from None

@@ -7,7 +7,7 @@ from airflow.sdk import BaseHook
 from airflow.sdk.exceptions import AirflowNotFoundException
 
 from airflow_plugin.core.documents.endpoint import Credentials, Endpoint
-from airflow_plugin.core.wording.errors import InputError
+from airflow_plugin.core.wording.errors import InputError, QuantgateError
 
 __all__ = ["TensorFlowServingHook"]
 
@@ -15,8 +15,8 @@ __all__ = ["TensorFlowServingHook"]
 def find_connection(conn_id: str) -> Any:
     try:
         return BaseHook.get_connection(conn_id)
-    except AirflowNotFoundException:
-        raise InputError(f'there is no connection "{conn_id}"') from None
+    except AirflowNotFoundException:  # Airflow raises the same if its secrets backend is away, so a retry may help.
+        raise QuantgateError(f'there is no connection "{conn_id}", or it could not be looked up') from None
 
 
 class TensorFlowServingHook(BaseHook):
@@ -67,7 +67,7 @@ class TensorFlowServingHook(BaseHook):
 
         try:
             credentials = self._credentials()
-        except InputError as error:
+        except QuantgateError as error:
             return False, str(error)
         no_such_model = Endpoint(target=str(credentials.target), name="quantgate-connection-test")
         with Client(no_such_model, credentials) as client:

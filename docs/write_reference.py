@@ -22,6 +22,7 @@ An operator returns its artifact's URI, and pushes the XCom `summary`. Every ope
 
 - `reuse`: `None` reuses a derived result unless it ran your code, `True` reuses that too, and `False` reuses nothing. Commands have `--reuse` and `--no-reuse`.
 - `allow_unknown_params`: accept keys in the run's configuration that the DAG does not declare.
+- `trusted_arguments`: the arguments that [count as the author's](running.md#what-parameters-can-do), although a task of yours computes them.
 
 Every command takes `--store`, and `--json`, with which a stage prints `{"uri", "reused", "summary"}`. The exit status is 0 when done, 1 when the gate did not pass or the load test was invalid, 2 for bad input, and 3 for anything else.
 """
@@ -60,6 +61,7 @@ def stage_section(operator):
 def reference():
     order = [*SPECS]
     order.insert(order.index("serve") + 1, "stop")
+    order.insert(order.index("promote") + 1, "rollback")
     lines = [INTRODUCTION]
     for operator in sorted(
         (getattr(operators, name) for name in operators.__all__), key=lambda o: order.index(o.SPEC.COMMAND)

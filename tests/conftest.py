@@ -7,6 +7,7 @@ from hypothesis import settings
 from tests.support.running import Quantgate
 
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "TF_CPP_MIN_LOG_LEVEL": "3"}
+os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"  # With it, gcsfs asks Google's own service about a bucket.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -7,12 +7,14 @@ import sys
 
 from airflow_plugin.cli import terminal
 from airflow_plugin.cli.commands import Commands
+from airflow_plugin.core.actions import rollback
 from airflow_plugin.core.artifacts.store import Store
 from airflow_plugin.core.documents.night import KeyFigures
-from airflow_plugin.core.execution.invocation import Result
+from airflow_plugin.core.execution.invocation import Invocation
 from airflow_plugin.core.history.listing import ListedNight, list_nights
 from airflow_plugin.core.history.nights import list_pipelines
 from airflow_plugin.core.history.promotions import Ledger
+from airflow_plugin.core.specs.keeping import RollbackSpec
 from airflow_plugin.core.wording.numbers import show
 
 
@@ -89,8 +91,6 @@ def _spreadsheet_cell(value: object) -> object:
 
 def roll_back(arguments: argparse.Namespace, store: Store) -> int:
     """Publish an earlier promoted model again, as the newest version."""
-    ledger = Ledger(store, arguments.pipeline)
-    entry = ledger.roll_back(arguments.to_version)
-    summary = {"version": entry.version, "restores": entry.restores, "location": ledger.version_folder(entry).uri}
-    terminal.print_result("rollback", Result(summary), arguments.json)
+    spec = RollbackSpec.build({"pipeline": arguments.pipeline, "to_version": arguments.to_version})
+    terminal.print_result("rollback", rollback.perform(spec, Invocation(store)), arguments.json)
     return 0

@@ -8,6 +8,7 @@ from airflow_plugin.operators.judging import (
     PromoteModelOperator,
     PruneStoreOperator,
     QualityGateOperator,
+    RollBackModelOperator,
 )
 from airflow_plugin.operators.models import CompileForNpuOperator, ExportModelOperator, QuantizeModelOperator
 from airflow_plugin.operators.recording import JoinRecordingsOperator, RecordOutputsOperator
@@ -27,6 +28,7 @@ __all__ = [
     "QualityGateOperator",
     "QuantizeModelOperator",
     "RecordOutputsOperator",
+    "RollBackModelOperator",
     "SampleCalibrationOperator",
     "StartServerOperator",
     "StopServerOperator",

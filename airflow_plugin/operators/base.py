@@ -3,7 +3,9 @@
 Airflow imports this module whenever it parses a DAG, so what only a running task needs is imported in the methods.
 """
 
+import contextlib
 import datetime
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from airflow_plugin.core.environment.settings import Settings
     from airflow_plugin.core.execution.invocation import AirflowRun, Result
     from airflow_plugin.core.execution.launcher import Launcher
+    from airflow_plugin.core.history.dag_results import TaskTry
 
 _T = TypeVar("_T")
 Arg: TypeAlias = _T | str | XComArg | DagParam | None
@@ -36,16 +39,25 @@ class StageOperator(BaseOperator):
 
     :param reuse: None reuses a derived result unless it ran your code. True reuses that too, and False nothing.
     :param allow_unknown_params: Accept keys in the run's configuration that the DAG does not declare.
+    :param trusted_arguments: Arguments that count as the author's, although a task of yours computes them.
     """
 
     SPEC: ClassVar[type[Spec]]
     operator_extra_links = (ResultLink(),)
     ui_color = "#dcebff"
 
-    def __init__(self, *, reuse: bool | None = None, allow_unknown_params: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *,
+        reuse: bool | None = None,
+        allow_unknown_params: bool = False,
+        trusted_arguments: Sequence[str] = (),
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         self.reuse = reuse
         self.allow_unknown_params = allow_unknown_params
+        self.trusted_arguments = trusted_arguments
         self._launcher: Launcher | None = None
 
     def _keep(self, arguments: Mapping[str, Any]) -> None:
@@ -60,6 +72,7 @@ class StageOperator(BaseOperator):
         except (QuantgateError, OSError) as error:
             failure = from_os_error(error) if isinstance(error, OSError) else error
             self.log.error("%s", failure)
+            self._store_failure(context, str(failure))
             # Bad input stays bad, so it fails the task with no retry.
             error_class = AirflowFailException if isinstance(failure, InputError) else QuantgateError
             raise error_class(str(failure)) from None
@@ -93,17 +106,16 @@ class StageOperator(BaseOperator):
         from airflow_plugin.core.history.dag_results import DagResults
 
         run = context["dag_run"]
-        map_index = -1 if context["ti"].map_index is None else context["ti"].map_index
+        attempt = self._describe_try(context)
         if not self.allow_unknown_params:
             trust.refuse_unknown_params(run.conf or {}, self.dag)
         store = configured_store()
         dag_results = DagResults(store, self.dag_id)
-        dag_results.forget(run.run_id, self.task_id, map_index)
+        dag_results.forget(attempt)
 
         rendered = {name: _fetched(getattr(self, name)) for name in self.SPEC.model_fields}
-        untrusted = trust.untrusted_arguments(
-            self, self._as_written, rendered, run.conf or {}, is_mapped=map_index >= 0
-        )
+        untrusted = trust.untrusted_arguments(self, self._as_written, rendered, run.conf or {})
+        untrusted -= set(self.trusted_arguments)
         airflow_run = self._describe_run(run)
         spec = self._build_spec(rendered, store, airflow_run)
         refuse_untrusted(spec, untrusted, store)  # A run must not choose which connection is read.
@@ -122,8 +134,30 @@ class StageOperator(BaseOperator):
             result = perform(spec, invocation)
         finally:
             self._launcher = None
-        dag_results.add(run.run_id, self.task_id, map_index, spec.COMMAND, result)
+        dag_results.add(attempt, spec.COMMAND, result)
         return spec, result
+
+    def _describe_try(self, context: "Context") -> "TaskTry":
+        from airflow_plugin.core.history.dag_results import TaskTry
+
+        instance = context["ti"]
+        map_index = -1 if instance.map_index is None else instance.map_index
+        return TaskTry(context["dag_run"].run_id, self.task_id, map_index, instance.try_number)
+
+    def _store_failure(self, context: "Context", message: str) -> None:
+        """Keep the message for the run's page, with the names that the DAG's form gives the arguments."""
+        from airflow_plugin.configuration import configured_store
+        from airflow_plugin.core.execution.invocation import Result
+        from airflow_plugin.core.history.dag_results import DagResults
+
+        names = trust.parameter_names(self._as_written)
+        # A message begins with the argument at fault. Further on, the same word may be meant otherwise.
+        message = re.sub(
+            r"(?:^|(?<=; ))\w+(?=:| is | has | names | comes )", lambda word: names.get(word[0], word[0]), message
+        )
+        with contextlib.suppress(QuantgateError, OSError):  # The store itself may be what failed.
+            results = DagResults(configured_store(), self.dag_id)
+            results.add(self._describe_try(context), self.SPEC.COMMAND, Result({}), error=message)
 
     def _describe_run(self, run: Any) -> "AirflowRun":
         from airflow_plugin.core.execution.invocation import AirflowRun

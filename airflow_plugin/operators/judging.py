@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import Asset, AssetAlias
 
 from airflow_plugin.core.specs.judging import BaselineSpec, CompareSpec, EvaluateSpec, GateSpec
-from airflow_plugin.core.specs.keeping import PromoteSpec, PruneSpec
+from airflow_plugin.core.specs.keeping import PromoteSpec, PruneSpec, RollbackSpec
 from airflow_plugin.operators.base import Arg, StageOperator
 
 if TYPE_CHECKING:
@@ -143,9 +143,30 @@ class PromoteModelOperator(StageOperator):
 
     def _finish(self, result: "Result", context: "Context") -> Any:
         if result.summary["published"]:
-            asset = Asset(f"quantgate.promoted.{result.summary['pipeline']}")
-            context["outlet_events"][_PROMOTIONS].add(asset, extra=result.summary)
+            _announce_version(result, context)
         return result.summary["location"]
+
+
+class RollBackModelOperator(StageOperator):
+    """Publish an earlier promoted model again, as the newest version, and return that version's folder."""
+
+    SPEC = RollbackSpec
+    template_fields = tuple(SPEC.model_fields)
+
+    def __init__(self, *, pipeline: Arg[str], to_version: Arg[int] = None, **kwargs: Any) -> None:
+        kwargs["retries"] = 0  # A second try would go back one more version.
+        super().__init__(**kwargs)
+        self._keep(locals())
+        self.outlets = [*self.outlets, _PROMOTIONS]
+
+    def _finish(self, result: "Result", context: "Context") -> Any:
+        _announce_version(result, context)
+        return result.summary["location"]
+
+
+def _announce_version(result: "Result", context: "Context") -> None:
+    asset = Asset(f"quantgate.promoted.{result.summary['pipeline']}")
+    context["outlet_events"][_PROMOTIONS].add(asset, extra=result.summary)
 
 
 class PruneStoreOperator(StageOperator):

@@ -1,10 +1,10 @@
 """Which of a task's arguments came from whoever triggered the run.
 
-In `source="{{ params.data }}"`, the path is the author's while the run keeps the default of `data`, and the
-trigger's once the run overrides it. `core.execution.untrusted` limits what such an argument may name.
+An argument is the trigger's if it reads a parameter that the run overrides, or anything else that a trigger sets.
+Once a run overrides any parameter, so is every value that the author's own code computes, since its way there cannot
+be followed. `core.execution.untrusted` limits what such an argument may name.
 """
 
-import itertools
 import re
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
@@ -18,6 +18,7 @@ from airflow_plugin.core.wording.errors import InputError, quoted
 _JINJA_CODE = re.compile(r"\{[{%].*?[}%]\}", re.DOTALL)
 _JUST_A_PARAM = re.compile(r"""\{\{\s*params(?:\.(\w+)|\[["'](\w+)["']\])\s*\}\}""")
 _SET_BY_THE_TRIGGER = re.compile(r"\b(conf|run_id|note|partition_key|triggering_asset_events)\b")
+_REACHES_OTHER_TASKS = re.compile(r"\b(ti|task_instance|task|dag|dag_run|var|inlet_events)\b")
 _USE_OF_PARAMS = re.compile(
     r"""\bparams\b(?:
           \.get\(\s*["'](\w+)                   # params.get("name")
@@ -44,25 +45,32 @@ def refuse_unknown_params(conf: Mapping[str, Any], dag: Any) -> None:
 
 
 def untrusted_arguments(
-    task: Any, as_written: Mapping[str, Any], rendered: Mapping[str, Any], conf: Mapping[str, Any], is_mapped: bool
+    task: Any, as_written: Mapping[str, Any], rendered: Mapping[str, Any], conf: Mapping[str, Any]
 ) -> set[str]:
     """Return the names of the task's arguments whose values the trigger may have chosen."""
     overridden = {key: value for key, value in conf.items() if not _is_the_default(key, value, task)}
-    names = {name for name in rendered if came_from_the_run(as_written[name], rendered[name], overridden, is_mapped)}
+    expanded = _expanded_arguments(task)
+    names = {name for name in rendered if _came_from_the_run(expanded.get(name, as_written[name]), overridden)}
     if str(rendered.get("pipeline")).startswith(f"{task.dag_id}."):  # These pipelines are this DAG's own.
         names.discard("pipeline")
     return names
 
 
+def parameter_names(as_written: Mapping[str, Any]) -> dict[str, str]:
+    """Return the parameter's name for each argument that is just one parameter."""
+    names = {}
+    for name, written in as_written.items():
+        if isinstance(written, DagParam):
+            names[name] = written._name
+        elif isinstance(written, str) and (template := _JUST_A_PARAM.fullmatch(written)):
+            names[name] = template[1] or template[2]
+    return names
+
+
 def authors_values(task: Any, as_written: Mapping[str, Any]) -> dict[str, Any]:
     """Return the author's default for each argument that is just one parameter, where that default is known."""
-    values = {}
-    for name, written in as_written.items():
-        template = _JUST_A_PARAM.fullmatch(written) if isinstance(written, str) else None
-        key = written._name if isinstance(written, DagParam) else template and (template[1] or template[2])
-        if key and (param := _authors_param(key, task)):
-            values[name] = param.value
-    return values
+    params = {name: _authors_param(key, task) for name, key in parameter_names(as_written).items()}
+    return {name: param.value for name, param in params.items() if param is not None}
 
 
 def _authors_param(key: str, task: Any) -> Any:
@@ -83,16 +91,21 @@ def _is_the_default(key: str, value: Any, task: Any) -> bool:
     return param is not None and bool(param.value == value)
 
 
-def came_from_the_run(as_written: Any, rendered: Any, overridden: Mapping[str, Any], is_mapped: bool) -> bool:
-    """Judge one argument, from the form that it has in the DAG's file and the value that it got."""
-    if isinstance(as_written, XComArg) and _is_from_quantgate(as_written):
-        return False  # That task has checked its own arguments.
-    parts = list(_leaves(as_written))
-    if any(_reads_the_run(part, overridden) for part in parts):
-        return True
-    # A mapped task has lost the written form of the values that it was expanded with.
-    is_computed = is_mapped or any(map(_is_computed, parts))
-    return is_computed and _holds_text_of(rendered, overridden)
+def _expanded_arguments(task: Any) -> dict[str, Any]:
+    """Return what each argument of a mapped task was expanded over. The running task has only its own value of it."""
+    definition = task.dag.get_task(task.task_id)
+    if not hasattr(definition, "expand_input"):
+        return {}
+    source = definition.expand_input.value
+    if isinstance(source, Mapping):
+        return dict(source)
+    # With `expand_kwargs`, any argument that is set may come from its source, which overrides `.partial()`.
+    fixed = definition.partial_kwargs
+    return {name: [source, fixed.get(name)] for name, value in task._as_written.items() if value is not fixed.get(name)}
+
+
+def _came_from_the_run(as_written: Any, overridden: Mapping[str, Any]) -> bool:
+    return any(_reads_the_run(part, overridden) or (overridden and _is_computed(part)) for part in _leaves(as_written))
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -106,7 +119,7 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def _jinja_code(part: Any) -> str:
-    if isinstance(part, DagParam | XComArg) or callable(part):
+    if _is_set_at_run_time(part):
         return ""
     return " ".join(_JINJA_CODE.findall(str(part)))
 
@@ -125,19 +138,20 @@ def _reads_the_run(part: Any, overridden: Mapping[str, Any]) -> bool:
 
 def _is_computed(part: Any) -> bool:
     """Tell whether the part gets its value at run time, by a way that cannot be followed from here."""
+    if isinstance(part, DagParam):
+        return False
     if isinstance(part, XComArg):
-        return not _is_from_quantgate(part)
-    return callable(part) or bool(_jinja_code(part))
+        return not _is_from_quantgate(part)  # Such a task has checked its own arguments.
+    return _is_set_at_run_time(part) or bool(_REACHES_OTHER_TASKS.search(_jinja_code(part)))
 
 
-def _holds_text_of(rendered: Any, overridden: Mapping[str, Any]) -> bool:
-    """Look for a parameter's text, which is the only trace that it leaves after passing through another task."""
-    texts = [leaf.strip() for leaf in _leaves(overridden) if isinstance(leaf, str) and leaf.strip()]
-    rendered_texts = [str(leaf) for leaf in _leaves(rendered)]
-    return any(text in rendered_text for text, rendered_text in itertools.product(texts, rendered_texts))
+def _is_set_at_run_time(part: Any) -> bool:
+    """Tell a function, or one of Airflow's references, such as the argument of a mapped task group."""
+    return callable(part) or hasattr(part, "iter_references")
 
 
 def _is_from_quantgate(output: XComArg) -> bool:
     # A mapped task is not an instance of its operator's class, but names it.
     classes = [getattr(task, "operator_class", type(task)) for task, _ in output.iter_references()]
-    return all(isinstance(operator_class, type) and hasattr(operator_class, "SPEC") for operator_class in classes)
+    is_unchanged = hasattr(output, "operator")  # `.map()` passes it through the author's function.
+    return is_unchanged and all(isinstance(kind, type) and hasattr(kind, "SPEC") for kind in classes)

@@ -13,6 +13,7 @@ from airflow_plugin.configuration import configured_store
 from airflow_plugin.core.wording.errors import QuantgateError
 from airflow_plugin.links import web_root
 from airflow_plugin.web.pages import DagPages, Page, message_page
+from airflow_plugin.web.run_states import RunStates
 
 # The pages share Airflow's origin, so nothing in them may run, even if a stored report was tampered with.
 _HEADERS = {
@@ -24,7 +25,7 @@ _HEADERS = {
 
 
 def _pages(dag_id: Annotated[str, Path(pattern=r"^[\w.-]+$")]) -> DagPages:
-    return DagPages(configured_store(), dag_id, web_root())
+    return DagPages(configured_store(), dag_id, web_root(), RunStates(dag_id))
 
 
 def _respond(page: Page) -> HTMLResponse:

@@ -1,7 +1,8 @@
-"""One DAG's pages, from what its own tasks recorded in the store."""
+"""One DAG's pages, from what its own tasks recorded in the store, and from the states that Airflow gives them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from airflow_plugin.core.artifacts.artifact import ARTIFACT_PATH
@@ -19,7 +20,14 @@ from airflow_plugin.core.report.rendering import render
 from airflow_plugin.core.report.text import Row, summary_rows
 from airflow_plugin.core.report.trend import Panel, trend_panels
 
+if TYPE_CHECKING:
+    from airflow_plugin.web.run_states import FailedRun, RunStates, TaskState
+
 _NIGHTS_IN_TABLE = 60
+_REPORTING_COMMANDS = ("gate", "compare")
+_REPORTING_OPERATORS = ("QualityGateOperator", "CompareVerdictsOperator")
+_FINISHED = ("success", "failed", "skipped", "upstream_failed", "removed")
+_STATES_WITH_A_RESULT = ("success", "failed", "running", "up_for_retry")
 
 
 @dataclass(frozen=True)
@@ -28,8 +36,35 @@ class Page:
     status: int = 200
 
 
-def message_page(title: str, text: str, rows: Sequence[Row] = (), links: Sequence[Row] = (), status: int = 200) -> Page:
-    return Page(render("message", title=title, text=text, rows=rows, links=links), status)
+def message_page(
+    title: str, text: str, rows: Sequence[Row] = (), links: Sequence[Row] = (), status: int = 200, tone: str = ""
+) -> Page:
+    return Page(render("message", title=title, text=text, rows=rows, links=links, tone=tone), status)
+
+
+def _is_current(result: AirflowTaskResult, tasks: "list[TaskState]") -> bool:
+    """Tell whether the result is of the task's latest try. Of a run that Airflow has forgotten, every result is."""
+    return not tasks or any(
+        (task.task_id, task.map_index) == (result.task_id, result.map_index)
+        and task.state in _STATES_WITH_A_RESULT
+        and result.try_number in (None, task.try_number)
+        for task in tasks
+    )
+
+
+def _task_name(task: "AirflowTaskResult | TaskState") -> str:
+    return task.task_id + (f" [{task.map_index}]" if task.map_index >= 0 else "")
+
+
+def _failures(tasks: "list[TaskState]", results: list[AirflowTaskResult]) -> list[Row]:
+    """Return each failed task with its message. A gate that failed its model has a report instead."""
+    by_name = {_task_name(result): result for result in results}
+    rows = []
+    for name in (_task_name(task) for task in tasks if task.state == "failed"):
+        result = by_name.get(name)
+        if result is None or result.error or result.command not in _REPORTING_COMMANDS:
+            rows.append((name, (result.error if result else None) or "See its log."))
+    return rows
 
 
 @dataclass(frozen=True)
@@ -43,20 +78,22 @@ class _PipelineTrend:
 
 
 class DagPages:
-    def __init__(self, store: Store, dag_id: str, web_root: str) -> None:
-        self._store, self._dag_id = store, dag_id
+    def __init__(self, store: Store, dag_id: str, web_root: str, states: "RunStates | None" = None) -> None:
+        self._store, self._dag_id, self._states = store, dag_id, states
         self._results = DagResults(store, dag_id)
         self._root = f"{web_root}/dags/{quote(dag_id, safe='')}"
 
     def trend(self) -> Page:
         trends = list(filter(None, map(self._pipeline_trend, self._results.pipelines())))
-        if not trends:
+        failed_runs = self._runs_that_failed_with_no_verdict(trends)
+        if not (trends or failed_runs):
             return message_page("No verdicts yet", "The trend appears once a quality gate has run in this DAG.")
         return Page(
             render(
                 "trend",
                 dag_id=self._dag_id,
                 pipelines=trends,
+                failed_runs=[(run.date, f"{self._run_link(run.run_id)}/report") for run in failed_runs],
                 link_to=self._night_link,
                 nights_in_table=_NIGHTS_IN_TABLE,
             )
@@ -68,22 +105,35 @@ class DagPages:
         return self._stored_report(runs[-1].artifact) if runs else message_page("No such night", "", status=404)
 
     def report(self, run_id: str) -> Page:
-        """Show the run's comparison or verdict. If it has several, or none, list links to choose from."""
-        results = self._results.run(run_id)
+        """Show the run's comparison or verdict, unless a task has failed or one of them is still to come."""
+        tasks = self._tasks(run_id)
+        current = [result for result in self._results.run(run_id) if _is_current(result, tasks)]
+        results = [result for result in current if not result.error]
         comparisons = [result for result in results if result.command == "compare"]
         reports = comparisons or [result for result in results if result.command == "gate"]
+        links = [self._task_link(run_id, result) for result in reports or results]
+        if failures := _failures(tasks, current):
+            text = "The reports below cover only a part of this run." if reports else "It gave no verdict."
+            return message_page(f"The run failed in {failures[0][0]}", text, failures, links, tone="fail")
+        unfinished = [task for task in tasks if task.state not in _FINISHED]
+        if any(task.operator in _REPORTING_OPERATORS or not reports for task in unfinished):
+            running = ", ".join(_task_name(task) for task in unfinished if task.state == "running")
+            text = f"It is at {running}." if running else "Its next task is waiting to start."
+            return message_page("The run is in progress", text, links=links)
         if len(reports) == 1:
             return self._stored_report(reports[0].artifact)
-        links = [self._task_link(run_id, result) for result in reports or results]
         if reports:
             return message_page("Reports", "This run has several.", links=links)
         return message_page("No report", "No quality gate has finished in this run.", links=links, status=404)
 
     def task(self, run_id: str, task_id: str, map_index: int) -> Page:
         result = self._results.task(run_id, task_id, map_index)
-        if result is None:
-            return message_page("No result", "This task has stored none, or it was pruned. See its log.", status=404)
-        if result.command in ("gate", "compare"):
+        if result is None or not _is_current(result, self._tasks(run_id)):
+            text = "This try of the task has stored none, or it was pruned. See its log."
+            return message_page("No result", text, status=404)
+        if result.error:
+            return message_page(f"{task_id} failed", result.error, tone="fail")
+        if result.command in _REPORTING_COMMANDS:
             return self._stored_report(result.artifact)
         rows = summary_rows(result.command, result.summary)
         rows += [("note", note) for note in result.summary.get("notes", [])]
@@ -91,6 +141,20 @@ class DagPages:
             rows.append(("artifact", (self._store.root / result.artifact).uri))
         text = f"The result of {result.command}" + (", reused from an earlier run." if result.reused else ".")
         return message_page(task_id, text, rows)
+
+    def _tasks(self, run_id: str) -> "list[TaskState]":
+        return self._states.tasks(run_id) if self._states else []
+
+    def _runs_that_failed_with_no_verdict(self, trends: list[_PipelineTrend]) -> "list[FailedRun]":
+        """Return the failed runs that no rejected night explains, and that no other run of their date made good."""
+        nights = [night for trend in trends for night in trend.nights]
+        explained = {night.run_id for night in nights if not night.accepted}
+        run_by_date = {night.date: night.run_id for night in nights}
+        return [
+            run
+            for run in (self._states.failed_runs(_NIGHTS_IN_TABLE) if self._states else [])
+            if run.run_id not in explained and run_by_date.get(run.date, run.run_id) == run.run_id
+        ]
 
     def _of_this_dag(self, nights: list[Night]) -> list[Night]:
         """Two DAGs can share a pipeline, and the reader may be allowed to see only this one."""
@@ -113,9 +177,11 @@ class DagPages:
         return f"{self._root}/nights/{night.pipeline}/{night.date}"
 
     def _task_link(self, run_id: str, result: AirflowTaskResult) -> Row:
-        name = result.task_id + (f" [{result.map_index}]" if result.map_index >= 0 else "")
-        run, task = quote(run_id, safe=""), quote(result.task_id, safe="")
-        return name, f"{self._root}/runs/{run}/tasks/{task}/{result.map_index}"
+        task = quote(result.task_id, safe="")
+        return _task_name(result), f"{self._run_link(run_id)}/tasks/{task}/{result.map_index}"
+
+    def _run_link(self, run_id: str) -> str:
+        return f"{self._root}/runs/{quote(run_id, safe='')}"
 
     def _stored_report(self, artifact: str | None) -> Page:
         content = None

@@ -21,6 +21,11 @@ def test_the_compose_file_is_valid_pinned_checked_and_private(tmp_path):
         assert "build" in service or re.search(r":\d+\.\d+", service["image"])
         assert name == "init" or service["healthcheck"]["test"]
         assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
+    services = compose_config(tmp_path)
+    on_storages_network = [name for name, service in services.items() if "storage" in service["networks"]]
+    assert list(services["storage"]["networks"]) == ["storage"]
+    assert all(name == "storage" or "build" in services[name] for name in on_storages_network)
+    assert services["staging"]["volumes"][0]["volume"]["nocopy"]
     lines = (ROOT / "docker-compose.yml").read_text().splitlines()
     assert all("${" in line for line in lines if re.search(r"(PASSWORD|SECRET|_KEY)\w*:", line) and "FILE" not in line)
 
@@ -116,6 +121,24 @@ def test_no_secret_reaches_a_manifest_log_xcom_or_report_and_all_is_on_loopback(
         with contextlib.suppress(psutil.Error):
             addresses |= {c.laddr.ip.removeprefix("::ffff:") for c in process.net_connections() if c.status == "LISTEN"}
     assert addresses == {"127.0.0.1"}
+
+
+def test_page_views_leave_the_api_servers_memory_flat(cluster, nightly):
+    admin, port = cluster.site.client("admin"), int(cluster.site.airflow.url.rpartition(":")[2])
+    (server, *_) = [
+        process
+        for process in descendants(os.getpid(), "api")
+        if any(link.status == "LISTEN" and link.laddr.port == port for link in process.net_connections())
+    ]
+
+    def megabytes_after(views):
+        for _ in range(views):
+            assert "good enough" in admin.get(f"/quantgate/dags/nightly_tflite/runs/{nightly.run_id}/report").text
+        return sum(process.memory_info().rss for process in (server, *server.children(recursive=True))) / 1e6
+
+    before, after = megabytes_after(10), megabytes_after(200)
+    print(f"The API server had {before:.0f} MB, and then {after:.0f} MB.")
+    assert after - before < 40  # A client that is left behind takes about 14 MB.
 
 
 @pytest.mark.parametrize("fault", ["worker lost", "storage away"])

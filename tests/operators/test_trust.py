@@ -18,10 +18,10 @@ def dag():
         yield dag
 
 
-def is_untrusted(as_written, rendered=CHOSEN, conf=None, is_mapped=False, argument="source"):
+def is_untrusted(as_written, rendered=CHOSEN, conf=None, argument="source"):
     operator = PrepareDatasetOperator(task_id=f"task_{len(DagContext.get_current().tasks)}", source="unused")
     conf = {"path": CHOSEN} if conf is None else conf
-    return bool(untrusted_arguments(operator, {argument: as_written}, {argument: rendered}, conf, is_mapped))
+    return bool(untrusted_arguments(operator, {argument: as_written}, {argument: rendered}, conf))
 
 
 @pytest.mark.parametrize(
@@ -61,23 +61,33 @@ def test_a_dag_param_is_untrusted_only_when_it_is_overridden(dag):
     assert not is_untrusted(dag.param("count"), rendered=5)
 
 
-def test_a_value_from_another_task_is_recognised_by_its_text(dag):
+def test_a_computed_value_is_untrusted_once_any_parameter_is_overridden_however_it_was_rewritten(dag):
     relayed = task(lambda: None, task_id="relay")()
-    for as_written in (relayed, lambda context, jinja_env: None, "{{ ti.xcom_pull('relay') }}"):
-        assert is_untrusted(as_written, rendered=f"{CHOSEN}.npz")
-        assert not is_untrusted(as_written, rendered="computed.npz")
+    rewritten = PrepareDatasetOperator(task_id="ours", source="a").output.map(str.upper)
+    for as_written in (relayed, rewritten, lambda context, jinja_env: None, "{{ ti.xcom_pull('relay') }}"):
+        assert is_untrusted(as_written, rendered="changed beyond recognition")
+        assert not is_untrusted(as_written, conf={"path": "default.npz"})
 
 
-def test_an_expanded_value_is_recognised_by_its_text(dag):
-    assert is_untrusted(CHOSEN, is_mapped=True)
-    assert not is_untrusted("other.npz", rendered="other.npz", is_mapped=True)
+@pytest.mark.parametrize("with_keywords", [False, True])
+@pytest.mark.parametrize("is_relayed", [False, True])
+def test_an_expanded_value_is_judged_by_what_it_was_expanded_over(dag, with_keywords, is_relayed):
+    partial = PrepareDatasetOperator.partial(task_id="mapped", classes="/authors/classes.txt")
+    relayed = task(lambda: None, task_id="relay")() if is_relayed else None
+    if with_keywords:
+        mapped = partial.expand_kwargs(relayed or [{"source": "a.npz"}])
+    else:
+        mapped = partial.expand(source=relayed or ["a.npz"])
+    operator = mapped.unmap({"source": "a.npz"})
+    untrusted = untrusted_arguments(operator, operator._as_written, operator._as_written, {"path": CHOSEN})
+    assert untrusted == ({"source"} if is_relayed else set())
 
 
 def test_the_output_of_a_quantgate_task_is_trusted(dag):
     plain = PrepareDatasetOperator(task_id="plain", source="a").output
     mapped = PrepareDatasetOperator.partial(task_id="mapped").expand(source=["a"]).output
     assert not is_untrusted(plain)
-    assert not is_untrusted(mapped, is_mapped=True)
+    assert not is_untrusted(mapped)
 
 
 def test_a_run_may_choose_a_pipeline_only_within_its_own_dag(dag):

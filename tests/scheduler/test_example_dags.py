@@ -31,3 +31,11 @@ def test_the_other_example_dags_run_on_their_defaults_and_can_follow_an_asset(si
     assert benchmark.succeeds()
     assert len(benchmark.xcom("load_test")["sweep"]) == 4
     assert benchmark.xcom("load_test")["search"]["steps"]
+
+
+def test_one_trials_report_does_not_stand_in_for_a_sweep_that_failed(site):
+    sweep = site.trigger("quantization_sweep", modes=["int8"], calibration_counts="0,200")
+    assert sweep.wait() == "failed"
+    page = site.client("admin").get(f"/quantgate/dags/quantization_sweep/runs/{sweep.run_id}/report").text
+    assert "<h1>The run failed in " in page
+    assert "good enough to ship" not in page

@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
+from tests.support.nights import ship
 from tests.support.running import alive, bare_outputs, descendants, is_gone, wait_for
 
 pytestmark = pytest.mark.slow
@@ -54,7 +55,7 @@ def test_run_parameters_cannot_leave_the_roots_or_name_code(site):
     ).succeeds()  # The author's default, as the form sends it.
     run = site.trigger("trust", path=str(other), metric="os:getcwd")
     assert run.wait() == "failed"
-    assert run.task("literal")["state"] == "success"
+    assert run.task("literal")["state"] == run.task("vouched")["state"] == "success"
     assert all("configured roots" in run.log(name) for name in ("param", "jinja", "relayed", "mapped"))
     assert "for the DAG's author to set" in run.log("code")
 
@@ -129,3 +130,11 @@ def test_a_notifier_gets_the_reason_and_a_person_approves_before_the_asset_event
     assert run.succeeds()
     assert wait_for(lambda: site.runs("after_promotion"), 60, 1)[0].succeeds()
     assert site.api("assets/events", source_dag_id="approval")["asset_events"][0]["extra"]["version"] == 1
+
+
+def test_a_rollback_emits_the_event_of_a_promotion(site, digits):
+    for day, name in enumerate(("float", "int8"), 1):
+        assert ship(site.quantgate, digits, site.data / f"{name}.tflite", day)["version"] == day
+    assert site.trigger("roll_back").succeeds()
+    (event,) = site.api("assets/events", source_dag_id="roll_back")["asset_events"]
+    assert (event["name"], event["extra"]["version"], event["extra"]["restores"]) == ("quantgate.promoted.p", 3, 1)

@@ -1,6 +1,7 @@
 import os
 import re
 
+import numpy as np
 import pytest
 
 from tests.support.running import wait_for
@@ -28,7 +29,7 @@ def test_every_route_needs_a_login_and_permission_for_its_dag(site, nightly):
         f"runs/{nightly.run_id}/tasks/quantize/-1": "float operators",
     }
     anonymous, guest, admin = site.client(), site.client("guest"), site.client("admin")
-    site.unpause("templating")
+    site.unpause("pages")
     for route, text in text_by_route.items():
         replies = [client.get(f"/quantgate/dags/nightly_tflite/{route}") for client in (anonymous, guest, admin)]
         assert [(reply.status_code, text in reply.text) for reply in replies] == [
@@ -36,12 +37,12 @@ def test_every_route_needs_a_login_and_permission_for_its_dag(site, nightly):
             (403, False),
             (200, True),
         ]
-        # The guest may read "templating", and gets that DAG's own empty pages, whatever else the request names.
-        for path in (f"templating/{route}", f"templating/{route}?dag_id=nightly_tflite"):
+        # The guest may read "pages", and gets that DAG's own empty pages, whatever else the request names.
+        for path in (f"pages/{route}", f"pages/{route}?dag_id=nightly_tflite"):
             reply = guest.get(f"/quantgate/dags/{path}")
             assert (reply.status_code, text in reply.text) == (200 if route == "trend" else 404, False)
             assert re.search("<h1>No (verdicts yet|such night|report|result)</h1>", reply.text)
-        for path in (f"~/{route}", f"templating/runs/..%2F..%2Fnightly_tflite/{route}"):
+        for path in (f"~/{route}", f"pages/runs/..%2F..%2Fnightly_tflite/{route}"):
             reply = guest.get(f"/quantgate/dags/{path}")
             assert (reply.status_code in (403, 404, 422), text in reply.text) == (True, False)
     assert all(anonymous.get(f"/quantgate/{path}").status_code == 404 for path in ("docs", "openapi.json", ""))
@@ -54,13 +55,49 @@ def screenshot(page, name):
         page.screenshot(path=f"{folder}/{name}.png")
 
 
-def test_a_person_triggers_from_the_form_and_opens_the_report_and_the_trend(site, nightly, browser):
+def logged_in(browser, site, user, path):
     page = browser.new_page(viewport={"width": 1500, "height": 1000})
     page.set_default_timeout(90_000)
-    page.goto(f"{site.airflow.url}/dags/nightly_tflite")
-    page.fill("input[name=username]", "admin")
-    page.fill("input[name=password]", site.airflow.password())
+    page.goto(f"{site.airflow.url}/{path}")
+    page.fill("input[name=username]", user)
+    page.fill("input[name=password]", site.airflow.password(user))
     page.click("button[type=submit]")
+    return page
+
+
+def test_someone_who_may_read_one_dag_sees_its_current_try_and_nothing_of_another(site, nightly, browser):
+    outputs = site.quantgate.npz("data/outputs", y=np.random.default_rng(0).normal(size=(100, 3)))
+    run = site.trigger("pages")
+    assert run.succeeds()
+    page = logged_in(browser, site, "guest", f"dags/pages/runs/{run.run_id}")
+    page.get_by_role("link", name="Quantgate report").click()
+
+    def shown(name):
+        page.reload()
+        text = page.frame_locator("iframe").locator("main").inner_text()
+        screenshot(page, name)
+        return text
+
+    assert "Pass with 1 warning" in shown("guest_pass")
+    outputs.unlink()
+    site.api("dags/pages", {"is_paused": True}, "PATCH")
+    site.api(f"{run.path}/clear", {"dry_run": False})
+    assert "The run is in progress" in shown("guest_cleared")
+    site.unpause("pages")
+    assert run.wait() == "failed"
+    text = shown("guest_failed")
+    assert "The run failed in evaluate" in text
+    assert re.search(r"evaluate\s+outputs: .*outputs.npz does not exist", text)  # The form calls it "outputs".
+    assert "Pass" not in site.client("guest").get(f"/quantgate/dags/pages/runs/{run.run_id}/tasks/gate/-1").text
+    page.goto(f"{site.airflow.url}/dags/pages")
+    page.get_by_role("link", name="Quantgate trend").click()
+    assert "A run failed outside the gate" in shown("guest_trend")
+    for route in ("trend", f"runs/{nightly.run_id}/report"):
+        assert page.goto(f"{site.airflow.url}/quantgate/dags/nightly_tflite/{route}").status == 403
+
+
+def test_a_person_triggers_from_the_form_and_opens_the_report_and_the_trend(site, nightly, browser):
+    page = logged_in(browser, site, "admin", "dags/nightly_tflite")
     page.get_by_test_id("trigger-dag-button").first.click()
     page.get_by_role("button", name="Gate", exact=True).click()
     page.fill("input[name=element_max_accuracy_drop]", "0.04")

@@ -10,6 +10,8 @@ import re
 import sys
 from pathlib import Path
 
+from airflow_plugin.core.runtimes.served_signature import default_signature
+from airflow_plugin.core.serving.embedded import servable
 from airflow_plugin.core.serving.embedded import server as embedded
 from airflow_plugin.core.serving.embedded.workers import Capacity
 
@@ -52,6 +54,16 @@ if flags.batching_parameters_file:
 if os.environ.get("STAND_IN_FAILS"):
     sys.exit("Failed to start server. Error: UNKNOWN: 1 servable(s) did not become available")
 
+
+def signature_with_cut_names(inputs, outputs):
+    """With no signature in the file, the real server cuts every name at the colon, and keeps one tensor for each."""
+    kept = [
+        list({tensor.tensor_name.partition(":")[0]: tensor for tensor in side}.values()) for side in (inputs, outputs)
+    ]
+    return default_signature(*kept)
+
+
+servable.default_signature = signature_with_cut_names
 config = embedded.EmbeddedConfig(
     address=f"unix:{flags.grpc_socket_path}",
     repository=base.parent,

@@ -17,6 +17,7 @@ from airflow_plugin.operators import (
     PruneStoreOperator,
     QualityGateOperator,
     QuantizeModelOperator,
+    RollBackModelOperator,
     SampleCalibrationOperator,
     StartServerOperator,
     StopServerOperator,
@@ -40,6 +41,8 @@ with DAG("trust", params={"path": OUTSIDE, "metric": None}, default_args=RETRYIN
     PrepareDatasetOperator(task_id="param", source=dag.param("path"))
     PrepareDatasetOperator(task_id="jinja", source="{{ params['path'] | trim }}")
     PrepareDatasetOperator(task_id="relayed", source=task(lambda params: params["path"], task_id="relay")())
+    vouched = task(lambda: OUTSIDE, task_id="constant")()
+    PrepareDatasetOperator(task_id="vouched", source=vouched, trusted_arguments=["source"])
     PrepareDatasetOperator.partial(task_id="mapped").expand(
         source=task(lambda params: [params["path"]], task_id="fan")()
     )
@@ -85,6 +88,15 @@ with DAG("approval", params={"budget": 0.05}, default_args=RETRYING) as dag:
         task_id="approve", subject="Ship it?", body="{{ ti.xcom_pull('gate', key='summary').reason }}"
     )
     gate >> approve >> PromoteModelOperator(task_id="promote", model=model, verdict=gate.output)
+
+with DAG("roll_back"):
+    RollBackModelOperator(task_id="roll_back", pipeline="p")
+
+with DAG("pages", params={"outputs": "outputs.npz"}) as dag:
+    evaluation = EvaluateQuantizationOperator(
+        task_id="evaluate", reference="{{ params.outputs }}", candidate="outputs.npz"
+    )
+    QualityGateOperator(task_id="gate", evaluation=evaluation.output, min_sqnr_db=30)
 
 with DAG("after_promotion", schedule=Asset("quantgate.promoted.approval")):
     EmptyOperator(task_id="deploy", outlets=[Asset("quantgate.new_weights")])

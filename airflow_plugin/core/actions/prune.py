@@ -1,7 +1,6 @@
 """Remove what is old and that nothing needs. The history's entries are small, and always stay."""
 
 import contextlib
-import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,7 +12,6 @@ from airflow_plugin.core.artifacts.store import Store, attempt_time
 from airflow_plugin.core.documents.base import NewerFormatError
 from airflow_plugin.core.documents.manifest import Manifest
 from airflow_plugin.core.documents.pruning import PruneSummary
-from airflow_plugin.core.environment.locks import locked
 from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.history.promotions import Ledger
 from airflow_plugin.core.specs.keeping import PruneSpec
@@ -46,7 +44,7 @@ class _Pruning:
         unfinished = [path for path in self._attempts() if not self._load_manifest(path)]
         self._remove_old_artifacts()
         self._remove_unfinished_uploads(unfinished)
-        self._remove_abandoned_workspaces()
+        self.abandoned += self.store.remove_abandoned_workspaces(self.grace_start, self.dry_run)
         self._remove_partial_files()
         self._remove_old_task_results()
         return PruneSummary(
@@ -138,18 +136,6 @@ class _Pruning:
             if (location.modified() or 0) < self.grace_start and not self._load_manifest(path):
                 self.abandoned += 1
                 self._delete(location)
-
-    def _remove_abandoned_workspaces(self) -> None:
-        for folder in self.store.work.glob("*/"):
-            lock = folder.with_name(f"{folder.name}.lock")
-            with locked(lock, wait=False) as is_idle:
-                if not is_idle:
-                    continue
-                if (Location(str(folder)).modified() or 0) < self.grace_start:
-                    self.abandoned += 1
-                    if not self.dry_run:
-                        shutil.rmtree(folder, ignore_errors=True)
-                lock.unlink(missing_ok=True)
 
     def _remove_partial_files(self) -> None:
         """Remove what a killed process had begun to write under a hidden name. Object storage has no such files."""

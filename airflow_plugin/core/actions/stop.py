@@ -5,7 +5,7 @@ from pathlib import Path
 from airflow_plugin.core.documents.endpoint import StopSummary
 from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.serving import lease
-from airflow_plugin.core.serving.staging import standing_model_folder
+from airflow_plugin.core.serving.staging import standing_model_folder, unstage_version
 from airflow_plugin.core.specs.serving import StopSpec
 
 
@@ -13,7 +13,7 @@ def perform(spec: StopSpec, invocation: Invocation) -> Result:
     endpoint, stopped = spec.endpoint, False  # A teardown gets no endpoint if the start failed.
     if endpoint and endpoint.staged:
         model_folder = standing_model_folder(invocation.store, invocation.credentials, endpoint.name)
-        (model_folder / str(endpoint.version)).remove()
+        unstage_version(model_folder, endpoint.version)
         stopped = True
     elif endpoint and endpoint.folder:
         lease.check_host(endpoint)

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from airflow_plugin.core.actions import baseline, gate, promote, prune, serve, stop
+from airflow_plugin.core.actions import baseline, gate, promote, prune, rollback, serve, stop
 from airflow_plugin.core.delivery.destination import check_destination
 from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.specs.base import Spec
 from airflow_plugin.core.specs.judging import BaselineSpec, GateSpec
-from airflow_plugin.core.specs.keeping import PromoteSpec, PruneSpec
+from airflow_plugin.core.specs.keeping import PromoteSpec, PruneSpec, RollbackSpec
 from airflow_plugin.core.specs.serving import ServeSpec, StopSpec
 
 Action = Callable[[Any, Invocation], Result]
@@ -20,6 +20,7 @@ ACTIONS: dict[type[Spec], Action] = {
     StopSpec: stop.perform,
     GateSpec: gate.perform,
     PromoteSpec: promote.perform,
+    RollbackSpec: rollback.perform,
     PruneSpec: prune.perform,
 }
 

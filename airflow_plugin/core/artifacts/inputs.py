@@ -7,7 +7,7 @@ from pathlib import Path
 
 from airflow_plugin.core.artifacts.artifact import Artifact
 from airflow_plugin.core.artifacts.digests import digest_files
-from airflow_plugin.core.artifacts.listing import list_files, list_objects
+from airflow_plugin.core.artifacts.listing import EXTRA_ASSETS, list_files, list_objects
 from airflow_plugin.core.artifacts.locations import RemoteLocation
 from airflow_plugin.core.artifacts.shards import PART_FILE_PATTERN, parts_of_shard
 from airflow_plugin.core.artifacts.store import Store, object_tags
@@ -81,7 +81,8 @@ class InputFetcher(contextlib.ExitStack):
         except FileNotFoundError:
             raise _changed_error(path) from None
         if path.is_file():  # Its name does not count. Further digests are those of its companions.
-            digest = digests[0] if len(digests) == 1 else digest_json(digests)
+            extra_assets = [name for name in names if name.startswith(f"{EXTRA_ASSETS}/")]  # Their names do count.
+            digest = digests[0] if len(digests) == 1 else digest_json(digests + extra_assets)
         else:
             digest = digest_json(dict(zip(names, digests, strict=True)))
         return LocalInput(argument=argument, path=path, origin=InputOrigin(uri=location.uri, digest=digest))

@@ -11,6 +11,9 @@ from airflow_plugin.core.artifacts.locations import ObjectInfo, RemoteLocation
 from airflow_plugin.core.wording.errors import InputError
 
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
+EXTRA_ASSETS = "assets.extra"
+"""The folder beside a model in which TensorFlow Serving looks for warm-up requests. Teams keep label files there."""
+_MODEL_FILE = re.compile(r".*\.(tflite|pt2)", re.IGNORECASE)
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{3,})-of-(?P<total>\d{3,})(?P<suffix>\..*)?")
 
 
@@ -43,6 +46,8 @@ def list_files(path: Path) -> tuple[Path, list[str]]:
         return path, sorted(_walk(str(path), "", frozenset()))
     if path.is_file():
         beside = [name for name in companions(path.name) if (path.parent / name).is_file()]
+        if _MODEL_FILE.fullmatch(path.name):
+            beside += extra_assets_in(path.parent)
         return path.parent, [path.name, *beside]
     if path.exists():
         raise InputError(f"{path} is a pipe or a device; give a regular file or a folder")
@@ -56,6 +61,12 @@ def list_files(path: Path) -> tuple[Path, list[str]]:
         return path.parent, sorted(name for name in names if is_shard_of(path.name, name))
     matches = (name for name in glob.glob(pattern, root_dir=base, recursive=True) if (base / name).is_file())
     return base, sorted(name for name in matches if not _is_within_clutter(name))
+
+
+def extra_assets_in(folder: Path) -> list[str]:
+    """Return the files that are published along with the model in this folder, by their paths within it."""
+    extras = folder / EXTRA_ASSETS
+    return sorted(_walk(str(extras), f"{EXTRA_ASSETS}/", frozenset())) if extras.is_dir() else []
 
 
 def list_objects(location: RemoteLocation) -> tuple[RemoteLocation, dict[str, ObjectInfo]]:
@@ -75,6 +86,8 @@ def list_objects(location: RemoteLocation) -> tuple[RemoteLocation, dict[str, Ob
         else:
             names = [name for name in base.children() if is_shard_of(location.name, name)]
         objects = {name: info for name in names if (info := (base / name).files().get(""))}
+        if is_one_file and _MODEL_FILE.fullmatch(location.name):
+            objects |= {f"{EXTRA_ASSETS}/{name}": info for name, info in (base / EXTRA_ASSETS).files().items()}
     return base, {name: info for name, info in objects.items() if not _is_within_clutter(name)}
 
 

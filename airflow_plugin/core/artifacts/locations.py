@@ -21,6 +21,18 @@ ObjectInfo = dict[str, Any]
 """What object storage says of one object: its size, its tag and so on."""
 
 _URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+)://(?:(?P<connection>[^/@]*)@)?(?P<path>.*)", re.DOTALL)
+_AZURE_URL = re.compile(r"[^/]+//[^/@]+@(?P<account>\w+)\.(dfs|blob)\.core\.windows\.net(/.*)?", re.DOTALL)
+"""What stands before its @ is a container, and not a connection."""
+
+_PASSING_DENIALS = ("ExpiredToken", "TokenRefreshRequired", "RequestExpired")
+_LOST_RACES = ("ConditionalRequestConflict", "PreconditionFailed")
+"""S3's answers, 409 and 412, to a write that must be the first."""
+
+
+def _service_code(error: BaseException) -> str | None:
+    """Return the code in S3's answer, which s3fs keeps only in the cause of its own error."""
+    response = getattr(error.__cause__, "response", None)
+    return response.get("Error", {}).get("Code") if isinstance(response, dict) else None
 
 
 def connect_by_environment(scheme: str, connection: str | None) -> Any:
@@ -47,7 +59,12 @@ def locate(text: str, connect: Connect = connect_by_environment) -> "Location":
     # URLs end up in manifests, logs and reports, so one that could hold a secret is refused unrepeated.
     if ":" in (match["connection"] or "") or "=" in urlsplit(text).query:
         raise InputError(f"a {match['scheme']}:// URL holds a password or a query; use a connection instead")
-    return RemoteLocation(text.rstrip("/"), connect(match["scheme"], match["connection"]))
+    azure = _AZURE_URL.fullmatch(text)
+    filesystem = connect(match["scheme"], None if azure else match["connection"])
+    # adlfs passes over a URL's account, and would open the container of that name in the credentials' own.
+    if azure and (account := filesystem.service_client.account_name) != azure["account"]:
+        raise InputError(f'{text} is in the account "{azure["account"]}", but the credentials are for "{account}"')
+    return RemoteLocation(text.rstrip("/"), filesystem)
 
 
 def make_folder(path: Path) -> None:
@@ -144,7 +161,8 @@ class RemoteLocation(Location):
         """The path as the file system wants it."""
         match = _URL.fullmatch(self.uri)
         assert match
-        return str(self.filesystem._strip_protocol(f"{match['scheme']}://{match['path']}"))
+        url = self.uri if _AZURE_URL.fullmatch(self.uri) else f"{match['scheme']}://{match['path']}"
+        return str(self.filesystem._strip_protocol(url))
 
     @contextlib.contextmanager
     def _reaching(self) -> Iterator[None]:
@@ -155,6 +173,8 @@ class RemoteLocation(Location):
         except (FileNotFoundError, FileExistsError):
             raise
         except PermissionError as error:
+            if _service_code(error) in _PASSING_DENIALS:  # A retry fetches new credentials.
+                raise QuantgateError(f"the credentials for {self} have expired: {first_line(error)}") from None
             raise InputError(f"access to {self} is denied: {first_line(error)}; check the credentials") from None
         except Exception as error:
             raise QuantgateError(f"cannot reach {self}: {first_line(error)}") from None
@@ -166,7 +186,12 @@ class RemoteLocation(Location):
 
     def write(self, content: bytes, *, exclusive: bool = False) -> None:
         with self._reaching():
-            self.filesystem.pipe_file(self.key, content, mode="create" if exclusive else "overwrite")
+            try:
+                self.filesystem.pipe_file(self.key, content, mode="create" if exclusive else "overwrite")
+            except OSError as error:
+                if exclusive and _service_code(error) in _LOST_RACES:
+                    raise FileExistsError(errno.EEXIST, "another run is writing it", self.uri) from None
+                raise
 
     def children(self) -> list[str]:
         with contextlib.suppress(FileNotFoundError), self._reaching():
@@ -179,6 +204,8 @@ class RemoteLocation(Location):
         """Return every object here or below, by relative name. A lone file has the empty name."""
         with contextlib.suppress(FileNotFoundError), self._reaching():
             objects = self.filesystem.find(self.key, detail=True)
+            if isinstance(objects, list):  # For a lone file, adlfs gives only its name.
+                objects = {path: self.filesystem.info(path) for path in objects}
             return {path[len(self.key) + 1 :]: info for path, info in objects.items() if not path.endswith("/")}
         return {}
 

@@ -1,8 +1,10 @@
 """The store: artifacts by kind and key, each attempt in a folder of its own."""
 
 import contextlib
+import errno
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +28,8 @@ from airflow_plugin.core.documents.manifest import Manifest, StoredFile
 from airflow_plugin.core.environment.locks import locked
 from airflow_plugin.core.environment.settings import Settings
 from airflow_plugin.core.wording.errors import InputError
+
+_WORKER_KEEPS_CHECKPOINTS_SECONDS = 3 * 86400
 
 
 def new_attempt_name() -> str:
@@ -110,8 +114,13 @@ class Store:
         """Restart the artifact's age, which pruning counts from its last use."""
         if self.holds(artifact):
             # A store that can be read but not written is still good to read from.
-            with contextlib.suppress(PermissionError):
+            try:
                 self.usage_mark(artifact.location).write(b"")
+            except (PermissionError, InputError):  # The second is how object storage denies it.
+                pass
+            except OSError as error:
+                if error.errno != errno.EROFS:
+                    raise
 
     def usage_mark(self, attempt: Location) -> Location:
         return self.root / "used" / attempt.name
@@ -147,6 +156,8 @@ class Store:
 
         What the attempt puts beside that folder, such as checkpoints, outlives a failure that is worth a retry.
         """
+        if self.root.local is None:  # The work lies on this worker's own disk, which a pruning task may never see.
+            self.remove_abandoned_workspaces(time.time() - _WORKER_KEEPS_CHECKPOINTS_SECONDS)
         folder, lock = self.work / name, self.work / f"{name}.lock"
         with locked(lock):
             attempt = folder / new_attempt_name()
@@ -162,6 +173,21 @@ class Store:
                 shutil.rmtree(folder, ignore_errors=True)
             finally:
                 lock.unlink(missing_ok=True)
+
+    def remove_abandoned_workspaces(self, unchanged_since: float, dry_run: bool = False) -> int:
+        """Remove the unfinished work on this machine that no process holds, and return how many stages it was of."""
+        count = 0
+        for folder in self.work.glob("*/"):
+            lock = folder.with_name(f"{folder.name}.lock")
+            with locked(lock, wait=False) as is_idle:
+                if not is_idle:
+                    continue
+                if (Location(str(folder)).modified() or 0) < unchanged_since:
+                    count += 1
+                    if not dry_run:
+                        shutil.rmtree(folder, ignore_errors=True)
+                lock.unlink(missing_ok=True)
+        return count
 
     def commit(self, folder: Path, manifest: Manifest) -> Artifact:
         """Make the folder an artifact. It appears whole or not at all."""
@@ -185,7 +211,7 @@ class Store:
 
 def object_tags(files: dict[str, ObjectInfo]) -> dict[str, list[str]]:
     """Return each remote object's markers of change, such as its size and ETag, as the common stores name them."""
-    markers = ("size", "ETag", "etag", "md5Hash", "generation", "LastModified", "mtime", "created")
+    markers = ("size", "ETag", "etag", "md5Hash", "generation", "LastModified", "last_modified", "mtime", "created")
     tags = {}
     for name, info in files.items():
         tags[name] = [str(info[marker]) for marker in markers if marker in info]

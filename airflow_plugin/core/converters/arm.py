@@ -11,6 +11,7 @@ from airflow_plugin.core.environment.tools import run_program, tool_program
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.specs.models import CompileSpec
 
+_AREAS_OF_WEIGHTS = ("dram", "on_chip_flash", "off_chip_flash")
 _DEFAULT_SYSTEMS = {"u55": "Ethos_U55_High_End_Embedded", "u65": "Ethos_U65_High_End", "u85": "Ethos_U85_SYS_DRAM_Mid"}
 
 
@@ -45,14 +46,17 @@ def estimate_with_vela(model: Path, suffix: str, spec: CompileSpec, job: Job) ->
     operators = {unit: int(count) for unit, count in re.findall(r"^(CPU|NPU) operators = (\d+)", log, re.MULTILINE)}
     if operators["CPU"]:
         job.note(f"{operators['CPU']} operators fall back to the CPU, and the estimated cycles leave them out")
+    used_kib = {area: float(figures[f"{area}_memory_used"]) for area in ("sram", *_AREAS_OF_WEIGHTS)}
+    if "Changing const_mem_area from Sram to OnChipFlash" in log:  # Vela then books weights in SRAM as flash.
+        used_kib["sram"] += used_kib.pop("on_chip_flash")
     return Estimates(
         accelerator=spec.accelerator,
         system_config=system_config,
         memory_mode=spec.memory_mode,
         cycles=round(float(figures["cycles_total"])) if operators["NPU"] else None,
         inference_ms=1000 * float(figures["inference_time"]) if operators["NPU"] else None,
-        sram_kib=float(figures["sram_memory_used"]),
-        flash_kib=sum(float(figures[f"{area}_memory_used"]) for area in ("dram", "on_chip_flash", "off_chip_flash")),
+        sram_kib=used_kib["sram"],
+        flash_kib=sum(used_kib.get(area, 0) for area in _AREAS_OF_WEIGHTS),
         npu_operators=operators["NPU"],
         cpu_operators=operators["CPU"],
         cpu_tensors=re.findall(r"^\s+CPU: \w+ = ([^;\s]+)", log, re.MULTILINE),

@@ -1,8 +1,11 @@
 """Small changes to a .tflite's bytes, which the tools that read it need."""
 
+import copy
+import io
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from airflow_plugin.core.wording.errors import quoted
 
@@ -11,15 +14,52 @@ _METADATA_NAME = b"TFLITE_METADATA"
 
 def carry_over_metadata(source: Path, quantized: Path, interface: str, note: Callable[[str], None]) -> None:
     """Append the files, such as labels, that LiteRT's metadata tools appended to the source as a zip archive."""
-    if zipfile.is_zipfile(source):
-        with zipfile.ZipFile(source) as appended, zipfile.ZipFile(quantized, "a") as archive:
-            for member in appended.infolist():
-                archive.writestr(member, appended.read(member))
-            note(f"the files that were appended to the float model are kept: {quoted(appended.namelist())}")
+    if names := _append_files_of(source.read_bytes(), quantized):
+        note(f"the files that were appended to the float model are kept: {quoted(names)}")
     if _has_metadata(source) and not _has_metadata(quantized):
         note("the float model's metadata does not survive quantisation; add it to the result again")
     elif _has_metadata(source) and interface != "float32":
         note(f"the metadata is kept, but its normalisation is that of a float input; check that it suits {interface}")
+
+
+def _append_files_of(source: bytes, tflite: Path) -> list[str]:
+    if not zipfile.is_zipfile(io.BytesIO(source)):
+        return []
+    with zipfile.ZipFile(io.BytesIO(source)) as appended, zipfile.ZipFile(tflite, "a") as archive:
+        for member in appended.infolist():
+            archive.writestr(copy.copy(member), appended.read(member))
+        return appended.namelist()
+
+
+def add_legacy_signature(tflite: Path, name: str, signature_def: bytes) -> None:
+    """Store a serialised SignatureDef in the one place where TensorFlow Serving looks for it."""
+    import numpy as np
+    from ai_edge_litert import schema_py_generated as schema
+    from flatbuffers import flexbuffers
+
+    table = flexbuffers.Builder()
+    with table.Map():
+        table.Key(name)
+        # The server reads a string, and the builder's own method for those takes only text.
+        table._WriteBlob(signature_def, append_zero=True, type_=flexbuffers.Type.STRING)
+    content = tflite.read_bytes()
+    model = schema.ModelT.InitFromPackedBuf(content)
+    for buffer in model.buffers:
+        if buffer.offset > 1:  # Its weights lie after the flatbuffer, where packing it again would lose them.
+            buffer.data, buffer.offset, buffer.size = np.frombuffer(content, np.uint8, buffer.size, buffer.offset), 0, 0
+    model.buffers.append(schema.BufferT(data=np.frombuffer(bytes(table.Finish()), np.uint8)))
+    entry = schema.MetadataT(name="signature_defs_metadata", buffer=len(model.buffers) - 1)
+    model.metadata = [*(model.metadata or []), entry]
+    tflite.write_bytes(_packed(model, len(content)))
+    _append_files_of(content, tflite)
+
+
+def _packed(model: Any, size: int) -> bytes:
+    import flatbuffers
+
+    builder = flatbuffers.Builder(size)
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
 
 
 def _has_metadata(tflite: Path) -> bool:
@@ -39,13 +79,10 @@ def with_plain_constants(tflite: bytes) -> bytes:
 
 def with_fixed_shapes(tflite: bytes) -> bytes:
     """Fix a dynamic batch at one sample. It would convert to TOSA, but the result would not be valid."""
-    import flatbuffers
     from ai_edge_litert import schema_py_generated as schema
 
     model = schema.ModelT.InitFromPackedBuf(tflite)
     for graph in model.subgraphs:
         for tensor in graph.tensors:
             tensor.shapeSignature = None  # This leaves `shape`, which is that of one sample.
-    builder = flatbuffers.Builder(len(tflite))
-    builder.Finish(model.Pack(builder), b"TFL3")
-    return bytes(builder.Output())
+    return _packed(model, len(tflite))

@@ -129,7 +129,7 @@ class ImageSource(Source):
     def _decode(self, image: EncodedImage) -> Block | _Skipped:
         content, settings = image.load(), self._decoding.settings
         try:
-            whole = recipes.decode(content, settings)
+            whole = recipes.decode(content, settings, self._decoding.note)
             cropped = recipes.crop(whole, settings)
         except recipes.BadImageError as error:
             if self._decoding.skip_bad:

@@ -5,7 +5,7 @@ model is sensitive to the very pixels that it was trained on.
 """
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from airflow_plugin.core.wording.errors import InputError, first_line
 from airflow_plugin.core.wording.options import option
 
 Image.MAX_IMAGE_PIXELS = None  # `decode` applies our own limit, from the header.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 _EXIF_ORIENTATION = 0x0112
 
 
@@ -47,7 +47,7 @@ def with_preset_defaults(settings: Preprocessing) -> Preprocessing:
     return Preprocessing(**given)
 
 
-def decode(data: bytes, settings: Preprocessing) -> Array:
+def decode(data: bytes, settings: Preprocessing, note: Callable[[str], None] = lambda text: None) -> Array:
     """Return upright 8-bit pixels as [height, width, channels], whatever the file is called."""
     try:
         pixels = _decode_plain_jpeg(data) if settings.preset != "torchvision" and settings.channels != 1 else None
@@ -58,8 +58,8 @@ def decode(data: bytes, settings: Preprocessing) -> Array:
             image: Image.Image = opened
             if opened.getexif().get(_EXIF_ORIENTATION, 1) != 1:
                 image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, where it should be scaled.
-                image = Image.fromarray((np.clip(np.asarray(image), 0, 65535) >> 8).astype(np.uint8))
+            if image.mode.startswith(("I", "F")):
+                image = Image.fromarray(_as_eight_bits(np.asarray(image), note))
             image = image.convert("RGBA") if image.mode == "P" else image
             mode = "L" if settings.channels == 1 else "RGB"
             return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
@@ -67,6 +67,21 @@ def decode(data: bytes, settings: Preprocessing) -> Array:
         raise BadImageError("it is empty" if not data else "it is not in a known image format") from None
     except (OSError, ValueError, SyntaxError, EOFError, TypeError, IndexError) as error:
         raise BadImageError(first_line(error, 120)) from None
+
+
+def _as_eight_bits(grey: Array, note: Callable[[str], None]) -> Array:
+    """Narrow 16-bit or float pixels. Pillow would clip the first, and turn floats from 0 to 1 into black."""
+    lowest, highest = grey.min(), grey.max()
+    if grey.dtype.kind == "f":
+        if not (lowest >= 0 and highest <= 255) or 0 < highest <= 1:
+            raise BadImageError(
+                f"it holds floats from {lowest:.3g} to {highest:.3g}, and images are read as whole numbers "
+                "from 0 to 255 (an .npz file keeps floats)"
+            )
+        return grey.astype(np.uint8)
+    if 0 < highest < 4096:
+        note("16-bit pixels are divided by 256, which leaves some images almost black; an .npz file keeps their values")
+    return (np.clip(grey, 0, 65535) >> 8).astype(np.uint8)
 
 
 def _check_size(width: int, height: int) -> None:

@@ -74,7 +74,7 @@ def _write_model(result: LocalInput, path: Path) -> None:
         raise InputError(f'output "{path}" exists already, and is kept; the model is at {result.origin.uri}')
     else:
         with _whole_or_nothing(path) as unfinished:
-            model.copy_to(unfinished)
+            model.copy_for_serving(unfinished)
 
 
 def _write_outputs(recorded: Source, path: Path, as_float: bool) -> None:

@@ -1,6 +1,6 @@
 """A file under dags/: the result of one Airflow task, kept so that the web pages need nothing but the store."""
 
-from airflow_plugin.core.documents.base import Document, Json
+from airflow_plugin.core.documents.base import Document, Json, omitted_when
 
 
 class AirflowTaskResult(Document):
@@ -14,3 +14,6 @@ class AirflowTaskResult(Document):
     """The artifact's path within the store, if the task made one."""
     reused: bool
     summary: Json
+    try_number: int | None = omitted_when(None)
+    error: str | None = omitted_when(None)
+    """Why the task ended with no result."""

@@ -57,6 +57,10 @@ class Accuracy(Value):
     class_losses: list[ClassLoss]
     """Those that lost the most samples come first."""
     classes_in_data: int | None = omitted_when(None)
+    rare_classes: ClassLoss | None = omitted_when(None)
+    """The classes with too few samples to be judged one by one, taken together. Its label is the number of them."""
+    false_answers: list[ClassLoss] = omitted_when([])
+    """Classes that the candidate names wrongly more often. `samples` are its answers, and `lost` its new wrong ones."""
 
     def metrics(self, count: int) -> list[Metric]:
         drops = PairedDrops(

@@ -22,18 +22,23 @@ FINDINGS = frozenset(
 
 WARNINGS = frozenset(
     {
+        "busy_host",
         "class_drop",
         "collapsed_output",
+        "confidence_shift",
         "different_data",
+        "false_answers",
         "few_samples",
         "label_offset",
         "loose_budget",
         "missing_classes",
+        "noisy_output",
         "reference_near_chance",
         "repeated_outputs",
         "same_recording",
         "speed_only",
         "swapped_models",
+        "top5_drop",
         "worst_sample",
     }
 )

@@ -45,6 +45,14 @@ class ErrorFigures(Value):
     """The candidate gives every sample the same values, and the reference does not."""
 
 
+class ErrorAgainstVariation(Value):
+    """Errors as multiples of how much the reference varies. Unlike the SQNR, a large mean does not flatter them."""
+
+    overall: float
+    worst_sample: float
+    worst_sample_id: int | str
+
+
 class OutputErrors(ErrorFigures):
     channels: int
     collapsed_channels: list[int]
@@ -53,6 +61,9 @@ class OutputErrors(ErrorFigures):
     worst_samples: list[SampleError]
     collapse_is_faint: bool = omitted_when(False)
     """What collapsed were probabilities that hardly moved, as those of a class that is not in the data."""
+    against_variation: ErrorAgainstVariation | None = omitted_when(None)
+    vanished_channels: list[int] = omitted_when([])
+    """In a map of pixels, such as a segmenter's: channels that were the highest somewhere, and hardly are now."""
 
     @property
     def has_collapsed(self) -> bool:

@@ -1,6 +1,8 @@
 """load_test.json: what a server did under load. docs/serving.md says how to read it."""
 
-from airflow_plugin.core.documents.base import Document, Summary, Value
+from airflow_plugin.core.documents.base import Document, Summary, Value, omitted_when
+
+_MAX_OTHER_CPU_SHARE = 0.25
 
 
 class Distribution(Value):
@@ -63,6 +65,12 @@ class Resources(Value):
     client_memory_mb: float
     server_cpu_cores: float | None
     server_memory_mb: float | None
+    other_cpu_share: float | None = omitted_when(None)
+    """The share of the machine's processors that was busy with anything but the clients and the server."""
+
+    @property
+    def was_disturbed(self) -> bool:
+        return (self.other_cpu_share or 0) > _MAX_OTHER_CPU_SHARE
 
 
 class SeriesPoint(Value):

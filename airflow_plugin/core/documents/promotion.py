@@ -31,3 +31,11 @@ class PromoteSummary(Summary):
     location: str | None = None
     model_digest: str | None = None
     date: str | None = None
+
+
+class RollbackSummary(Summary):
+    version: int
+    restores: int | None
+    location: str
+    pipeline: str
+    model_digest: str

@@ -8,7 +8,7 @@ import numpy as np
 from airflow_plugin.core.data.blocks import Array
 from airflow_plugin.core.documents.evaluation import LayerError
 from airflow_plugin.core.documents.recording import Layer
-from airflow_plugin.core.evaluation.output_errors import sqnr_db
+from airflow_plugin.core.evaluation.channel_errors import sqnr_db
 from airflow_plugin.core.recording.reading import Recording
 from airflow_plugin.core.recording.tracing import read_layer_values
 

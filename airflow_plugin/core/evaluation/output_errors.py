@@ -6,75 +6,16 @@ import math
 import numpy as np
 
 from airflow_plugin.core.data.blocks import Array
-from airflow_plugin.core.documents.evaluation import ChannelError, OutputErrors, SampleCosine, SampleError
+from airflow_plugin.core.documents.evaluation import ErrorAgainstVariation, OutputErrors, SampleCosine, SampleError
+from airflow_plugin.core.evaluation.channel_errors import ChannelSums, sqnr_db
 from airflow_plugin.core.tasks.metrics import finite_or_none
 
-MAX_SQNR_DB = 200.0
-"""Stands for no noise at all, since JSON has no infinity."""
 _MAX_CHANNELS = 65_536
 _WORST_LISTED = 5
-_MIN_VALUES_TO_JUDGE_A_CHANNEL = 8
-_COLLAPSED_BELOW_DB = 6
-_COLLAPSED_NOISE_OVER_VARIATION = 0.5
-_MIN_TELLING_VARIATION = 1e-4
-"""As a share of a channel's signal. One that varies less, by under 1% of its size, may just as well be constant."""
 _FAINT_PROBABILITY_ERROR = 0.02
+_MIN_VARIATION = 1e-8
+"""As a share of the signal. Below it lies the rounding of float32."""
 _INT8_STEPS = 255
-
-
-def sqnr_db(signal: float, noise: float) -> float:
-    """Return the signal to quantisation noise ratio, from the sums of squares of the reference and of the error."""
-    if noise == 0:
-        return MAX_SQNR_DB
-    if signal == 0:
-        return -MAX_SQNR_DB
-    return max(-MAX_SQNR_DB, min(MAX_SQNR_DB, 10 * (math.log10(signal) - math.log10(noise))))
-
-
-class _ChannelSums:
-    """Sums for each channel: the shorter of a sample's first and last axes, as in NHWC, NCHW and detectors."""
-
-    def __init__(self, sample_shape: tuple[int, ...]) -> None:
-        sizes = [size for size in sample_shape if size != 1] or [1]
-        is_square_feature_map = len(sizes) == 3 and sizes[0] == sizes[1]
-        self._channels_first = sizes[0] < sizes[-1] and not is_square_feature_map
-        self.count = sizes[0] if self._channels_first else sizes[-1]
-        self._values_per_channel = 0
-        self._total, self._signal, self._noise, self._largest_error = np.zeros((4, self.count))
-
-    def add(self, reference: Array, error: Array, error_size: Array) -> None:
-        shape = (len(reference), self.count, -1) if self._channels_first else (-1, self.count, 1)
-        reference, error, error_size = (array.reshape(shape) for array in (reference, error, error_size))
-        self._values_per_channel += reference.size // self.count
-        self._total += np.einsum("ncp->c", reference)
-        self._signal += np.einsum("ncp,ncp->c", reference, reference)
-        self._noise += np.einsum("ncp,ncp->c", error, error)
-        np.maximum(self._largest_error, error_size.max(axis=(0, 2)), out=self._largest_error)
-
-    def _ratios_db(self) -> Array:
-        return np.array(list(map(sqnr_db, self._signal, self._noise)))
-
-    def worst(self) -> list[ChannelError]:
-        ratios = self._ratios_db()
-        return [
-            ChannelError(channel=channel, sqnr_db=ratios[channel], max_absolute_error=self._largest_error[channel])
-            for channel in np.argsort(ratios, kind="stable")[:_WORST_LISTED].tolist()
-            if self._noise[channel]
-        ]
-
-    def collapsed(self) -> list[int]:
-        """Return the channels whose error is about as large as what varies in them."""
-        if self._values_per_channel < _MIN_VALUES_TO_JUDGE_A_CHANNEL:
-            return []
-        variation = self._signal - self._total**2 / self._values_per_channel
-        is_noisy = self._ratios_db() < _COLLAPSED_BELOW_DB
-        noise_hides_variation = (variation > 0) & (self._noise > _COLLAPSED_NOISE_OVER_VARIATION * variation)
-        # A large mean keeps the SQNR high, even where the candidate does no better than to give that mean every time.
-        is_no_better_than_the_mean = (variation > _MIN_TELLING_VARIATION * self._signal) & (self._noise >= variation)
-        return np.flatnonzero((is_noisy & noise_hides_variation) | is_no_better_than_the_mean).tolist()
-
-    def largest_error_in(self, channels: list[int]) -> float:
-        return float(self._largest_error[channels].max())
 
 
 class ErrorSums:
@@ -89,7 +30,9 @@ class ErrorSums:
         self._reference_squares = self._candidate_squares = self._error_squares = self._products = 0.0
         self._worst_samples: list[tuple[float, int, int | str]] = []
         """Each one's largest error, minus its row so that the earlier wins a tie, and its id."""
-        self._channels: _ChannelSums | None = None
+        self._noisiest_sample: tuple[float, int | str] = (0.0, 0)
+        """Its sum of squared errors, and its id."""
+        self._channels: ChannelSums | None = None
         self._first_samples: tuple[Array, Array] | None = None
         self._reference_varies = self._candidate_varies = False
         self._is_within_0_and_1 = True
@@ -109,9 +52,12 @@ class ErrorSums:
         self._products += np.vdot(reference, candidate)
         self._keep_worst_cosine(ids, reference, candidate)
         self._is_within_0_and_1 = self._is_within_0_and_1 and reference.min() >= 0 and reference.max() <= 1.001
+        if self._channels:
+            self._channels.count_wins(reference, candidate)
         error = np.subtract(reference, candidate, out=candidate)
         error_size = np.abs(error)
         self._error_squares += np.vdot(error, error)
+        self._keep_noisiest_sample(ids, np.vecdot(error, error))
         self._absolute_error += error_size.sum()
         if not left_out:
             self._largest_signed_error = max(self._largest_signed_error, error.max())
@@ -124,7 +70,7 @@ class ErrorSums:
     def _watch_shape_and_variation(self, reference: Array, candidate: Array) -> None:
         if self._first_samples is None:
             self._first_samples = reference[:1], candidate[:1]
-            self._channels = _ChannelSums(reference.shape[1:]) if reference.size else None
+            self._channels = ChannelSums(reference.shape[1:]) if reference.size else None
         first_reference, first_candidate = self._first_samples
         has_too_many_channels = self._channels is not None and self._channels.count > _MAX_CHANNELS
         if reference.shape[1:] != first_reference.shape[1:] or has_too_many_channels:
@@ -153,6 +99,11 @@ class ErrorSums:
         self._worst_samples = heapq.nlargest(_WORST_LISTED, self._worst_samples + contenders)
         self._largest_error = max(self._largest_error, largest_errors.max())
         self._samples += len(ids)
+
+    def _keep_noisiest_sample(self, ids: Array, squared_errors: Array) -> None:
+        row = squared_errors.argmax()
+        if squared_errors[row] > self._noisiest_sample[0]:
+            self._noisiest_sample = float(squared_errors[row]), ids[row].item()
 
     def _keep_worst_cosine(self, ids: Array, reference: Array, candidate: Array) -> None:
         if reference.shape[1] < 2:  # The cosine of two numbers is only their signs.
@@ -209,10 +160,23 @@ class ErrorSums:
             channels=self._channels.count if self._channels else 0,
             collapsed_channels=collapsed,
             collapse_is_faint=self._is_faint(is_constant, collapsed),
+            against_variation=self._against_variation(),
+            vanished_channels=channels.vanished() if channels else [],
             worst_channels=channels.worst() if channels else [],
             worst_samples=[
                 SampleError(id=name, max_absolute_error=error) for error, _, name in self._worst_samples if error
             ],
+        )
+
+    def _against_variation(self) -> ErrorAgainstVariation | None:
+        variation = float(self._channels.variation().sum()) if self._channels else 0
+        if not (variation > _MIN_VARIATION * self._reference_squares and 0 < self._error_squares < math.inf):
+            return None
+        squared_error, sample_id = self._noisiest_sample
+        return ErrorAgainstVariation(
+            overall=math.sqrt(self._error_squares / variation),
+            worst_sample=math.sqrt(squared_error * self._samples / variation),
+            worst_sample_id=sample_id,
         )
 
     def _is_faint(self, is_constant: bool, collapsed: list[int]) -> bool:

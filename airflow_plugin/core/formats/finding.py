@@ -28,10 +28,9 @@ def find_model(item: LocalInput | None) -> ModelFile:
         raise InputError("model is a PyTorch function, which this stage cannot load; export it to pt2 first")
     item.expect("model")
     model = identify_model(item.path, item.origin.uri)
-    if model.format.runs_code_when_loaded and not item.trusted:
+    if not item.trusted and (code := model.format.code_within(model.path)):
         raise InputError(
-            f"{item.argument}: loading a {model.format.title} runs code, so only the DAG's author can name one; "
-            "it cannot come from a run's parameters"
+            f"{item.argument}: {code}, so only the DAG's author can name one; it cannot come from a run's parameters"
         )
     return model
 

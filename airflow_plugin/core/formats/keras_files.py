@@ -2,7 +2,9 @@
 
 import abc
 import json
+import re
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from airflow_plugin.core.documents.base import Json
@@ -10,6 +12,29 @@ from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.formats.model_format import FileClues, ModelFile, ModelFormat
 from airflow_plugin.core.formats.saved_model import SAVED_MODEL
 from airflow_plugin.core.wording.errors import InputError, first_line
+
+_LAYERS_THAT_RUN_CODE = ("Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer")
+_PURE_FUNCTION = re.compile(r"(__operators__|math|nn|linalg|image)\.\w+|concat|reshape|cast|squeeze|expand_dims|stack")
+_OWN_MODULE = re.compile(r"(builtins|(tf_)?keras)(\.(?!.*\butils\b)[\w.]+)?")
+
+
+def _code_in(config: object) -> Iterator[str]:
+    """Yield each part of a model's description that names code outside Keras's layers, or a file."""
+    if isinstance(config, dict):
+        kind, settings, module = config.get("class_name"), config.get("config"), config.get("module")
+        function = settings.get("function") if isinstance(settings, dict) else None
+        if kind in _LAYERS_THAT_RUN_CODE:
+            yield f"a {kind} layer"
+        elif isinstance(function, str) and not _PURE_FUNCTION.fullmatch(function):
+            yield f"a call of {function}"
+        elif isinstance(module, str) and not _OWN_MODULE.fullmatch(module):
+            yield f"an object from {module}"
+        elif isinstance(config.get("vocabulary"), str):
+            yield "a vocabulary file"
+        config = list(config.values())
+    if isinstance(config, list):
+        for part in config:
+            yield from _code_in(part)
 
 
 class _KerasFormat(ModelFormat):
@@ -44,6 +69,13 @@ class KerasArchiveFormat(_KerasFormat):
 
     def recognises(self, clues: FileClues) -> bool:
         return "config.json" in clues.zip_members
+
+    def code_within(self, path: Path) -> str | None:
+        try:
+            code = next(_code_in(self._config(path)), None)
+        except (ValueError, zipfile.BadZipFile) as error:
+            raise InputError(f"cannot load the Keras model: {first_line(error)}") from None
+        return f"a Keras model with {code} runs code or reads files when it is loaded" if code else None
 
     def _keras_version(self, path: Path) -> str:
         with zipfile.ZipFile(path) as archive:

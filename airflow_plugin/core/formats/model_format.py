@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from airflow_plugin.core.artifacts.digests import digest_file, digest_files
+from airflow_plugin.core.artifacts.listing import EXTRA_ASSETS, extra_assets_in
 from airflow_plugin.core.documents.compilation import Compilation
 from airflow_plugin.core.documents.digest import digest_json
 from airflow_plugin.core.documents.model import ModelFacts
@@ -19,8 +20,7 @@ if TYPE_CHECKING:  # These import NumPy, which a command's parent process does w
     from airflow_plugin.core.converters.calibration import CalibrationSet
     from airflow_plugin.core.runtimes.runtime import Runtime, RuntimeOptions
 
-EXTRA_ASSETS = "assets.extra"
-"""The folder in which TensorFlow Serving looks for warm-up requests. Teams keep label files there too."""
+WARMUP_FILE = "tf_serving_warmup_requests"
 
 
 @dataclass(frozen=True)
@@ -124,6 +124,13 @@ class ModelFormat(abc.ABC):
         """Tell whether TensorFlow Serving can load this format, and call this signature in it."""
         return False
 
+    def adapt_for_tensorflow_serving(self, copy: "ModelFile") -> None:  # noqa: B027
+        """Change a copy of the model in place, without changing what it computes."""
+
+    def code_within(self, path: Path) -> str | None:
+        """Name what in the model can act beyond computing its outputs, as in "it has the operator ReadFile"."""
+        return f"loading a {self.title} runs code" if self.runs_code_when_loaded else None
+
     def tensorflow_serving_flags(self, workers: int) -> dict[str, object]:
         return {}
 
@@ -163,19 +170,30 @@ class ModelFile:
         return self.format.files(self.path)
 
     def digest(self) -> str:
-        if self.path.is_file():
+        """Digest all that is published, except for the warm-up request, which Quantgate writes itself."""
+        extras = {name: path for name, path in self._extra_files().items() if name != f"{EXTRA_ASSETS}/{WARMUP_FILE}"}
+        if self.path.is_file() and not extras:
             return digest_file(self.path)
-        files = self.files()
+        files = self.files() | extras
         return digest_json(dict(zip(files, digest_files(list(files.values())), strict=True)))
 
     @property
     def extra_assets(self) -> Path:
         return (self.path if self.path.is_dir() else self.path.parent) / EXTRA_ASSETS
 
+    def _extra_files(self) -> dict[str, Path]:
+        if self.format.published_file is None:
+            return {}
+        folder = self.extra_assets.parent
+        return {name: folder / name for name in extra_assets_in(folder)}
+
+    def copy_for_serving(self, version_folder: Path) -> None:
+        """Copy the model with whatever TensorFlow Serving needs to be told in addition."""
+        self.format.adapt_for_tensorflow_serving(self.copy_to(version_folder))
+
     def copy_to(self, version_folder: Path) -> "ModelFile":
         """Lay the model out as one of a server's version folders, and return the copy."""
-        extras = {f"{EXTRA_ASSETS}/{path.name}": path for path in self.extra_assets.glob("*") if path.is_file()}
-        for name, path in (self.files() | extras).items():
+        for name, path in (self.files() | self._extra_files()).items():
             (version_folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, version_folder / name)
         copy = version_folder if self.path.is_dir() else version_folder / f"model{self.format.suffix}"

@@ -7,7 +7,7 @@ import tempfile
 import uuid
 from pathlib import Path
 
-from airflow_plugin.core.artifacts.locations import Location, make_folder
+from airflow_plugin.core.artifacts.locations import Location, RemoteLocation, make_folder
 from airflow_plugin.core.formats.model_format import ModelFile
 from airflow_plugin.core.formats.table import published_files
 
@@ -21,18 +21,27 @@ def publish(model: ModelFile, version_folder: Location, *, resume: bool = False)
 
     With `resume`, the caller owns this version number, and a half-written version in object storage is finished.
     """
-    if target := version_folder.local:
-        _copy_and_rename(model, target)
-        return
-    # Object storage has no rename. The file that makes a version loadable goes last; until then a
-    # server fails to load it, keeps the version it has, and tries again.
+    if isinstance(version_folder, RemoteLocation):
+        _upload(model, version_folder, resume)
+    else:
+        _copy_and_rename(model, Path(version_folder.uri))
+
+
+def _upload(model: ModelFile, version_folder: RemoteLocation, resume: bool) -> None:
+    """Object storage has no rename, and a server gives up on a version that fails to load a few times.
+
+    So a model that is one file goes first, and its version is loadable from the moment that it can be seen. Of a model
+    in several files, the one that makes it loadable goes last, so that no server loads a part of it.
+    """
     with tempfile.TemporaryDirectory() as copy:
-        model.copy_to(Path(copy))
-        if not resume and version_folder.children():
+        model.copy_for_serving(Path(copy))
+        present = version_folder.files()
+        if present and not resume:
             raise _exists_already(version_folder)
-        files = [path for path in Path(copy).rglob("*") if path.is_file()]
-        for path in sorted(files, key=lambda path: path.name in published_files()):
-            (version_folder / path.relative_to(copy).as_posix()).upload(path)
+        names = [path.relative_to(copy).as_posix() for path in Path(copy).rglob("*") if path.is_file()]
+        for name in sorted(names, key=lambda name: name in published_files(), reverse=model.path.is_file()):
+            if name not in present:
+                (version_folder / name).upload(Path(copy, name))
 
 
 def _exists_already(version_folder: Location | Path) -> FileExistsError:
@@ -43,7 +52,7 @@ def _copy_and_rename(model: ModelFile, target: Path) -> None:
     make_folder(target.parent)
     unfinished = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        model.copy_to(unfinished)
+        model.copy_for_serving(unfinished)
         os.rename(unfinished, target)
     except OSError as error:
         if error.errno == errno.ENOTEMPTY:

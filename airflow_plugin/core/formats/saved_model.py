@@ -8,6 +8,7 @@ from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.formats.model_format import FileClues, ModelFile, ModelFormat, Quantizing
 from airflow_plugin.core.formats.tflite import TFLITE
 from airflow_plugin.core.specs.models import ExportSpec
+from airflow_plugin.core.wording.errors import quoted
 
 if TYPE_CHECKING:
     from airflow_plugin.core.runtimes.runtime import Runtime, RuntimeOptions
@@ -58,6 +59,12 @@ class SavedModelFormat(ModelFormat):
         from airflow_plugin.core.converters.tensorflow import quantize_saved_model
 
         return TFLITE.save(quantize_saved_model(model.path, request.spec, request.samples), request.job)
+
+    def code_within(self, path: Path) -> str | None:
+        from airflow_plugin.core.converters.saved_model_effects import operators_with_effects
+
+        operators = sorted(operators_with_effects(path))
+        return f"a model with the operators {quoted(operators)} can reach files" if operators else None
 
     def tensorflow_serving_reaches(self, signature: str | None = None) -> bool:
         return True

@@ -63,6 +63,21 @@ class TfliteFormat(ModelFormat):
     def tensorflow_serving_reaches(self, signature: str | None = None) -> bool:
         return signature in (None, "serving_default")
 
+    def adapt_for_tensorflow_serving(self, copy: ModelFile) -> None:
+        """Store a signature where the server would lose outputs: with none, it cuts their names at the colon."""
+        from airflow_plugin.core.converters.tflite_edits import add_legacy_signature
+        from airflow_plugin.core.runtimes.runtime import DEFAULT_SIGNATURE
+        from airflow_plugin.core.runtimes.served_signature import collide_when_cut, default_signature
+
+        try:
+            runtime = copy.open()
+        except InputError:  # It needs a delegate, or the choice of a signature, and so is not for that server.
+            return
+        names = [[str(tensor.tensor_name) for tensor in side] for side in (runtime.inputs, runtime.outputs)]
+        if any(map(collide_when_cut, names)) and not runtime.served_signatures():
+            signature = default_signature(runtime.inputs, runtime.outputs)
+            add_legacy_signature(copy.path, DEFAULT_SIGNATURE, signature.SerializeToString(deterministic=True))
+
     def tensorflow_serving_flags(self, workers: int) -> dict[str, object]:
         return {"prefer_tflite_model": "true", "num_tflite_pools": workers}
 

@@ -52,7 +52,7 @@ def judge(spec: GateSpec, results: CandidateResults, promoted: Promotion | None 
         *serving_checks(spec, results.load_test, results.evaluation),
         *npu_checks(spec, results.compilation, results.evaluation),
     ]
-    warnings = find_warnings(spec, results.evaluation)
+    warnings = find_warnings(spec, results.evaluation, results.load_test)
     checks += _fail_on_checks(spec, [*warnings, *(results.evaluation.findings if results.evaluation else [])])
     failed_names = {check.name for check in checks if check.status == "fail"}
     warnings = [warning for warning in warnings if warning.code not in failed_names]  # Each is said once.

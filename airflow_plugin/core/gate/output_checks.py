@@ -68,9 +68,10 @@ def collapse_checks(spec: GateSpec, evaluation: Evaluation) -> Iterator[Check]:
     if spec.ignores("collapsed_output"):
         return
     for name, errors in evaluation.outputs.items():
-        if _has_clearly_collapsed(errors) and not _is_judged_by_a_metric(name, spec, evaluation):
+        if _has_clearly_collapsed(errors) and not is_judged_by_a_metric(name, spec, evaluation):
             where = "" if errors.constant or errors.channels == 1 else f" in {_channels_of(errors)}"
-            problem = f'The output "{name}" has collapsed{where}: it no longer tells the samples apart.'
+            sign = "it is the same for every sample" if errors.constant else "its error is as large as what varies"
+            problem = f'The output "{name}" has collapsed{where}: {sign}.'
             yield Check.of_condition("collapsed_output", f'The output "{name}" has not collapsed', problem)
 
 
@@ -82,7 +83,7 @@ def _has_clearly_collapsed(errors: OutputErrors) -> bool:
     return len(errors.collapsed_channels) >= _MIN_COLLAPSED_SHARE_OF_A_WIDE_OUTPUT * errors.channels
 
 
-def _is_judged_by_a_metric(output: str, spec: GateSpec, evaluation: Evaluation) -> bool:
+def is_judged_by_a_metric(output: str, spec: GateSpec, evaluation: Evaluation) -> bool:
     if evaluation.metric and spec.max_metric_drop is not None:  # The user's function sees every output.
         return True
     return evaluation.main_metric is not None and evaluation.scores_output in (None, output)

@@ -26,6 +26,10 @@ def serving_checks(spec: GateSpec, test: LoadTest | None, evaluation: Evaluation
     yield from check_limits(spec, _speeds(test), "the load test did not measure it")
 
 
+def limits_speed(spec: GateSpec) -> bool:
+    return any(getattr(spec, figure.argument) is not None for figure in _speeds(None))
+
+
 def _speeds(test: LoadTest | None) -> list[Figure]:
     p50_ms = p99_ms = throughput = latency_ratio = throughput_ratio = None
     if test:

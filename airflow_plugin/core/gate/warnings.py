@@ -4,8 +4,11 @@ from collections.abc import Iterator
 
 from airflow_plugin.core.documents import codes
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding
+from airflow_plugin.core.documents.load_test import LoadTest
 from airflow_plugin.core.gate.limits import MIN_SAMPLES_FOR_A_MEAN
-from airflow_plugin.core.gate.output_checks import describe_agreement_interval, limits_by_output
+from airflow_plugin.core.gate.output_checks import describe_agreement_interval
+from airflow_plugin.core.gate.output_warnings import output_warnings
+from airflow_plugin.core.gate.serving_checks import limits_speed
 from airflow_plugin.core.specs.judging import GateSpec
 from airflow_plugin.core.tasks.intervals import drop_interval, share_interval
 from airflow_plugin.core.tasks.table import task_of
@@ -16,7 +19,6 @@ _LOOSE_BUDGET = 0.2
 _SUSPICIOUS_GAIN = 0.01
 _HIGHEST_AGREEMENT_TO_SHOW = 0.99
 """No number of samples shows an agreement of 100%, so a stricter limit is held to this one."""
-_LOST_DIRECTION_BELOW_COSINE = 0.5
 _REPEATED_BELOW_DISTINCT_SHARE = 0.5
 
 _SPEED_ONLY = Finding(
@@ -27,9 +29,20 @@ _SPEED_ONLY = Finding(
 )
 
 
-def find_warnings(spec: GateSpec, evaluation: Evaluation | None) -> list[Finding]:
+def find_warnings(spec: GateSpec, evaluation: Evaluation | None, load_test: LoadTest | None) -> list[Finding]:
     warnings = [_SPEED_ONLY] if evaluation is None else list(_about(evaluation, spec))
-    return [warning for warning in [*warnings, *_loose_budgets(spec)] if not spec.ignores(warning.code)]
+    warnings += [*_loose_budgets(spec), *_busy_host(spec, load_test)]
+    return [warning for warning in warnings if not spec.ignores(warning.code)]
+
+
+def _busy_host(spec: GateSpec, test: LoadTest | None) -> Iterator[Finding]:
+    if test and test.resources.was_disturbed and limits_speed(spec):
+        yield Finding(
+            code="busy_host",
+            title="The load test shared its machine",
+            evidence=f"Other work kept {test.resources.other_cpu_share:.0%} of the processors busy meanwhile.",
+            next_step="Run it at a quiet hour, or on a worker of its own.",
+        )
 
 
 def _about(evaluation: Evaluation, spec: GateSpec) -> Iterator[Finding]:
@@ -39,7 +52,7 @@ def _about(evaluation: Evaluation, spec: GateSpec) -> Iterator[Finding]:
     yield from task_of(evaluation).warnings(evaluation, spec)
     yield from _few_samples(evaluation, spec)
     yield from _repeated_outputs(evaluation)
-    yield from _worst_samples(evaluation, spec)
+    yield from output_warnings(evaluation, spec)
 
 
 def _same_recording(evaluation: Evaluation) -> Iterator[Finding]:
@@ -132,16 +145,3 @@ def _repeated_outputs(evaluation: Evaluation) -> Iterator[Finding]:
             "If they are copies, the figures are less certain than they look.",
             next_step=f"Evaluate with {option('dataset', 'DATASET')}, where DATASET is what both models ran on.",
         )
-
-
-def _worst_samples(evaluation: Evaluation, spec: GateSpec) -> Iterator[Finding]:
-    for output, limit in limits_by_output(spec, "min_cosine", evaluation).items():
-        worst = evaluation.worst_cosines.get(output)
-        if worst and worst.cosine < min(limit, _LOST_DIRECTION_BELOW_COSINE):
-            yield Finding(
-                code="worst_sample",
-                title=f'In one sample at least, the output "{output}" points another way',
-                evidence=f"Sample {worst.id} has a cosine of {show(worst.cosine)}. min_cosine is pooled over all "
-                f"samples, which gives {show(evaluation.outputs[output].cosine)}.",
-                next_step="Look at that sample, and set max_absolute_error to hold every sample to a limit.",
-            )

@@ -1,5 +1,6 @@
 """Which result each task of a DAG's runs had, and which pipelines the DAG has gated. The web pages read both."""
 
+from typing import NamedTuple
 from urllib.parse import quote
 
 from airflow_plugin.core.artifacts.locations import Location
@@ -14,6 +15,13 @@ def _path_step(name: str) -> str:
     return f"{quote(name, safe='').replace('%', '_').replace('.', '_')[:80]}-{digest_json(name)[:16]}"
 
 
+class TaskTry(NamedTuple):
+    run_id: str
+    task_id: str
+    map_index: int
+    try_number: int
+
+
 class DagResults:
     def __init__(self, store: Store, dag_id: str) -> None:
         self._folder = store.root / "dags" / _path_step(dag_id)
@@ -21,10 +29,13 @@ class DagResults:
     def _file(self, run_id: str, task_id: str, map_index: int) -> Location:
         return self._folder / "runs" / _path_step(run_id) / f"{_path_step(task_id)}.{map_index}.json"
 
-    def add(self, run_id: str, task_id: str, map_index: int, command: str, result: Result) -> None:
+    def add(self, attempt: TaskTry, command: str, result: Result, error: str | None = None) -> None:
+        run_id, task_id, map_index, try_number = attempt
         document = AirflowTaskResult(
             task_id=task_id,
             map_index=map_index,
+            try_number=try_number,
+            error=error,
             command=command,
             artifact=result.artifact.path_in_store if result.artifact else None,
             reused=result.reused,
@@ -32,9 +43,9 @@ class DagResults:
         )
         self._file(run_id, task_id, map_index).write(document.to_bytes())
 
-    def forget(self, run_id: str, task_id: str, map_index: int) -> None:
+    def forget(self, attempt: TaskTry) -> None:
         """Remove a task's result, since a task that runs again must not show that of its last try."""
-        self._file(run_id, task_id, map_index).remove()
+        self._file(attempt.run_id, attempt.task_id, attempt.map_index).remove()
 
     def task(self, run_id: str, task_id: str, map_index: int) -> AirflowTaskResult | None:
         return _read(self._file(run_id, task_id, map_index))

@@ -8,7 +8,8 @@ import bisect
 import contextlib
 from collections.abc import Callable
 
-from airflow_plugin.core.artifacts.locations import Location
+from airflow_plugin.core.artifacts.listing import EXTRA_ASSETS
+from airflow_plugin.core.artifacts.locations import Location, RemoteLocation
 from airflow_plugin.core.artifacts.model_repository import version_folders
 from airflow_plugin.core.artifacts.store import Store
 from airflow_plugin.core.documents.promotion import Promotion
@@ -121,8 +122,16 @@ class Ledger:
         self._publish(entry)
         return True
 
+    def _lacks_extra_assets(self, entry: Promotion) -> bool:
+        """In object storage they follow the model, so a run can die between the two."""
+        folder = self.version_folder(entry)
+        if not isinstance(folder, RemoteLocation):
+            return False
+        stored = {name.partition("/")[2] for name in self._store.open_path(entry.model).manifest.files}
+        return any(name.startswith(EXTRA_ASSETS) for name in stored - set(folder.files()))
+
     def _publish(self, entry: Promotion) -> None:
-        if is_published(self.version_folder(entry)):
+        if is_published(self.version_folder(entry)) and not self._lacks_extra_assets(entry):
             return
         with self._store.local_copy(self._store.open_path(entry.model)) as folder:
             model = identify_model(folder, entry.model)

@@ -35,12 +35,16 @@ class LoadClients:
         """Have all clients connect, and then start at one instant, each with its share of the traffic."""
         processes = self._processes[: traffic.concurrency]  # A sweep may have fewer clients than there are processes.
         _order(processes, traffic, start=None)
-        before = self._server_usage()
+        before, machine_before = self._server_usage(), _machine_seconds()
         start = time.monotonic() + 0.02 + 0.002 * len(processes)  # By then the order has reached each of them.
         measured = Measurement.of_processes(_order(processes, traffic, start))
         if after := self._server_usage():
             measured.server_cpu_seconds = after.cpu_seconds - before.cpu_seconds if before else None
             measured.server_memory_bytes = after.memory_bytes
+        if measured.server_cpu_seconds is not None:
+            busy, total = (now - then for now, then in zip(_machine_seconds(), machine_before, strict=True))
+            others = busy - measured.cpu_seconds - measured.server_cpu_seconds
+            measured.other_cpu_share = max(0, others / total) if total > 0 else None
         return measured
 
     def _server_usage(self) -> _ServerUsage | None:
@@ -52,6 +56,13 @@ class LoadClients:
                 memory_bytes = sum(process.memory_info().rss for process in family)
                 return _ServerUsage(sum(spent.user + spent.system for spent in times), memory_bytes)
         return None
+
+
+def _machine_seconds() -> tuple[float, float]:
+    """Return the time that all processors together have been busy, and their time in all."""
+    times = psutil.cpu_times()
+    busy = times.user + times.nice + times.system + times.steal  # Stolen time is other virtual machines' load.
+    return busy, busy + times.idle + times.iowait + times.irq + times.softirq
 
 
 def _order(processes: list[GuardedProcess], traffic: Traffic, start: float | None) -> list[Measurement]:

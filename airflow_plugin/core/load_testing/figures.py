@@ -82,4 +82,5 @@ def resources_used(measured: Measurement) -> Resources:
         client_memory_mb=measured.memory_bytes / 1e6,
         server_cpu_cores=None if measured.server_cpu_seconds is None else measured.server_cpu_seconds / seconds,
         server_memory_mb=None if measured.server_memory_bytes is None else measured.server_memory_bytes / 1e6,
+        other_cpu_share=measured.other_cpu_share,
     )

@@ -41,7 +41,8 @@ class Measurement(Value):
     memory_bytes: int = 0
     server_cpu_seconds: float | None = None
     server_memory_bytes: int | None = None
-    """These two are known only for a server that Quantgate started."""
+    other_cpu_share: float | None = None
+    """These three are known only for a server that Quantgate started."""
 
     def count_errors(self, code: str, count: int) -> None:
         self.errors[code] = self.errors.get(code, 0) + count
@@ -70,6 +71,7 @@ class Measurement(Value):
         server_seconds = [part.server_cpu_seconds for part in parts if part.server_cpu_seconds is not None]
         if len(server_seconds) == len(parts):
             whole.server_cpu_seconds = sum(server_seconds)
+            whole.other_cpu_share = sum(part.other_cpu_share or 0 for part in parts) / len(parts)
         whole.server_memory_bytes = parts[-1].server_memory_bytes
         return whole
 

@@ -41,7 +41,7 @@ def start_server(spec: ServeSpec, item: LocalInput | None, job: Job, owner_pid: 
     port = free_port(spec.port) if binary and spec.port is not None else spec.port  # The binary cannot pick one itself.
     with _new_folder() as folder:
         if model:
-            model.copy_to(folder / "models" / spec.name / "1")
+            (model.copy_for_serving if binary else model.copy_to)(folder / "models" / spec.name / "1")
         if binary and model and facts:
             command = model_server_command(
                 binary, folder, spec.name, model.format, port, capacity, fixed_batch(facts.inputs)

@@ -11,6 +11,11 @@ from airflow_plugin.core.formats.model_format import ModelFile
 from airflow_plugin.core.formats.publishing import publish
 from airflow_plugin.core.wording.errors import InputError
 
+_EXPIRY_PREFIX = "quantgate-expiry-of-"
+"""Of a file beside each staged version, which a server passes over. Only a version that has one is ever removed."""
+_MIN_STAGED_SECONDS = 86400
+"""Nothing renews a staged version's time, as a load test does a lease, so it is long enough for any run."""
+
 
 def standing_model_folder(store: Store, credentials: Credentials, name: str) -> Location:
     if not credentials.repository:
@@ -18,12 +23,28 @@ def standing_model_folder(store: Store, credentials: Credentials, name: str) -> 
     return store.locate(credentials.repository) / name
 
 
-def stage_version(model: ModelFile, model_folder: Location) -> int:
-    """Publish the model under a new number, and return that number."""
+def stage_version(model: ModelFile, model_folder: Location, lease_seconds: float) -> int:
+    """Publish the model under a new number, and return that number. Versions that nobody took off go first."""
+    _remove_expired(model_folder)
     while True:
         # It comes from the clock, since a server remembers the numbers of versions that were removed.
         highest = max(version_folders(model_folder), default=0)
         version = max(time.time_ns() // 1_000_000, highest + 1)
         with contextlib.suppress(FileExistsError):  # Another run took that number.
             publish(model, model_folder / str(version))
+            expiry = time.time() + max(lease_seconds, _MIN_STAGED_SECONDS)
+            (model_folder / f"{_EXPIRY_PREFIX}{version}").write(f"{expiry:.0f}".encode())
             return version
+
+
+def unstage_version(model_folder: Location, version: int | str | None) -> None:
+    (model_folder / str(version)).remove()
+    (model_folder / f"{_EXPIRY_PREFIX}{version}").remove()
+
+
+def _remove_expired(model_folder: Location) -> None:
+    for name in model_folder.children():
+        version = name.removeprefix(_EXPIRY_PREFIX)
+        expiry = (model_folder / name).read() if version != name and version.isdigit() else None
+        if expiry and expiry.isdigit() and int(expiry) < time.time():
+            unstage_version(model_folder, version)

@@ -22,6 +22,15 @@ class PromoteSpec(Spec):
     )
 
 
+class RollbackSpec(Spec):
+    """Publish an earlier promoted model again, as the newest version."""
+
+    COMMAND = "rollback"
+
+    pipeline: Annotated[str, Role.AUTHOR] = Field(description="Whose model to roll back.")
+    to_version: int | None = Field(None, description="Default: the model before the current one.")
+
+
 class PruneSpec(Spec):
     """Remove old artifacts that no promoted or retained result needs."""
 

@@ -116,6 +116,7 @@ class CompileSpec(Spec):
 
     COMMAND = "compile"
     STAGE = "compile"
+    REVISION = 2
     KIND = "compilation"
     LIBRARIES = ("numpy", "ethos-u-vela", "tosa-converter-for-tflite", "torch", *_IMAGE_LIBRARIES)
     TOOLS = ("tosa", "executorch")

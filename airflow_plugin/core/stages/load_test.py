@@ -36,6 +36,10 @@ def run(spec: LoadTestSpec, job: Job) -> LoadTestSummary:
         test.search = _search(subject, traffic, test.figures, spec)
     if test.simulated_int8:
         job.note("this model's INT8 is simulated in float, so its latency is not a device's")
+    if test.resources.was_disturbed:
+        job.note(
+            f"other work kept {test.resources.other_cpu_share:.0%} of this machine busy, which adds to the latency"
+        )
     test.write_into(job.output)
     return LoadTestSummary.of(test)
 

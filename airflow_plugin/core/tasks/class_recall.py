@@ -6,6 +6,8 @@ Every class is a test of its own, so each gets its share of the allowed error (B
 from collections import Counter
 from collections.abc import Iterator
 
+import numpy as np
+
 from airflow_plugin.core.data.blocks import Array
 from airflow_plugin.core.documents.check import Check
 from airflow_plugin.core.documents.classification import Accuracy, ClassLoss, class_name
@@ -19,6 +21,8 @@ _MIN_ORDINARY_LOSS_RATE = 0.1
 """A healthy model may lose a hard class's samples at this rate, however few it loses of the others."""
 _MAX_SHARE_OF_CLASSES_MISSING = 0.05
 """It leaves room for a background class, which no sample has."""
+_RARE_BELOW_SAMPLES = 12
+_FALSE_ANSWERS_LISTED = 100
 
 
 def count_class_losses(
@@ -43,6 +47,29 @@ def count_class_losses(
     ]
 
 
+def pool_rare_classes(labels: Array, reference_right: Array, candidate_right: Array) -> ClassLoss | None:
+    """Return what the classes with only a few samples each lost between them, if they lost more than they gained."""
+    classes, sizes = np.unique(labels, return_counts=True)
+    rare = classes[sizes < _RARE_BELOW_SAMPLES]
+    rows = np.isin(labels, rare)
+    pooled = count_class_losses(np.full(rows.sum(), len(rare)), reference_right[rows], candidate_right[rows], None)
+    return next(iter(pooled), None)
+
+
+def count_false_answers(labels: Array, reference: Array, candidate: Array, names: list[str] | None) -> list[ClassLoss]:
+    """Return the classes that the candidate names wrongly more often than the reference, the worst first."""
+    differ = reference != candidate
+    answers, added, removed = (
+        Counter(part.tolist())
+        for part in (candidate, candidate[differ & (candidate != labels)], reference[differ & (reference != labels)])
+    )
+    return [
+        ClassLoss(label=label, name=class_name(names, label), samples=answers[label], lost=net, gained=0)
+        for label, net in (added - removed).most_common(_FALSE_ANSWERS_LISTED)
+        if label >= 0
+    ]
+
+
 def check_class_recall(accuracy: Accuracy, spec: GateSpec) -> Check:
     """Fail if the whole interval of some class's drop lies beyond the budget."""
     budget, classes = _budget(spec), accuracy.classes_in_data or accuracy.classes
@@ -64,18 +91,10 @@ def class_warnings(evaluation: Evaluation, spec: GateSpec) -> Iterator[Finding]:
     accuracy = evaluation.accuracy
     if accuracy:
         yield from _missing_classes(accuracy)
-        classes = accuracy.classes_in_data or accuracy.classes
-        unproven = [
-            loss for loss in accuracy.class_losses if _shown_drop(loss, classes, spec.confidence) <= _budget(spec)
-        ]
-        if worst := _most_suspect(unproven, accuracy.lost / evaluation.count, classes, spec):
-            yield Finding(
-                code="class_drop",
-                title=f"The {_named(worst)} may be damaged",
-                evidence=f"{_fall(worst)} That is more than chance explains, "
-                "but the samples are too few to show that the drop is beyond its budget.",
-                next_step="Evaluate on more samples of this class.",
-            )
+        if check_class_recall(accuracy, spec).status == "pass" and (
+            damage := next(_signs_of_damage(accuracy, accuracy.lost / evaluation.count, spec), None)
+        ):
+            yield damage
     elif evaluation.agreement is not None and evaluation.scores_output and spec.min_agreement is not None:
         classes = max(2, evaluation.outputs[evaluation.scores_output].channels)
         if worst := _most_suspect(evaluation.answer_losses, 1 - evaluation.agreement, classes, spec):
@@ -86,6 +105,35 @@ def class_warnings(evaluation: Evaluation, spec: GateSpec) -> Iterator[Finding]:
                 f"and the candidate gives {worst.lost:,} of those another class.",
                 next_step="Evaluate on data with labels, to learn which model is right.",
             )
+
+
+def _signs_of_damage(accuracy: Accuracy, loss_rate: float, spec: GateSpec) -> Iterator[Finding]:
+    """Yield the plainest sign first. One fault often shows in several, since what one class loses another gets."""
+    classes = accuracy.classes_in_data or accuracy.classes
+    if worst := _most_suspect(accuracy.class_losses, loss_rate, classes, spec):
+        yield Finding(
+            code="class_drop",
+            title=f"The {_named(worst)} may be damaged",
+            evidence=f"{_fall(worst)} That is more than chance explains, "
+            "but the samples are too few to show that the drop is beyond its budget.",
+            next_step="Evaluate on more samples of this class.",
+        )
+    if accuracy.rare_classes and (rare := _most_suspect([accuracy.rare_classes], loss_rate, 2, spec)):
+        yield Finding(
+            code="class_drop",
+            title="The rarest classes may be damaged",
+            evidence=f"Classes with under {_RARE_BELOW_SAMPLES} samples each lost {rare.lost:,} "
+            f"of their {rare.samples:,} samples, and gained {rare.gained:,}.",
+            next_step="Evaluate on more samples of them.",
+        )
+    if worst := _most_suspect(accuracy.false_answers, loss_rate, accuracy.classes, spec):
+        yield Finding(
+            code="false_answers",
+            title=f"The candidate names the {_named(worst)} too often",
+            evidence=f"It gives that answer {worst.samples:,} times, "
+            f"and is wrong {worst.lost:,} times more than the reference.",
+            next_step="If false alarms matter, gate them with a metric of your own.",
+        )
 
 
 def _budget(spec: GateSpec) -> float:

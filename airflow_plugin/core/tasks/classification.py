@@ -11,7 +11,13 @@ from airflow_plugin.core.documents.classification import TOP1, TOP5, Accuracy, C
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.specs.judging import GateSpec
-from airflow_plugin.core.tasks.class_recall import check_class_recall, class_warnings, count_class_losses
+from airflow_plugin.core.tasks.class_recall import (
+    check_class_recall,
+    class_warnings,
+    count_class_losses,
+    count_false_answers,
+    pool_rare_classes,
+)
 from airflow_plugin.core.tasks.class_scores import (
     NO_CLASS,
     are_probabilities,
@@ -22,6 +28,7 @@ from airflow_plugin.core.tasks.class_scores import (
     vector_length,
 )
 from airflow_plugin.core.tasks.metrics import Evidence, MeanOf, finite_or_none
+from airflow_plugin.core.tasks.score_warnings import score_warnings
 from airflow_plugin.core.tasks.task import Task, TaskSetting
 from airflow_plugin.core.wording.errors import InputError
 from airflow_plugin.core.wording.options import option
@@ -96,6 +103,10 @@ class Classification(Task):
                 labels, reference["is_right"], candidate["is_right"], self._setting.class_names
             ),
             classes_in_data=len(np.unique(labels)),
+            rare_classes=pool_rare_classes(labels, reference["is_right"], candidate["is_right"]),
+            false_answers=count_false_answers(
+                labels, reference["top_class"], candidate["top_class"], self._setting.class_names
+            ),
         )
 
     def _flips(self, reference: Evidence, candidate: Evidence) -> list[Flip]:
@@ -131,7 +142,7 @@ class Classification(Task):
 
     @staticmethod
     def warnings(evaluation: Evaluation, spec: GateSpec) -> list[Finding]:
-        return list(class_warnings(evaluation, spec))
+        return [*class_warnings(evaluation, spec), *score_warnings(evaluation)]
 
     @staticmethod
     def findings(evaluation: Evaluation) -> list[Finding]:

@@ -1,5 +1,6 @@
 """Reuse, and what a fault leaves behind."""
 
+import dataclasses
 import errno
 import os
 import shutil
@@ -61,8 +62,6 @@ def test_a_url_with_a_password_is_refused_without_repeating_it(quantgate):
 
 
 def test_the_store_and_the_inputs_can_be_urls_and_a_shard_fetches_only_its_share(quantgate, tmp_path):
-    import dataclasses
-
     import fsspec
 
     from airflow_plugin.core.artifacts.inputs import InputFetcher
@@ -92,3 +91,30 @@ def test_the_cache_evicts_the_oldest_and_never_what_is_in_use(tmp_path):
             with cache.folder(name) as folder:
                 (folder / "file").write_bytes(bytes(100))
     assert sorted(path.name for path in tmp_path.glob("*/")) == ["held", "new"]
+
+
+@pytest.fixture
+def remote(quantgate, tmp_path):
+    settings = dataclasses.replace(quantgate.store.settings, store=f"memory://{tmp_path.name}", home=tmp_path / "home")
+    quantgate.store = quantgate.store.elsewhere(settings)
+    return quantgate
+
+
+def test_a_store_that_is_read_only_can_be_read(remote, monkeypatch):
+    def denied(*_, **__):
+        raise PermissionError("Access Denied")
+
+    source = remote.npz(x=X)
+    dataset = remote.dataset(source=source)
+    monkeypatch.setattr(remote.store.root.filesystem, "pipe_file", denied)
+    assert remote.store.open_in_this_store(dataset.uri, argument="dataset", kind="dataset").uri == dataset.uri
+    assert remote.dataset(source=source).reused
+
+
+def test_a_worker_removes_its_own_old_checkpoints_of_a_remote_store(remote):
+    for name in ("old", "recent"):
+        (remote.store.work / name / "checkpoints").mkdir(parents=True)
+    for path in (remote.store.work / "old/checkpoints", remote.store.work / "old"):
+        os.utime(path, (0, 0))
+    remote.dataset(source=remote.npz(x=X))
+    assert [path.name for path in remote.store.work.iterdir()] == ["recent"]

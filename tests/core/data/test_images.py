@@ -26,11 +26,21 @@ def test_images_are_decoded_by_content_to_upright_rgb(preset):
         (encoded(Image.fromarray(halves).convert("CMYK"), "JPEG", quality=100), halves, 3),
         (encoded(halves[..., 0], "JPEG", quality=95), halves[..., :1].repeat(3, 2), 3),
         (encoded(halves, "JPEG", quality=100, subsampling=0, exif=turned), np.rot90(halves, -1), 3),
+        (encoded(halves[..., 0], "AVIF", quality=100), halves[..., :1].repeat(3, 2), 3),
+        (encoded(grey.astype("f"), "TIFF"), grey[..., None].repeat(3, 2), 0),
     ]
     for content, expected, tolerance in cases:
         actual = recipes.decode(content, settings)
         assert actual.shape == expected.shape
         assert np.abs(actual.astype(int) - expected).max() <= tolerance
+
+
+def test_pixels_that_would_turn_black_are_refused_or_noted(quantgate):
+    grey = PIXELS[..., 0]
+    with refused("holds floats from", ".npz"):
+        quantgate.dataset(source=tree(quantgate.folder / "floats", {"a.tif": encoded(grey / np.float32(255), "TIFF")}))
+    twelve_bits = tree(quantgate.folder / "sensor", {"a.png": encoded(grey.astype("u2") * 16)})
+    assert "almost black" in quantgate.dataset(source=twelve_bits).summary["notes"][0]
 
 
 def test_the_name_does_not_decide_the_format(quantgate):

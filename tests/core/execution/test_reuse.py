@@ -72,3 +72,11 @@ def test_eight_runs_that_race_for_one_key_share_one_result(quantgate):
     results = [json.loads(command.communicate()[0]) for command in commands]
     assert [result["reused"] for result in results].count(False) == 1
     assert {result["uri"] for result in results} == set(map(str, quantgate.artifacts()))
+
+
+@pytest.mark.slow
+def test_an_image_librarys_version_is_in_the_key_of_a_quantisation(quantgate, zoo, monkeypatch):
+    arguments, version = {"model": zoo.dense(), "calibration": quantgate.npz(x=X)}, importlib.metadata.version
+    first = quantgate.quantize(**arguments)
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "99" if name == "pillow" else version(name))
+    assert quantgate.quantize(**arguments).uri != first.uri

@@ -69,3 +69,12 @@ def test_a_damaged_tosa_file_is_refused(quantgate, digits):
     (quantgate.folder / "cut.tosa").write_bytes((quantgate.folder / "whole.tosa").read_bytes()[:3000])
     with refused("validate the TOSA file"):
         quantgate.compile(model=quantgate.folder / "cut.tosa")
+
+
+def test_weights_count_as_sram_where_there_is_no_other_memory(quantgate, digits):
+    shared, only = (
+        quantgate.compile(model=digits.int8, memory_mode=mode).summary["estimates"]
+        for mode in ("Shared_Sram", "Sram_Only")
+    )
+    assert only["flash_kib"] == 0
+    assert only["sram_kib"] == pytest.approx(shared["sram_kib"] + shared["flash_kib"], rel=0.3)

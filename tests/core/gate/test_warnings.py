@@ -26,7 +26,38 @@ def negated_vectors():
     return vectors, np.where(np.isin(np.arange(1000), [7, 8, 9, 10])[:, None, None], -vectors, vectors)
 
 
+def answering(answers):
+    return scores(np.asarray(answers))
+
+
+def with_rare_classes(sizes):
+    """Return labels whose first classes have these few samples, and whose other classes share the rest."""
+    rare = np.repeat(np.arange(len(sizes)), sizes)
+    return np.concatenate([rare, len(sizes) + np.arange(10_000 - len(rare)) % (10 - len(sizes))])
+
+
+def false_wakes():
+    label = with_rare_classes([100])
+    return answering(label), answering(np.where(np.arange(10_000) < 160, 0, label)), label
+
+
+def lost_second_choices():
+    label, is_second = LABEL, np.arange(5000) < 2000
+    reference = scores(wrong=2000) + 0.05 * np.eye(10)[label]
+    return reference / 1.05, (reference - 0.05 * is_second[:, None] * np.eye(10)[label]) / 1.03, label
+
+
+def segmenter_that_loses_a_class():
+    reference = RANDOM.normal(size=(40, 32, 32, 3)) * [5, 5, 0] + [0, 0, -50]
+    reference[:, :2, :2] = [1, 0, 1.2]
+    return reference, reference - [0, 0, 0.3]
+
+
 SAME = scores()
+RARE = with_rare_classes([2, 2])
+LARGE = RANDOM.normal(1000, 3, (1000, 1))
+VECTORS = RANDOM.normal(2, 1, (1000, 4, 8))
+IS_EARLY = np.arange(1000)[:, None, None] < 2
 ONE_CLASS = np.zeros(5000, int)
 CASES = {
     "swapped_models": ((scores(wrong=300), scores(), LABEL), {}),
@@ -36,12 +67,24 @@ CASES = {
     "few_samples": ((scores()[:10], scores()[:10]), {"min_agreement": 0.99}),
     "repeated_outputs": ((np.tile(scores()[:10], (500, 1)), np.tile(scores()[:10], (500, 1))), {"min_agreement": 0.99}),
     "worst_sample": (negated_vectors(), {"min_cosine": 0.99}),
+    "worst_sample: replaced by the mean": ((VECTORS, np.where(IS_EARLY, 2, VECTORS)), {"min_cosine": 0.99}),
+    "worst_sample: zeroed": ((VECTORS, np.where(IS_EARLY, 0, VECTORS)), {"min_sqnr_db": 20}),
+    "noisy_output: a large mean": ((LARGE, np.round(LARGE / 8) * 8), {"min_sqnr_db": 30}),
+    "noisy_output: no limit": (
+        ({"scores": scores(), "age": LARGE.repeat(5, 0)}, {"scores": scores(), "age": LARGE.repeat(5, 0) + 1}, LABEL),
+        {},
+    ),
+    "class_drop: two samples each": ((answering(RARE), answering(np.maximum(RARE, 2)), RARE), {}),
+    "class_drop: in a segmenter": (segmenter_that_loses_a_class(), {"min_sqnr_db": 30}),
+    "false_answers": (false_wakes(), {}),
+    "confidence_shift": ((scores(), 0.095 + 0.05 * scores(), LABEL), {}),
+    "top5_drop": (lost_second_choices(), {}),
 }
 
 
-@pytest.mark.parametrize("code", CASES)
-def test_a_doubtful_pass_has_a_warning_that_can_fail_it_or_be_turned_off(quantgate, code):
-    arrays, limits = CASES[code]
+@pytest.mark.parametrize("case", CASES)
+def test_a_doubtful_pass_has_a_warning_that_can_fail_it_or_be_turned_off(quantgate, case):
+    (arrays, limits), code = CASES[case], case.partition(":")[0]
     evaluation = evaluate(quantgate, *arrays)
     verdict = quantgate.gate(evaluation=evaluation, **limits).summary
     assert (verdict["verdict"], [warning["code"] for warning in verdict["warnings"]]) == ("pass", [code])
@@ -56,6 +99,19 @@ def test_a_healthy_model_has_no_warning(quantgate):
     evaluation = evaluate(quantgate, scores(wrong=5), scores(wrong=15), LABEL)
     verdict = quantgate.gate(evaluation=evaluation, fail_on=sorted(codes.WARNINGS | codes.FINDINGS)).summary
     assert (verdict["headline"], verdict["warnings"]) == ("Pass: good enough to ship", [])
+
+
+@pytest.mark.parametrize("limits", [{"min_sqnr_db": 30}, {"min_cosine": 0.99}])
+def test_outputs_that_were_only_rounded_to_int8_have_no_warning(quantgate, limits):
+    outputs = {"map": RANDOM.normal(size=(200, 16, 16, 4)), "tokens": VECTORS[:200], "value": LARGE[:200]}
+    steps = {name: np.ptp(values) / 255 for name, values in outputs.items()}
+    rounded = {name: np.round(values / steps[name]) * steps[name] for name, values in outputs.items()}
+    assert quantgate.gate(evaluation=evaluate(quantgate, outputs, rounded), **limits).summary["warnings"] == []
+
+
+def test_a_limit_in_the_outputs_own_unit_settles_how_noisy_it_may_be(quantgate):
+    evaluation = evaluate(quantgate, LARGE, np.round(LARGE / 8) * 8)
+    assert quantgate.gate(evaluation=evaluation, max_absolute_error=5).summary["warnings"] == []
 
 
 def test_warnings_stand_right_below_the_headline_everywhere(quantgate):
@@ -86,8 +142,8 @@ def test_a_finding_can_fail_the_verdict(quantgate):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"fail_on": "few_sample"}, '"few_sample" is not one of calibration_outlier'),
-        ({"ignore": "finite_outputs"}, '"finite_outputs" is not one of class_drop'),
+        ({"fail_on": "few_sample"}, '"few_sample" is not one of busy_host'),
+        ({"ignore": "finite_outputs"}, '"finite_outputs" is not one of busy_host'),
         ({"ignore": "few_samples", "fail_on": "few_samples"}, "both asked for and in ignore"),
         ({"max_accuracy_drop": "150%"}, "less than or equal to 1"),
         ({"max_accuracy_drop": "one%"}, "max_accuracy_drop is 'one%'"),

@@ -1,13 +1,19 @@
 import os
+import time
 
 import numpy as np
 import pytest
 
+from airflow_plugin.core.artifacts.locations import Location
+from airflow_plugin.core.artifacts.model_repository import version_folders
 from airflow_plugin.core.documents.endpoint import Credentials
+from airflow_plugin.core.formats.finding import identify_model
 from airflow_plugin.core.serving.model_server_binary import find_binary
+from airflow_plugin.core.serving.staging import stage_version
 from airflow_plugin.core.wording.errors import QuantgateError
-from tests.support.running import alive, descendants, refused, wait_for
-from tests.support.servers import X, answer, serving, stand_in_binary, stop
+from tests.support.running import alive, bare_outputs, descendants, refused, wait_for
+from tests.support.servers import X, answer, predict, serving, stand_in_binary, stop
+from tests.support.zoo import spec
 
 pytestmark = pytest.mark.slow
 
@@ -53,4 +59,39 @@ def test_a_standing_server_gets_staged_versions_and_keeps_the_old_one_if_a_new_o
         with refused("damaged"):
             quantgate.serve(model=broken, conn_id="c", credentials=credentials)
         stop(quantgate, second, credentials)
-        assert [path.name for path in (repository / "model").iterdir()] == [str(first["version"])]
+        names = sorted(path.name for path in (repository / "model").iterdir())
+        assert names == [str(first["version"]), f"quantgate-expiry-of-{first['version']}"]
+
+
+def test_a_staged_version_that_nobody_took_off_expires_and_no_other_does(tmp_path, zoo, monkeypatch):
+    model, folder, now = identify_model(zoo.dense(), "model"), Location(str(tmp_path)), time.time()
+    (tmp_path / "1").mkdir()
+    forgotten, leased = (stage_version(model, folder, seconds) for seconds in (60, 3 * 86400))
+    assert sorted(version_folders(folder)) == [1, forgotten, leased]
+    monkeypatch.setattr(time, "time", lambda: now + 2 * 86400)
+    new = stage_version(model, folder, 60)
+    assert sorted(version_folders(folder)) == [1, leased, new]
+
+
+def test_every_output_of_a_tflite_reaches_a_server_that_cuts_names_at_the_colon(quantgate, zoo):
+    model = zoo.tflite("two_outputs", lambda x: {"double": 2 * x, "negated": -x}, spec("x", None, 4))
+    binary = stand_in_binary(quantgate.folder / "bin")
+    with serving(quantgate, "--model", model, "--server-binary", binary) as endpoint:
+        outputs = predict(endpoint["target"], serving_default_x=X[:1])
+    assert sorted(output.tolist() for output in outputs.values()) == sorted([(2 * X[:1]).tolist(), (-X[:1]).tolist()])
+
+
+def test_the_signature_is_stored_as_tensorflows_own_reader_expects_it(tmp_path, zoo):
+    from flatbuffers import flexbuffers
+    from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
+    from tensorflow.lite.tools.flatbuffer_utils import read_model
+
+    path = zoo.tflite("two_outputs", lambda x: {"double": 2 * x, "negated": -x}, spec("x", None, 4))
+    identify_model(path, "model").copy_for_serving(tmp_path)
+    model = read_model(str(tmp_path / "model.tflite"))
+    (entry,) = [entry for entry in model.metadata if entry.name == b"signature_defs_metadata"]
+    stored = flexbuffers.GetRoot(bytes(model.buffers[entry.buffer].data)).AsMap["serving_default"].AsStringBytes
+    graph = model.subgraphs[0]
+    names = {graph.tensors[index].name.decode() for index in graph.outputs}
+    assert {info.name for info in SignatureDef.FromString(stored).outputs.values()} == names
+    np.testing.assert_array_equal(bare_outputs(tmp_path / "model.tflite", X), bare_outputs(path, X))

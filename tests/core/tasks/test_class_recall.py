@@ -6,7 +6,13 @@ import numpy as np
 import pytest
 
 from airflow_plugin.core.specs.judging import GateSpec
-from airflow_plugin.core.tasks.class_recall import check_class_recall, class_warnings, count_class_losses
+from airflow_plugin.core.tasks.class_recall import (
+    check_class_recall,
+    class_warnings,
+    count_class_losses,
+    count_false_answers,
+    pool_rare_classes,
+)
 
 STATED_RATE = 0.025
 SPEC = GateSpec.build({"evaluation": "given"})
@@ -17,8 +23,16 @@ def alarms(random, classes, samples_per_class, loss_rates, gain_rates):
     labels = np.repeat(np.arange(classes), samples_per_class)
     draw = random.random(len(labels))
     lost, gained = draw < loss_rates[labels], draw > 1 - gain_rates[labels]
-    losses = count_class_losses(labels, ~gained, ~lost, None)
-    accuracy = SimpleNamespace(class_losses=losses, classes=classes, classes_in_data=classes, lost=lost.sum())
+    confused_with = (labels + 1) % classes  # All of a class's mistakes go to one other, which is the hardest case.
+    reference, candidate = (np.where(is_wrong, confused_with, labels) for is_wrong in (gained, lost))
+    accuracy = SimpleNamespace(
+        class_losses=count_class_losses(labels, ~gained, ~lost, None),
+        rare_classes=pool_rare_classes(labels, ~gained, ~lost),
+        false_answers=count_false_answers(labels, reference, candidate, None),
+        classes=classes,
+        classes_in_data=classes,
+        lost=lost.sum(),
+    )
     warnings = list(class_warnings(SimpleNamespace(accuracy=accuracy, count=len(labels)), SPEC))
     return check_class_recall(accuracy, SPEC).status == "fail", bool(warnings)
 

@@ -10,17 +10,16 @@ import grpc
 
 from airflow_plugin.core.data.blocks import Arrays
 from airflow_plugin.core.data.protobuf.tensor_proto import (
-    TYPE_NUMBERS,
     decode_tensor,
     dtype_of,
     encode_tensor,
-    set_shape,
     tensorflow_name,
 )
 from airflow_plugin.core.data.protobuf.tensorflow_messages import TENSORFLOW_MESSAGES
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.formats.model_format import ModelFormat
 from airflow_plugin.core.runtimes.runtime import DEFAULT_SIGNATURE, Runtime
+from airflow_plugin.core.runtimes.served_signature import default_signature
 from airflow_plugin.core.serving.embedded.status import StatusError, invalid_argument
 from airflow_plugin.core.serving.embedded.workers import Capacity, Workers
 from airflow_plugin.core.serving.protocols.tensorflow_serving import SERVING_MESSAGES
@@ -106,21 +105,6 @@ def _signatures_of(runtime: Runtime) -> dict[str, Any]:
     if stored := runtime.served_signatures():
         return {name: TENSORFLOW_MESSAGES.SignatureDef.FromString(content) for name, content in stored.items()}
     return {DEFAULT_SIGNATURE: default_signature(runtime.inputs, runtime.outputs)}
-
-
-def default_signature(inputs: list[Tensor], outputs: list[Tensor]) -> Any:
-    """Key the tensors by their names in the graph, cut at the colon, as TensorFlow Serving does for a .tflite."""
-    signature = TENSORFLOW_MESSAGES.SignatureDef(method_name="tensorflow/serving/predict")
-    for infos, tensors in ((signature.inputs, inputs), (signature.outputs, outputs)):
-        names = [tensor.tensor_name or tensor.name for tensor in tensors]
-        cut_names = [name.partition(":")[0] for name in names]
-        keys = cut_names if len(set(cut_names)) == len(names) else names
-        for key, name, tensor in zip(keys, names, tensors, strict=True):
-            infos[key].name, infos[key].dtype = name, TYPE_NUMBERS[tensor.dtype]
-            # The server reports a .tflite's stored shape, whose batch is 1. Only such tensors have a graph name here.
-            shape = (1, *tensor.shape[1:]) if tensor.shape and tensor.tensor_name else tensor.shape
-            set_shape(infos[key].tensor_shape, shape)
-    return signature
 
 
 def _runtime_names(infos: Any, tensors: list[Tensor]) -> dict[str, str]:

@@ -5,10 +5,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from airflow_plugin.core.artifacts.listing import EXTRA_ASSETS
 from airflow_plugin.core.artifacts.locations import Location
 from airflow_plugin.core.artifacts.model_repository import version_folders
 from airflow_plugin.core.formats.finding import identify_model
-from airflow_plugin.core.formats.model_format import EXTRA_ASSETS
 from airflow_plugin.core.runtimes.runtime import RuntimeOptions
 from airflow_plugin.core.serving.embedded.servable import Servable
 from airflow_plugin.core.serving.embedded.warmup import read_warmup_requests

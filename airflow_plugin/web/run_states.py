@@ -1,0 +1,44 @@
+"""What Airflow's database says of a DAG's runs. The store alone cannot tell that a task was cleared or never ran."""
+
+import datetime
+from typing import NamedTuple
+
+from airflow.models import DagRun, TaskInstance
+from airflow.utils.session import create_session
+from sqlalchemy import select
+
+
+class TaskState(NamedTuple):
+    task_id: str
+    map_index: int
+    state: str | None
+    try_number: int
+    operator: str | None
+
+
+class FailedRun(NamedTuple):
+    run_id: str
+    date: str
+
+
+class RunStates:
+    def __init__(self, dag_id: str) -> None:
+        self._dag_id = dag_id
+
+    def tasks(self, run_id: str) -> list[TaskState]:
+        """Return the run's tasks. There are none if Airflow does not know the run."""
+        columns = [getattr(TaskInstance, name) for name in TaskState._fields]
+        query = select(*columns).where(TaskInstance.dag_id == self._dag_id, TaskInstance.run_id == run_id)
+        with create_session(scoped=False) as session:
+            return [TaskState(*row) for row in session.execute(query.order_by(*columns[:2]))]
+
+    def failed_runs(self, limit: int) -> list[FailedRun]:
+        """Return the latest runs that failed, newest first, each with its date in UTC."""
+        query = select(DagRun.run_id, DagRun.logical_date, DagRun.run_after)
+        query = query.where(DagRun.dag_id == self._dag_id, DagRun.state == "failed")
+        with create_session(scoped=False) as session:
+            rows = session.execute(query.order_by(DagRun.run_after.desc()).limit(limit)).all()
+        return [
+            FailedRun(run_id, str((logical_date or run_after).astimezone(datetime.UTC).date()))
+            for run_id, logical_date, run_after in rows
+        ]
