@@ -17,11 +17,11 @@ pytestmark = pytest.mark.slow
 
 
 def test_the_compose_file_is_valid_pinned_checked_and_private(tmp_path):
-    for name, service in compose_config(tmp_path).items():
+    services = compose_config(tmp_path)
+    for name, service in services.items():
         assert "build" in service or re.search(r":\d+\.\d+", service["image"])
         assert name == "init" or service["healthcheck"]["test"]
         assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
-    services = compose_config(tmp_path)
     on_storages_network = [name for name, service in services.items() if "storage" in service["networks"]]
     assert list(services["storage"]["networks"]) == ["storage"]
     assert all(name == "storage" or "build" in services[name] for name in on_storages_network)

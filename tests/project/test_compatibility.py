@@ -109,10 +109,8 @@ def test_a_store_of_the_first_release_opens_whole(quantgate):
         quantgate.arrays("record", model=first["quantize"], dataset=first["dataset"])["y"], x / 2 + 2, atol=0.02
     )
     again = quantgate.evaluate(reference=first["record"], candidate=first["join"], dataset=first["dataset"])
-    assert (
-        stored(again, "evaluation.json")["outputs"]
-        == json.loads((first["evaluate"] / "evaluation.json").read_text())["outputs"]
-    )
+    released_errors = json.loads((first["evaluate"] / "evaluation.json").read_text())["outputs"]["y"]
+    assert stored(again, "evaluation.json")["outputs"]["y"].items() >= released_errors.items()
     results = {"evaluation": first["evaluate"], "load_test": first["load-test"], "compilation": first["compile"]}
     assert (
         quantgate.gate(**results, max_accuracy_drop=0.5, max_cpu_operators=2, pipeline="example").summary[

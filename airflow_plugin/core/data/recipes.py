@@ -81,7 +81,7 @@ def _as_eight_bits(grey: Array, note: Callable[[str], None]) -> Array:
         return grey.astype(np.uint8)
     if 0 < highest < 4096:
         note("16-bit pixels are divided by 256, which leaves some images almost black; an .npz file keeps their values")
-    return (np.clip(grey, 0, 65535) >> 8).astype(np.uint8)
+    return np.asarray(np.clip(grey, 0, 65535) >> 8, np.uint8)
 
 
 def _check_size(width: int, height: int) -> None:
