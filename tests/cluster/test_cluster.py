@@ -95,7 +95,7 @@ def test_a_sharded_night_on_two_workers_equals_the_single_machine_run(cluster, b
             **{side: quantgate.record(model=model, dataset=data) for side, model in models.items()}
         )
     ).summary
-    assert nightly.xcom("gate")["checks"][:3] == alone["checks"]
+    assert nightly.xcom("gate")["checks"][: len(alone["checks"])] == alone["checks"]
     assert nightly.xcom("gate")["verdict"] == alone["verdict"] == "pass"
     assert nightly.xcom("serving.load_test")["server"] == "standing"
     # One version is promoted, and the staging server has only the one that it started with.
