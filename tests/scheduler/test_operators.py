@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.nights import ship
 from tests.support.running import alive, bare_outputs, descendants, is_gone, wait_for
+from tests.support.zoo import tflite_of
 
 pytestmark = pytest.mark.slow
 
@@ -133,8 +134,9 @@ def test_a_notifier_gets_the_reason_and_a_person_approves_before_the_asset_event
 
 
 def test_a_rollback_emits_the_event_of_a_promotion(site, digits):
-    for day, name in enumerate(("float", "int8"), 1):
-        assert ship(site.quantgate, digits, site.data / f"{name}.tflite", day)["version"] == day
+    other = tflite_of(site.quantgate.quantize(model=digits.saved, mode="float16"))
+    for day, model in enumerate((other, site.data / "int8.tflite"), 1):
+        assert ship(site.quantgate, digits, model, day)["version"] == day
     assert site.trigger("roll_back").succeeds()
     (event,) = site.api("assets/events", source_dag_id="roll_back")["asset_events"]
     assert (event["name"], event["extra"]["version"], event["extra"]["restores"]) == ("quantgate.promoted.p", 3, 1)
