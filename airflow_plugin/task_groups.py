@@ -7,6 +7,7 @@ from airflow.sdk import BaseOperator, TaskGroup, XComArg
 from airflow.sdk.definitions.param import DagParam
 from airflow.sdk.exceptions import AirflowFailException
 
+from airflow_plugin.core.specs.judging import TaskSpec
 from airflow_plugin.core.specs.serving import LOAD_TEST_POOL, ServerOptions, ServeSpec
 from airflow_plugin.operators import (
     CompareWithPromotedOperator,
@@ -88,7 +89,7 @@ def evaluate_models(
 ) -> Evaluated:
     """Record both models and compare them. Other arguments go to EvaluateQuantizationOperator.
 
-    `ignore` goes to the recordings too.
+    `ignore` goes to the recordings too, and what describes the task to the comparison with the promoted model.
     """
     shared: dict[str, Any] = {"dataset": dataset} | {
         name: value for name, value in arguments.items() if name == "ignore"
@@ -114,7 +115,7 @@ def evaluate_models(
             candidate=candidate_recording,
             dataset=dataset,
             pipeline=pipeline,
-            scores_output=arguments.get("scores_output"),
+            **{name: value for name, value in arguments.items() if name in TaskSpec.model_fields},
         )
     return Evaluated(evaluation.output, baseline.output, candidate_recording)
 

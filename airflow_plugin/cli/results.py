@@ -89,7 +89,12 @@ def diff_results(arguments: argparse.Namespace, store: Store) -> int:
 def _verdict_and_figures(artifact: Artifact) -> Json:
     """Return what a verdict's summary can be compared by. Any other result gives only Nones."""
     summary = artifact.manifest.summary
-    return {"verdict": summary.get("verdict"), **KeyFigures(**summary.get("figures", {})).numbers()}
+    figures = KeyFigures(**summary.get("figures", {}))
+    return {
+        "verdict": summary.get("verdict"),
+        **figures.numbers(),
+        **(figures.any_tasks_metric() if figures.task_metric else {}),
+    }
 
 
 def reproduce_result(arguments: argparse.Namespace, store: Store) -> int:

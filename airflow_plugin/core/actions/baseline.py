@@ -6,7 +6,7 @@ from airflow_plugin.core.documents.recording import RecordingIndex
 from airflow_plugin.core.execution.invocation import Invocation, Result, today_in_utc
 from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.history.promotions import Ledger
-from airflow_plugin.core.specs.judging import BaselineSpec, EvaluateSpec
+from airflow_plugin.core.specs.judging import BaselineSpec, EvaluateSpec, TaskSpec
 from airflow_plugin.core.specs.recording import RecordSpec
 from airflow_plugin.core.wording.errors import InputError
 
@@ -25,7 +25,7 @@ def perform(spec: BaselineSpec, invocation: Invocation) -> Result:
     settings = {name: value for name, value in candidate.settings.items() if name != "delegate"}
     try:
         recording = run_stage(RecordSpec.build({"model": model.uri, "dataset": spec.dataset, **settings}), invocation)
-        arguments = spec.model_dump(include={"candidate", "dataset", "scores_output"})
+        arguments = spec.model_dump(include={"candidate", "dataset", *TaskSpec.model_fields})
         return run_stage(EvaluateSpec.build({"reference": recording.uri, **arguments}), invocation)
     except InputError as error:  # A model with new inputs or classes must still be able to ship.
         return _skip(f"version {promoted.version} does not fit tonight's data or outputs: {error}", invocation)

@@ -1,7 +1,7 @@
 """Blocks: consecutive samples of one shape. Data streams in blocks, so memory does not grow with the dataset."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,13 @@ class Block:
     """The samples by array name, along axis 0."""
     ids: Array
     labels: Array | None = None
+    """A class number for each sample."""
     fingerprints: Array | None = None
     """A hash of each sample as its source held it, where that differs from `arrays` or is known already."""
+    targets: Array | None = None
+    """Labels that are more than a class number: values, a mask or boxes. They can be as large as the samples."""
+    columns: Arrays = field(default_factory=dict)
+    """A text for each sample, by column, to slice or group by. No model is fed these."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -30,19 +35,25 @@ class Block:
             self.ids[rows],
             None if self.labels is None else self.labels[rows],
             None if self.fingerprints is None else self.fingerprints[rows],
+            None if self.targets is None else self.targets[rows],
+            slice_arrays(self.columns, rows),
         )
 
     @property
     def layout(self) -> dict[str, tuple[object, ...]]:
         """Each array's type and sample shape. Blocks of one layout can be joined."""
-        return {name: (array.dtype, array.shape[1:]) for name, array in self.arrays.items()}
+        return {name: (array.dtype, array.shape[1:]) for name, array in self._large_arrays().items()}
 
     @property
     def row_bytes(self) -> int:
-        return sum(array[:1].nbytes for array in self.arrays.values())
+        return sum(array[:1].nbytes for array in self._large_arrays().values())
+
+    def _large_arrays(self) -> Arrays:
+        return self.arrays if self.targets is None else self.arrays_and_labels()
 
     def arrays_and_labels(self) -> Arrays:
-        return self.arrays if self.labels is None else {**self.arrays, "label": self.labels}
+        labels = self.labels if self.targets is None else self.targets
+        return self.arrays if labels is None else {**self.arrays, "label": labels}
 
     def source_fingerprints(self) -> Array:
         return fingerprint(self.arrays) if self.fingerprints is None else self.fingerprints
@@ -58,7 +69,7 @@ def single_samples(blocks: Iterable[Block]) -> Iterator[Block]:
             yield block[row : row + 1]
 
 
-def slice_arrays(arrays: Arrays, rows: slice | Array) -> Arrays:
+def slice_arrays(arrays: Arrays, rows: int | slice | Array) -> Arrays:
     return {name: array[rows] for name, array in arrays.items()}
 
 
@@ -82,7 +93,8 @@ def join_blocks(blocks: Sequence[Block]) -> Block:
 
     arrays = join_arrays([block.arrays for block in blocks])
     ids = np.concatenate([block.ids for block in blocks])
-    return Block(arrays, ids, optional_column("labels"), optional_column("fingerprints"))
+    labels, fingerprints, targets = map(optional_column, ("labels", "fingerprints", "targets"))
+    return Block(arrays, ids, labels, fingerprints, targets, join_arrays([block.columns for block in blocks]))
 
 
 def regroup(blocks: Iterable[Block], rows_for: Callable[[Block], int]) -> Iterator[Block]:

@@ -4,7 +4,7 @@ import abc
 import itertools
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,10 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from airflow_plugin.core.data import recipes
-from airflow_plugin.core.data.blocks import Arrays, Block, join_blocks
+from airflow_plugin.core.data.blocks import Array, Arrays, Block, join_blocks
 from airflow_plugin.core.data.compression import first_bytes
 from airflow_plugin.core.data.limits import check_record_size
+from airflow_plugin.core.data.placement import Placement, plan_placement
 from airflow_plugin.core.data.record_framing import read_record_groups
 from airflow_plugin.core.data.source import Rows, Source
 from airflow_plugin.core.documents.dataset import Description, Preprocessing
@@ -58,6 +59,8 @@ class EncodedImage:
     """The file's path, or a record's place for error messages."""
     content: bytes | None = None
     """None for a file, which is read by the thread that decodes it."""
+    columns: Arrays = field(default_factory=dict)
+    target: Callable[[Placement], Array] | None = None
 
     def load(self) -> bytes:
         if self.content is not None:
@@ -66,10 +69,11 @@ class EncodedImage:
             check_record_size(self.where, os.fstat(file.fileno()).st_size)
             return file.readall()
 
-    def as_block(self, content: bytes, arrays: Arrays) -> Block:
+    def as_block(self, content: bytes, arrays: Arrays, targets: Array | None = None) -> Block:
         """Return a block of this one sample, whose fingerprint is that of the encoded bytes."""
         labels = None if self.label is None else np.array([self.label])
-        return Block(arrays, np.array([self.id]), labels, np.array([xxh3_64_intdigest(content)], np.uint64))
+        fingerprints = np.array([xxh3_64_intdigest(content)], np.uint64)
+        return Block(arrays, np.array([self.id]), labels, fingerprints, targets, self.columns)
 
 
 @dataclass(frozen=True)
@@ -85,8 +89,8 @@ class ImageSource(Source):
         self.skipped: list[str] = []
         settings = decoding.settings
         self._dtype = settings.dtype or "float32"
-        side, channels = settings.image_size or -1, settings.channels or 3
-        shape = (channels, side, side) if settings.layout == "NCHW" else (side, side, channels)
+        frame, channels = settings.frame or (-1, -1), settings.channels or 3
+        shape = (channels, *frame) if settings.layout == "NCHW" else (*frame, channels)
         self.description = Description(
             tensors=[Tensor(name="image", dtype=self._dtype, shape=tuple(settings.shape or shape))],
             labelled=labelled,
@@ -130,18 +134,19 @@ class ImageSource(Source):
         content, settings = image.load(), self._decoding.settings
         try:
             whole = recipes.decode(content, settings, self._decoding.note)
-            cropped = recipes.crop(whole, settings)
+            cropped = recipes.fit_to_frame(whole, settings)
+            target = image.target(plan_placement(whole.shape, settings))[np.newaxis] if image.target else None
         except recipes.BadImageError as error:
             if self._decoding.skip_bad:
                 return _Skipped(f"{image.where}: {error}")
-            raise InputError(f"cannot decode {image.where}: {error}; mend it, or set skip_bad_images") from None
-        if whole.shape == cropped.shape and settings.resize != settings.image_size:
-            size = settings.image_size
+            raise InputError(f"cannot use {image.where}: {error}; mend it, or set skip_bad_images") from None
+        if whole.shape == cropped.shape and settings.resize not in (None, size := min(whole.shape[:2])):
             self._decoding.note(
-                f"images that are {size} × {size} already are enlarged and cropped; set resize to {size} to keep them"
+                f"images that are {whole.shape[0]} × {whole.shape[1]} already are enlarged and cropped; "
+                f"set resize to {size} to keep them"
             )
         batch = recipes.normalise(cropped[np.newaxis], settings, self._dtype)
-        return image.as_block(content, {"image": recipes.reshape(batch, settings)})
+        return image.as_block(content, {"image": recipes.reshape(batch, settings)}, target)
 
 
 class ImageRecords(ImageSource):

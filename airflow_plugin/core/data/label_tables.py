@@ -1,4 +1,4 @@
-"""Reading a table that gives each image its label. Its columns can be in any order, with or without a heading."""
+"""Reading a table that says something of each file. Its columns can be in any order, with or without a heading."""
 
 import posixpath
 import re
@@ -6,15 +6,19 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
+from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.data.labels import composed
+from airflow_plugin.core.data.limits import MAX_COLUMN_CHARACTERS
 from airflow_plugin.core.data.text_tables import NAME_HEADINGS, TextRow, heading_word, possible_tables
 from airflow_plugin.core.wording.errors import InputError, quoted
 
-_IMAGE_NAME = re.compile(r"\.(jpe?g|png|bmp|gif|webp|tiff?)$", re.IGNORECASE)
+_FILE_NAME = re.compile(r"\.(jpe?g|png|bmp|gif|webp|tiff?|wav|flac)$", re.IGNORECASE)
 _LABEL_HEADINGS_BY_PREFERENCE = ({"label"}, NAME_HEADINGS - {"name", "names"}, {"classid", "labelid", "classindex"})
 
 
-class _FileFinder:
+class FileFinder:
     """Finds the file that a cell names: by its path, or by its name or stem where no other file has the same."""
 
     def __init__(self, files: Sequence[str]) -> None:
@@ -31,34 +35,72 @@ class _FileFinder:
         return self._places.get(path, self._places.get(posixpath.basename(path)))
 
 
-def read_label_table(path: Path, files: Sequence[str]) -> list[str]:
-    """Return the label of each of the files. The table must cover them exactly."""
-    finder = _FileFinder(files)
-    table, file_column = _find_file_column(path, finder)
-    if not table:
-        raise InputError(f'{path} has no column of file names, such as "{files[0]}", beside a column of labels')
-    start = next(place for place, row in enumerate(table) if finder.place_of(row.cell(file_column)) is not None)
-    heading = next((row.cells for row in reversed(table[:start]) if sum(map(bool, row.cells)) > 1), None)
-    label_column = _find_label_column(path, heading, table[start:], file_column)
-
-    labels: dict[int, str] = {}
-    for place, row in enumerate(table):
-        name, label = row.cell(file_column), row.cell(label_column)
-        file = finder.place_of(name)
-        if file is None:
-            is_data = place >= start and label and row.cells != heading  # Not a title, a note or a repeated heading.
-            if is_data or _IMAGE_NAME.search(name):
-                raise InputError(f'{path}, line {row.line}: there is no image "{name}"')
-        elif not label:
-            raise InputError(f'{path}, line {row.line}: "{name}" has no label')
-        elif labels.setdefault(file, label) != label:
-            raise InputError(f'{path}, line {row.line}: "{name}" is labelled both "{labels[file]}" and "{label}"')
-    if missing := [name for file, name in enumerate(files) if file not in labels]:
-        raise InputError(f"{path} has no label for {quoted(missing, 3)}")
-    return [labels[file] for file in range(len(files))]
+def read_label_table(path: Path, files: Sequence[str], label_names: list[str]) -> tuple[Array, Arrays]:
+    """Return each file's label, as cells of [files, label columns], and the table's other columns."""
+    table = _FileTable(path, files)
+    label_columns = list(map(table.place_of_heading, label_names))
+    label_columns = label_columns or [_find_label_column(path, table.heading, table.data, table.file_column)]
+    rows = table.row_of_each_file(label_columns)
+    return np.array([[row.cell(column) for column in label_columns] for row in rows]), table.columns(
+        rows, label_columns
+    )
 
 
-def _find_file_column(path: Path, finder: _FileFinder) -> tuple[list[TextRow], int]:
+def read_column_table(path: Path, files: Sequence[str]) -> Arrays:
+    table = _FileTable(path, files)
+    if not table.heading:
+        raise InputError(f"{path} needs a heading that names its columns")
+    return table.columns(table.row_of_each_file([]), [])
+
+
+class _FileTable:
+    def __init__(self, path: Path, files: Sequence[str]) -> None:
+        self._path, self._files, self._finder = path, files, FileFinder(files)
+        self._rows, self.file_column = _find_file_column(path, self._finder)
+        if not self._rows:
+            raise InputError(f'{path} has no column of file names, such as "{files[0]}", beside a column of labels')
+        start = next(place for place, row in enumerate(self._rows) if self._file_of(row) is not None)
+        self.heading = next((row.cells for row in reversed(self._rows[:start]) if sum(map(bool, row.cells)) > 1), None)
+        self.data = self._rows[start:]
+
+    def _file_of(self, row: TextRow) -> int | None:
+        return self._finder.place_of(row.cell(self.file_column))
+
+    def place_of_heading(self, name: str) -> int:
+        if name not in (self.heading or []):
+            raise InputError(f'{self._path} has no column "{name}"; its heading is {quoted(self.heading or [], 20)}')
+        return (self.heading or []).index(name)
+
+    def row_of_each_file(self, label_columns: list[int]) -> list[TextRow]:
+        """The table must cover the files exactly."""
+        rows: dict[int, TextRow] = {}
+        for row in self._rows:
+            where, name, file = f"{self._path}, line {row.line}", row.cell(self.file_column), self._file_of(row)
+            label = [row.cell(column) for column in label_columns]
+            if file is None:
+                # It is neither a title, nor a note, nor a repeated heading.
+                is_data = row.line >= self.data[0].line and any(label) and row.cells != self.heading
+                if is_data or _FILE_NAME.search(name):
+                    raise InputError(f'{where}: there is no file "{name}"')
+            elif not all(label):
+                raise InputError(f'{where}: "{name}" has no label')
+            elif (earlier := [rows.setdefault(file, row).cell(column) for column in label_columns]) != label:
+                raise InputError(f'{where}: "{name}" is labelled both {quoted(earlier)} and {quoted(label)}')
+        if missing := [name for file, name in enumerate(self._files) if file not in rows]:
+            raise InputError(f"{self._path} has no {'label' if label_columns else 'row'} for {quoted(missing, 3)}")
+        return [rows[file] for file in range(len(self._files))]
+
+    def columns(self, rows: list[TextRow], label_columns: list[int]) -> Arrays:
+        columns = {}
+        for place, name in enumerate(self.heading or []):
+            cells = [row.cell(place) for row in rows]
+            is_other = place not in (self.file_column, *label_columns)
+            if name and is_other and 0 < max(map(len, cells)) <= MAX_COLUMN_CHARACTERS:
+                columns[name] = np.array(cells)
+        return columns
+
+
+def _find_file_column(path: Path, finder: FileFinder) -> tuple[list[TextRow], int]:
     """Return the way to split the file, and the column in it, that names the most distinct files.
 
     Distinct ones, because the labels 0 and 1 also name the files 0.png and 1.png.
@@ -73,7 +115,7 @@ def _find_file_column(path: Path, finder: _FileFinder) -> tuple[list[TextRow], i
     return best_table, best_column
 
 
-def _columns_that_name_a_file(table: list[TextRow], finder: _FileFinder) -> list[int]:
+def _columns_that_name_a_file(table: list[TextRow], finder: FileFinder) -> list[int]:
     columns = []
     for row in table:
         if len(row.cells) > 1:

@@ -12,6 +12,7 @@ from airflow_plugin.core.wording.errors import InputError, quoted
 
 _NUMBER = re.compile(r"[+-]?[0-9]{1,9}(,00?|\.[0-9]*)?([eE][+-][0-9]{1,2})?")
 """A number as a spreadsheet may write a whole one: 3, 3.0, 3,00 or 1.1E+01."""
+_TRUTH_VALUES = {"true": "1", "false": "0"}
 _AMBIGUOUS = -1
 
 
@@ -32,20 +33,48 @@ def whole_number(text: str) -> int | None:
     return int(value) if value.is_integer() and abs(value) < 2**31 else None
 
 
-def class_numbers(where: object, values: Array) -> Array:
-    """Return one class number for each row of numeric labels, shaped [n], [n, 1] or one-hot."""
+def as_number(text: str) -> float | None:
+    """Read a number as a spreadsheet writes it, with its minus sign, and with TRUE for 1."""
+    try:
+        return float(_TRUTH_VALUES.get(text.lower(), text.replace("−", "-")))
+    except ValueError:
+        return None
+
+
+def class_numbers(values: Array, has_offset: bool = False) -> Array | None:
+    """Return a class number for each row of labels that are [n], [n, 1] or one-hot, and None for any others.
+
+    Floats below 0 are taken for a regression's values, unless an offset is to make classes of them.
+    """
     rows = values.reshape(len(values), -1)
     if rows.shape[1] != 1:
-        if not (np.isin(rows, (0, 1)).all() and (np.count_nonzero(rows, axis=1) == 1).all()):
-            raise InputError(
-                f"{where} has {rows.shape[1]} values for each sample, and is not one-hot; give one class each"
-            )
-        return np.asarray(rows.argmax(axis=1), np.int64)
+        is_vector = rows.shape[1] in values.shape[1:]
+        is_one_hot = is_vector and np.isin(rows, (0, 1)).all() and (np.count_nonzero(rows, axis=1) == 1).all()
+        return np.asarray(rows.argmax(axis=1), np.int64) if is_one_hot else None
     with np.errstate(invalid="ignore"):
         numbers = rows[:, 0].real.astype(np.int64)
-    if (wrong := numbers != rows[:, 0]).any():
-        raise InputError(f"{where} holds the label {rows[wrong][0, 0]}, but labels must be whole class numbers")
-    return numbers
+    are_negative_floats = rows.dtype.kind == "f" and numbers.min() < 0 and not has_offset
+    return None if are_negative_floats or (numbers != rows[:, 0]).any() else numbers
+
+
+def labels_from_text(
+    where: object, cells: Array, classes: list[str] | None, are_names: bool
+) -> tuple[Array | None, Array | None, list[str] | None]:
+    """Return either class numbers or values for cells of [samples, columns], and then the class list."""
+    numbers = {cell: as_number(cell.replace(",", ".")) for cell in np.unique(cells).tolist()}
+    not_numbers = [cell for cell, number in numbers.items() if number is None]
+    if cells.shape[1] > 1 and not_numbers:
+        raise InputError(f"{where} has {quoted(not_numbers)} in a label of several columns, which takes numbers")
+    if not not_numbers and (cells.shape[1] > 1 or not (classes or are_names)):
+        values = np.array([numbers[cell] for cell in cells.ravel().tolist()]).reshape(cells.shape)
+        if cells.shape[1] > 1:
+            return None, values, classes
+        whole = class_numbers(values)
+        return whole, values[:, 0] if whole is None else None, None
+    if not classes and not_numbers and len(not_numbers) < len(numbers) / 2:
+        raise _stray_words(where, not_numbers)
+    labels, classes = number_named_labels(where, cells[:, 0].tolist(), classes)
+    return labels, None, classes
 
 
 def number_named_labels(
@@ -74,13 +103,17 @@ def _refuse_typing_slips(where: object, classes: list[str]) -> None:
     """Without a class list, one mistyped label would become a class, and shift all that sort after it."""
     words = [name for name in classes if whole_number(name) is None]
     if 2 * len(words) < len(classes):
-        raise InputError(f"{where} has numbers as labels, but also {quoted(words)}; mend them, or give a classes file")
+        raise _stray_words(where, words)
     first_spellings: dict[str, str] = {}
     for name in classes:
         if len(name) > 1:  # Single letters, as in handwriting, differ by case on purpose.
             twin = first_spellings.setdefault(name.casefold().rstrip("."), name)
             if twin != name:
                 raise InputError(f'{where} has both "{twin}" and "{name}"; make them one, or give a classes file')
+
+
+def _stray_words(where: object, words: list[str]) -> InputError:
+    return InputError(f"{where} has numbers as labels, but also {quoted(words)}; mend them, or give a classes file")
 
 
 def _places_in_list(labels: Iterable[str], classes: list[str]) -> dict[str, int | None]:

@@ -8,6 +8,8 @@ MAX_RECORD_BYTES = 256 << 20
 MAX_IMAGE_PIXELS = 150_000_000
 MIN_EXPANSION_LIMIT_BYTES = 2 << 30
 MAX_EXPANSION = 200
+MAX_COLUMN_CHARACTERS = 100
+"""A table's column of longer texts is a model's input or a comment, and is not kept to slice by."""
 BLOCK_BYTES = 4 << 20
 """About how much is read at a time."""
 

@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 
 from airflow_plugin.core.artifacts.inputs import LocalInput
 from airflow_plugin.core.data.class_lists import read_classes
+from airflow_plugin.core.data.hints import Hints
 from airflow_plugin.core.data.images import Decoding, ImageSource
 from airflow_plugin.core.data.labels import check_same_classes
+from airflow_plugin.core.data.own_preprocessing import OwnPreprocessing
 from airflow_plugin.core.data.prepared import PreparedSource
 from airflow_plugin.core.data.recipes import with_preset_defaults
-from airflow_plugin.core.data.recognise import Hints, recognise
+from airflow_plugin.core.data.recognise import recognise
 from airflow_plugin.core.data.source import Source
 from airflow_plugin.core.data.tensor_matching import refuse_text_inputs
 from airflow_plugin.core.documents.dataset import Description, Preprocessing
@@ -37,7 +39,7 @@ def open_dataset(
             )
         return Decoding(settings, usable_cores().number, skip_bad=False, note=note)
 
-    return recognise(item.path, Hints(decoding))
+    return recognise(item.path, Hints(decoding, note))
 
 
 def open_outputs(item: LocalInput) -> Source:
@@ -58,12 +60,28 @@ def open_prepared(item: LocalInput, spec: SourceSpec, job: Job, model_inputs: Se
     listed_classes = read_classes(job.inputs["classes"].path) if "classes" in job.inputs else None
     classes = listed_classes or like.classes
 
+    workers = spec.workers or usable_cores().number
+
     def decoding() -> Decoding:
-        workers = spec.workers or usable_cores().number
         return Decoding(_fit_to_model(settings, model_inputs), workers, spec.skip_bad_images, job.note)
 
-    labels = job.inputs["labels"].path if "labels" in job.inputs else None
-    source = recognise(item.path, Hints(decoding, classes, labels, spec.image_feature, spec.label_feature))
+    hints = Hints(
+        decoding,
+        job.note,
+        classes,
+        labels=job.inputs["labels"].path if "labels" in job.inputs else None,
+        metadata=job.inputs["metadata"].path if "metadata" in job.inputs else None,
+        image_feature=spec.image_feature,
+        label_feature=spec.label_feature,
+        label_offset=spec.label_offset,
+        label_map=spec.label_map,
+        columns=spec.columns or (),
+        features=spec.features or like.features,
+    )
+    if spec.preprocess:
+        source: Source = OwnPreprocessing(spec.preprocess, item.path, hints, workers)
+    else:
+        source = recognise(item.path, hints)
     own_classes = source.description.classes
     check_same_classes(item.argument, own_classes, "the class list" if listed_classes else "like", classes)
     prepared = PreparedSource(source, _still_to_apply(settings, source, item.argument), spec.label_offset or 0)
@@ -98,11 +116,11 @@ def _fit_to_model(settings: Preprocessing, inputs: Sequence[Tensor]) -> Preproce
         channels_first = shape[1] in (1, 3) and shape[3] not in (1, 3)
         channels, height, width = shape[1:] if channels_first else (shape[3], *shape[1:3])
         implied = {
-            "image_size": height if height == width > 0 else None,
+            "image_size": None if min(height, width) < 1 else height if height == width else (height, width),
             "layout": "NCHW" if channels_first else "NHWC",
             "channels": 1 if channels == 1 else None,
             "dtype": "uint8" if _takes_raw_pixels(inputs[0], settings) else None,
         }
-        if not (settings.preset or settings.image_size):  # Images of the model's size must pass unchanged.
-            implied["resize"] = implied["image_size"]
+        if implied["image_size"] and not (settings.preset or settings.image_size) and settings.fit in (None, "crop"):
+            implied["resize"] = min(height, width)  # Images of the model's size must pass unchanged.
     return with_preset_defaults(Preprocessing.model_validate(implied | settings.model_dump(exclude_none=True)))

@@ -1,6 +1,6 @@
 """How the store holds samples, of datasets and recordings alike: as numbered, uncompressed .npz parts.
 
-A part holds samples of one shape, as the arrays tensor_0, tensor_1 and so on, with id, label and fingerprint.
+A part holds samples of one shape, as the arrays tensor_0, tensor_1 and so on. docs/datasets.md lists its other members.
 """
 
 import itertools
@@ -17,6 +17,7 @@ import numpy as np
 from airflow_plugin.core.artifacts.shards import part_name, parts_of_shard
 from airflow_plugin.core.data.array_files import open_npz, read_side_by_side
 from airflow_plugin.core.data.blocks import Array, Block, regroup
+from airflow_plugin.core.data.limits import rows_per_block
 from airflow_plugin.core.data.source import Rows, Source, describe_arrays, keep_rows, rows_within
 from airflow_plugin.core.documents.dataset import Description, PartsIndex
 from airflow_plugin.core.documents.tensor import Tensor
@@ -86,7 +87,8 @@ class PartWriter:
     def _write_part(self, block: Block) -> None:
         names = [tensor.name for tensor in self.tensors] or list(block.arrays)
         columns: dict[str, Array | None] = {f"tensor_{number}": block.arrays[name] for number, name in enumerate(names)}
-        columns |= {"id": block.ids, "label": block.labels, "fingerprint": block.fingerprints}
+        columns |= {"id": block.ids, "label": block.labels, "fingerprint": block.fingerprints, "target": block.targets}
+        columns |= {f"column_{number}": block.columns[name] for number, name in enumerate(sorted(block.columns))}
         unfinished = self._folder / ".partial"
         with zipfile.ZipFile(unfinished, "w") as archive:
             for name, array in columns.items():
@@ -111,17 +113,19 @@ def merge_shapes(tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
     return merged
 
 
-def _read_part(path: Path, names: Sequence[str]) -> Iterator[Block]:
+def _read_part(path: Path, names: Sequence[str], column_names: Sequence[str] = ()) -> Iterator[Block]:
     """Yield a part's samples with their tensors under these names, or with no names only their catalog."""
     members = open_npz(path)
     labels, fingerprints = (members[name].whole() if name in members else None for name in ("label", "fingerprint"))
-    catalog = Block({}, members["id"].whole(), labels, fingerprints)
+    columns = {name: members[f"column_{number}"].whole() for number, name in enumerate(sorted(column_names))}
+    catalog = Block({}, members["id"].whole(), labels, fingerprints, columns=columns)
     if not names:
         yield catalog
         return
-    tensors = {name: members[f"tensor_{number}"] for number, name in enumerate(names)}
-    for rows, arrays in read_side_by_side(tensors):
-        yield replace(catalog[rows], arrays=arrays)
+    large = {name: member for name, member in members.items() if name.startswith(("tensor_", "target"))}
+    for rows, values in read_side_by_side(large):
+        arrays = {name: values[f"tensor_{number}"] for number, name in enumerate(names)}
+        yield replace(catalog[rows], arrays=arrays, targets=values.get("target"))
 
 
 class PartsSource(Source):
@@ -138,12 +142,17 @@ class PartsSource(Source):
         for part in self._parts:
             wanted_here = np.arange(part.size)[rows_within(rows, start, part.size)]
             if len(wanted_here):
-                yield from keep_rows(_read_part(part.path, names), rows, start)
+                yield from keep_rows(_read_part(part.path, names, self.description.columns), rows, start)
             start += part.size
 
     def catalog(self) -> Iterator[Block]:
         for part in self._parts:
-            yield from _read_part(part.path, [])
+            yield from _read_part(part.path, [], self.description.columns)
+
+    def read_targets(self) -> Iterator[Array]:
+        for part in self._parts:
+            target = open_npz(part.path)["target"]
+            yield from target.rows(rows_per_block(target.row_bytes))
 
     def ids(self) -> Array:
         return np.concatenate([block.ids for block in self.catalog()])

@@ -1,7 +1,7 @@
 """Decoding, resizing and normalising images, by TensorFlow's ImageNet recipe or by torchvision's.
 
-The steps are `decode`, `crop`, `normalise` and `reshape`. Each follows its framework's arithmetic closely, since a
-model is sensitive to the very pixels that it was trained on.
+The steps are `decode`, `fit_to_frame`, `normalise` and `reshape`. Each follows its framework's arithmetic closely,
+since a model is sensitive to the very pixels that it was trained on.
 """
 
 import io
@@ -14,6 +14,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from airflow_plugin.core.data.blocks import Array
 from airflow_plugin.core.data.limits import MAX_IMAGE_PIXELS
+from airflow_plugin.core.data.placement import plan_placement
 from airflow_plugin.core.documents.dataset import Preprocessing
 from airflow_plugin.core.wording.errors import InputError, first_line
 from airflow_plugin.core.wording.options import option
@@ -21,6 +22,7 @@ from airflow_plugin.core.wording.options import option
 Image.MAX_IMAGE_PIXELS = None  # `decode` applies our own limit, from the header.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 _EXIF_ORIENTATION = 0x0112
+_YOLO_GREY = 114
 
 
 class BadImageError(Exception):
@@ -32,8 +34,15 @@ def with_preset_defaults(settings: Preprocessing) -> Preprocessing:
     given: dict[str, Any] = settings.model_dump(exclude_none=True)
     if settings.resize and not (settings.image_size or settings.preset):
         raise InputError("resize needs image_size, the side of the crop that follows it")
-    if settings.preset or settings.image_size:
-        size = settings.image_size or 224
+    given = {name: value for name, value in given.items() if value not in ("crop", "RGB")}  # These are the defaults.
+    if settings.pad_value is not None and settings.fit != "letterbox":
+        raise InputError("pad_value fills a letterbox, but fit is not letterbox")
+    if "fit" in given:
+        if settings.resize or not settings.image_size:
+            raise InputError(f"fit {settings.fit} needs image_size, and takes no resize")
+        given = ({"pad_value": _YOLO_GREY} if settings.fit == "letterbox" else {}) | given
+    elif settings.preset or settings.image_size:
+        size = min(settings.frame or [224])
         resize = settings.resize or int(size * 256 / 224)
         given = {"preset": "tensorflow", "image_size": size, "resize": resize} | given
         if resize < size:
@@ -43,14 +52,16 @@ def with_preset_defaults(settings: Preprocessing) -> Preprocessing:
         if settings.dtype != "uint8":
             given = {"divide_by": 255.0} | given
             if settings.channels != 1:
-                given = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]} | given
+                order = -1 if settings.channel_order == "BGR" else 1
+                given = {"mean": [0.485, 0.456, 0.406][::order], "std": [0.229, 0.224, 0.225][::order]} | given
     return Preprocessing(**given)
 
 
 def decode(data: bytes, settings: Preprocessing, note: Callable[[str], None] = lambda text: None) -> Array:
     """Return upright 8-bit pixels as [height, width, channels], whatever the file is called."""
     try:
-        pixels = _decode_plain_jpeg(data) if settings.preset != "torchvision" and settings.channels != 1 else None
+        as_tensorflow = settings.preset == "tensorflow" or not (settings.preset or settings.fit)
+        pixels = _decode_plain_jpeg(data) if as_tensorflow and settings.channels != 1 else None
         if pixels is not None:
             return pixels
         with Image.open(io.BytesIO(data), formats=_FORMATS) as opened:
@@ -105,27 +116,32 @@ def _decode_plain_jpeg(data: bytes) -> Array | None:
         return None
 
 
-def crop(pixels: Array, settings: Preprocessing) -> Array:
-    """Resize the shorter side, then take the centre."""
-    size, shorter = settings.image_size, settings.resize
-    if not size or not shorter:
+def fit_to_frame(pixels: Array, settings: Preprocessing) -> Array:
+    """Resize the image, and then crop or pad it."""
+    if not settings.frame:
         return pixels
-    if settings.preset == "torchvision":
-        return _crop_as_torchvision(pixels, size, shorter)
-    return _crop_as_tensorflow(pixels, size, shorter)
+    if settings.is_preset_crop and settings.preset == "tensorflow" and settings.resize:
+        return _crop_as_tensorflow(pixels, settings.frame[0], settings.resize)
+    placement = plan_placement(pixels.shape, settings)
+    height, width = placement.resized
+    if height * width > MAX_IMAGE_PIXELS:
+        raise BadImageError(f"it is {pixels.shape[1]:,} × {pixels.shape[0]:,}, which is too thin to resize")
+    resize = _resize_as_torchvision if settings.preset == "torchvision" else _resize_as_opencv
+    return placement.into_frame(np.atleast_3d(resize(pixels, width, height)), settings.pad_value or 0)
 
 
-def _crop_as_torchvision(pixels: Array, size: int, shorter: int) -> Array:
-    height, width, channels = pixels.shape
-    if pixels.dtype != np.uint8 or channels not in (1, 3):
+def _resize_as_torchvision(pixels: Array, width: int, height: int) -> Array:
+    if pixels.dtype != np.uint8 or pixels.shape[2] not in (1, 3):
         raise InputError(f"the torchvision preset resizes uint8 images, not {pixels.dtype} {pixels.shape}")
-    new_width, new_height = (int(shorter * side / min(height, width)) for side in (width, height))
-    if new_width * new_height > MAX_IMAGE_PIXELS:
-        raise BadImageError(f"it is {width:,} × {height:,}, which is too thin to resize")
-    image = Image.fromarray(pixels if channels == 3 else pixels[..., 0])
-    resized = image.resize((new_width, new_height), Image.Resampling.BILINEAR)
-    left, top = round((new_width - size) / 2), round((new_height - size) / 2)
-    return np.atleast_3d(np.asarray(resized.crop((left, top, left + size, top + size))))
+    image = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
+    return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
+
+
+def _resize_as_opencv(pixels: Array, width: int, height: int) -> Array:
+    import cv2
+
+    cv2.setNumThreads(0)  # Images are decoded in parallel already.
+    return np.asarray(cv2.resize(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32), (width, height)))
 
 
 def _crop_as_tensorflow(pixels: Array, size: int, shorter: int) -> Array:
@@ -151,6 +167,10 @@ def _crop_as_tensorflow(pixels: Array, size: int, shorter: int) -> Array:
 
 def normalise(batch: Array, settings: Preprocessing, dtype: str) -> Array:
     """Scale channels-last samples, then set their type and layout."""
+    if settings.channel_order == "BGR":
+        if batch.ndim != 4 or batch.shape[3] != 3:
+            raise InputError(f"channel_order BGR needs samples of [height, width, 3], not {list(batch.shape[1:])}")
+        batch = batch[..., ::-1]
     if settings.layout == "NCHW":
         if batch.ndim != 4:
             raise InputError(f"layout NCHW needs samples of [height, width, channels], not {list(batch.shape[1:])}")

@@ -1,8 +1,6 @@
 """Telling what kind of dataset an input holds by its content, and opening it."""
 
 import glob
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -10,12 +8,15 @@ from airflow_plugin.core.artifacts.listing import SHARD_NAME, list_files
 from airflow_plugin.core.data.array_files import ArrayFile, is_idx, open_idx, open_npy, open_npz
 from airflow_plugin.core.data.arrays import ArraySource
 from airflow_plugin.core.data.compression import first_bytes, looks_compressed
+from airflow_plugin.core.data.hints import Hints
 from airflow_plugin.core.data.image_folders import ImageFolder
-from airflow_plugin.core.data.images import Decoding, ImageRecords, is_image
+from airflow_plugin.core.data.images import ImageRecords, is_image
 from airflow_plugin.core.data.parts import PartsSource, list_parts
 from airflow_plugin.core.data.record_framing import read_record_groups, starts_with_record
 from airflow_plugin.core.data.source import ChainedSource, Source
 from airflow_plugin.core.data.splits import refuse_files_of_several_splits
+from airflow_plugin.core.data.table_files import is_table
+from airflow_plugin.core.data.tables import TableSource
 from airflow_plugin.core.data.tensor_records import TensorRecordSource
 from airflow_plugin.core.documents.dataset import DatasetIndex
 from airflow_plugin.core.wording.errors import InputError, quoted
@@ -25,20 +26,6 @@ _FileKind = Literal["tfrecord", "npz", "npy", "idx"]
 
 _FILES_CHECKED_FOR_IMAGES = 2000
 _IMAGES_THAT_SETTLE_THE_KIND = 20
-
-
-@dataclass(frozen=True)
-class Hints:
-    """The user's settings for reading a dataset, where its files cannot tell."""
-
-    decoding: Callable[[], Decoding]
-    """Called only if the source holds encoded images."""
-    classes: list[str] | None = None
-    labels: Path | None = None
-    image_feature: str | None = None
-    label_feature: str | None = None
-    outputs: bool = False
-    """The file holds a model's outputs, so an array named "label" is one of them."""
 
 
 def recognise(path: Path, hints: Hints) -> Source:
@@ -52,9 +39,17 @@ def recognise(path: Path, hints: Hints) -> Source:
     if len(images) <= _IMAGES_THAT_SETTLE_THE_KIND:  # Otherwise looking into every file would only cost time.
         kinds = {name: kind for name in names if (kind := _file_kind(base / name))}
     if len(images) > len(kinds):
-        return ImageFolder(base, names, hints.labels, hints.classes, hints.decoding())
+        return ImageFolder(base, names, hints)
+    if hints.metadata or hints.label_map:
+        raise InputError(f"metadata and label_map go with a folder of files, and {path} holds arrays or a table")
+    if not kinds and (tables := [base / name for name in names if is_table(base / name)]):
+        _check_one_whole_split(path, tables)
+        return TableSource(tables, hints)
     if not kinds:
-        raise InputError(f"{path} is not a dataset: it is not a prepared dataset, .npz, .npy, TFRecords, IDX or images")
+        raise InputError(
+            f"{path} is not a dataset: it is not a prepared dataset, .npz, .npy, TFRecords, IDX, a table or images; "
+            "for files of another kind, set preprocess"
+        )
     if len(set(kinds.values())) > 1:
         raise InputError(f"{path} holds files of several kinds ({quoted(kinds, 4)}); name one dataset's files")
     openers = {"tfrecord": _open_records, "npz": _open_npz_files, "npy": _open_npy_files, "idx": _open_idx_files}
@@ -148,7 +143,7 @@ def _with_labels(where: Path, arrays: dict[str, ArrayFile], hints: Hints) -> Sou
         if kind not in ("npy", "idx"):
             raise InputError(f"labels for arrays must be a .npy or an IDX file, and {hints.labels} is neither")
         labels = open_npy(hints.labels) if kind == "npy" else open_idx(hints.labels)
-    return ArraySource(where, arrays, labels, hints.classes)
+    return ArraySource(where, arrays, labels, hints)
 
 
 def _check_one_whole_split(where: Path, paths: list[Path]) -> None:

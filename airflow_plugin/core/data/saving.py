@@ -16,8 +16,12 @@ def save_dataset(
 ) -> StoredSamplesSummary:
     """Write the parts and their index into the job's output. The survey sees every sample on the way."""
 
+    target_shapes = set()
+
     def surveyed() -> Iterator[Block]:
         for block in survey.watch(blocks):
+            if block.targets is not None:
+                target_shapes.add(block.targets.shape[1:])
             yield replace(block, fingerprints=block.source_fingerprints())
             job.progress(survey.count, expected_count)
 
@@ -26,6 +30,10 @@ def save_dataset(
     if not survey.count:
         raise InputError("no usable samples are left")
     description = description.model_copy(update={"tensors": writer.tensors})
+    if description.target and len(target_shapes) == 1:
+        description.target = description.target.model_copy(update={"shape": target_shapes.pop()})
+    elif description.target:
+        description.target = description.target.model_copy(update={"shape": (-1,) * len(target_shapes.pop())})
     DatasetIndex(description=description, parts=writer.part_sizes).write_into(job.output)
     for name, value_range in survey.ranges.items():
         if value_range.non_finite:
@@ -42,7 +50,9 @@ def _summarise(description: Description, survey: Survey) -> StoredSamplesSummary
     return StoredSamplesSummary(
         count=survey.count,
         inputs=inputs,
-        labelled=description.labelled,
+        labelled=description.labelled or description.target is not None,
+        label=str(description.target) if description.target else None,
+        columns=description.columns,
         classes=len(survey.label_counts) or None,
         synthetic=description.synthetic,
         preprocessing=description.preprocessing.model_dump(exclude_none=True) if description.preprocessing else None,

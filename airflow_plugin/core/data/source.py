@@ -25,9 +25,12 @@ class Source(abc.ABC):
     def read(self, rows: Rows = None) -> Iterator[Block]: ...
 
     def catalog(self) -> Iterator[Block]:
-        """Yield the ids, labels and fingerprints of every row, with no arrays, and with no image decoded."""
+        """Yield what is small of every row, which is all but its arrays and its target. No image is decoded."""
         for block in self.read():
-            yield replace(block, arrays={}, fingerprints=block.source_fingerprints())
+            yield replace(block, arrays={}, fingerprints=block.source_fingerprints(), targets=None)
+
+    def read_targets(self) -> Iterator[Array]:
+        return (block.targets for block in self.read() if block.targets is not None)
 
     def whole_catalog(self) -> Block:
         return join_blocks(list(self.catalog()))
@@ -109,6 +112,16 @@ class SomeRows(SequentialSource):
         return ids
 
 
+class TargetsOf(SequentialSource):
+    """Another source's targets, as its one array `label`."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self.description, self.count = source, source.description, source.count
+
+    def stream(self) -> Iterator[Block]:
+        return (Block({"label": targets}, np.arange(len(targets))) for targets in self._source.read_targets())
+
+
 def keep_rows(blocks: Iterable[Block], rows: Rows, start: int = 0) -> Iterator[Block]:
     """Yield only the wanted rows of consecutive blocks, whose first sample is row `start`."""
     for block in blocks:
@@ -132,6 +145,20 @@ def describe_arrays(block: Block) -> list[Tensor]:
     return [Tensor(name=name, dtype=array.dtype.name, shape=array.shape[1:]) for name, array in block.arrays.items()]
 
 
+def describe_block(block: Block, has_ids: bool = False, classes: list[str] | None = None) -> Description:
+    """Describe a source by some of its samples."""
+    targets = block.targets
+    return Description(
+        tensors=describe_arrays(block),
+        labelled=block.labels is not None,
+        has_ids=has_ids,
+        classes=classes,
+        target=None if targets is None else Tensor(name="label", dtype=targets.dtype.name, shape=targets.shape[1:]),
+        columns=list(block.columns),
+    )
+
+
 def _schema(description: Description) -> object:
     """Return what the files of one dataset must agree on. Their samples' shapes may differ."""
-    return {tensor.name: tensor.dtype for tensor in description.tensors}, description.labelled, description.has_ids
+    types = {tensor.name: tensor.dtype for tensor in description.tensors}
+    return types, description.labelled, description.target is None, set(description.columns), description.has_ids

@@ -17,6 +17,11 @@ def refuse_text_inputs(inputs: Sequence[Tensor]) -> None:
         )
 
 
+def may_be_a_column(tensor: Tensor) -> bool:
+    """Tell an array with one whole number for each sample, such as a camera's, which need not be a model's input."""
+    return tensor.shape == () and ("int" in tensor.dtype or tensor.dtype == "bool")
+
+
 def match_tensors(
     wanted: Sequence[Tensor],
     offered: Sequence[Tensor],

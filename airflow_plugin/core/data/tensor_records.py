@@ -17,10 +17,13 @@ from airflow_plugin.core.data.protobuf.tensor_proto import decode_tensor, encode
 from airflow_plugin.core.data.protobuf.tensorflow_messages import TENSORFLOW_MESSAGES
 from airflow_plugin.core.data.record_framing import RecordGroup, frame_record, read_record_groups
 from airflow_plugin.core.data.record_slicing import slice_tensors
-from airflow_plugin.core.data.source import SequentialSource, describe_arrays
+from airflow_plugin.core.data.source import SequentialSource, describe_block
 from airflow_plugin.core.documents.base import Json
-from airflow_plugin.core.documents.dataset import Description
 from airflow_plugin.core.wording.errors import InputError, quoted
+
+
+class _NoClassLabelError(InputError):
+    """Among the first records, it shows that the labels are values, masks or boxes."""
 
 
 class TensorRecordSource(SequentialSource):
@@ -30,11 +33,16 @@ class TensorRecordSource(SequentialSource):
         self._meta_file = Path(f"{path}.meta")
         self.count, self._declared_types = self._read_meta()
         self._first_types: dict[str, str] = {}
-        first = next(self.stream(), None)
+        self._has_class_labels = True
+        try:
+            first = next(self.stream(), None)
+        except _NoClassLabelError:
+            self._has_class_labels = False
+            first = next(self.stream(), None)
         if first is None:
             raise InputError(f"{path} holds no samples")
-        self.description = Description(tensors=describe_arrays(first), labelled=first.labels is not None)
-        if label_feature and not self.description.labelled:
+        self.description = describe_block(first)
+        if label_feature and not (self.description.labelled or self.description.target):
             raise InputError(f'{path} has no feature "{label_feature}"; it has {quoted(self._first_types)}')
 
     def _read_meta(self) -> tuple[int | None, dict[str, str]]:
@@ -75,7 +83,11 @@ class TensorRecordSource(SequentialSource):
         start = group.first_number + row
         ids = np.arange(start, start + row_count(arrays))
         labels = arrays.pop(self._label_feature, None) if len(arrays) > 1 else None
-        return Block(arrays, ids, None if labels is None else class_numbers(group.where(row), labels))
+        if labels is None or not self._has_class_labels:
+            return Block(arrays, ids, targets=labels)
+        if (numbers := class_numbers(labels, has_offset=True)) is None:
+            raise _NoClassLabelError(f"{group.where(row)} has a label that is no class number, unlike those before it")
+        return Block(arrays, ids, numbers)
 
     def _decode_record(self, group: RecordGroup, row: int) -> Arrays:
         """Return the record's tensors, each with a leading axis of one sample."""

@@ -102,7 +102,7 @@ def _write_samples(source: Source, path: Path, convert: Callable[[Block], Block]
             meta = write_tensor_records(file, map(convert, source.read()))
             unfinished_meta.write_text(json.dumps(meta))
         return
-    for tensor in source.description.tensors:
+    for tensor in filter(None, [*source.description.tensors, source.description.target]):
         if tensor.shape is None or -1 in tensor.shape:
             raise InputError(f"an .npz needs samples of one shape, but {tensor} varies; write a .tfrec")
 
@@ -112,3 +112,5 @@ def _write_samples(source: Source, path: Path, convert: Callable[[Block], Block]
     with _whole_or_nothing(path) as unfinished, zipfile.ZipFile(unfinished, "w") as archive:
         for name in next(read_columns()):  # A zip file takes its members one after another, so each needs a pass.
             write_npz_member(archive, name, source.total(), (columns[name] for columns in read_columns()))
+        for name, texts in source.whole_catalog().columns.items() if source.description.columns else ():
+            write_npz_member(archive, name, len(texts), [texts])

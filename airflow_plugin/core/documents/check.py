@@ -3,7 +3,7 @@
 import math
 from typing import Literal, Self
 
-from airflow_plugin.core.documents.base import Value
+from airflow_plugin.core.documents.base import Value, omitted_when
 from airflow_plugin.core.documents.metric import Interval
 from airflow_plugin.core.wording.numbers import Unit, show
 
@@ -21,6 +21,8 @@ class Check(Value):
     bound: Literal["at most", "at least"] = "at most"
     interval: Interval | None = None
     samples_needed: int | None = None
+    metric: str | None = omitted_when(None)
+    """The name of the metric whose drop from the float model it holds to a budget."""
     detail: str
     """One sentence that can stand as the verdict's reason."""
 

@@ -30,15 +30,19 @@ WARNINGS = frozenset(
         "false_answers",
         "few_samples",
         "label_offset",
+        "labels_unused",
         "loose_budget",
         "missing_classes",
         "noisy_output",
         "reference_near_chance",
         "repeated_outputs",
         "same_recording",
+        "slice_drop",
         "speed_only",
         "swapped_models",
+        "threshold_moved",
         "top5_drop",
+        "unjudged_slice",
         "worst_sample",
     }
 )
@@ -48,6 +52,6 @@ IGNORABLE = {
     "export": frozenset({"different_answers"}),
     "record": frozenset({"clipped_inputs"}),
     "evaluate": frozenset({"different_data", "identical_samples"}),
-    "gate": WARNINGS | {"max_class_drop"},
+    "gate": WARNINGS | {"max_class_drop", "max_slice_drop"},
 }
 """What `ignore` can turn off in each command: default checks, and in the gate also warnings."""

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from airflow_plugin.core.documents.base import Document, Json, Summary, Value
+from airflow_plugin.core.documents.base import Document, Json, Summary, Value, omitted_when
 from airflow_plugin.core.documents.tensor import Tensor
 
 
@@ -10,7 +10,7 @@ class Preprocessing(Value):
     """What was done to each sample. `SourceSpec` explains the settings."""
 
     preset: Literal["tensorflow", "torchvision"] | None = None
-    image_size: int | None = None
+    image_size: int | tuple[int, int] | None = None
     resize: int | None = None
     channels: int | None = None
     divide_by: float | None = None
@@ -19,6 +19,19 @@ class Preprocessing(Value):
     layout: Literal["NHWC", "NCHW"] | None = None
     dtype: str | None = None
     shape: list[int] | None = None
+    fit: Literal["crop", "stretch", "letterbox"] | None = omitted_when(None)
+    pad_value: int | None = omitted_when(None)
+    channel_order: Literal["RGB", "BGR"] | None = omitted_when(None)
+
+    @property
+    def frame(self) -> tuple[int, int] | None:
+        """The height and width that images are brought to."""
+        return (self.image_size, self.image_size) if isinstance(self.image_size, int) else self.image_size
+
+    @property
+    def is_preset_crop(self) -> bool:
+        """Whether it is the square centre crop, which each preset does in its framework's own arithmetic."""
+        return isinstance(self.image_size, int) and self.fit is None
 
 
 class Description(Value):
@@ -26,11 +39,24 @@ class Description(Value):
 
     tensors: list[Tensor] = []
     labelled: bool = False
+    """Whether each sample has a class number."""
     has_ids: bool = False
     """False where a sample's id is only its row number."""
     classes: list[str] | None = None
     synthetic: bool = False
     preprocessing: Preprocessing | None = None
+    target: Tensor | None = omitted_when(None)
+    """What each label is, where it is more than a class number: values, a mask or boxes."""
+    columns: list[str] = omitted_when([])
+    window_column: str | None = omitted_when(None)
+    """The column that names the file or row from which each sample was cut, where one gave several."""
+    features: list[str] = omitted_when([])
+    """The columns of a table that make up the arrays, in their order."""
+
+    def oldest_version(self) -> int:
+        steps = self.preprocessing or Preprocessing()
+        has_new_steps = steps.fit or steps.channel_order or isinstance(steps.image_size, tuple)
+        return 2 if self.target or self.columns or self.features or has_new_steps else 1
 
 
 class PartsIndex(Document):
@@ -44,6 +70,10 @@ class PartsIndex(Document):
 class DatasetIndex(PartsIndex):
     FORMAT = "quantgate.dataset"
     FILE_NAME = "dataset.json"
+    VERSION = 2
+
+    def oldest_version(self) -> int:
+        return self.description.oldest_version()
 
 
 class Outlier(Value):
@@ -76,6 +106,9 @@ class StoredSamplesSummary(Summary):
     inputs: dict[str, Json]
     """Each array's type, shape and range."""
     labelled: bool
+    label: str | None = omitted_when(None)
+    """Its type and shape, where it is no class number."""
+    columns: list[str] = omitted_when([])
     classes: int | None
     synthetic: bool
     preprocessing: Json | None

@@ -5,6 +5,9 @@ from airflow_plugin.core.documents.classification import Accuracy, AccuracySumma
 from airflow_plugin.core.documents.metric import Interval, Metric, MetricSummary, PairedDrops
 from airflow_plugin.core.documents.model import Calibration, ModelFacts
 from airflow_plugin.core.documents.recording import InputUse
+from airflow_plugin.core.documents.task_results import Chart, Example, JudgedSlice, Slice, ThresholdShift
+
+CLASSIFICATION = "classification"
 
 
 class ChannelError(Value):
@@ -100,8 +103,11 @@ class OwnMetricResult(Value):
     lost_and_gained: tuple[int, int] | None = None
     non_finite: int = omitted_when(0)
     """The samples whose score was NaN or infinite for either model. With any, there are no means."""
+    grouped_drops: PairedDrops | None = omitted_when(None)
 
     def drops(self, count: int) -> PairedDrops | None:
+        if self.grouped_drops:
+            return self.grouped_drops
         if self.drop is None or (self.deviation is None and count > 1):
             return None
         deviation = self.deviation or 0
@@ -133,6 +139,7 @@ class FindingSummary(Finding):
 class Evaluation(Document):
     FORMAT = "quantgate.evaluation"
     FILE_NAME = "evaluation.json"
+    VERSION = 2
 
     count: int
     """The samples that the figures rest on, without their copies."""
@@ -159,10 +166,21 @@ class Evaluation(Document):
     outputs: dict[str, OutputErrors]
     worst_cosines: dict[str, SampleCosine] = omitted_when({})
     """For each output with several values: the sample whose own cosine is lowest."""
-    task: str = omitted_when("classification")
+    task: str = omitted_when(CLASSIFICATION)
+    task_settings: Json = omitted_when({})
+    """The arguments that say how the task was judged, such as its threshold."""
     task_metrics: list[Metric] = omitted_when([])
-    """The task's metrics, except a classifier's, which has the next five fields and `flips`."""
+    groups: int | None = omitted_when(None)
+    samples_per_group: float = omitted_when(1)
+    """On average, where an anomaly detector's sample is all the windows that one score is averaged over."""
+    slices: list[Slice] = omitted_when([])
+    class_slices: list[Slice] = omitted_when([])
+    """Where the main metric is a mean over classes: each class's own."""
+    threshold: ThresholdShift | None = omitted_when(None)
+    charts: list[Chart] = omitted_when([])
+    examples: list[Example] = omitted_when([])
     scores_output: str | None = None
+    """The one output that the task read. The next four fields, and `flips`, are a classifier's alone."""
     agreement: float | None = None
     confidence: Confidence | None = None
     accuracy: Accuracy | None = None
@@ -176,14 +194,17 @@ class Evaluation(Document):
     left_out: list[str] = omitted_when([])
     """A sentence for each part of the diagnosis that the inputs did not allow."""
 
+    def oldest_version(self) -> int:
+        return 2 if self.task != CLASSIFICATION or self.groups or self.slices else 1
+
     @property
     def count_with_copies(self) -> int:
         return self.count + (self.copies or 0)
 
     @property
     def metrics(self) -> list[Metric]:
-        """The named metrics of any task. There are none where the data has no labels."""
-        return self.accuracy.metrics(self.count) if self.accuracy else self.task_metrics
+        """The named metrics of any task. The first release stored only a classifier's `accuracy`."""
+        return self.task_metrics or (self.accuracy.metrics(self.count) if self.accuracy else [])
 
     @property
     def main_metric(self) -> Metric | None:
@@ -216,8 +237,13 @@ class Sizes(Value):
 class EvaluationSummary(Summary):
     count: int
     distinct: int | None = None
+    groups: int | None = None
+    task: str | None = None
+    metrics: dict[str, MetricSummary] = {}
+    """The main one comes first."""
+    slices: list[JudgedSlice] = []
+    threshold: ThresholdShift | None = None
     accuracy: AccuracySummary | None
-    task_metrics: list[MetricSummary] = omitted_when([])
     agreement: float | None
     agreement_interval: Interval | None = None
     """At 95% confidence."""
@@ -231,8 +257,9 @@ class EvaluationSummary(Summary):
     left_out: list[str] = []
 
     @property
-    def metrics(self) -> list[MetricSummary]:
-        return self.accuracy.metrics(self.distinct or self.count) if self.accuracy else self.task_metrics
+    def listed_metrics(self) -> list[MetricSummary]:
+        """The first release's summaries have only a classifier's `accuracy`."""
+        return list(self.metrics.values()) or (self.accuracy.metrics(self.count) if self.accuracy else [])
 
 
 class SkippedBaselineSummary(Summary):

@@ -1,6 +1,6 @@
 """Named metrics with intervals: all that the gate, the report, the history and the trend know of a task."""
 
-from airflow_plugin.core.documents.base import Value
+from airflow_plugin.core.documents.base import Value, omitted_when
 from airflow_plugin.core.wording.numbers import Unit
 
 
@@ -19,10 +19,21 @@ class PairedDrops(Value):
     """
 
     count: int
+    """The samples, or the groups of them, that are independent of each other."""
     mean: float
     deviation: float = 0.0
     lost_and_gained: tuple[int, int] | None = None
     """Where every score is 0 or 1: how many samples only the reference gets right, and how many only the candidate."""
+    stake: float | None = omitted_when(None)
+    """What the metric would lose with one sample's answer, times `count`. It is set where the jackknife was used."""
+    freedom: float | None = omitted_when(None)
+    """The degrees of freedom of that jackknife's `deviation`."""
+    are_groups: bool = omitted_when(False)
+    is_share: bool = omitted_when(False)
+
+    @property
+    def counted(self) -> str:
+        return "groups" if self.are_groups else "samples"
 
 
 class MetricLabel(Value):
@@ -55,6 +66,10 @@ class Metric(MetricLabel):
     candidate: float | None
     drops: PairedDrops | None = None
     """None where no interval can be given."""
+    chance: float | None = omitted_when(None)
+    """What a model that knows nothing would score, where the reference is held to that."""
+    reference_error: float | None = omitted_when(None)
+    """The standard error of `reference`, beside `chance`."""
 
 
 class MetricSummary(Metric):

@@ -54,6 +54,12 @@ class KeyFigures(Value):
         """Return the plain figures by name, in the order of the history's columns."""
         return self.model_dump(exclude={"task_metric"})
 
+    def any_tasks_metric(self) -> Json:
+        """Return the main metric's name and both values, under names that suit every task."""
+        metric = self.main_metric
+        name = None if metric.reference is None else metric.name
+        return {"metric": name, "reference_value": metric.reference, "candidate_value": metric.candidate}
+
 
 def shared_metric(rows: Sequence[KeyFigures]) -> MetricLabel:
     """Return the metric that heads a table or a chart of several results: that of the last one that has any."""

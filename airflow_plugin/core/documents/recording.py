@@ -36,6 +36,7 @@ class InputUse(Value):
 class RecordingIndex(PartsIndex):
     FORMAT = "quantgate.recording"
     FILE_NAME = "recording.json"
+    VERSION = 2
 
     dataset_digest: str
     dataset: Description
@@ -50,6 +51,9 @@ class RecordingIndex(PartsIndex):
     shard_count: int = 1
     members: list[int] = []
     """For joined shards: the place of each among the manifest's members, in the order of the samples."""
+
+    def oldest_version(self) -> int:
+        return self.dataset.oldest_version()
 
 
 class OutputsSummary(Summary):

@@ -24,6 +24,7 @@ class Origins(Value):
 class Verdict(Document):
     FORMAT = "quantgate.verdict"
     FILE_NAME = "verdict.json"
+    VERSION = 2
 
     verdict: Status
     accepted: bool
@@ -47,6 +48,9 @@ class Verdict(Document):
     compilation: Compilation | None
     inputs: dict[str, str]
     origins: Origins = omitted_when(Origins())
+
+    def oldest_version(self) -> int:
+        return max((part.oldest_version() for part in (self.evaluation, self.baseline_evaluation) if part), default=1)
 
     @property
     def night(self) -> datetime.date:

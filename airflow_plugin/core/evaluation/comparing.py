@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from airflow_plugin.core.converters.calibration import calibration_fingerprints
-from airflow_plugin.core.data.blocks import join_arrays
 from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.model import Calibration, ModelFacts
+from airflow_plugin.core.evaluation.columns import CLASS_NAMES, Column, read_column
+from airflow_plugin.core.evaluation.examples import worst_examples
 from airflow_plugin.core.evaluation.findings import diagnose
 from airflow_plugin.core.evaluation.layer_errors import compare_layers
 from airflow_plugin.core.evaluation.lineup import Lineup
@@ -17,10 +18,16 @@ from airflow_plugin.core.evaluation.sample_content import (
     input_fingerprints,
     refuse_other_dataset,
 )
+from airflow_plugin.core.evaluation.scoring import add_metrics, by_row_of_evidence, score_slices
 from airflow_plugin.core.evaluation.tally import Tally
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.recording.reading import Recording
 from airflow_plugin.core.specs.judging import EvaluateSpec
+from airflow_plugin.core.tasks.task import MisfitError
+from airflow_plugin.core.wording.errors import InputError, quoted
+
+_TASK_SETTINGS = {"task", "threshold", "decoder", "group_by", "slice_by"}
+_UNDEFINED_SLICES_NOTED = 5
 
 
 def compare_recordings(lineup: Lineup, calibration: Calibration | None, spec: EvaluateSpec, job: Job) -> Evaluation:
@@ -29,17 +36,59 @@ def compare_recordings(lineup: Lineup, calibration: Calibration | None, spec: Ev
     if lineup.dataset and "different_data" not in (spec.ignore or ()):
         refuse_other_dataset(lineup, job.inputs["dataset"].origin.digest)
     tally = Tally(lineup, spec, job)
-    tally.read_all_samples()
-    evaluation = _assemble(lineup, tally, calibration, job)
-    if tally.task:
-        tally.task.add_results(evaluation, join_arrays(tally.reference_evidence), join_arrays(tally.candidate_evidence))
+    columns = _columns_to_slice_by(lineup, tally, spec)
+    try:
+        tally.read_all_samples()
+        evaluation = _assemble(lineup, tally, calibration, job)
+        evaluation.task_settings = spec.model_dump(include=_TASK_SETTINGS, exclude_none=True)
+        if tally.task:
+            _add_task_results(evaluation, tally, lineup, columns, job)
+    except MisfitError as misfit:
+        raise InputError(f"the task {spec.task} does not fit: {misfit}") from None
     for flip in evaluation.flips:  # The task saw only the distinct samples, and numbered those.
         flip.row = flip.row if tally.rows is None else int(tally.rows[flip.row])
     if lineup.dataset:
         add_pictures(evaluation.flips, lineup.dataset)
     evaluation.findings = diagnose(evaluation)
     evaluation.left_out = list(_diagnoses_left_out(lineup, evaluation))
+    if uncompared := [name for name in evaluation.outputs if not tally.compares(name)]:
+        evaluation.left_out.append(f"{quoted(uncompared)} is judged by the task alone, and not value by value.")
     return evaluation
+
+
+def _columns_to_slice_by(lineup: Lineup, tally: Tally, spec: EvaluateSpec) -> dict[str, Column | None]:
+    """Read the columns first, so that a misspelt one costs no time. None stands for the task's own classes."""
+    if spec.slice_by and not (tally.task and tally.task.metrics):
+        raise InputError("slice_by needs a metric to judge the slices by: give a dataset with labels, or set task")
+    own_classes = CLASS_NAMES if tally.task and tally.task.class_counts else ()
+    return {
+        name: None if name in own_classes else read_column(lineup, name, "slice_by").of_rows(tally.rows)
+        for name in spec.slice_by or ()
+    }
+
+
+def _add_task_results(
+    evaluation: Evaluation, tally: Tally, lineup: Lineup, columns: dict[str, Column | None], job: Job
+) -> None:
+    task, paired = tally.task, tally.take_evidence()
+    assert task
+    evaluation.task, evaluation.scores_output = task.name, task.output
+    groups = None if tally.groups is None else by_row_of_evidence(tally.groups, paired, "group_by")
+    if groups is not None and len(np.unique(groups)) == len(groups):
+        groups = None  # Each row is a group of its own.
+    add_metrics(evaluation, task, paired, groups)
+    for name, column in columns.items():
+        if column is None:
+            evaluation.slices = evaluation.slices + evaluation.class_slices
+        else:
+            column = Column(column.values, by_row_of_evidence(column.places, paired, "slice_by"))
+            evaluation.slices = [*evaluation.slices, *score_slices(name, column, task, paired, groups)]
+    for part in [part for part in evaluation.slices if part.why_undefined][:_UNDEFINED_SLICES_NOTED]:
+        job.note(f"{part.title} has no {task.metrics[0].label.title}, since {part.why_undefined}")
+    task.add_results(evaluation, paired.reference, paired.candidate)
+    sample_rows = np.arange(tally.count) if tally.rows is None else tally.rows
+    sample_rows = sample_rows if paired.first_rows is None else sample_rows[paired.first_rows]
+    evaluation.examples = list(worst_examples(task, paired, lineup, sample_rows))
 
 
 def _assemble(lineup: Lineup, tally: Tally, calibration: Calibration | None, job: Job) -> Evaluation:
@@ -52,7 +101,8 @@ def _assemble(lineup: Lineup, tally: Tally, calibration: Calibration | None, job
         count=tally.count,
         copies=None if tally.rows is None else reference.source.total() - tally.count,
         distinct_outputs=tally.distinct_outputs(),
-        labelled=lineup.labels is not None,
+        groups=None if tally.groups is None else len(np.unique(tally.groups)),
+        labelled=lineup.labels is not None or lineup.targets is not None,
         synthetic=lineup.is_synthetic,
         classes=lineup.class_names,
         dataset_digest=recorded_on[0] if recorded_on else given_dataset,

@@ -6,6 +6,7 @@ from airflow_plugin.core.data.survey import OUTLIER_FACTOR
 from airflow_plugin.core.documents.dataset import ValueRange
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding, OutputErrors
 from airflow_plugin.core.evaluation.layer_advice import noisy_layer
+from airflow_plugin.core.tasks.chance import describe_chance, is_near_chance
 from airflow_plugin.core.tasks.table import task_of
 from airflow_plugin.core.wording.errors import quoted
 from airflow_plugin.core.wording.options import option
@@ -23,6 +24,7 @@ def diagnose(evaluation: Evaluation) -> list[Finding]:
         *_different_data(evaluation),
         *_identical_samples(evaluation),
         *task_of(evaluation).findings(evaluation),
+        *_reference_near_chance(evaluation),
         *_calibration_ranges(evaluation),
         *_synthetic_calibration(evaluation),
         *_clipped_inputs(evaluation),
@@ -30,6 +32,17 @@ def diagnose(evaluation: Evaluation) -> list[Finding]:
         *_damaged_outputs(evaluation),
         *_calibration_overlap(evaluation),
     ]
+
+
+def _reference_near_chance(evaluation: Evaluation) -> Iterator[Finding]:
+    if metric := next(filter(is_near_chance, evaluation.metrics), None):
+        yield Finding(
+            code="reference_near_chance",
+            title="The float model is no better than guessing on this data",
+            evidence=describe_chance(metric),
+            next_step="Check that the preprocessing, the labels' units and the numbers of the classes are those that "
+            "the model was trained with, and that the samples are not too few to tell.",
+        )
 
 
 def _different_data(evaluation: Evaluation) -> Iterator[Finding]:

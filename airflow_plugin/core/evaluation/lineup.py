@@ -5,6 +5,7 @@ import numpy as np
 from airflow_plugin.core.data.blocks import Array
 from airflow_plugin.core.data.labels import check_same_classes
 from airflow_plugin.core.data.source import Source
+from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.evaluation.output_pairing import pair_outputs
 from airflow_plugin.core.evaluation.sample_pairing import AlignedSource, row_order
 from airflow_plugin.core.recording.reading import Recording
@@ -28,11 +29,19 @@ class Lineup:
             candidate.source, row_order(reference.source, candidate.source, "candidate")
         )
         self.dataset = AlignedSource(dataset, row_order(reference.source, dataset, "dataset")) if dataset else None
-        self.labels = self._agreed_labels()
+        self.targets = self.dataset.targets() if self.dataset else None
+        self.labels = None if self.targets else self._agreed_labels()
         descriptions = [source.description for source in (dataset, reference.source, candidate.source) if source]
         self.class_names = next((description.classes for description in descriptions if description.classes), None)
         self.is_synthetic = any(description.synthetic for description in descriptions)
         self.check_classes_of("candidate", candidate.source.description.classes)
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """The arrays that the models were fed, as far as they are known."""
+        if self.dataset:
+            return self.dataset.source.description.tensors
+        return self.reference.index.dataset.tensors if self.reference.index else []
 
     def _agreed_labels(self) -> Array | None:
         """Return the labels, of which the recordings and the dataset may each hold a copy."""

@@ -18,6 +18,24 @@ _MIN_VARIATION = 1e-8
 _INT8_STEPS = 255
 
 
+class FiniteCheck:
+    """Takes the place of `ErrorSums` for class numbers and lists of boxes, which only a task can compare."""
+
+    worst_cosine = None
+
+    def __init__(self) -> None:
+        self._errors = ErrorSums(None).result(are_probabilities=False)
+
+    def add(self, ids: Array, reference: Array, candidate: Array) -> None:
+        self._errors.values += reference.size
+        if candidate.dtype.kind == "f" or reference.dtype.kind == "f":
+            self._errors.non_finite += int(np.count_nonzero(~np.isfinite(candidate)))
+            self._errors.non_finite_references += int(np.count_nonzero(~np.isfinite(reference)))
+
+    def result(self, are_probabilities: bool) -> OutputErrors:
+        return self._errors
+
+
 class ErrorSums:
     """Running sums for one output, from which `result` computes its figures. Errors are reference minus candidate."""
 

@@ -47,7 +47,9 @@ def _is_raw(tensor: Tensor) -> bool:
     return tensor.dtype in ("int8", "uint8", "int16") and tensor.scale is None
 
 
-def real_values(pairs: list[OutputPair], reference: Block, candidate: Block) -> tuple[Arrays, Arrays]:
+def real_values(
+    pairs: list[OutputPair], reference: Block, candidate: Block, same_shapes: bool = True
+) -> tuple[Arrays, Arrays]:
     """Return both blocks' outputs dequantised, and both under the reference's names."""
     reference_values, candidate_values = {}, {}
     for pair in pairs:
@@ -55,7 +57,7 @@ def real_values(pairs: list[OutputPair], reference: Block, candidate: Block) -> 
         reference_values[name] = _dequantized(reference, pair.reference)
         candidate_values[name] = _dequantized(candidate, pair.candidate)
         reference_shape, candidate_shape = reference_values[name].shape[1:], candidate_values[name].shape[1:]
-        if reference_shape != candidate_shape:
+        if same_shapes and reference_shape != candidate_shape:
             raise InputError(
                 f'each sample of "{name}" is {format_shape(reference_shape)} in reference, but '
                 f"{format_shape(candidate_shape)} in candidate; nothing is broadcast, so store both in one shape"

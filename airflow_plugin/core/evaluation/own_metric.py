@@ -2,16 +2,22 @@
 
 import math
 
+import numpy as np
+
 from airflow_plugin.core.data.blocks import Array, Arrays, row_count
 from airflow_plugin.core.documents.evaluation import OwnMetricResult
+from airflow_plugin.core.documents.metric import MetricLabel, PairedDrops
 from airflow_plugin.core.environment.user_code import load_function
-from airflow_plugin.core.tasks.metrics import finite_or_none
+from airflow_plugin.core.tasks.metrics import MeanOf, finite_or_none
+from airflow_plugin.core.tasks.resampling import compare_metric
 from airflow_plugin.core.wording.errors import InputError
 
 
 class OwnMetric:
-    def __init__(self, name: str) -> None:
-        self._name, self._function = name, load_function(name)
+    def __init__(self, name: str, groups: Array | None) -> None:
+        self._name, self._function, self._groups = name, load_function(name), groups
+        self._scores: list[tuple[float, float]] = []
+        """Kept only for samples in groups, which are not independent."""
         self._count = self._non_finite = 0
         self._mean_reference = self._mean_drop = self._drop_squares = 0.0
         self._lost = self._gained = 0
@@ -20,11 +26,11 @@ class OwnMetric:
     def add(self, reference: Arrays, candidate: Arrays, inputs: Arrays, labels: Array | None) -> None:
         for row in range(row_count(reference)):
             sample_inputs = _sample(inputs, row)
-            label = None if labels is None else int(labels[row])
+            label = None if labels is None else labels[row].item() if labels.ndim == 1 else labels[row]
             reference_score = self._score(_sample(reference, row), sample_inputs, label)
             self._add_scores(reference_score, self._score(_sample(candidate, row), sample_inputs, label))
 
-    def _score(self, outputs: Arrays, inputs: Arrays, label: int | None) -> float:
+    def _score(self, outputs: Arrays, inputs: Arrays, label: object) -> float:
         value = self._function(outputs, inputs, label)
         try:
             return float(value)
@@ -34,6 +40,8 @@ class OwnMetric:
     def _add_scores(self, reference: float, candidate: float) -> None:
         drop = reference - candidate
         self._count += 1
+        if self._groups is not None:
+            self._scores.append((reference, candidate))
         self._non_finite += not math.isfinite(drop)
         self._lost += drop > 0
         self._gained += drop < 0
@@ -56,7 +64,15 @@ class OwnMetric:
             # Student's interval would have no width where such scores never disagree, so these get Tango's.
             lost_and_gained=(self._lost, self._gained) if self._is_hits_and_misses else None,
             non_finite=self._non_finite,
+            grouped_drops=self._grouped_drops(),
         )
+
+    def _grouped_drops(self) -> PairedDrops | None:
+        if self._groups is None or self._non_finite:
+            return None
+        label = MetricLabel(name=self._name, title=self._name, unit="share" if self._is_hits_and_misses else "number")
+        reference, candidate = ({"score": scores} for scores in np.array(self._scores).T)
+        return compare_metric(MeanOf(label, "score"), reference, candidate, self._groups).overall.drops
 
 
 def _sample(arrays: Arrays, row: int) -> Arrays:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from airflow_plugin.core.data.blocks import Array, Checksum
+from airflow_plugin.core.data.blocks import Array, Checksum, fingerprint
 from airflow_plugin.core.evaluation.lineup import Lineup
 from airflow_plugin.core.evaluation.sample_pairing import AlignedSource
 from airflow_plugin.core.wording.errors import InputError
@@ -78,10 +78,11 @@ def input_fingerprints(lineup: Lineup) -> Array | None:
     return lineup.dataset.fingerprints() if lineup.dataset else None
 
 
-def first_of_each_sample(lineup: Lineup) -> Array | None:
+def first_of_each_sample(lineup: Lineup, groups: Array | None) -> Array | None:
     """Return the rows that are left without copies, or None if nothing tells what the samples were.
 
-    A copy has the input and the label of an earlier sample.
+    A copy has the input and the label of an earlier sample. With groups, only a whole group can be a copy, since a
+    group is one piece of evidence already, and its score may be a mean over all of its samples.
     """
     inputs = input_fingerprints(lineup)
     if inputs is None:
@@ -90,10 +91,16 @@ def first_of_each_sample(lineup: Lineup) -> Array | None:
     if distinct_inputs == len(inputs):
         return np.arange(len(inputs))
     columns = [inputs] if lineup.labels is None else [inputs, lineup.labels.astype(np.uint64)]
+    if lineup.targets:
+        columns.append(lineup.targets.fingerprints())
     if lineup.reference.index is None and lineup.candidate.index is None:
         # Beside plain outputs, a dataset may be there only for its labels, with filler in place of the inputs.
         if distinct_inputs == 1:
             return None
         columns += [lineup.reference_outputs.fingerprints(), lineup.candidate_outputs.fingerprints()]
-    _, first_rows = np.unique(np.stack(columns, axis=1), axis=0, return_index=True)
-    return np.sort(first_rows)
+    hashes = fingerprint({"all": np.stack(columns, axis=1)})
+    if groups is None:
+        return np.sort(np.unique(hashes, return_index=True)[1])
+    group_hashes = np.zeros(groups.max() + 1, np.uint64)
+    np.add.at(group_hashes, groups, hashes)
+    return np.flatnonzero(np.isin(groups, np.unique(group_hashes, return_index=True)[1]))

@@ -11,7 +11,7 @@ import numpy as np
 
 from airflow_plugin.core.data.blocks import Array, Block
 from airflow_plugin.core.data.limits import rows_per_block
-from airflow_plugin.core.data.source import Source, keep_rows
+from airflow_plugin.core.data.source import Source, TargetsOf, keep_rows
 from airflow_plugin.core.wording.errors import InputError, quoted
 
 
@@ -54,7 +54,7 @@ class AlignedSource:
     order: Array | None = None
     """Its row for each row of the reference, or None if they are the same."""
 
-    def _in_order(self, column: Array) -> Array:
+    def in_order(self, column: Array) -> Array:
         return column if self.order is None else column[self.order]
 
     def own_row(self, reference_row: int) -> int:
@@ -64,10 +64,14 @@ class AlignedSource:
         if not self.source.description.labelled:
             return None
         labels = self.catalog.labels
-        return None if labels is None else self._in_order(labels)
+        return None if labels is None else self.in_order(labels)
 
     def fingerprints(self) -> Array:
-        return self._in_order(self.catalog.source_fingerprints())
+        return self.in_order(self.catalog.source_fingerprints())
+
+    def targets(self) -> "AlignedSource | None":
+        """Return the labels that are more than class numbers, as a source whose one array is `label`."""
+        return AlignedSource(TargetsOf(self.source), self.order) if self.source.description.target else None
 
     @cached_property
     def catalog(self) -> Block:

@@ -10,27 +10,36 @@ from airflow_plugin.core.documents.evaluation import (
     SampleCosine,
     Sizes,
 )
-from airflow_plugin.core.documents.metric import Metric, MetricSummary
+from airflow_plugin.core.documents.metric import Interval, Metric, MetricSummary
 from airflow_plugin.core.documents.model import ModelFacts
-from airflow_plugin.core.tasks.intervals import drop_interval, share_interval
+from airflow_plugin.core.tasks.intervals import drop_interval, has_interval, share_interval
+from airflow_plugin.core.tasks.slices import judge_slices
 
+_SLICES_LISTED = 100
 _COLLAPSED_CHANNELS_LISTED = 20
 
 
 def summarise_evaluation(evaluation: Evaluation) -> EvaluationSummary:
     metrics = [_with_interval(metric) for metric in evaluation.metrics]
     accuracy = None
-    if evaluation.accuracy and metrics[0].drop:  # A classifier's metrics keep their released place.
-        accuracy, metrics = evaluation.accuracy.summary(metrics[0].drop), []
+    if evaluation.accuracy:  # With too few groups for an interval, any drop is possible.
+        unknown = Interval(
+            estimate=(evaluation.accuracy.lost - evaluation.accuracy.gained) / evaluation.count, lower=-1, upper=1
+        )
+        accuracy = evaluation.accuracy.summary(metrics[0].drop or unknown)
     return EvaluationSummary(
         count=evaluation.count_with_copies,
         distinct=None if evaluation.copies is None else evaluation.count,
         accuracy=accuracy,
-        task_metrics=metrics,
+        groups=evaluation.groups,
+        task=evaluation.task if metrics or evaluation.agreement is not None else None,
+        metrics={metric.name: metric for metric in metrics},
+        slices=judge_slices(evaluation.slices, 0.95)[:_SLICES_LISTED],
+        threshold=evaluation.threshold,
         agreement=evaluation.agreement,
         agreement_interval=None
         if evaluation.agreement is None
-        else share_interval(evaluation.agreement, evaluation.count),
+        else share_interval(evaluation.agreement, evaluation.groups or evaluation.count),
         confidence=evaluation.confidence,
         outputs={
             name: _in_brief(errors, evaluation.worst_cosines.get(name)) for name, errors in evaluation.outputs.items()
@@ -47,7 +56,8 @@ def summarise_evaluation(evaluation: Evaluation) -> EvaluationSummary:
 
 
 def _with_interval(metric: Metric) -> MetricSummary:
-    return MetricSummary(**dict(metric), drop=drop_interval(metric.drops) if metric.drops else None)
+    has_one = metric.drops is not None and has_interval(metric.drops)
+    return MetricSummary(**dict(metric), drop=drop_interval(metric.drops) if metric.drops and has_one else None)
 
 
 def _in_brief(errors: OutputErrors, worst_cosine: SampleCosine | None) -> OutputErrorsSummary:

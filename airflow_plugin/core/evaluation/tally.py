@@ -1,12 +1,13 @@
-"""One pass over the samples of two recordings, in memory that hardly grows with their number."""
+"""One pass over the samples of two recordings, which keeps only each sample's evidence."""
 
 import numpy as np
 
-from airflow_plugin.core.data.blocks import Array, Block, fingerprint
+from airflow_plugin.core.data.blocks import Array, Arrays, Block, fingerprint, join_arrays
 from airflow_plugin.core.data.source import SomeRows
 from airflow_plugin.core.documents.evaluation import OutputErrors, SampleCosine
+from airflow_plugin.core.evaluation.columns import read_groups
 from airflow_plugin.core.evaluation.lineup import Lineup
-from airflow_plugin.core.evaluation.output_errors import ErrorSums
+from airflow_plugin.core.evaluation.output_errors import ErrorSums, FiniteCheck
 from airflow_plugin.core.evaluation.output_pairing import real_values
 from airflow_plugin.core.evaluation.own_metric import OwnMetric
 from airflow_plugin.core.evaluation.sample_content import first_of_each_sample
@@ -15,7 +16,7 @@ from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.specs.judging import EvaluateSpec
 from airflow_plugin.core.tasks.metrics import Evidence
 from airflow_plugin.core.tasks.table import choose_task
-from airflow_plugin.core.tasks.task import TaskSetting
+from airflow_plugin.core.tasks.task import Paired, TaskSetting
 
 _VALUES_AT_ONCE = 1 << 16
 """Few enough that the intermediate arrays stay in the processor's cache."""
@@ -26,46 +27,72 @@ class Tally:
 
     def __init__(self, lineup: Lineup, spec: EvaluateSpec, job: Job) -> None:
         self._lineup, self._job = lineup, job
+        dataset = lineup.dataset.source if lineup.dataset else None
+        windows = read_groups(lineup, dataset.description.window_column if dataset else None)
+        groups = read_groups(lineup, spec.group_by) if spec.group_by else windows
         counts_copies = "identical_samples" in (spec.ignore or ())
-        self.rows = None if counts_copies else first_of_each_sample(lineup)
+        self.rows = None if counts_copies else first_of_each_sample(lineup, groups)
         """The reference's rows that are judged. None stands for all, with no knowledge of which are copies."""
         self._output_hashes: list[Array] | None = [] if self.rows is None and not counts_copies else None
-        self._reference, self._labels = lineup.reference.source, lineup.labels
+        self._reference = lineup.reference.source
         self._some_rows = None  # Slicing by row numbers copies, so it is done only where a row is left out.
         if self.rows is not None and len(self.rows) < self._reference.total():
             self._some_rows, self._reference = self.rows, SomeRows(self._reference, self.rows)
-            self._labels = None if self._labels is None else self._labels[self.rows]
-        self.task = choose_task(TaskSetting(self._reference, self._labels, lineup.class_names, spec, job.note))
-        self.own_metric = OwnMetric(spec.metric) if spec.metric else None
+        self._labels, self.groups, self._windows = map(self._judged, (lineup.labels, groups, windows))
+        setting = TaskSetting(self._reference, self._labels, dataset, lineup.inputs, lineup.class_names, spec, job.note)
+        self.task = choose_task(setting)
+        self.own_metric = OwnMetric(spec.metric, self.groups) if spec.metric else None
         limits = lineup.candidate.model.structure.output_limits if lineup.candidate.model else {}
-        self._errors = {pair.reference.name: ErrorSums(limits.get(pair.candidate.name)) for pair in lineup.output_pairs}
-        self.reference_evidence: list[Evidence] = []
-        self.candidate_evidence: list[Evidence] = []
+        self._errors = {
+            reference.name: ErrorSums(limits.get(candidate.name)) if self.compares(reference.name) else FiniteCheck()
+            for reference, candidate in lineup.output_pairs
+        }
+        self._evidence: tuple[list[Evidence], list[Evidence]] = [], []
         self.count = 0
+
+    def _judged(self, column: Array | None) -> Array | None:
+        return column if column is None or self._some_rows is None else column[self._some_rows]
+
+    def compares(self, output: str) -> bool:
+        """Tell whether this output's errors, value by value, mean anything."""
+        return self.task is None or self.task.values_are_comparable or self.task.output not in (None, output)
 
     def read_all_samples(self) -> None:
         lineup = self._lineup
-        streams = [self._reference.read(), lineup.candidate_outputs.read(self._some_rows)]
-        if lineup.dataset and self.own_metric:  # Only the user's function needs the models' inputs.
-            streams.append(lineup.dataset.read(self._some_rows))
-        for blocks in in_step(streams, _VALUES_AT_ONCE):
-            self._add(*blocks)
+        streams = {"reference": self._reference.read(), "candidate": lineup.candidate_outputs.read(self._some_rows)}
+        if lineup.dataset and (self.own_metric or (self.task and self.task.needs_inputs)):
+            streams["inputs"] = lineup.dataset.read(self._some_rows)
+        if lineup.targets:
+            streams["targets"] = lineup.targets.read(self._some_rows)
+        for blocks in in_step(list(streams.values()), _VALUES_AT_ONCE):
+            more = {name: block.arrays for name, block in zip(streams, blocks, strict=True)}
+            self._add(blocks[0], blocks[1], more.get("inputs", {}), more.get("targets", {}).get("label"))
             self._job.progress(self.count, self._reference.count)
 
-    def _add(self, reference_block: Block, candidate_block: Block, inputs: Block | None = None) -> None:
-        reference, candidate = real_values(self._lineup.output_pairs, reference_block, candidate_block)
+    def _add(self, reference_block: Block, candidate_block: Block, inputs: Arrays, targets: Array | None) -> None:
+        same_shapes = self.task is None or self.task.values_are_comparable
+        reference, candidate = real_values(self._lineup.output_pairs, reference_block, candidate_block, same_shapes)
         rows = slice(self.count, self.count + len(reference_block))
-        labels = None if self._labels is None else self._labels[rows]
+        labels = targets if self._labels is None else self._labels[rows]
         for name, errors in self._errors.items():
             errors.add(reference_block.ids, reference[name], candidate[name])
         if self.task:
-            self.reference_evidence.append(self.task.evidence(reference, labels))
-            self.candidate_evidence.append(self.task.evidence(candidate, labels))
+            for evidence, outputs in zip(self._evidence, (reference, candidate), strict=True):
+                evidence.append(self.task.evidence(outputs, labels, inputs))
         if self.own_metric:
-            self.own_metric.add(reference, candidate, inputs.arrays if inputs else {}, labels)
+            self.own_metric.add(reference, candidate, inputs, labels)
         if self._output_hashes is not None:
             self._output_hashes.append(fingerprint(reference_block.arrays) + fingerprint(candidate_block.arrays))
         self.count = rows.stop
+
+    def take_evidence(self) -> Paired:
+        """Return both models' evidence for all samples, and let go of its pieces."""
+        assert self.task
+        sides = []
+        for pieces in self._evidence:
+            sides.append(join_arrays(pieces))
+            pieces.clear()
+        return self.task.combine(sides[0], sides[1], self.groups if self._windows is None else self._windows)
 
     def output_errors(self) -> dict[str, OutputErrors]:
         probabilities = self.task.probability_outputs if self.task else ()

@@ -8,8 +8,9 @@ from airflow_plugin.core.documents.compilation import Compilation
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding
 from airflow_plugin.core.documents.load_test import LoadTest
 from airflow_plugin.core.documents.promotion import Promotion
+from airflow_plugin.core.gate.budgets import baseline_checks
 from airflow_plugin.core.gate.npu_checks import npu_checks
-from airflow_plugin.core.gate.quality_checks import baseline_checks, quality_checks
+from airflow_plugin.core.gate.quality_checks import quality_checks
 from airflow_plugin.core.gate.serving_checks import serving_checks
 from airflow_plugin.core.gate.size_checks import size_checks
 from airflow_plugin.core.gate.warnings import find_warnings
@@ -52,7 +53,7 @@ def judge(spec: GateSpec, results: CandidateResults, promoted: Promotion | None 
         *serving_checks(spec, results.load_test, results.evaluation),
         *npu_checks(spec, results.compilation, results.evaluation),
     ]
-    warnings = find_warnings(spec, results.evaluation, results.load_test)
+    warnings = find_warnings(spec, results.evaluation, results.load_test, checks)
     checks += _fail_on_checks(spec, [*warnings, *(results.evaluation.findings if results.evaluation else [])])
     failed_names = {check.name for check in checks if check.status == "fail"}
     warnings = [warning for warning in warnings if warning.code not in failed_names]  # Each is said once.
@@ -71,8 +72,10 @@ def _fail_on_checks(spec: GateSpec, raised: list[Finding]) -> list[Check]:
 
 def _outcome(checks: list[Check]) -> tuple[Status, str]:
     if failed := [check for check in checks if check.status == "fail"]:
-        # Where the whole model has failed, its worst class is a detail.
-        return "fail", _first_reason(sorted(failed, key=lambda check: check.name == "max_class_drop"))
+        # Where the whole model has failed, its worst class or slice is a detail.
+        return "fail", _first_reason(
+            sorted(failed, key=lambda check: check.name in ("max_class_drop", "max_slice_drop"))
+        )
     if undecided := [check for check in checks if check.status == "inconclusive"]:
         return "inconclusive", _first_reason(undecided)
     main_detail = next((check.detail for check in checks if check.interval or check.name == "min_agreement"), "")

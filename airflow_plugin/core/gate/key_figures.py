@@ -5,9 +5,7 @@ from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.metric import Metric
 from airflow_plugin.core.documents.night import KeyFigures
 from airflow_plugin.core.gate.judging import CandidateResults
-from airflow_plugin.core.tasks.intervals import drop_interval
-
-_BUDGET_CHECKS = ("max_accuracy_drop", "min_relative_accuracy")
+from airflow_plugin.core.tasks.intervals import drop_interval, has_interval
 
 
 def key_figures(results: CandidateResults, checks: list[Check], confidence: float) -> KeyFigures:
@@ -19,11 +17,12 @@ def key_figures(results: CandidateResults, checks: list[Check], confidence: floa
         figures.size_bytes = evaluation.candidate.size_bytes if evaluation.candidate else None
     metric = _main_metric(evaluation)
     if metric and metric.drops:
-        drop = drop_interval(metric.drops, confidence)
-        budgets = [check.limit for check in checks if check.name in _BUDGET_CHECKS and check.limit is not None]
+        budgets = [check.limit for check in checks if check.metric == metric.name and check.limit is not None]
         figures.set_main_metric(metric)
-        figures.drop, figures.drop_lower, figures.drop_upper = drop.estimate, drop.lower, drop.upper
-        figures.budget = min(budgets, default=None)
+        figures.drop, figures.budget = metric.drops.mean, min(budgets, default=None)
+        if has_interval(metric.drops):
+            drop = drop_interval(metric.drops, confidence)
+            figures.drop_lower, figures.drop_upper = drop.lower, drop.upper
     against_promoted = _main_metric(results.baseline_evaluation)
     if against_promoted and against_promoted.drops:
         figures.baseline_drop = against_promoted.drops.mean

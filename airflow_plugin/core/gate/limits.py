@@ -6,7 +6,7 @@ from typing import NamedTuple
 from airflow_plugin.core.documents.check import Check, Status
 from airflow_plugin.core.documents.metric import PairedDrops
 from airflow_plugin.core.specs.judging import GateSpec
-from airflow_plugin.core.tasks.intervals import drop_interval, samples_needed
+from airflow_plugin.core.tasks.intervals import drop_interval, has_interval, samples_needed
 from airflow_plugin.core.wording.numbers import Unit, show
 
 NO_EVALUATION = "no evaluation was given"
@@ -32,7 +32,9 @@ def check_limits(spec: GateSpec, figures: Iterable[Figure], why_missing: str = "
 
 def check_drop(name: str, title: str, drops: PairedDrops, budget: float, unit: Unit, spec: GateSpec) -> Check:
     """Pass if the drop's whole interval is within the budget, and fail if all of it is beyond."""
-    is_a_mean = drops.lost_and_gained is None
+    if not has_interval(drops):
+        return _too_few_that_matter(name, title, drops, budget, unit)
+    is_a_mean = drops.lost_and_gained is None and drops.stake is None
     if is_a_mean and drops.count < (2 if spec.ignores("few_samples") else MIN_SAMPLES_FOR_A_MEAN):
         return _too_few_for_an_interval(name, title, drops, budget, unit)
     confidence = spec.confidence
@@ -51,7 +53,7 @@ def check_drop(name: str, title: str, drops: PairedDrops, budget: float, unit: U
     )
     needed = samples_needed(drops, budget, confidence) if status == "inconclusive" else None
     if needed:
-        detail += f" About {needed:,} samples are needed, where there are {drops.count:,}."
+        detail += f" About {needed:,} {drops.counted} are needed, where there are {drops.count:,}."
     return Check(
         name=name,
         title=title,
@@ -63,6 +65,16 @@ def check_drop(name: str, title: str, drops: PairedDrops, budget: float, unit: U
         samples_needed=needed,
         detail=detail,
     )
+
+
+def _too_few_that_matter(name: str, title: str, drops: PairedDrops, budget: float, unit: Unit) -> Check:
+    check = Check.of_limit(name, title, drops.mean, budget, unit)
+    check.status = "inconclusive"
+    check.detail = (
+        f"{title} is {show(drops.mean, unit)}, but has no interval: of the {drops.count:,} {drops.counted}, "
+        "fewer than five decide it."
+    )
+    return check
 
 
 def _too_few_for_an_interval(name: str, title: str, drops: PairedDrops, budget: float, unit: Unit) -> Check:

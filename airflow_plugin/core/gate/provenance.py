@@ -42,7 +42,7 @@ def describe_provenance(
 
 def _add_models_and_data(provenance: Provenance, evaluation: Evaluation) -> None:
     provenance.data, provenance.data_note = evaluation.dataset_digest, f"{evaluation.count_with_copies:,} samples"
-    provenance.settings |= evaluation.settings
+    provenance.settings |= evaluation.settings | evaluation.task_settings
     if reference := evaluation.reference:
         provenance.model = reference.digest  # Unless the candidate knows its own source.
         provenance.reference = reference.source_digest or reference.digest

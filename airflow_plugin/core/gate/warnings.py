@@ -3,14 +3,16 @@
 from collections.abc import Iterator
 
 from airflow_plugin.core.documents import codes
+from airflow_plugin.core.documents.check import Check
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding
 from airflow_plugin.core.documents.load_test import LoadTest
 from airflow_plugin.core.gate.limits import MIN_SAMPLES_FOR_A_MEAN
 from airflow_plugin.core.gate.output_checks import describe_agreement_interval
 from airflow_plugin.core.gate.output_warnings import output_warnings
 from airflow_plugin.core.gate.serving_checks import limits_speed
+from airflow_plugin.core.gate.slice_checks import slice_warnings
 from airflow_plugin.core.specs.judging import GateSpec
-from airflow_plugin.core.tasks.intervals import drop_interval, share_interval
+from airflow_plugin.core.tasks.intervals import drop_interval, has_interval, share_interval
 from airflow_plugin.core.tasks.table import task_of
 from airflow_plugin.core.wording.numbers import show
 from airflow_plugin.core.wording.options import option
@@ -29,9 +31,11 @@ _SPEED_ONLY = Finding(
 )
 
 
-def find_warnings(spec: GateSpec, evaluation: Evaluation | None, load_test: LoadTest | None) -> list[Finding]:
-    warnings = [_SPEED_ONLY] if evaluation is None else list(_about(evaluation, spec))
-    warnings += [*_loose_budgets(spec), *_busy_host(spec, load_test)]
+def find_warnings(
+    spec: GateSpec, evaluation: Evaluation | None, load_test: LoadTest | None, checks: list[Check]
+) -> list[Finding]:
+    warnings = [_SPEED_ONLY] if evaluation is None else list(_about(evaluation, spec, checks))
+    warnings += [*_loose_budgets(spec, checks), *_busy_host(spec, load_test)]
     return [warning for warning in warnings if not spec.ignores(warning.code)]
 
 
@@ -45,14 +49,26 @@ def _busy_host(spec: GateSpec, test: LoadTest | None) -> Iterator[Finding]:
         )
 
 
-def _about(evaluation: Evaluation, spec: GateSpec) -> Iterator[Finding]:
+def _about(evaluation: Evaluation, spec: GateSpec, checks: list[Check]) -> Iterator[Finding]:
     yield from _same_recording(evaluation)
     yield from _swapped_models(evaluation, spec.confidence)
     yield from (finding for finding in evaluation.findings if finding.code in codes.WARNINGS)
     yield from task_of(evaluation).warnings(evaluation, spec)
+    yield from slice_warnings(spec, evaluation, checks)
+    yield from _unused_labels(evaluation, spec)
     yield from _few_samples(evaluation, spec)
     yield from _repeated_outputs(evaluation)
     yield from output_warnings(evaluation, spec)
+
+
+def _unused_labels(evaluation: Evaluation, spec: GateSpec) -> Iterator[Finding]:
+    if evaluation.labelled and not evaluation.metrics and spec.max_metric_drop is None:
+        yield Finding(
+            code="labels_unused",
+            title="The data has labels, but no metric judged the model by them",
+            evidence="Its outputs are not a classifier's, and small errors in them can still cost much.",
+            next_step=f"Name the kind of model, with {option('task', 'TASK')} in evaluate.",
+        )
 
 
 def _same_recording(evaluation: Evaluation) -> Iterator[Finding]:
@@ -87,14 +103,14 @@ def _sign_of_a_swap(evaluation: Evaluation, confidence: float) -> str | None:
     by_models = reference and candidate and reference.structure.quantized and not candidate.structure.quantized
     if by_models or evaluation.only_reference_is_quantized:
         return "The reference is quantised, and the candidate is not."
-    if metric and metric.drops and metric.unit == "share":
+    if metric and metric.drops and has_interval(metric.drops) and metric.unit == "share":
         gain = -drop_interval(metric.drops, confidence).upper
         if gain > _SUSPICIOUS_GAIN:
             return f"The candidate's {metric.title} is better than the reference's, by at least {show(gain, 'points')}."
     return None
 
 
-def _loose_budgets(spec: GateSpec) -> Iterator[Finding]:
+def _loose_budgets(spec: GateSpec, checks: list[Check]) -> Iterator[Finding]:
     budgets = {"max_accuracy_drop": spec.max_accuracy_drop, "max_baseline_drop": spec.max_baseline_drop}
     floors = {"min_relative_accuracy": spec.min_relative_accuracy, "min_agreement": spec.min_agreement}
     for name, budget in budgets.items():
@@ -104,6 +120,16 @@ def _loose_budgets(spec: GateSpec) -> Iterator[Finding]:
                 title=f"A drop of {100 * budget:g} points is allowed",
                 evidence=f"{name} is {budget:g}, and is a share, where 1 allows everything.",
                 next_step=f"If {budget:g}% was meant, write {option(name, round(budget / 100, 12))}.",
+            )
+    for check in checks:
+        named = getattr(spec, check.name) if check.name in ("max_drop", "max_relative_drop") else {}
+        is_a_share = check.name == "max_relative_drop" or check.unit == "points"
+        if is_a_share and (share := named.get(check.metric, 0)) >= _LOOSE_BUDGET:
+            yield Finding(
+                code="loose_budget",
+                title=f"A drop of {100 * share:g}% is allowed in {check.metric}",
+                evidence=f"{check.name} gives it {share:g}, which is a share.",
+                next_step=f"If {share:g}% was meant, write {option(check.name, f'{check.metric}={share:g}%')}.",
             )
     for name, floor in floors.items():
         if floor is not None and floor <= 1 - _LOOSE_BUDGET:
@@ -117,7 +143,7 @@ def _loose_budgets(spec: GateSpec) -> Iterator[Finding]:
 
 def _few_samples(evaluation: Evaluation, spec: GateSpec) -> Iterator[Finding]:
     """Warn where a limit that is held to a figure, and not to its interval, was met on too little evidence."""
-    count, agreement, floor = evaluation.count, evaluation.agreement, spec.min_agreement
+    count, agreement, floor = evaluation.groups or evaluation.count, evaluation.agreement, spec.min_agreement
     if agreement is not None and floor is not None and agreement >= floor:
         if share_interval(agreement, count, spec.confidence).lower < min(floor, _HIGHEST_AGREEMENT_TO_SHOW):
             yield Finding(

@@ -23,6 +23,7 @@ class ListedNight:
         return {
             **self.night.model_dump(include={"pipeline", "date", "verdict", "accepted", "reason", "run_id"}),
             **self.night.figures.to_json(),
+            **self.night.figures.any_tasks_metric(),
             "changed": [change.what for change in self.night.changes],
             "warnings": self.night.warnings,
             "version": self.version,

@@ -140,7 +140,8 @@ def _describe_outputs(runtime: Runtime, writer: PartWriter, source: Source) -> D
     """Describe the outputs as the model does, with their scales, but with the shapes that they turned out to have."""
     shapes = {tensor.name: tensor.shape for tensor in writer.tensors}
     tensors = [tensor.model_copy(update={"shape": shapes[tensor.name]}) for tensor in runtime.outputs]
-    return source.description.model_copy(update={"tensors": tensors, "preprocessing": None})
+    kept = source.description.model_dump(include={"labelled", "has_ids", "classes", "synthetic"})
+    return Description(tensors=tensors, **kept)
 
 
 def _note_clipping(index: RecordingIndex, job: Job) -> None:

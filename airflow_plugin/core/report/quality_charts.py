@@ -8,6 +8,7 @@ from airflow_plugin.core.documents.check import Check
 from airflow_plugin.core.documents.comparison import ComparedModel
 from airflow_plugin.core.documents.evaluation import LayerError
 from airflow_plugin.core.documents.night import shared_metric
+from airflow_plugin.core.documents.task_results import Chart
 from airflow_plugin.core.report.drawing import COLOURS, Axes, add_legend, shortened, svg_chart
 
 _FLOOR_DB, _CEILING_DB = -20, 60
@@ -35,6 +36,23 @@ def interval_chart(check: Check) -> Markup:
         axes.spines["left"].set_visible(False)
 
     return svg_chart(check.detail, draw, height=1.25)
+
+
+def task_chart(chart: Chart) -> Markup:
+    """Draw what a task shows of both models, such as their ROC curves."""
+
+    def draw(axes: Axes) -> None:
+        for series, colour, marker in zip(chart.series, ("accent", "second"), "ox", strict=False):
+            style = (
+                {"linewidth": 1.6}
+                if chart.joined
+                else {"linestyle": "", "marker": marker, "markersize": 3.5, "alpha": 0.7}
+            )
+            axes.plot(series.x, series.y, color=COLOURS[colour], label=series.name, **style)
+        axes.set(xlabel=chart.x_title, ylabel=chart.y_title)
+        add_legend(axes)
+
+    return svg_chart(chart.title, draw, height=3.6)
 
 
 def layer_chart(layers: list[LayerError]) -> Markup:

@@ -8,6 +8,7 @@ from airflow_plugin.core.documents.evaluation import EvaluationSummary, Finding
 from airflow_plugin.core.documents.load_test import LoadTestSummary
 from airflow_plugin.core.documents.metric import MetricSummary
 from airflow_plugin.core.documents.night import with_warning_count
+from airflow_plugin.core.documents.task_results import JudgedSlice
 from airflow_plugin.core.documents.verdict import VerdictSummary
 from airflow_plugin.core.wording.numbers import show
 
@@ -15,6 +16,7 @@ Row = tuple[str, str]
 """A label, and the text beside it."""
 
 _MAX_LIST_ITEMS = 8
+_MAX_SLICES = 5
 
 
 def summary_rows(command: str, summary: Json) -> list[Row]:
@@ -106,14 +108,28 @@ def _verdict_rows(summary: VerdictSummary) -> Iterator[Row]:
 def _evaluation_rows(summary: EvaluationSummary) -> Iterator[Row]:
     judged = summary.distinct or summary.count
     copies = f", of which {judged:,} are distinct" if judged < summary.count else ""
-    yield "samples", f"{summary.count:,}{copies}" + (" (synthetic)" if summary.synthetic else "")
-    if summary.metrics:
-        yield from _metric_rows(summary.metrics)
+    groups = f", in {summary.groups:,} groups" if summary.groups else ""
+    yield "samples", f"{summary.count:,}{copies}{groups}" + (" (synthetic)" if summary.synthetic else "")
+    if metrics := summary.listed_metrics:
+        yield from _metric_rows(metrics)
+        yield from _slice_rows(summary.slices, metrics[0])
+    if shift := summary.threshold:
+        for label, side in (
+            ("reference", shift.reference),
+            ("candidate", shift.candidate),
+            ("restored", shift.restored),
+        ):
+            yield (
+                "threshold",
+                f"{label} at {side.threshold!r}: {side.false_alarms:,} false alarms, {side.misses:,} misses",
+            )
     if summary.agreement is not None:
         interval = summary.agreement_interval
         ends = f" (95%: {show(interval.lower, 'share')} to {show(interval.upper, 'share')})" if interval else ""
         yield "agreement", f"{show(summary.agreement, 'share')}{ends} of {judged:,} samples"
     for name, errors in summary.outputs.items():
+        if errors.sqnr_db is None and not errors.non_finite:  # Only its task can compare it.
+            continue
         largest, mean = show(errors.max_absolute_error), show(errors.mean_absolute_error)
         text = f'"{name}": SQNR {show(errors.sqnr_db, "dB")}, largest error {largest}, mean {mean}'
         if worst := errors.worst_cosine:
@@ -145,6 +161,22 @@ def _metric_rows(metrics: list[MetricSummary]) -> Iterator[Row]:
             lost, gained = main.drops.lost_and_gained
             text += f"; {lost:,} lost, {gained:,} gained"
         yield "drop", text
+
+
+def _slice_rows(slices: list[JudgedSlice], metric: MetricSummary) -> Iterator[Row]:
+    for part in slices[:_MAX_SLICES]:
+        values = f"{metric.title} {show(part.reference, metric.unit)} to {show(part.candidate, metric.unit)}"
+        ends = (
+            f"{show(part.drop.lower, metric.drop_unit)} to {show(part.drop.upper, metric.drop_unit)}"
+            if part.drop
+            else ""
+        )
+        yield (
+            "slice",
+            f"{part.title}: {part.why_undefined or values}, on {part.samples:,} samples" + (ends and f", drop {ends}"),
+        )
+    if len(slices) > _MAX_SLICES:
+        yield "", "The report lists the other slices, which lose less."
 
 
 def _load_test_rows(summary: LoadTestSummary) -> Iterator[Row]:

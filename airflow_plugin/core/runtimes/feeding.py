@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from airflow_plugin.core.data.blocks import Array, Arrays
-from airflow_plugin.core.data.tensor_matching import match_tensors, refuse_text_inputs
+from airflow_plugin.core.data.tensor_matching import match_tensors, may_be_a_column, refuse_text_inputs
 from airflow_plugin.core.documents.tensor import Tensor, format_shape, shapes_fit
 from airflow_plugin.core.runtimes.quantization import quantize_values
 from airflow_plugin.core.wording.errors import InputError, quoted
@@ -26,6 +26,9 @@ class Feed:
         refuse_text_inputs(inputs)
         self._inputs, self._argument = inputs, argument
         sources = match_tensors(inputs, offered, _could_feed, input_map, "input_map")
+        if len(sources) < len(inputs):
+            likely = [array for array in offered if array in sources.values() or not may_be_a_column(array)]
+            sources = match_tensors(inputs, likely, _could_feed, input_map, "input_map")
         if missing := [tensor.name for tensor in inputs if tensor.name not in sources]:
             raise InputError(
                 f"{argument} has {quoted(array.name for array in offered)}, and nothing tells which feeds the model's "

@@ -1,12 +1,23 @@
 """Arguments of the stages that make datasets."""
 
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, TypeAdapter, WrapValidator, model_validator
 
 from airflow_plugin.core.specs.base import Input, OptionalInput, Role, Spec
 
 _Size = Annotated[int, Field(ge=1, le=8192)]
+_MaskValue = Annotated[int, Field(ge=0, lt=2**16)]
+
+
+def _one_side_or_two(value: object, _handler: object) -> object:
+    """Read 224, or a height and a width as `48x64`, `48,64` or a list."""
+    if isinstance(value, str):
+        value = re.split(r"\s*[x×,]\s*", value.strip("[]() "))
+    sides = value if isinstance(value, list | tuple) else [value]
+    sides = TypeAdapter(Annotated[tuple[_Size, ...], Field(min_length=1, max_length=2)]).validate_python(sides)
+    return sides[0] if sides[0] == sides[-1] else sides
 
 
 class SourceSpec(Spec):
@@ -14,24 +25,47 @@ class SourceSpec(Spec):
 
     KIND = "dataset"
     REVISION = 2
-    LIBRARIES = ("numpy", "pillow", "simplejpeg", "opencv-python-headless")
+    LIBRARIES = ("numpy", "pillow", "simplejpeg", "opencv-python-headless", "pyarrow")
     OUTPUT_SUFFIXES = (".npz", ".tfrec")
 
     like: OptionalInput = Field(None, description="A prepared dataset whose preprocessing and classes to use.")
     classes: OptionalInput = Field(None, description="Text file of class names, in the model's order.")
-    labels: OptionalInput = Field(None, description="Labels kept apart from the data: CSV, IDX or .npy.")
+    labels: OptionalInput = Field(
+        None,
+        description="Labels kept apart from the data: CSV, IDX, .npy, COCO JSON, or a folder of YOLO files or masks.",
+    )
+    label_map: dict[Annotated[str, Field(pattern=r"^(\*|[0-5]?\d{1,4})$")], _MaskValue] | None = Field(
+        None, description="The model's class for each value in the masks, as OLD=NEW, with * for the rest."
+    )
+    metadata: OptionalInput = Field(None, description="A CSV that gives each file further columns, such as a camera.")
+    columns: list[str] | None = Field(
+        None, description="Arrays or table columns of numbers that are only for slicing and grouping."
+    )
+    features: list[str] | None = Field(
+        None, description="The table's columns that the model reads, in its order. Default: all that hold numbers."
+    )
+    preprocess: Annotated[str | None, Role.AUTHOR] = Field(
+        None, description="Your module:function from one file or row to a dict of arrays, or to a list of such windows."
+    )
     label_offset: int | None = Field(None, description="Added to every label: -1 for ImageNet TFRecords.")
     image_feature: str | None = Field(None, description="TFRecord feature of the image. Default: image/encoded.")
     label_feature: str | None = Field(
-        None, description="Feature or array of the label. Default: image/class/label, or label."
+        None, description="Feature, array or columns of the label. Default: image/class/label, or label."
     )
-    skip_bad_images: bool = Field(False, description="Leave out and count images that cannot be decoded.")
+    skip_bad_images: bool = Field(
+        False, description="Leave out and count images that cannot be decoded, or lack a mask."
+    )
     preset: Literal["tensorflow", "torchvision"] | None = Field(
         None, description="Image recipe: resize, centre crop, values and layout. Default: tensorflow."
     )
-    image_size: _Size | None = Field(
-        None, description="Side of the centre crop. Default: the model's, or 224 with a preset, or no resizing."
+    image_size: Annotated[str | int | tuple[int, int] | None, WrapValidator(_one_side_or_two)] = Field(
+        None, description="Such as 224, or HEIGHTxWIDTH. Default: the model's, or 224 with a preset, or no resizing."
     )
+    fit: Literal["crop", "stretch", "letterbox"] | None = Field(
+        None, description="How an image gets that size. Default: crop, which takes the centre."
+    )
+    pad_value: int | None = Field(None, ge=0, le=255, description="The grey of a letterbox's bars. Default: 114.")
+    channel_order: Literal["RGB", "BGR"] | None = Field(None, description="Default: RGB.")
     resize: _Size | None = Field(None, description="Shorter side before the crop. Default: image_size × 256 / 224.")
     channels: int | None = Field(None, ge=1, le=3, description="1 decodes images to grey. Default: 3, RGB.")
     divide_by: float | None = Field(None, gt=0, description="Divide values by this first, such as 255.")
@@ -45,7 +79,7 @@ class SourceSpec(Spec):
         None, description="Shape of one sample, such as 28,28,1: arrays are reshaped to it."
     )
     workers: Annotated[PositiveInt | None, Role.TUNING] = Field(
-        None, description="Images decoded at once. Default: the usable cores."
+        None, description="Images decoded, or calls of preprocess, at once. Default: the usable cores."
     )
 
     @model_validator(mode="after")

@@ -1,7 +1,7 @@
 """Arguments of the stages that compare models and decide."""
 
 import datetime
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
@@ -10,7 +10,7 @@ from airflow_plugin.core.documents.base import Json
 from airflow_plugin.core.documents.comparison import ComparisonSummary
 from airflow_plugin.core.documents.verdict import VerdictSummary
 from airflow_plugin.core.specs.base import NAME_PATTERN, Input, OptionalInput, Role, Spec
-from airflow_plugin.core.specs.limit_types import Share, codes_among, for_all_or_by_output, ignorable_in
+from airflow_plugin.core.specs.limit_types import Budget, Share, codes_among, for_all_or_by_output, ignorable_in
 
 DEFAULT_MAX_ACCURACY_DROP = 0.01
 DEFAULT_MAX_CLASS_DROP = 0.2
@@ -18,7 +18,44 @@ _OutputLimit = float | dict[str, float] | None
 _BY_OUTPUT = "For each output: NAME=X,NAME=X, with * for the rest."
 
 
-class EvaluateSpec(Spec):
+TaskName = Literal[
+    "classification", "binary", "multilabel", "regression", "anomaly", "embedding", "segmentation", "detection"
+]  # fmt: skip
+BUILT_IN_DECODERS = ("boxes", "tflite", "yolo")
+_TASKS_WITH_A_THRESHOLD = ("binary", "multilabel", "anomaly", "segmentation", "detection")
+
+
+class TaskSpec(Spec):
+    """How a model's outputs are read and scored."""
+
+    task: TaskName | None = Field(None, description="The kind of model. Default: classification, where it fits.")
+    scores_output: str | None = Field(None, description="The output that the task reads, among several.")
+    threshold: float | None = Field(
+        None, description="The score from which a sample is positive. Default: 0.5, or 0 for logits; none for anomaly."
+    )
+    decoder: str | None = Field(
+        None,
+        pattern=r"^(boxes|tflite|yolo|[A-Za-z_][\w.]*:[A-Za-z_][\w.]*)$",
+        description="How a detector's outputs become boxes: boxes, tflite, yolo, or the author's module:function.",
+    )
+    group_by: str | None = Field(
+        None, description="The column whose equal values mark samples that are not independent, such as one video's."
+    )
+
+    @model_validator(mode="after")
+    def _only_what_the_task_uses(self) -> Self:
+        if self.threshold is not None and self.task not in _TASKS_WITH_A_THRESHOLD:
+            raise ValueError(f"threshold needs task to be one of {', '.join(_TASKS_WITH_A_THRESHOLD)}")
+        if self.decoder and self.task != "detection":
+            raise ValueError("decoder needs task to be detection")
+        return self
+
+    def author_arguments(self) -> set[str]:
+        names_code = self.decoder is not None and self.decoder not in BUILT_IN_DECODERS
+        return super().author_arguments() | ({"decoder"} if names_code else set())
+
+
+class EvaluateSpec(TaskSpec):
     """Compare a candidate's recording with a reference's."""
 
     COMMAND = "evaluate"
@@ -37,7 +74,9 @@ class EvaluateSpec(Spec):
     output_map: dict[str, str] | None = Field(
         None, description="Which outputs correspond, as REFERENCE=CANDIDATE, where names do not tell."
     )
-    scores_output: str | None = Field(None, description="The output that holds class scores, among several.")
+    slice_by: list[str] | None = Field(
+        None, description="Columns of the dataset, or class, for each of whose values the main metric is judged too."
+    )
     metric: Annotated[str | None, Role.AUTHOR] = Field(
         None, description="Your own per-sample score, as module:function. Higher is better."
     )
@@ -57,14 +96,13 @@ class NightSpec(Spec):
     date: datetime.date | None = Field(None, description="The night. Default: the run's date, or today in UTC.")
 
 
-class BaselineSpec(NightSpec):
+class BaselineSpec(TaskSpec, NightSpec):
     """Compare the candidate with the last promoted model, on tonight's data."""
 
     COMMAND = "baseline"
 
     candidate: Input = Field(description="The candidate's recording.")
     dataset: Input = Field(description="The dataset that the candidate was recorded on.")
-    scores_output: str | None = Field(None, description="The output that holds class scores, among several.")
 
 
 class GateSpec(NightSpec):
@@ -82,16 +120,27 @@ class GateSpec(NightSpec):
     baseline_evaluation: OptionalInput = Field(None, description="The candidate against the last promoted model.")
     max_accuracy_drop: Share | None = Field(
         None,
-        description="Largest top-1 drop; 0.01 or 1% is one point. "
-        "Default: 1%, with labels and no min_relative_accuracy.",
+        description="Largest drop in the main metric: 0.01 or 1% is one point of a classifier's top-1, and for any "
+        "other task 1% of the reference's value. Default: 1%, with labels and no other budget.",
     )
-    min_relative_accuracy: Share | None = Field(None, description="Share of the reference's top-1 to keep: 99%.")
+    min_relative_accuracy: Share | None = Field(None, description="Share of the reference's main metric to keep: 99%.")
+    max_drop: dict[str, Budget] | None = Field(
+        None, description="Largest drop of each metric, in its own unit, as NAME=X. It replaces max_accuracy_drop."
+    )
+    max_relative_drop: dict[str, Budget] | None = Field(
+        None, description="Largest drop of each metric, as a share of the reference's value: NAME=2%."
+    )
+    max_slice_drop: Budget | None = Field(
+        None,
+        description="Fail if any slice's main metric is shown to fall by more, in its own unit. "
+        "Default: as for a class, or for an error 20% of the reference's.",
+    )
     max_class_drop: Share | None = Field(
         None,
-        description="Fail if any class's recall is shown to fall by more. "
+        description="Fail if any class's recall, or its own main metric, is shown to fall by more. "
         "Default: with labels, 20%, or the budget of the whole model if that is larger.",
     )
-    max_baseline_drop: Share | None = Field(None, description="Largest top-1 drop from the last promoted model.")
+    max_baseline_drop: Share | None = Field(None, description="As max_accuracy_drop, but from the last promoted model.")
     max_metric_drop: NonNegativeFloat | None = Field(None, description="Largest drop in the mean of your own metric.")
     confidence: float = Field(0.95, ge=0.5, lt=1, description="Level of the two-sided intervals.")
     allow_inconclusive: bool = Field(False, description="Let an inconclusive verdict succeed, and be promoted.")
@@ -102,7 +151,7 @@ class GateSpec(NightSpec):
         None, description="Default checks and warnings to turn off, by their codes."
     )
     min_reference_accuracy: Share | None = Field(
-        None, description="Lowest top-1 of the reference. Default: clearly above chance."
+        None, description="Lowest main metric of the reference. Default: clearly above chance."
     )
     min_agreement: Share | None = Field(None, description="Lowest share of samples with the same top class.")
     max_absolute_error: Annotated[_OutputLimit, for_all_or_by_output(ge=0)] = Field(
@@ -151,7 +200,8 @@ class GateSpec(NightSpec):
 
     @model_validator(mode="after")
     def _ignore_only_what_is_not_asked_for(self) -> Self:
-        asked_for = {*(self.fail_on or ()), *(["max_class_drop"] if self.max_class_drop is not None else [])}
+        limits = [name for name in ("max_class_drop", "max_slice_drop") if getattr(self, name) is not None]
+        asked_for = {*(self.fail_on or ()), *limits}
         if both := sorted(asked_for.intersection(self.ignore or ())):
             raise ValueError(f"{both[0]} is both asked for and in ignore; leave one out")
         return self

@@ -25,6 +25,10 @@ Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_read_percentage)]
 """A number from 0 to 1, which may be written as `0.01` or as `1%`."""
 
 
+Budget = Annotated[float, Field(ge=0), BeforeValidator(_read_percentage)]
+"""A drop in a metric's own unit, which for an error can be above 1."""
+
+
 def for_all_or_by_output(**bounds: Any) -> WrapValidator:
     """Validate a limit that is one number, or numbers by output name, as in `boxes=30,scores=20`."""
     number: Any = Annotated[float, Field(allow_inf_nan=False, **bounds)]

@@ -19,6 +19,8 @@ def run(spec: CompareSpec, job: Job) -> ComparisonSummary:
     models = sorted((_describe(item, verdict) for item, verdict in verdicts), key=_size_then_quality)
     if len({verdict.provenance.data for _, verdict in verdicts}) > 1:
         raise InputError("the verdicts rest on different evaluation data, so they cannot be compared")
+    if len({verdict.evaluation.task for _, verdict in verdicts if verdict.evaluation}) > 1:
+        raise InputError("the verdicts are of different tasks, so they cannot be compared")
     winner = next((model for model in models if model.accepted), None)
     warnings = [*_different_limits([verdict for _, verdict in verdicts]), *(winner.warnings if winner else [])]
     comparison = Comparison(smallest_passing=winner.name if winner else None, warnings=warnings, models=models)

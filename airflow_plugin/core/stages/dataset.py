@@ -36,7 +36,8 @@ def _note_labels_from_one(survey: Survey, job: Job) -> None:
 
 def _synthetic_source(spec: DatasetSpec, model_inputs: list[Tensor]) -> PreparedSource:
     assert spec.synthetic and spec.count
-    for_real_data = {*Preprocessing.model_fields, "like", "classes", "labels"} - {"shape", "dtype"}
+    for_real_data = {*Preprocessing.model_fields, "like", "classes", "labels", "metadata", "preprocess"}
+    for_real_data -= {"shape", "dtype"}
     if given := sorted(name for name in for_real_data if getattr(spec, name) is not None):
         raise InputError(f"{given[0]} does not apply to synthetic data; use shape, dtype and value_range")
     if spec.shape and len(model_inputs) > 1:

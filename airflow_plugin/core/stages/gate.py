@@ -77,6 +77,8 @@ def _with_checked_baseline(results: CandidateResults, promoted: Promotion | None
         return results
     if baseline.candidate and baseline.candidate.digest != results.candidate_digest:
         raise InputError("baseline_evaluation is about another candidate than evaluation")
+    if results.evaluation and baseline.task != results.evaluation.task:
+        raise InputError(f"baseline_evaluation is of the task {baseline.task}; give it the task of evaluation")
     if (
         promoted
         and baseline.reference

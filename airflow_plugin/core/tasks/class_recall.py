@@ -5,6 +5,7 @@ Every class is a test of its own, so each gets its share of the allowed error (B
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
@@ -70,10 +71,10 @@ def count_false_answers(labels: Array, reference: Array, candidate: Array, names
     ]
 
 
-def check_class_recall(accuracy: Accuracy, spec: GateSpec) -> Check:
-    """Fail if the whole interval of some class's drop lies beyond the budget."""
-    budget, classes = _budget(spec), accuracy.classes_in_data or accuracy.classes
-    shown = [(_shown_drop(loss, classes, spec.confidence), loss) for loss in accuracy.class_losses]
+def check_class_recall(losses: list[ClassLoss], classes: int, spec: GateSpec, samples_per_group: float = 1) -> Check:
+    """Fail if the whole interval of some class's drop lies beyond the budget. A group counts as one sample."""
+    budget, confidence = class_budget(spec), 1 - (1 - spec.confidence) / classes
+    shown = [(shown_drop(loss, confidence, samples_per_group), loss) for loss in losses]
     largest, worst = max(shown, key=lambda item: item[0], default=(0, None))
     check = Check.of_limit("max_class_drop", _TITLE, max(0, largest), budget, "points")
     if worst and check.status == "fail":
@@ -91,10 +92,9 @@ def class_warnings(evaluation: Evaluation, spec: GateSpec) -> Iterator[Finding]:
     accuracy = evaluation.accuracy
     if accuracy:
         yield from _missing_classes(accuracy)
-        if check_class_recall(accuracy, spec).status == "pass" and (
-            damage := next(_signs_of_damage(accuracy, accuracy.lost / evaluation.count, spec), None)
-        ):
-            yield damage
+        classes = accuracy.classes_in_data or accuracy.classes
+        if check_class_recall(accuracy.class_losses, classes, spec, evaluation.samples_per_group).status == "pass":
+            yield from islice(_signs_of_damage(accuracy, accuracy.lost / evaluation.count, spec), 1)
     elif evaluation.agreement is not None and evaluation.scores_output and spec.min_agreement is not None:
         classes = max(2, evaluation.outputs[evaluation.scores_output].channels)
         if worst := _most_suspect(evaluation.answer_losses, 1 - evaluation.agreement, classes, spec):
@@ -136,17 +136,19 @@ def _signs_of_damage(accuracy: Accuracy, loss_rate: float, spec: GateSpec) -> It
         )
 
 
-def _budget(spec: GateSpec) -> float:
+def class_budget(spec: GateSpec) -> float:
     """By default, a class may fall at least as far as the user lets the whole model fall."""
     if spec.max_class_drop is not None:
         return spec.max_class_drop
     relative = None if spec.min_relative_accuracy is None else 1 - spec.min_relative_accuracy
-    overall = min((budget for budget in (spec.max_accuracy_drop, relative) if budget is not None), default=0)
+    named = [*(spec.max_drop or {}).values(), *(spec.max_relative_drop or {}).values()]
+    overall = min((budget for budget in (spec.max_accuracy_drop, relative, *named) if budget is not None), default=0)
     return max(DEFAULT_MAX_CLASS_DROP, overall)
 
 
-def _shown_drop(loss: ClassLoss, classes: int, confidence: float) -> float:
-    return tango_interval(loss.lost, loss.gained, loss.samples, 1 - (1 - confidence) / classes).lower
+def shown_drop(loss: ClassLoss, confidence: float, samples_per_group: float) -> float:
+    lost, gained, samples = (count / samples_per_group for count in (loss.lost, loss.gained, loss.samples))
+    return tango_interval(lost, gained, samples, confidence).lower
 
 
 def _most_suspect(losses: list[ClassLoss], loss_rate: float, classes: int, spec: GateSpec) -> ClassLoss | None:
@@ -156,7 +158,7 @@ def _most_suspect(losses: list[ClassLoss], loss_rate: float, classes: int, spec:
     def chance_of(loss: ClassLoss) -> float:
         return float(bdtrc(loss.lost - loss.gained - 1, loss.samples, max(loss_rate, _MIN_ORDINARY_LOSS_RATE)))
 
-    worst = min((loss for loss in losses if loss.drop > _budget(spec)), key=chance_of, default=None)
+    worst = min((loss for loss in losses if loss.drop > class_budget(spec)), key=chance_of, default=None)
     return worst if worst and chance_of(worst) < (1 - spec.confidence) / 2 / classes else None
 
 

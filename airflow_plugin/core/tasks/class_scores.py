@@ -7,13 +7,15 @@ import numpy as np
 
 from airflow_plugin.core.data.blocks import Array
 from airflow_plugin.core.data.source import Source
-from airflow_plugin.core.documents.tensor import Tensor
+from airflow_plugin.core.documents.tensor import Tensor, format_shape
 from airflow_plugin.core.runtimes.quantization import dequantize
-from airflow_plugin.core.tasks.task import TaskSetting
+from airflow_plugin.core.tasks.task import MisfitError, TaskSetting
 from airflow_plugin.core.wording.errors import InputError, quoted
 
 NO_CLASS = -1
 """The decision on a sample whose scores hold NaN. It is never right."""
+_MIN_LENGTH_OF_A_RECONSTRUCTION = 64
+_MIN_LENGTH_OF_AN_EMBEDDING = 8
 
 
 def vector_length(tensor: Tensor) -> int:
@@ -24,7 +26,27 @@ def vector_length(tensor: Tensor) -> int:
     return math.prod(shape)
 
 
-def find_scores(setting: TaskSetting) -> Tensor | None:
+def why_no_classifier(setting: TaskSetting) -> str | None:
+    """Say what shows that a model for which no task was named is no classifier, though its outputs could be read so."""
+    if setting.target:
+        return f"each label is {setting.target.dtype} {format_shape(setting.target.shape)}, and not a class number"
+    outputs = setting.reference.description.tensors
+    if setting.spec.scores_output or len(outputs) > 1 or (length := vector_length(outputs[0])) < 2:
+        return None
+    labels_span_it = setting.labels is not None and 2 * (setting.labels.max() + 1) > length
+    if labels_span_it or length < _MIN_LENGTH_OF_AN_EMBEDDING or are_probabilities(setting.reference, outputs[0]):
+        return None
+    if length >= _MIN_LENGTH_OF_A_RECONSTRUCTION and length in [
+        math.prod(array.shape or ()) for array in setting.inputs
+    ]:
+        return f"its output {outputs[0]} has the size of its input, as an autoencoder's does"
+    norms = [np.linalg.norm(sample[outputs[0].name]) for sample in setting.first_outputs()]
+    if len(norms) > 1 and np.allclose(norms, 1, atol=0.02):
+        return f"its output {outputs[0]} has the length 1 for every sample, as an embedding does"
+    return None
+
+
+def find_scores(setting: TaskSetting) -> Tensor:
     """Return the output that `scores_output` names, or else the only one that could hold the scores."""
     outputs, labels = setting.reference.description.tensors, setting.labels
     if setting.spec.scores_output:
@@ -36,9 +58,7 @@ def find_scores(setting: TaskSetting) -> Tensor | None:
         options = [tensor for tensor in options if max(2, vector_length(tensor)) == highest_label + 1] or options
     options = [tensor for tensor in options if re.search("logit|prob|score|class", tensor.name, re.I)] or options
     if len(options) != 1:
-        if labels is not None:
-            setting.note("there is no accuracy, since no one output is clearly the class scores; set scores_output")
-        return None
+        raise MisfitError("no one output is clearly the class scores" + ("; set scores_output" if options else ""))
     if len(outputs) > 1:
         setting.note(f'"{options[0].name}" is taken as the class scores; set scores_output if it is not')
     return options[0]

@@ -1,7 +1,6 @@
 """Classifiers: top-1 and top-5 accuracy where there are labels, and agreement and confidence in any case."""
 
 from collections import Counter
-from typing import Self
 
 import numpy as np
 
@@ -9,7 +8,6 @@ from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.documents.check import Check
 from airflow_plugin.core.documents.classification import TOP1, TOP5, Accuracy, Confidence, Flip, TopK
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding
-from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.specs.judging import GateSpec
 from airflow_plugin.core.tasks.class_recall import (
     check_class_recall,
@@ -27,7 +25,7 @@ from airflow_plugin.core.tasks.class_scores import (
     is_among_five_best,
     vector_length,
 )
-from airflow_plugin.core.tasks.metrics import Evidence, MeanOf, finite_or_none
+from airflow_plugin.core.tasks.metrics import Evidence, MeanOf, MetricDefinition, finite_or_none
 from airflow_plugin.core.tasks.score_warnings import score_warnings
 from airflow_plugin.core.tasks.task import Task, TaskSetting
 from airflow_plugin.core.wording.errors import InputError
@@ -46,10 +44,15 @@ _TOP1_THAT_JUSTIFIES_CONFIDENCE = 0.95
 
 class Classification(Task):
     name = "classification"
-    metrics = (_TOP1, _TOP5)
+    metrics: tuple[MetricDefinition, ...] = (_TOP1, _TOP5)
+    output: str
 
-    def __init__(self, scores: Tensor, setting: TaskSetting) -> None:
-        self._scores_output, self._setting = scores.name, setting
+    def __init__(self, setting: TaskSetting) -> None:
+        if setting.target:
+            setting.class_numbers("a class for each sample")
+        scores = find_scores(setting)
+        self.output, self._setting = scores.name, setting
+        self.metrics = () if setting.labels is None else self.metrics
         self._class_count = max(2, vector_length(scores))
         if setting.labels is not None and setting.class_names and len(setting.class_names) != self._class_count:
             raise InputError(
@@ -60,13 +63,8 @@ class Classification(Task):
         self._are_probabilities = are_probabilities(setting.reference, scores)
         self.probability_outputs = [scores.name] if self._are_probabilities else []
 
-    @classmethod
-    def if_it_fits(cls, setting: TaskSetting) -> Self | None:
-        scores = find_scores(setting)
-        return cls(scores, setting) if scores else None
-
-    def evidence(self, outputs: Arrays, labels: Array | None) -> Evidence:
-        scores = as_score_rows(outputs[self._scores_output], self._are_probabilities)
+    def evidence(self, outputs: Arrays, labels: Array | None, inputs: Arrays) -> Evidence:
+        scores = as_score_rows(outputs[self.output], self._are_probabilities)
         top_class, confidence = decide(scores, self._are_probabilities)
         evidence = {"top_class": top_class, "confidence": confidence}
         if labels is not None:
@@ -75,9 +73,7 @@ class Classification(Task):
         return evidence
 
     def add_results(self, evaluation: Evaluation, reference: Evidence, candidate: Evidence) -> None:
-        """Store the results under their released names, where another task would use `task_metrics`."""
         agree = (reference["top_class"] == candidate["top_class"]) & (candidate["top_class"] != NO_CLASS)
-        evaluation.scores_output = self._scores_output
         evaluation.agreement = float(agree.mean())
         evaluation.confidence = _mean_confidence(reference, candidate)
         evaluation.flips = self._flips(reference, candidate)
@@ -137,7 +133,8 @@ class Classification(Task):
             title = "The number of labels beyond the model's classes"
             checks.append(Check.of_limit("labels_in_range", title, accuracy.labels_out_of_range, 0, "count"))
         if accuracy and not spec.ignores("max_class_drop"):
-            checks.append(check_class_recall(accuracy, spec))
+            classes = accuracy.classes_in_data or accuracy.classes
+            checks.append(check_class_recall(accuracy.class_losses, classes, spec, evaluation.samples_per_group))
         return checks
 
     @staticmethod
@@ -203,14 +200,15 @@ def _label_finding(accuracy: Accuracy) -> Finding | None:
             code="labels_out_of_range",
             title="Some labels are not among the model's classes",
             evidence=f"{accuracy.labels_out_of_range:,} labels lie outside 0 to {accuracy.classes - 1}.",
-            next_step="Check the class list and label_offset.",
+            next_step=f"Check the class list and label_offset. If they are values, use {option('task', 'regression')}.",
         )
     if top1 < _clearly_above(accuracy.chance):
         return Finding(
             code="reference_near_chance",
             title="The float model is no better than guessing on this data",
             evidence=f"It scores {top1:.1%}, and guessing scores {accuracy.chance:.1%}.",
-            next_step="Check that the preprocessing and the class list are those that the model was trained with.",
+            next_step="Check that the preprocessing and the class list are those that the model was trained with. "
+            "If it is no classifier, set task in evaluate: anomaly, embedding and regression all give such vectors.",
         )
     return None
 

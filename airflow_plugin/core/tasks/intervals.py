@@ -10,11 +10,19 @@ from airflow_plugin.core.documents.metric import Interval, PairedDrops
 
 _SEARCH_GROWTH = 1.05
 _MAX_SAMPLES_NEEDED = 1e9
+_MIN_FREEDOM = 3.5
+"""Five samples that matter, or five groups, less a margin for rounding."""
+
+
+def has_interval(drops: PairedDrops | None) -> bool:
+    return drops is not None and (drops.freedom is None or drops.freedom >= _MIN_FREEDOM)
 
 
 def drop_interval(drops: PairedDrops, confidence: float = 0.95, count: int | None = None) -> Interval:
     """Return the interval of the mean drop, or with `count` what it would be if that many samples behaved alike."""
     count = count or drops.count
+    if drops.stake is not None:
+        return guarded_interval(drops, count, confidence)
     if drops.lost_and_gained is None:
         return student_interval(drops.mean, drops.deviation, count, confidence)
     lost, gained = (samples * count / drops.count for samples in drops.lost_and_gained)
@@ -56,6 +64,24 @@ def student_interval(mean: float, deviation: float, count: float, confidence: fl
 
     margin = float(stdtrit(count - 1, 0.5 + confidence / 2)) * deviation / math.sqrt(count)
     return Interval(estimate=mean, lower=mean - margin, upper=mean + margin)
+
+
+def guarded_interval(drops: PairedDrops, count: int, confidence: float) -> Interval:
+    """Return Student's interval, widened so that it also holds where the samples happen to show little of the damage.
+
+    As in a score interval, the upper end is the drop that lies t standard errors above the observed one, where the
+    error is what that drop would have: its excess would consist of lost answers, each of which adds its stake.
+    With no disagreement at all, that gives about the 3.84 / count of Tango's interval.
+    """
+    from scipy.special import stdtrit
+
+    assert drops.stake is not None and drops.freedom is not None
+    t = float(stdtrit((drops.freedom + 1) * count / drops.count - 1, 0.5 + confidence / 2))
+    variance, stake = drops.deviation**2 / count, drops.stake / count
+    upper = drops.mean + t * t * stake / 2 + t * math.sqrt(variance + (t * stake / 2) ** 2)
+    lower = drops.mean - t * math.sqrt(variance + stake**2)  # One more sample might have gone the other way.
+    bound = 1 if drops.is_share else math.inf
+    return Interval(estimate=drops.mean, lower=max(-bound, lower), upper=min(bound, upper))
 
 
 def share_interval(share: float, count: int, confidence: float = 0.95) -> Interval:

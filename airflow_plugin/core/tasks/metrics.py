@@ -1,33 +1,48 @@
-"""Metrics, as functions of weighted evidence."""
+"""Metrics, as functions of the evidence of some of the samples."""
 
 import abc
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
-from airflow_plugin.core.data.blocks import Array, Arrays
-from airflow_plugin.core.documents.metric import Metric, MetricLabel, PairedDrops
+from airflow_plugin.core.data.blocks import Array, Arrays, row_count
+from airflow_plugin.core.documents.metric import MetricLabel
 
 Evidence = Arrays
 """What a task keeps of one model's outputs: small named arrays, with one row for each sample."""
 
+Measure = Callable[[Array], Array]
+"""From a mask of the samples that count to the figure of each class, or to one figure. NaN is an undefined one."""
+
 
 @dataclass(frozen=True)
 class MetricDefinition(abc.ABC):
+    """A metric's value is the mean over the classes in which it is defined."""
+
     label: MetricLabel
+    dependence: ClassVar[float] = 1
+    """How many samples' scores one sample's answer enters."""
 
     @abc.abstractmethod
-    def value(self, evidence: Evidence, weights: Array | None = None) -> float:
-        """Return one model's figure. A weight says how often a sample counts, so a resample needs no new evidence."""
+    def measure(self, evidence: Evidence) -> Measure:
+        """Do once what does not depend on the mask, such as sorting. An interval calls the result many times."""
 
     @abc.abstractmethod
-    def drops(self, reference: Evidence, candidate: Evidence) -> PairedDrops | None:
-        """Return what the interval of the drop is computed from, or None if the evidence allows none."""
+    def stakes(self, evidence: Evidence) -> list[Array]:
+        """Return how much each class's figure would lose if one sample's answer were lost, as [samples, classes].
 
-    def compare(self, reference: Evidence, candidate: Evidence) -> Metric:
-        values = finite_or_none(self.value(reference)), finite_or_none(self.value(candidate))
-        return self.label.measured(*values, self.drops(reference, candidate))
+        It bounds the damage that the samples may happen not to show. Each array is one kind of damage.
+        """
+
+    def hits(self, evidence: Evidence) -> Array | None:
+        """Return each sample's hit or miss, if the metric is just the share of hits. That has a better interval."""
+        return None
+
+    def value(self, evidence: Evidence) -> float:
+        return mean_over_classes(self.measure(evidence)(np.ones(row_count(evidence), bool)))
 
 
 @dataclass(frozen=True)
@@ -35,20 +50,64 @@ class MeanOf(MetricDefinition):
     """The mean of one array of the evidence, which holds a score for each sample. A bool array is hits and misses."""
 
     array: str
+    root: bool = False
+    """Take the square root of the mean."""
 
-    def value(self, evidence: Evidence, weights: Array | None = None) -> float:
-        return float(np.average(evidence[self.array].astype(np.float64), weights=weights))
+    def measure(self, evidence: Evidence) -> Measure:
+        scores, power = as_columns(evidence[self.array]), 0.5 if self.root else 1
+        return lambda kept: divide(kept @ scores, kept.sum()) ** power
 
-    def drops(self, reference: Evidence, candidate: Evidence) -> PairedDrops | None:
-        drops = reference[self.array].astype(np.float64) - candidate[self.array]
-        if not self.label.higher_is_better:
-            drops = -drops
-        if reference[self.array].dtype == bool:
-            lost_and_gained = int(np.count_nonzero(drops > 0)), int(np.count_nonzero(drops < 0))
-            return PairedDrops(count=len(drops), mean=drops.mean(), lost_and_gained=lost_and_gained)
-        if len(drops) < 2 or not np.isfinite(drops).all():
-            return None
-        return PairedDrops(count=len(drops), mean=drops.mean(), deviation=drops.std(ddof=1))
+    def stakes(self, evidence: Evidence) -> list[Array]:
+        scores = as_columns(evidence[self.array])
+        if self.label.unit == "share":
+            return [shares_of(np.ones_like(scores))]
+        return [shares_of(np.abs(scores)) * abs(self.value(evidence))]  # An error has no bound: let it double.
+
+    def hits(self, evidence: Evidence) -> Array | None:
+        return evidence[self.array] if evidence[self.array].dtype == bool else None
+
+
+@dataclass(frozen=True)
+class RatioOf(MetricDefinition):
+    """The sum of one array of the evidence over that of another, in the classes that the labels hold."""
+
+    numerator: str
+    denominator: str
+    labelled: str
+    """The array that counts each class in a sample's label."""
+
+    def measure(self, evidence: Evidence) -> Measure:
+        columns = [as_columns(evidence[name]) for name in (self.numerator, self.denominator, self.labelled)]
+
+        def ratios(kept: Array) -> Array:
+            weights = kept.astype(np.float64)
+            numerator, denominator, labelled = (weights @ column for column in columns)
+            return np.where(labelled > 0, np.nan_to_num(divide(numerator, denominator)), np.nan)
+
+        return ratios
+
+    def stakes(self, evidence: Evidence) -> list[Array]:
+        return [shares_of(as_columns(evidence[name])) for name in (self.labelled, self.denominator)]
+
+
+def as_columns(array: Array) -> Array:
+    return array.reshape(len(array), -1).astype(np.float64)
+
+
+def divide(numerator: Array | float, denominator: Array | float) -> Array:
+    """Divide, with NaN for 0 / 0 and no warning."""
+    with np.errstate(all="ignore"):
+        return np.asarray(np.true_divide(numerator, denominator))
+
+
+def shares_of(amounts: Array) -> Array:
+    """Return each sample's share of each column's sum."""
+    return np.nan_to_num(divide(amounts, amounts.sum(axis=0)))
+
+
+def mean_over_classes(figures: Array) -> float:
+    defined = figures[~np.isnan(figures)]
+    return float(defined.mean()) if defined.size else math.nan
 
 
 def finite_or_none(value: float) -> float | None:

@@ -1,26 +1,81 @@
-"""Every task. An evaluation takes the first that fits, and classification fits any vector, so it stays last."""
+"""Every task, and choosing the one that judges a model."""
+
+from dataclasses import replace
 
 from airflow_plugin.core.documents.evaluation import Evaluation
+from airflow_plugin.core.tasks.anomaly import Anomaly
+from airflow_plugin.core.tasks.binary import Binary
+from airflow_plugin.core.tasks.class_scores import why_no_classifier
 from airflow_plugin.core.tasks.classification import Classification
-from airflow_plugin.core.tasks.task import Task, TaskSetting
+from airflow_plugin.core.tasks.detection import Detection
+from airflow_plugin.core.tasks.embedding import Embedding
+from airflow_plugin.core.tasks.multilabel import Multilabel
+from airflow_plugin.core.tasks.regression import Regression
+from airflow_plugin.core.tasks.segmentation import Segmentation
+from airflow_plugin.core.tasks.task import MisfitError, Task, TaskSetting
 from airflow_plugin.core.wording.errors import InputError
+from airflow_plugin.core.wording.options import option
 
-TASKS: list[type[Task]] = [Classification]
+_EVERY_TASK: list[type[Task]] = [
+    Classification,
+    Binary,
+    Anomaly,
+    Detection,
+    Segmentation,
+    Multilabel,
+    Regression,
+    Embedding,
+]
+"""The more particular ones come first, since advice names them in this order."""
+TASKS = {task.name: task for task in _EVERY_TASK}
 
 
 def choose_task(setting: TaskSetting) -> Task | None:
-    """Return None for a model of no known kind, which is judged by its output errors alone."""
-    for task in TASKS:
-        if fitted := task.if_it_fits(setting):
-            return fitted
+    """Return the task that the user named, or else classification. None leaves a model to its output errors."""
+    if name := setting.spec.task:
+        try:
+            return TASKS[name](setting)
+        except MisfitError as misfit:
+            raise InputError(f"the task {name} does not fit: {misfit}. {advise_on_tasks(setting, name)}") from None
+    reason = why_no_classifier(setting)
+    if reason is None:
+        try:
+            return Classification(setting)
+        except MisfitError as misfit:
+            reason = str(misfit)
+    elif (setting.target or _fits(Anomaly, setting)) and not setting.spec.metric:
+        raise InputError(f"this is no classifier: {reason}. {advise_on_tasks(setting, Classification.name)}")
+    if setting.labels is not None or _fitting_tasks(setting, Classification.name):
+        setting.note(f"there is no accuracy: {reason}. {advise_on_tasks(setting, Classification.name)}")
     return None
 
 
+def advise_on_tasks(setting: TaskSetting, unfitting: str) -> str:
+    names = _fitting_tasks(setting, unfitting)
+    if not names:
+        return "No other task fits these labels and outputs."
+    others = f", or else {' or '.join(names[1:])}" if names[1:] else ""
+    return f"What would fit is {option('task', names[0])}{others}."
+
+
+def _fitting_tasks(setting: TaskSetting, unfitting: str) -> list[str]:
+    return [name for name, task in TASKS.items() if name != unfitting and _fits(task, setting)]
+
+
+def _fits(task: type[Task], setting: TaskSetting) -> bool:
+    try:
+        task(replace(setting, note=lambda text: None))
+    except InputError:
+        return False
+    return True
+
+
 def task_of(evaluation: Evaluation | None) -> type[Task]:
-    """Return the task that made an evaluation. With none, messages speak of the last task's metric."""
+    """Return the task that made an evaluation. With none, messages speak of a classifier's metric."""
     if evaluation is None:
-        return TASKS[-1]
-    for task in TASKS:
-        if task.name == evaluation.task:
-            return task
-    raise InputError(f'the evaluation is of the task "{evaluation.task}", which this release lacks; upgrade Quantgate')
+        return Classification
+    if evaluation.task not in TASKS:
+        raise InputError(
+            f'the evaluation is of the task "{evaluation.task}", which this release lacks; upgrade Quantgate'
+        )
+    return TASKS[evaluation.task]

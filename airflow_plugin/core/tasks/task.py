@@ -1,16 +1,28 @@
-"""The interface of a task."""
+"""The interface of a task: a kind of model, with the metrics that judge it."""
 
 import abc
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple
 
-from airflow_plugin.core.data.blocks import Array, Arrays
+import numpy as np
+from PIL import Image
+
+from airflow_plugin.core.data.blocks import Array, Arrays, row_count, single_samples
 from airflow_plugin.core.data.source import Source
 from airflow_plugin.core.documents.check import Check
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding
+from airflow_plugin.core.documents.tensor import Tensor, format_shape
+from airflow_plugin.core.runtimes.quantization import dequantize
 from airflow_plugin.core.specs.judging import EvaluateSpec, GateSpec
 from airflow_plugin.core.tasks.metrics import Evidence, MetricDefinition
+from airflow_plugin.core.wording.errors import InputError, quoted
+
+_SAMPLES_TO_LOOK_AT = 32
+
+
+class MisfitError(InputError):
+    """The labels or the outputs are not those of the task. The message goes on from "the task does not fit:"."""
 
 
 @dataclass(frozen=True)
@@ -20,33 +32,123 @@ class TaskSetting:
     reference: Source
     """The float model's outputs. `reference.description.tensors` gives their names and shapes."""
     labels: Array | None
+    """Every sample's class number, if the labels are such."""
+    dataset: Source | None
+    inputs: list[Tensor]
+    """The arrays that the models were fed, as far as they are known."""
     class_names: list[str] | None
     spec: EvaluateSpec
     note: Callable[[str], None]
 
+    @property
+    def target(self) -> Tensor | None:
+        """What each label is, where it is more than a class number: some values, a mask or boxes."""
+        return self.dataset.description.target if self.dataset else None
+
+    def first_labels(self, needs: str) -> Array:
+        """Return the labels of the first few samples, of whichever kind they are. `needs` says what the task takes."""
+        if self.dataset and self.target:
+            return next(self.dataset.read_targets())[:256]
+        if self.labels is None:
+            advice = "" if self.dataset else "; give dataset, since recordings keep only class numbers"
+            raise MisfitError(f"it needs labels ({needs}), and there are none{advice}")
+        return self.labels[:256]
+
+    def class_numbers(self, needs: str) -> Array:
+        labels = self.first_labels(needs)
+        if self.labels is None:
+            raise MisfitError(f"it needs {needs}, but each label is {labels.dtype} {format_shape(labels.shape[1:])}")
+        return self.labels
+
+    def first_outputs(self) -> list[Arrays]:
+        """Return the reference's real values for each of the first few samples."""
+        return [
+            {
+                tensor.name: dequantize(sample.arrays[tensor.name], tensor.scale, tensor.zero_point)[0]
+                for tensor in self.reference.description.tensors
+            }
+            for sample in single_samples(self.reference.head(_SAMPLES_TO_LOOK_AT))
+        ]
+
+    def find_output(self, needs: str, fits: Callable[[Tensor], bool]) -> Tensor:
+        """Return the output that `scores_output` names, or else the only one that fits."""
+        outputs, named = self.reference.description.tensors, self.spec.scores_output
+        fitting = [tensor for tensor in outputs if fits(tensor) and (named is None or named in tensor.aliases)]
+        if len(fitting) > 1:
+            raise MisfitError(f"{quoted(tensor.name for tensor in fitting)} could each be meant; set scores_output")
+        if not fitting:
+            chosen = f', and scores_output is "{named}"' if named else ""
+            raise MisfitError(f"it needs {needs}, but the outputs are {', '.join(map(str, outputs))}{chosen}")
+        return fitting[0]
+
+
+class Paired(NamedTuple):
+    """Both models' evidence for all samples."""
+
+    reference: Evidence
+    candidate: Evidence
+    first_rows: Array | None = None
+    units: Array | None = None
+    """Where several samples were merged into one row: the first sample of each row, and the row of each sample."""
+
 
 class Task(abc.ABC):
-    """One instance judges one pair of models. The static methods later read its result from a stored evaluation."""
+    """One instance judges one pair of models. The static methods later read its result from a stored evaluation.
+
+    Only `__init__`, `evidence` and the first two attributes are required.
+    """
 
     name: ClassVar[str]
-    metrics: ClassVar[tuple[MetricDefinition, ...]]
-    """The first is the main one, which the gate's accuracy budgets apply to."""
+    metrics: tuple[MetricDefinition, ...]
+    """The first is the main one, which is gated by default."""
+    class_counts: ClassVar[str | None] = None
+    """Where the main metric is a mean over classes: the array of the evidence that counts each in a sample's label."""
+    needs_inputs: ClassVar[bool] = False
+    why_undefined: ClassVar[str] = "it has no sample that counts"
+    """Why a slice can have no value of the main metric."""
+    output: str | None = None
+    """The one output that it reads. None stands for all."""
     probability_outputs: Collection[str] = ()
     """Outputs in which a channel may rightly be near 0 for every sample, and so has not collapsed."""
-
-    @classmethod
-    @abc.abstractmethod
-    def if_it_fits(cls, setting: TaskSetting) -> Self | None:
-        """Return the task, if these outputs and labels are of its kind."""
+    values_are_comparable = True
+    """False for class numbers and lists of boxes, whose differences value by value mean nothing."""
 
     @abc.abstractmethod
-    def evidence(self, outputs: Arrays, labels: Array | None) -> Evidence:
+    def __init__(self, setting: TaskSetting) -> None:
+        """Raise MisfitError unless the outputs and the labels are of this kind."""
+
+    @abc.abstractmethod
+    def evidence(self, outputs: Arrays, labels: Array | None, inputs: Arrays) -> Evidence:
         """Reduce a batch of one model's outputs, which are dequantised already, to what the metrics need."""
 
-    def add_results(self, evaluation: Evaluation, reference: Evidence, candidate: Evidence) -> None:
-        """Fill in the task's part of the evaluation, from both models' evidence for all samples."""
-        evaluation.task = self.name
-        evaluation.task_metrics = [metric.compare(reference, candidate) for metric in self.metrics]
+    def combine(self, reference: Evidence, candidate: Evidence, windows: Array | None) -> Paired:
+        """Do what needs all samples at once. `windows` numbers the file, or else the group, that each is a part of."""
+        return Paired(reference, candidate)
+
+    def chance(self, reference: Evidence) -> dict[str, float]:
+        """Return what a model that knows nothing would score, by metric. The reference must clearly beat it."""
+        return {}
+
+    def add_results(self, evaluation: Evaluation, reference: Evidence, candidate: Evidence) -> None:  # noqa: B027
+        """Add what the report shows beyond the metrics, which the evaluation holds already."""
+
+    def damage(self, reference: Evidence, candidate: Evidence) -> Array:
+        """Return how much worse the candidate did on each sample. The report shows the worst of those above 0."""
+        return np.zeros(row_count(reference))
+
+    def describe_label(self, evidence: Evidence) -> str:
+        """Put one sample's label in a few words, given its row of the evidence."""
+        return ""
+
+    def describe_answer(self, evidence: Evidence) -> str:
+        return ""
+
+    def draw_label(self, image: Image.Image, label: Array) -> Image.Image:
+        return image
+
+    def draw_answer(self, image: Image.Image, outputs: Arrays, label: Array) -> Image.Image | None:
+        """Draw a model's answer on a copy of the sample's picture. `outputs` is a batch of that one sample."""
+        return None
 
     @staticmethod
     def sanity_checks(evaluation: Evaluation, spec: GateSpec) -> list[Check]:

@@ -35,8 +35,7 @@ def test_object_arrays_are_never_unpickled(quantgate):
     [
         ({"x": X, "label": [1, 2]}, "has 2 rows"),
         ({"x": X[:0]}, "no samples"),
-        ({"x": X, "label": [0.5] * 5}, "whole class numbers"),
-        ({"x": X, "label": np.full((5, 2), 0.5)}, "not one-hot"),
+        ({"x": X, "words": np.full((5, 2), "a")}, "one text for each sample"),
         ({"x": X, "sample_id": [1, 1, 2, 3, 4]}, "unique"),
         ({"x": np.float32(1)}, "single value"),
     ],

@@ -107,5 +107,7 @@ def test_the_tensorflow_resize_matches_at_other_scales(height, width, size):
     high, wide = (sides * (np.float32(int(size * 256 / 224)) / sides.min())).astype(int)
     expected = tf.compat.v1.image.resize(pixels, [high, wide])[(high - size) // 2 :, (wide - size) // 2 :][:size, :size]
     np.testing.assert_allclose(
-        recipes.crop(pixels, recipes.with_preset_defaults(recipes.Preprocessing(image_size=size))), expected, atol=0.02
+        recipes.fit_to_frame(pixels, recipes.with_preset_defaults(recipes.Preprocessing(image_size=size))),
+        expected,
+        atol=0.02,
     )

@@ -41,7 +41,7 @@ def test_a_class_list_reads_the_same_however_it_was_saved(tmp_path, content):
 )
 def test_a_label_table_reads_the_same_however_it_was_saved(tmp_path, text):
     table = tree(tmp_path, {"table": text.encode()}) / "table"
-    assert read_label_table(table, ["0.png", "1.png", "sub/2.png"]) == ["1", "1", "0"]
+    assert read_label_table(table, ["0.png", "1.png", "sub/2.png"], [])[0].tolist() == [["1"], ["1"], ["0"]]
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_a_label_table_reads_the_same_however_it_was_saved(tmp_path, text):
 )
 def test_a_label_table_that_does_not_match_the_folder_is_refused(tmp_path, text, cause):
     with refused(cause):
-        read_label_table(tree(tmp_path, {"table": text.encode()}) / "table", ["a.png", "b.png"])
+        read_label_table(tree(tmp_path, {"table": text.encode()}) / "table", ["a.png", "b.png"], [])
 
 
 def test_a_slip_in_a_label_does_not_become_a_class():

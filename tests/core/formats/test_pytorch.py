@@ -196,7 +196,9 @@ def test_mobilenet_v2_with_random_weights_reaches_a_verdict_and_a_tosa_file(quan
     cosine = float(in_float @ quantized / np.linalg.norm(in_float) / np.linalg.norm(quantized))
     assert 0.3 < cosine < 0.9999
     for floor, verdict in ((cosine - 0.02, "pass"), (min(1, cosine + 0.02), "fail")):
-        gated = quantgate.gate(evaluation=evaluation, compilation=compiled, min_cosine=floor, max_size_ratio=0.5)
+        # With random weights, what differs between samples is smaller than the noise, which alone would fail it.
+        limits = {"min_cosine": floor, "max_size_ratio": 0.5, "ignore": "collapsed_output"}
+        gated = quantgate.gate(evaluation=evaluation, compilation=compiled, **limits)
         assert gated.summary["verdict"] == verdict
     assert 3e6 < compiled.summary["tosa_bytes"] < 5e6
     assert run_reference_model(quantgate, quantgate.folder / "model.tosa", np.zeros((1, 3, 96, 96), "i1")).size == 1000

@@ -103,7 +103,8 @@ def decide(results, **limits):
 
 
 def test_every_limit_is_listed_here():
-    assert {*FIGURES, *INTERVALS, "max_class_drop"} == {
+    with_files_of_their_own = {"max_class_drop", "max_drop", "max_relative_drop", "max_slice_drop"}
+    assert {*FIGURES, *INTERVALS, *with_files_of_their_own} == {
         name for name in GateSpec.model_fields if name.startswith(("min_", "max_"))
     }
 

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_requests_and_replies_beyond_grpcs_default_limit_go_through(quantgate, zoo):
-    model, x = zoo.tflite("wide", lambda x: {"y": x + 1}, spec("x", None, 1_200_000)), np.ones((1, 1_200_000), "f")
+    model, x = zoo.tflite("large", lambda x: {"y": x + 1}, spec("x", None, 1_200_000)), np.ones((1, 1_200_000), "f")
     with serving(quantgate, "--model", model) as endpoint:
         np.testing.assert_array_equal(answer(endpoint, x), x + 1)
         summary = quantgate.load_test(endpoint=endpoint, requests=5, warmup_requests=0).summary

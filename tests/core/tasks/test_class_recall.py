@@ -33,8 +33,8 @@ def alarms(random, classes, samples_per_class, loss_rates, gain_rates):
         classes_in_data=classes,
         lost=lost.sum(),
     )
-    warnings = list(class_warnings(SimpleNamespace(accuracy=accuracy, count=len(labels)), SPEC))
-    return check_class_recall(accuracy, SPEC).status == "fail", bool(warnings)
+    warnings = list(class_warnings(SimpleNamespace(accuracy=accuracy, count=len(labels), samples_per_group=1), SPEC))
+    return check_class_recall(accuracy.class_losses, classes, SPEC).status == "fail", bool(warnings)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,30 @@
+"""The user's settings for reading a dataset, where its files cannot tell. `SourceSpec` explains each."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from airflow_plugin.core.data.images import Decoding
+
+
+@dataclass(frozen=True)
+class Hints:
+    decoding: Callable[[], Decoding]
+    """Called only if the source holds encoded images."""
+    note: Callable[[str], None] = lambda text: None
+    classes: list[str] | None = None
+    labels: Path | None = None
+    metadata: Path | None = None
+    image_feature: str | None = None
+    label_feature: str | None = None
+    label_offset: int | None = None
+    label_map: dict[str, int] | None = None
+    columns: Sequence[str] = ()
+    features: Sequence[str] = ()
+    outputs: bool = False
+    """The file holds a model's outputs, so an array named "label" is one of them."""
+
+    @property
+    def label_names(self) -> list[str]:
+        """The columns of a table that hold the label. Several give a label of several values."""
+        return [name.strip() for name in self.label_feature.split(",")] if self.label_feature else []

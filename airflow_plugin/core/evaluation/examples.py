@@ -1,0 +1,68 @@
+"""The samples on which the candidate did worst, with both models' answers drawn on them where the task can."""
+
+import base64
+import io
+from collections.abc import Iterator
+
+import numpy as np
+from PIL import Image
+
+from airflow_plugin.core.data.blocks import Array, Block, single_samples, slice_arrays
+from airflow_plugin.core.documents.task_results import Example, View
+from airflow_plugin.core.evaluation.lineup import Lineup
+from airflow_plugin.core.evaluation.output_pairing import real_values
+from airflow_plugin.core.evaluation.pictures import picture_of
+from airflow_plugin.core.evaluation.sample_pairing import AlignedSource
+from airflow_plugin.core.tasks.task import Paired, Task
+
+_EXAMPLES_LISTED = 6
+_PICTURE_SIDE = 288
+
+
+def worst_examples(task: Task, paired: Paired, lineup: Lineup, sample_rows: Array) -> Iterator[Example]:
+    """`sample_rows` holds the reference's row for each row of the evidence."""
+    damage = np.nan_to_num(task.damage(paired.reference, paired.candidate))
+    worst = [row for row in np.argsort(-damage, kind="stable")[:_EXAMPLES_LISTED].tolist() if damage[row] > 0]
+    if not worst:
+        return
+    rows, ids = np.sort(sample_rows[worst]), lineup.reference.source.ids()
+    samples = _samples_in(lineup.dataset, rows) if lineup.dataset else {}
+    can_draw = bool(samples) and task.class_counts is not None
+    sides = [
+        _samples_in(side, rows) if can_draw else {} for side in (lineup.reference_outputs, lineup.candidate_outputs)
+    ]
+    for place in worst:
+        row = int(sample_rows[place])
+        before, after = (slice_arrays(evidence, place) for evidence in (paired.reference, paired.candidate))
+        views = [View(text=text) for text in (task.describe_label(before), *map(task.describe_answer, (before, after)))]
+        image = picture_of(samples[row], lineup.dataset.source, _PICTURE_SIDE) if lineup.dataset else None
+        if image and can_draw and (targets := samples[row].targets) is not None:
+            outputs = real_values(lineup.output_pairs, sides[0][row], sides[1][row], same_shapes=False)
+            image = _enlarged(image.convert("RGB"))
+            pictures = [
+                task.draw_label(image, targets[0]),
+                *(task.draw_answer(image, side, targets[0]) for side in outputs),
+            ]
+            for view, picture in zip(views, pictures, strict=True):
+                view.picture = _encoded(picture) if picture else None
+        elif image:
+            views[0].picture = _encoded(image)
+        yield Example(id=ids[row].item(), label=views[0], reference=views[1], candidate=views[2])
+
+
+def _samples_in(source: AlignedSource, rows: Array) -> dict[int, Block]:
+    """Return each sample by its row in the reference."""
+    by_own_row = sorted(rows.tolist(), key=source.own_row)
+    blocks = source.source.read(np.array(list(map(source.own_row, by_own_row))))
+    return dict(zip(by_own_row, single_samples(blocks), strict=False))
+
+
+def _enlarged(image: Image.Image) -> Image.Image:
+    factor = max(1, _PICTURE_SIDE // max(image.size))
+    return image.resize((image.width * factor, image.height * factor), Image.Resampling.NEAREST)
+
+
+def _encoded(image: Image.Image) -> str:
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=85, subsampling=0)
+    return base64.b64encode(buffer.getvalue()).decode()

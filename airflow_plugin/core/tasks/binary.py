@@ -1,0 +1,102 @@
+"""Models that give each sample one score, which is high for a positive: a wake word, a fraud or a defect."""
+
+import numpy as np
+
+from airflow_plugin.core.data.blocks import Array, Arrays
+from airflow_plugin.core.documents.check import Check
+from airflow_plugin.core.documents.evaluation import Evaluation, Finding
+from airflow_plugin.core.documents.task_results import Chart, Series
+from airflow_plugin.core.specs.judging import GateSpec
+from airflow_plugin.core.tasks.class_scores import are_probabilities, vector_length
+from airflow_plugin.core.tasks.metrics import Evidence, MetricDefinition
+from airflow_plugin.core.tasks.ranking import AUC, AVERAGE_PRECISION, Ranking, ranking_scores
+from airflow_plugin.core.tasks.task import MisfitError, Task, TaskSetting
+from airflow_plugin.core.tasks.thresholds import (
+    F1,
+    PRECISION,
+    RECALL,
+    decisions_at,
+    threshold_checks,
+    threshold_shift,
+    threshold_warnings,
+)
+from airflow_plugin.core.wording.numbers import show
+
+_CURVE_POINTS = 200
+
+
+class ScoringTask(Task):
+    """What `binary` and `anomaly` share. Their evidence holds `score` and `is_positive`."""
+
+    why_undefined = "its samples are all of one class"
+
+    def __init__(self, setting: TaskSetting) -> None:
+        labels = setting.class_numbers("0 or 1 for each sample")
+        if (found := np.unique(labels).tolist()) != [0, 1]:
+            raise MisfitError(f"it needs the labels 0 and 1, but the data has {', '.join(map(str, found[:5]))}")
+        self.setting, self.threshold = setting, setting.spec.threshold
+
+    def add_results(self, evaluation: Evaluation, reference: Evidence, candidate: Evidence) -> None:
+        if self.threshold is not None:
+            is_given = self.setting.spec.threshold is not None
+            evaluation.threshold = threshold_shift(self.threshold, is_given, reference, candidate)
+        curves = [_roc_curve("reference", reference), _roc_curve("candidate", candidate)]
+        evaluation.charts = [Chart(title="ROC curves", x_title="false alarm rate", y_title="recall", series=curves)]
+
+    def chance(self, reference: Evidence) -> dict[str, float]:
+        return {AUC.label.name: 0.5}
+
+    def damage(self, reference: Evidence, candidate: Evidence) -> Array:
+        """Return how far each sample moved the wrong way in the ranking. Those that cross the threshold come first."""
+        ranks = [np.searchsorted(np.sort(side["score"]), side["score"]) for side in (reference, candidate)]
+        fall = (ranks[0] - ranks[1]) / len(ranks[0])
+        if self.threshold is not None:
+            fall += (reference["score"] >= self.threshold).astype(int) - (candidate["score"] >= self.threshold)
+        return np.where(reference["is_positive"], fall, -fall)
+
+    def describe_label(self, evidence: Evidence) -> str:
+        return "positive" if evidence["is_positive"] else "negative"
+
+    def describe_answer(self, evidence: Evidence) -> str:
+        return f"score {show(float(evidence['score']))}"
+
+    @staticmethod
+    def sanity_checks(evaluation: Evaluation, spec: GateSpec) -> list[Check]:
+        return threshold_checks(evaluation, spec)
+
+    @staticmethod
+    def warnings(evaluation: Evaluation, spec: GateSpec) -> list[Finding]:
+        return threshold_warnings(evaluation, spec)
+
+
+class Binary(ScoringTask):
+    name = "binary"
+    metrics: tuple[MetricDefinition, ...] = (AUC, AVERAGE_PRECISION, RECALL, PRECISION, F1)
+
+    def __init__(self, setting: TaskSetting) -> None:
+        super().__init__(setting)
+        scores = setting.find_output(
+            "one score for each sample, or two", lambda tensor: vector_length(tensor) in (1, 2)
+        )
+        self.output, self._are_probabilities = scores.name, are_probabilities(setting.reference, scores)
+        self.probability_outputs = [scores.name] if self._are_probabilities else []
+        if self.threshold is None:
+            self.threshold = 0.5 if self._are_probabilities else 0.0
+
+    def evidence(self, outputs: Arrays, labels: Array | None, inputs: Arrays) -> Evidence:
+        assert labels is not None and self.output and self.threshold is not None
+        values = outputs[self.output].reshape(len(labels), -1).astype(np.float64)
+        are_two_logits = values.shape[1] == 2 and not self._are_probabilities
+        scores, is_positive = (
+            ranking_scores(values[:, 1] - values[:, 0] if are_two_logits else values[:, -1]),
+            labels == 1,
+        )
+        return {"score": scores, "is_positive": is_positive, **decisions_at(self.threshold, scores, is_positive)}
+
+
+def _roc_curve(name: str, evidence: Evidence) -> Series:
+    everything = np.ones(len(evidence["score"]), bool)
+    positives, negatives = Ranking(evidence["score"], evidence["is_positive"]).counts(everything)
+    x, y = negatives / max(1, negatives[-1]), positives / max(1, positives[-1])
+    evenly_along = np.unique(np.searchsorted(x + y, np.linspace(0, 2, _CURVE_POINTS)).clip(max=len(x) - 1))
+    return Series(name=name, x=x[evenly_along].round(4).tolist(), y=y[evenly_along].round(4).tolist())

@@ -1,0 +1,131 @@
+"""Models that find objects. Their boxes are matched to the labelled ones, and never compared slot by slot."""
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from airflow_plugin.core.data.blocks import Array, Arrays, row_count, slice_arrays
+from airflow_plugin.core.data.placement import BOXES_IN_PIXELS, are_shares, image_size_of
+from airflow_plugin.core.documents.classification import class_name
+from airflow_plugin.core.documents.metric import MetricLabel
+from airflow_plugin.core.documents.tensor import format_shape
+from airflow_plugin.core.tasks.box_decoders import choose_decoder
+from airflow_plugin.core.tasks.box_matching import OVERLAPS, MeanAveragePrecision, match_boxes
+from airflow_plugin.core.tasks.metrics import Evidence
+from airflow_plugin.core.tasks.segmentation import class_colour
+from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting
+
+_MAP = MeanAveragePrecision(MetricLabel(name="map", title="mAP", unit="share"), len(OVERLAPS))
+_MAP50 = MeanAveragePrecision(MetricLabel(name="map50", title="mAP at IoU 0.5", unit="share"), 1)
+_NEEDS = "boxes as [samples, boxes, 5]: class, x1, y1, x2, y2"
+_MAX_CLASSES = 100_000
+_DEFAULT_SURE_SCORE = 0.3
+"""From this score on, or from `threshold`, a box is drawn in the report. The metrics count every box."""
+
+
+class Detection(Task):
+    name = "detection"
+    metrics = (_MAP, _MAP50)
+    class_counts = "boxes"
+    why_undefined = "it has no labelled box"
+
+    def __init__(self, setting: TaskSetting) -> None:
+        labelled = np.concatenate(list(map(_labelled_boxes, setting.first_labels(_NEEDS))))
+        first_outputs = setting.first_outputs()
+        self._decoder = choose_decoder(setting, first_outputs)
+        self.values_are_comparable, self._names = not self._decoder.has_slots, setting.class_names
+        self._sure_score = _DEFAULT_SURE_SCORE if setting.spec.threshold is None else setting.spec.threshold
+        self._image_size = next(filter(None, (image_size_of(array.shape) for array in setting.inputs)), None)
+        self._are_placed = setting.target is not None and setting.target.name == BOXES_IN_PIXELS
+        self._labels_are_shares = not self._are_placed and are_shares(labelled[:, 1:5])
+        self._scale = np.ones(4)
+        detected = np.concatenate(list(map(self._detections, first_outputs)))
+        if len(detected) and (len(labelled) or self._are_placed):
+            self._agree_on_units(detected, setting)
+
+    def _agree_on_units(self, detected: Array, setting: TaskSetting) -> None:
+        if are_shares(detected[:, :4]) == self._labels_are_shares:
+            return
+        ours, theirs = ("pixels", "shares of the image")[:: 1 if self._labels_are_shares else -1]
+        if not (self._image_size and (self._decoder.has_own_units or self._are_placed)):
+            raise MisfitError(
+                f"the model's boxes are in {ours}, but the labels' are in {theirs}; give both in the same units, "
+                "or prepare the dataset at the model's size"
+            )
+        height, width = self._image_size
+        self._scale = np.array([width, height] * 2, np.float64) ** (-1 if self._labels_are_shares else 1)
+        setting.note(f"the model's boxes are in {ours}, and are converted to the labels' {theirs}")
+
+    def _detections(self, outputs: Arrays) -> Array:
+        rows = self._decoder.decode(outputs).astype(np.float64)
+        is_padding = (rows[:, 5] < -0.5) | ~rows[:, :5].any(axis=1)
+        rows = rows[np.isfinite(rows).all(axis=1) & ~is_padding]
+        rows[:, :4] *= self._scale
+        rows[:, 5] = np.rint(rows[:, 5]).clip(max=_MAX_CLASSES)
+        return rows
+
+    def evidence(self, outputs: Arrays, labels: Array | None, inputs: Arrays) -> Evidence:
+        assert labels is not None
+        matches, classes = np.empty((2, row_count(outputs)), object)
+        for row, label in enumerate(labels):
+            labelled = _labelled_boxes(label)
+            matches[row] = match_boxes(
+                self._detections({name: array[row] for name, array in outputs.items()}), labelled
+            )
+            classes[row] = labelled[labelled[:, 5] == 0, 0].astype(int)
+        return {"matches": matches, "classes": classes}
+
+    def combine(self, reference: Evidence, candidate: Evidence, windows: Array | None) -> Paired:
+        class_count = 1 + max(classes.max(initial=-1) for classes in reference["classes"])
+        if not class_count:
+            raise MisfitError("no image has a labelled box")
+        boxes = np.array([np.bincount(classes, minlength=class_count) for classes in reference["classes"]], np.int32)
+        return Paired(reference | {"boxes": boxes}, candidate | {"boxes": boxes})
+
+    def chance(self, reference: Evidence) -> dict[str, float]:
+        return {_MAP50.label.name: 0}
+
+    def _found_and_false(self, matches: Array) -> tuple[int, int]:
+        sure = matches[matches["score"] >= self._sure_score]
+        return int((sure["found"] & 1).sum()), int((~(sure["found"] | sure["excused"]) & 1).sum())
+
+    def damage(self, reference: Evidence, candidate: Evidence) -> Array:
+        before, after = (np.array(list(map(self._found_and_false, side["matches"]))) for side in (reference, candidate))
+        return np.asarray((before - after) @ [1, -0.5])
+
+    def describe_label(self, evidence: Evidence) -> str:
+        return f"{len(evidence['classes'])} to find"
+
+    def describe_answer(self, evidence: Evidence) -> str:
+        return "{} found, {} false".format(*self._found_and_false(evidence["matches"]))
+
+    def draw_label(self, image: Image.Image, label: Array) -> Image.Image:
+        return self._outlined(image, _labelled_boxes(label)[:, [1, 2, 3, 4, 0]])
+
+    def draw_answer(self, image: Image.Image, outputs: Arrays, label: Array) -> Image.Image:
+        detections = self._detections({name: array[0] for name, array in slice_arrays(outputs, slice(1)).items()})
+        return self._outlined(image, detections[detections[:, 4] >= self._sure_score][:, [0, 1, 2, 3, 5]])
+
+    def _outlined(self, image: Image.Image, boxes: Array) -> Image.Image:
+        height, width = (1, 1) if self._labels_are_shares else image.info["full_size"]
+        image = image.copy()
+        canvas = ImageDraw.Draw(image)
+        for *corners, label in boxes.tolist():
+            left, right = sorted(x * image.width / width for x in corners[::2])
+            top, bottom = sorted(y * image.height / height for y in corners[1::2])
+            canvas.rectangle((left, top, right, bottom), outline=class_colour(int(label)), width=2)
+            name = class_name(self._names, int(label)) or str(int(label))
+            canvas.text((left + 3, top + 1), name, class_colour(int(label)), stroke_width=1, stroke_fill="black")
+        return image
+
+
+def _labelled_boxes(label: Array) -> Array:
+    """Return one image's boxes without their padding, and with a last column that marks crowds."""
+    if label.ndim != 2 or label.shape[1] not in (5, 6):
+        raise MisfitError(f"it needs {_NEEDS}, but each label is {format_shape(label.shape or (1,))}")
+    boxes = np.zeros((np.count_nonzero(label[:, 0] >= 0), 6))
+    boxes[:, : label.shape[1]] = label[label[:, 0] >= 0]
+    if not (np.isfinite(boxes).all() and (boxes[:, 0] < _MAX_CLASSES).all()) or (boxes[:, 0] % 1).any():
+        raise MisfitError(f"it needs {_NEEDS}, but a box has NaN, or a class that is no whole number")
+    if (boxes[:, 3:5] < boxes[:, 1:3]).any():
+        raise MisfitError(f"it needs {_NEEDS}, but a box ends before it starts, as if it gave a width and a height")
+    return boxes

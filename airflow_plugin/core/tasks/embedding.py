@@ -1,0 +1,77 @@
+"""Models that turn a sample into a vector for search, judged by whether its neighbours stay its neighbours."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from airflow_plugin.core.data.blocks import Array, Arrays, fingerprint
+from airflow_plugin.core.documents.metric import MetricLabel
+from airflow_plugin.core.tasks.class_scores import vector_length
+from airflow_plugin.core.tasks.metrics import Evidence, MeanOf, MetricDefinition
+from airflow_plugin.core.tasks.neighbours import nearest_neighbours
+from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting
+
+_NEIGHBOURS = 10
+
+
+@dataclass(frozen=True)
+class _MeanOverNeighbours(MeanOf):
+    """Each sample is also a neighbour of others, so its damage counts twice."""
+
+    dependence = 2
+
+    def hits(self, evidence: Evidence) -> Array | None:
+        return None
+
+
+_RECALL = _MeanOverNeighbours(MetricLabel(name="neighbour_recall", title="neighbour recall", unit="share"), "kept")
+_TOP1 = _MeanOverNeighbours(MetricLabel(name="top1", title="nearest neighbour's top-1", unit="share"), "is_right")
+
+
+class Embedding(Task):
+    name = "embedding"
+    metrics: tuple[MetricDefinition, ...] = (_RECALL, _TOP1)
+
+    def __init__(self, setting: TaskSetting) -> None:
+        self.output = setting.find_output("one vector for each sample", lambda tensor: vector_length(tensor) > 1).name
+        if setting.target is not None:
+            setting.class_numbers("a class for each sample, or no labels")
+        if setting.reference.total() <= _NEIGHBOURS + 1:
+            raise MisfitError(f"it needs more than {_NEIGHBOURS + 1} samples, or all are each other's neighbours")
+        self._labels, self._ids = setting.labels, setting.reference.ids()
+        self.metrics = (_RECALL,) if self._labels is None else (_RECALL, _TOP1)
+        self._tells_samples_apart = True
+
+    def evidence(self, outputs: Arrays, labels: Array | None, inputs: Arrays) -> Evidence:
+        assert self.output
+        vectors = outputs[self.output].reshape(len(outputs[self.output]), -1)
+        return {
+            "vector": np.nan_to_num(vectors.astype(np.promote_types(vectors.dtype, np.float32)), posinf=0, neginf=0)
+        }
+
+    def combine(self, reference: Evidence, candidate: Evidence, windows: Array | None) -> Paired:
+        self._tells_samples_apart = len(np.unique(fingerprint(reference))) > _NEIGHBOURS
+        before, after = (nearest_neighbours(side["vector"], _NEIGHBOURS) for side in (reference, candidate))
+        sides = []
+        for found in (before, after):
+            kept = (before[:, :, None] == found[:, None, :]).any(axis=2).mean(axis=1)
+            sides.append({"kept": kept, "nearest": found[:, 0]})
+            if self._labels is not None:
+                sides[-1]["is_right"] = self._labels[found[:, 0]] == self._labels
+        return Paired(sides[0], sides[1])
+
+    def chance(self, reference: Evidence) -> dict[str, float]:
+        # A reference that gives nearly all samples one vector has its neighbours by row number, as any candidate would.
+        chances = {_RECALL.label.name: _NEIGHBOURS / (len(self._ids) - 1) if self._tells_samples_apart else 1.0}
+        if self._labels is not None:
+            sizes = np.unique(self._labels, return_counts=True)[1]
+            if 1 < len(sizes) < len(self._labels):
+                chances[_TOP1.label.name] = sizes @ (sizes - 1) / (sizes.sum() * (sizes.sum() - 1))
+        return chances
+
+    def damage(self, reference: Evidence, candidate: Evidence) -> Array:
+        return np.asarray(1 - candidate["kept"])
+
+    def describe_answer(self, evidence: Evidence) -> str:
+        kept = round(_NEIGHBOURS * float(evidence["kept"]))
+        return f"nearest {self._ids[evidence['nearest']]}" + (f", {kept} of 10 kept" if kept < _NEIGHBOURS else "")

@@ -1,0 +1,67 @@
+"""Models that score each of several classes by itself, so that a sample can have any number of them."""
+
+import numpy as np
+
+from airflow_plugin.core.data.blocks import Array, Arrays
+from airflow_plugin.core.documents.classification import class_name
+from airflow_plugin.core.runtimes.quantization import dequantize
+from airflow_plugin.core.tasks.class_scores import vector_length
+from airflow_plugin.core.tasks.metrics import Evidence
+from airflow_plugin.core.tasks.ranking import AUC, AVERAGE_PRECISION, ranking_scores
+from airflow_plugin.core.tasks.task import MisfitError, Task, TaskSetting
+from airflow_plugin.core.tasks.thresholds import F1, decisions_at
+
+_NEEDS = "0 or 1 for each class"
+_NAMES_LISTED = 6
+
+
+class Multilabel(Task):
+    name = "multilabel"
+    metrics = (AVERAGE_PRECISION, AUC, F1)
+    class_counts = "is_positive"
+
+    def __init__(self, setting: TaskSetting) -> None:
+        labels = setting.first_labels(_NEEDS)
+        # Rows that all happen to hold just one 1 were stored as class numbers.
+        width = labels[0].size if setting.labels is None else None
+        scores = setting.find_output(
+            f"{width or 'two or more'} scores for each sample",
+            lambda tensor: vector_length(tensor) == width if width else vector_length(tensor) > 1,
+        )
+        self.output, self._classes, self._names = scores.name, vector_length(scores), setting.class_names
+        self._as_flags(labels if setting.labels is None else setting.labels)
+        head = setting.reference.head(256)
+        values = [dequantize(block.arrays[scores.name], scores.scale, scores.zero_point) for block in head]
+        are_probabilities = all(block.min() >= 0 and block.max() <= 1.001 for block in values)
+        self.probability_outputs = [scores.name] if are_probabilities else []
+        default = 0.5 if are_probabilities else 0.0
+        self._threshold = default if setting.spec.threshold is None else setting.spec.threshold
+
+    def _as_flags(self, labels: Array) -> Array:
+        if labels.ndim == 1 and labels.dtype.kind == "i" and labels.min() >= 0 and labels.max() < self._classes:
+            return np.asarray(labels[:, None] == np.arange(self._classes))
+        if labels.ndim == 1 or not np.isin(labels, (0, 1)).all():
+            raise MisfitError(f"it needs {_NEEDS}, but the labels run from {labels.min():g} to {labels.max():g}")
+        return np.asarray(labels.reshape(len(labels), -1) == 1)
+
+    def evidence(self, outputs: Arrays, labels: Array | None, inputs: Arrays) -> Evidence:
+        assert labels is not None and self.output
+        scores, is_positive = ranking_scores(outputs[self.output].reshape(len(labels), -1)), self._as_flags(labels)
+        return {"score": scores, "is_positive": is_positive, **decisions_at(self._threshold, scores, is_positive)}
+
+    def chance(self, reference: Evidence) -> dict[str, float]:
+        return {AUC.label.name: 0.5}
+
+    def damage(self, reference: Evidence, candidate: Evidence) -> Array:
+        before, after = ((side["fires"] != side["is_positive"]).sum(axis=1) for side in (reference, candidate))
+        return np.asarray(after - before)
+
+    def describe_label(self, evidence: Evidence) -> str:
+        return self._listed(evidence["is_positive"])
+
+    def describe_answer(self, evidence: Evidence) -> str:
+        return self._listed(evidence["fires"])
+
+    def _listed(self, flags: Array) -> str:
+        names = [class_name(self._names, label) or str(label) for label in np.flatnonzero(flags).tolist()]
+        return ", ".join(names[:_NAMES_LISTED]) + (", …" if len(names) > _NAMES_LISTED else "") or "none"

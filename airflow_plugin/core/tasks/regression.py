@@ -1,0 +1,82 @@
+"""Models that give values, such as a price, a depth map or the coordinates of landmarks."""
+
+import math
+
+import numpy as np
+
+from airflow_plugin.core.data.blocks import Array, Arrays
+from airflow_plugin.core.documents.evaluation import Evaluation
+from airflow_plugin.core.documents.metric import MetricLabel
+from airflow_plugin.core.documents.task_results import Chart, Series
+from airflow_plugin.core.documents.tensor import format_shape, shapes_fit
+from airflow_plugin.core.tasks.metrics import Evidence, MeanOf
+from airflow_plugin.core.tasks.task import MisfitError, Task, TaskSetting
+from airflow_plugin.core.wording.numbers import show
+
+_RMSE = MeanOf(MetricLabel(name="rmse", title="RMSE", higher_is_better=False), "squared_error", root=True)
+_MAE = MeanOf(MetricLabel(name="mae", title="MAE", higher_is_better=False), "absolute_error")
+_POINTS_DRAWN = 300
+
+
+def _without_ones(shape: tuple[int, ...] | None) -> tuple[int, ...] | None:
+    return None if shape is None else tuple(size for size in shape if size != 1)
+
+
+class Regression(Task):
+    name = "regression"
+    metrics = (_RMSE, _MAE)
+
+    def __init__(self, setting: TaskSetting) -> None:
+        shape = setting.first_labels("values in the output's shape").shape[1:]
+        self.output = setting.find_output(
+            f"an output in the labels' shape, {format_shape(shape or (1,))}",
+            lambda tensor: shapes_fit(_without_ones(tensor.shape), _without_ones(shape)),
+        ).name
+        self._label_sums: Array | None = np.zeros(math.prod(shape))
+        """For each value of a label. None once the labels have turned out to differ in size."""
+        self._label_count = 0
+
+    def evidence(self, outputs: Arrays, labels: Array | None, inputs: Arrays) -> Evidence:
+        assert labels is not None and self.output
+        if _without_ones(outputs[self.output].shape[1:]) != _without_ones(labels.shape[1:]):
+            raise MisfitError(f"a label is {format_shape(labels.shape[1:])}, and its output has another shape")
+        answers, truths = (
+            array.reshape(len(labels), -1).astype(np.float64) for array in (outputs[self.output], labels)
+        )
+        if not np.isfinite(truths).all():
+            raise MisfitError("some labels are NaN or infinite; leave those samples out")
+        has_same_size = self._label_sums is not None and len(self._label_sums) == truths.shape[1]
+        self._label_sums = self._label_sums + truths.sum(axis=0) if has_same_size else None
+        self._label_count += len(labels)
+        errors, rows = answers - truths, np.arange(len(labels))
+        worst = np.abs(errors).argmax(axis=1)
+        return {
+            "squared_error": np.square(errors).mean(axis=1),
+            "absolute_error": np.abs(errors).mean(axis=1),
+            "label_square": np.square(truths).mean(axis=1),
+            "label": truths[rows, worst],  # Of a sample's values, the report shows the one that is furthest off.
+            "answer": answers[rows, worst],
+        }
+
+    def chance(self, reference: Evidence) -> dict[str, float]:
+        """Return the error of a model that always gives the labels' mean."""
+        mean = np.zeros(1) if self._label_sums is None else self._label_sums / self._label_count
+        return {_RMSE.label.name: math.sqrt(max(0, reference["label_square"].mean() - np.square(mean).mean()))}
+
+    def add_results(self, evaluation: Evaluation, reference: Evidence, candidate: Evidence) -> None:
+        count = len(reference["label"])
+        largest = np.argsort(-candidate["squared_error"])[: _POINTS_DRAWN // 10]
+        rows = np.union1d(largest, np.linspace(0, count - 1, _POINTS_DRAWN).astype(int))
+        rows = rows[np.isfinite(reference["answer"][rows] + candidate["answer"][rows])]
+        series = [
+            Series(name=name, x=side["label"][rows].tolist(), y=(side["answer"] - side["label"])[rows].tolist())
+            for name, side in (("reference", reference), ("candidate", candidate))
+        ]
+        title = "Residuals" if len(rows) == count else f"Residuals of {len(rows)} samples, with the candidate's largest"
+        evaluation.charts = [Chart(title=title, x_title="label", y_title="answer − label", series=series, joined=False)]
+
+    def damage(self, reference: Evidence, candidate: Evidence) -> Array:
+        return np.asarray(candidate["absolute_error"] - reference["absolute_error"])
+
+    def describe_answer(self, evidence: Evidence) -> str:
+        return f"{show(float(evidence['answer']))} for {show(float(evidence['label']))}"

@@ -1,0 +1,36 @@
+"""A short run of the simulation in benchmarks/intervals.py, whose full figures are in docs/evaluation.md."""
+
+import numpy as np
+import pytest
+from scipy.stats import binom
+
+from airflow_plugin.core.tasks.intervals import drop_interval
+from airflow_plugin.core.tasks.resampling import compare_metric
+from airflow_plugin.core.tasks.table import TASKS
+from tests.support import simulation
+from tests.support.simulation import SCENARIOS, STATED_RATE, Scenario
+
+NIGHTS = 60
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_drop_that_equals_its_budget_passes_no_more_often_than_stated(task, monkeypatch):
+    monkeypatch.setattr(simulation, "POPULATION", 20_000)
+    names = ["100 samples", "rare positives", "mostly no disagreement", "20 groups"]
+    rates = [simulation.false_pass_rate(task, TASKS[task].metrics[0], SCENARIOS[name], NIGHTS) for name in names]
+    assert max(rates) * NIGHTS <= binom.ppf(0.99, NIGHTS, STATED_RATE)
+
+
+def test_fifty_slices_that_all_lose_just_their_budget_rarely_raise_an_alarm():
+    assert simulation.false_alarm_rate("classification", 200) * 200 <= binom.ppf(0.99, 200, STATED_RATE)
+    assert simulation.false_alarm_rate("regression", 20) * 20 <= binom.ppf(0.99, 20, STATED_RATE)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_the_interval_is_narrow_enough_to_pass_a_healthy_model_and_to_fail_a_damaged_one(task):
+    random, definition = np.random.default_rng(0), TASKS[task].metrics[0]
+    healthy, damaged = (
+        compare_metric(definition, *simulation.draw(task, Scenario(0, struck, noise=0.002), random, 4000)).overall
+        for struck in (0, 0.1)
+    )
+    assert drop_interval(healthy.drops).upper < 0.01 * healthy.reference < drop_interval(damaged.drops).lower

@@ -1,0 +1,156 @@
+"""Seeded nights of every task whose true drop is known, to count how often an interval lets a model through.
+
+A night's samples are drawn afresh. `struck` marks those whose answer the candidate loses, and `noise` blurs all.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from airflow_plugin.core.documents.task_results import Slice
+from airflow_plugin.core.tasks.box_matching import MATCH
+from airflow_plugin.core.tasks.intervals import drop_interval, has_interval
+from airflow_plugin.core.tasks.neighbours import nearest_neighbours
+from airflow_plugin.core.tasks.resampling import compare_metric
+from airflow_plugin.core.tasks.slices import judge_slices
+from airflow_plugin.core.tasks.table import TASKS
+from airflow_plugin.core.tasks.thresholds import decisions_at
+
+STATED_RATE = 0.025
+POPULATION = 400_000
+"""The samples on which the true drop is measured."""
+
+
+class Scenario(NamedTuple):
+    samples: int
+    struck: float = 0
+    noise: float = 0
+    positives: float = 0.5
+    copies: int = 1
+    """How many near-identical samples make up each group."""
+
+
+SCENARIOS = {
+    "100 samples": Scenario(100, struck=0.1, noise=0.3),
+    "1,000 samples": Scenario(1000, struck=0.05, noise=0.3),
+    "noise alone": Scenario(1000, noise=0.5),
+    "rare positives": Scenario(400, struck=0.1, positives=0.025),
+    "mostly no disagreement": Scenario(200, struck=0.005),
+    "few disagreements": Scenario(1000, struck=0.004),
+    "20 groups": Scenario(20, struck=0.1, noise=0.1, copies=10),
+}
+
+
+def classification(random, count, struck, noise, positives):
+    margin = random.normal(1, 1, count)
+    after = np.where(struck, -9, margin + noise * random.normal(size=count))
+    return ({"is_right": side > 0, "is_among_five_best": side > -1} for side in (margin, after))
+
+
+def binary(random, count, struck, noise, positives, classes=1):
+    is_positive = random.random((count, classes)) < positives
+    before = random.normal(2.5 * is_positive)
+    after = np.where(struck[:, None] & is_positive, -9, before + noise * random.normal(size=before.shape))
+    return (
+        {"score": scores, "is_positive": is_positive, **decisions_at(1.25, scores, is_positive)}
+        for scores in (before, np.round(after * 64) / 64 if noise else after)
+    )
+
+
+def anomaly(random, count, struck, noise, positives):
+    """Here it is the normal samples that are struck, and then look like the worst anomalies."""
+    is_positive = random.random(count) < positives
+    before = random.normal(2.5 * is_positive)
+    after = np.where(struck & ~is_positive, 9, before + noise * random.normal(size=count))
+    return ({"score": scores, "is_positive": is_positive} for scores in (before, after))
+
+
+def multilabel(random, count, struck, noise, positives):
+    return binary(random, count, struck, noise, positives * np.array([1, 0.6, 0.4]), classes=3)
+
+
+def regression(random, count, struck, noise, positives):
+    """Rare positives are here the few samples with large errors."""
+    before = random.normal(size=count) * np.where(random.random(count) < positives, 3, 1)
+    after = np.where(struck, 2 * before, before) + noise * random.normal(size=count)
+    return ({"squared_error": errors**2, "absolute_error": abs(errors)} for errors in (before, after))
+
+
+def embedding(random, count, struck, noise, positives):
+    labels = (random.random(count) < positives) + 2 * random.integers(2, size=count)
+    before = random.normal(size=(count, 8)) + 2 * np.eye(8)[labels]
+    after = np.where(
+        struck[:, None], random.normal(size=before.shape), before + noise * random.normal(size=before.shape)
+    )
+    wanted, found = (nearest_neighbours(side, 10) for side in (before, after))
+    return (
+        {"kept": (wanted[:, :, None] == side[:, None]).any(2).mean(1), "is_right": labels[side[:, 0]] == labels}
+        for side in (wanted, found)
+    )
+
+
+def segmentation(random, count, struck, noise, positives):
+    """Each mask has a background and up to two objects. What an object loses goes to the background."""
+    objects = (random.random((count, 2)) < [0.8, positives]) * random.integers(50, 450, (count, 2))
+    labelled = np.column_stack([1000 - objects.sum(1), objects])
+    before = random.uniform(0.7, 1, (count, 2))
+    after = np.where(struck[:, None], 0, before - 0.1 * noise * random.exponential(size=before.shape)).clip(0)
+    for found in (before, after):
+        right = np.column_stack([labelled[:, 0], objects * found])
+        union = labelled + np.outer((objects * (1 - found)).sum(1), [1, 0, 0])
+        pixels = {"all_right": right.sum(1), "pixels": labelled.sum(1)}
+        yield {"right": right, "labelled": labelled, "union": union, **pixels}
+
+
+def detection(random, count, struck, noise, positives):
+    """An image has up to one box of each of three classes, and the model proposes two of each."""
+    boxes = (random.random((count, 3)) < [0.8, 0.5, positives]).astype(int)
+    is_near = np.column_stack([boxes, np.zeros_like(boxes)]) > 0
+    scores, fit = random.normal(2 * is_near), random.uniform(2, 11, is_near.shape)
+    blurred = (values + size * noise * random.normal(size=values.shape) for values, size in ((scores, 1), (fit, 3)))
+    for (side_scores, side_fit), lost in (((scores, fit), False), (blurred, struck[:, None])):
+        matches = np.zeros(is_near.shape, MATCH)
+        matches["score"], matches["label"] = side_scores, [0, 1, 2] * 2
+        matches["found"] = (2 ** side_fit.clip(0, 10).astype(int) - 1) * (is_near & ~np.asarray(lost))
+        yield {"matches": matches, "boxes": boxes}
+
+
+def draw(task, scenario, random, count):
+    """Return both models' evidence, and the groups."""
+    struck = random.random(count) < scenario.struck
+    sides = globals()[task](random, count, struck, scenario.noise, scenario.positives)
+    rows = np.repeat(np.arange(count), scenario.copies)
+    reference, candidate = ({name: values[rows] for name, values in side.items()} for side in sides)
+    return reference, candidate, rows if scenario.copies > 1 else None
+
+
+def true_drop(task, definition, scenario, random):
+    """Neighbours depend on how many samples there are, so their drop is the mean of many nights of that size."""
+    count, draws = (scenario.samples, POPULATION // scenario.samples) if task == "embedding" else (POPULATION, 1)
+    values = []
+    for _ in range(draws):
+        reference, candidate, _ = draw(task, scenario._replace(copies=1), random, count)
+        values.append(definition.value(reference) - definition.value(candidate))
+    return np.mean(values) * (1 if definition.label.higher_is_better else -1)
+
+
+def false_pass_rate(task, definition, scenario, nights):
+    """Return the share of nights that pass a budget which equals the true drop."""
+    random = np.random.default_rng([list(TASKS).index(task), scenario.samples, nights])
+    budget, passes = true_drop(task, definition, scenario, random), 0
+    for _ in range(nights):
+        drops = compare_metric(definition, *draw(task, scenario, random, scenario.samples)).overall.drops
+        passes += has_interval(drops) and drop_interval(drops).upper <= budget
+    return passes / nights
+
+
+def false_alarm_rate(task, nights):
+    """Return the share of nights on which one of 50 slices fails, where each truly loses just its budget."""
+    random, definition = np.random.default_rng(nights), TASKS[task].metrics[0]
+    scenario = Scenario(100, struck=0.02, noise=0.2)
+    budget, alarms = true_drop(task, definition, scenario, random), 0
+    for _ in range(nights):
+        metrics = [compare_metric(definition, *draw(task, scenario, random, 100)).overall for _ in range(50)]
+        slices = [Slice(column="", value="", samples=100, reference=0, candidate=0, drops=own.drops) for own in metrics]
+        alarms += any(part.status == "fail" for part in judge_slices(slices, 0.95, budget))
+    return alarms / nights
