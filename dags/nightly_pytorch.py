@@ -22,19 +22,33 @@ from airflow_plugin.task_groups import LOAD_TEST_POOL, evaluate_models
 
 MODEL = "airflow_plugin.demo.train_torch:Digits"  # It is code, so it is set here and is no parameter.
 TEXT, NUMBER = ["null", "string"], ["null", "number"]
+TASKS = ["classification", "binary", "multilabel", "regression", "anomaly", "embedding", "segmentation", "detection"]
 PARAMS = {
     "weights": Param("demo/weights.safetensors", "A .safetensors file.", type=TEXT, section="Inputs"),
-    "evaluation_data": Param("demo/evaluation.npz", "Arrays, TFRecords or images.", type="string", section="Inputs"),
+    "evaluation_data": Param("demo/evaluation.npz", "Arrays, a table or images.", type="string", section="Inputs"),
+    "labels": Param(None, "A CSV, COCO JSON, or a folder of YOLO files or masks.", type=TEXT, section="Inputs"),
     "calibration_data": Param("demo/pool.npz", "The pool to sample from.", type="string", section="Inputs"),
     "classes": Param(None, "A list of class names, in the model's order.", type=TEXT, section="Preprocessing"),
     "preset": Param(
         None, "The recipe for images.", type=TEXT, enum=[None, "torchvision", "tensorflow"], section="Preprocessing"
     ),
+    "task": Param(None, "The kind of model. Empty is a classifier.", type=TEXT, enum=[None, *TASKS], section="Task"),
+    "threshold": Param(None, "The score from which a sample is positive.", type=NUMBER, section="Task"),
+    "decoder": Param(None, "A detector's outputs.", type=TEXT, enum=[None, "boxes", "tflite", "yolo"], section="Task"),
+    "slice_by": Param(None, "Columns whose values are each judged too.", type=TEXT, section="Task"),
+    "group_by": Param(None, "A column that marks samples that belong together.", type=TEXT, section="Task"),
     "calibration_count": Param(200, "Samples to calibrate on.", type="integer", minimum=1, section="Quantisation"),
     "keep_float": Param(None, "Layers to leave in float, with commas between.", type=TEXT, section="Quantisation"),
     "max_accuracy_drop": Param(
-        0.01, "0.01 is one point of top-1.", type="number", minimum=0, maximum=1, section="Gate"
+        0.01,
+        "0.01 is a point of top-1, or 1% of any other metric.",
+        type="number",
+        minimum=0,
+        maximum=1,
+        section="Gate",
     ),
+    "max_drop": Param(None, "Budgets by metric, such as auc=0.005,recall=2%.", type=TEXT, section="Gate"),
+    "max_slice_drop": Param(None, "How far one slice's metric may fall.", type=NUMBER, minimum=0, section="Gate"),
     "max_class_drop": Param(
         None, "How far one class's recall may fall. Empty is 0.2.", type=NUMBER, minimum=0, maximum=1, section="Gate"
     ),
@@ -59,6 +73,7 @@ with DAG(
     dataset = PrepareDatasetOperator(
         task_id="prepare_dataset",
         source=dag.param("evaluation_data"),
+        labels=dag.param("labels"),
         classes=dag.param("classes"),
         preset=dag.param("preset"),
     ).output
@@ -78,7 +93,17 @@ with DAG(
         task_id="quantize", model=reference, calibration=calibration, keep_float=dag.param("keep_float")
     ).output
 
-    quality = evaluate_models(reference=reference, candidate=candidate, dataset=dataset, ignore=ignore)
+    quality = evaluate_models(
+        reference=reference,
+        candidate=candidate,
+        dataset=dataset,
+        task=dag.param("task"),
+        threshold=dag.param("threshold"),
+        decoder=dag.param("decoder"),
+        slice_by=dag.param("slice_by"),
+        group_by=dag.param("group_by"),
+        ignore=ignore,
+    )
     load_test = LoadTestOperator(
         task_id="load_test",
         model=candidate,
@@ -96,6 +121,8 @@ with DAG(
         baseline_evaluation=quality.baseline_evaluation,
         load_test=load_test.output,
         max_accuracy_drop=dag.param("max_accuracy_drop"),
+        max_drop=dag.param("max_drop"),
+        max_slice_drop=dag.param("max_slice_drop"),
         max_class_drop=dag.param("max_class_drop"),
         fail_on=dag.param("fail_on"),
         ignore=ignore,

@@ -20,17 +20,18 @@ from airflow_plugin.operators import (
 from airflow_plugin.task_groups import LOAD_TEST_POOL, evaluate_models, serve_and_load_test
 
 TEXT, NUMBER = ["null", "string"], ["null", "number"]
+TASKS = ["classification", "binary", "multilabel", "regression", "anomaly", "embedding", "segmentation", "detection"]
 PARAMS = {
     "model": Param("demo/model.keras", "A .keras file or a SavedModel.", type="string", section="Inputs"),
-    "evaluation_data": Param("demo/evaluation.npz", "Arrays, TFRecords or images.", type="string", section="Inputs"),
+    "evaluation_data": Param("demo/evaluation.npz", "Arrays, a table or images.", type="string", section="Inputs"),
+    "labels": Param(None, "A CSV, COCO JSON, or a folder of YOLO files or masks.", type=TEXT, section="Inputs"),
     "calibration_data": Param("demo/pool.npz", "The pool to sample from.", type="string", section="Inputs"),
     "classes": Param(None, "A list of class names, in the model's order.", type=TEXT, section="Preprocessing"),
     "image_size": Param(
-        None,
-        "Side of the centre crop. Empty keeps the size.",
-        type=["null", "integer"],
-        minimum=1,
-        section="Preprocessing",
+        None, "Such as 224, or 48x64. Empty keeps the size.", type=[*TEXT, "integer"], section="Preprocessing"
+    ),
+    "fit": Param(
+        None, "Empty crops the centre.", type=TEXT, enum=[None, "crop", "stretch", "letterbox"], section="Preprocessing"
     ),
     "resize": Param(
         None, "Shorter side before the crop. Empty adds 1/7.", type=["null", "integer"], section="Preprocessing"
@@ -39,14 +40,26 @@ PARAMS = {
         None, "As in training: 255 scales pixels to 0–1.", type=NUMBER, exclusiveMinimum=0, section="Preprocessing"
     ),
     "label_offset": Param(0, "−1 for ImageNet TFRecords.", type="integer", section="Preprocessing"),
+    "task": Param(None, "The kind of model. Empty is a classifier.", type=TEXT, enum=[None, *TASKS], section="Task"),
+    "threshold": Param(None, "The score from which a sample is positive.", type=NUMBER, section="Task"),
+    "decoder": Param(None, "A detector's outputs.", type=TEXT, enum=[None, "boxes", "tflite", "yolo"], section="Task"),
+    "slice_by": Param(None, "Columns whose values are each judged too.", type=TEXT, section="Task"),
+    "group_by": Param(None, "A column that marks samples that belong together.", type=TEXT, section="Task"),
     "mode": Param("int8", "What is quantised.", enum=["int8", "int16", "dynamic", "float16"], section="Quantisation"),
     "calibration_count": Param(200, "Samples to calibrate on.", type="integer", minimum=1, section="Quantisation"),
     "keep_float": Param(None, "Layers to leave in float, with commas between.", type=TEXT, section="Quantisation"),
     "max_accuracy_drop": Param(
-        0.01, "0.01 is one point of top-1.", type="number", minimum=0, maximum=1, section="Gate"
+        0.01,
+        "0.01 is a point of top-1, or 1% of any other metric.",
+        type="number",
+        minimum=0,
+        maximum=1,
+        section="Gate",
     ),
+    "max_drop": Param(None, "Budgets by metric, such as auc=0.005,recall=2%.", type=TEXT, section="Gate"),
+    "max_slice_drop": Param(None, "How far one slice's metric may fall.", type=NUMBER, minimum=0, section="Gate"),
     "min_reference_accuracy": Param(
-        None, "The top-1 that the float model should have.", type=NUMBER, maximum=1, section="Gate"
+        None, "The score that the float model should have.", type=NUMBER, maximum=1, section="Gate"
     ),
     "max_class_drop": Param(
         None, "How far one class's recall may fall. Empty is 0.2.", type=NUMBER, minimum=0, maximum=1, section="Gate"
@@ -76,8 +89,10 @@ with DAG(
     dataset = PrepareDatasetOperator(
         task_id="prepare_dataset",
         source=dag.param("evaluation_data"),
+        labels=dag.param("labels"),
         classes=dag.param("classes"),
         image_size=dag.param("image_size"),
+        fit=dag.param("fit"),
         resize=dag.param("resize"),
         divide_by=dag.param("divide_by"),
         label_offset=dag.param("label_offset"),
@@ -102,7 +117,16 @@ with DAG(
     ).output
 
     quality = evaluate_models(
-        reference=reference, candidate=candidate, dataset=dataset, shards=dag.param("shards"), ignore=ignore
+        reference=reference,
+        candidate=candidate,
+        dataset=dataset,
+        shards=dag.param("shards"),
+        task=dag.param("task"),
+        threshold=dag.param("threshold"),
+        decoder=dag.param("decoder"),
+        slice_by=dag.param("slice_by"),
+        group_by=dag.param("group_by"),
+        ignore=ignore,
     )
     load_test = serve_and_load_test(
         model=candidate,
@@ -119,6 +143,8 @@ with DAG(
         baseline_evaluation=quality.baseline_evaluation,
         load_test=load_test,
         max_accuracy_drop=dag.param("max_accuracy_drop"),
+        max_drop=dag.param("max_drop"),
+        max_slice_drop=dag.param("max_slice_drop"),
         min_reference_accuracy=dag.param("min_reference_accuracy"),
         max_class_drop=dag.param("max_class_drop"),
         fail_on=dag.param("fail_on"),

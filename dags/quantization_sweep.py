@@ -24,10 +24,17 @@ from airflow_plugin.operators import (
 from airflow_plugin.task_groups import LOAD_TEST_POOL
 
 MODES = ["int8", "int16", "dynamic", "float16"]
+TEXT, NUMBER = ["null", "string"], ["null", "number"]
+TASKS = ["classification", "binary", "multilabel", "regression", "anomaly", "embedding", "segmentation", "detection"]
 PARAMS = {
     "model": Param("demo/model.keras", "A .keras file or a SavedModel.", type="string", section="Inputs"),
-    "evaluation_data": Param("demo/evaluation.npz", "Arrays, TFRecords or images.", type="string", section="Inputs"),
+    "evaluation_data": Param("demo/evaluation.npz", "Arrays, a table or images.", type="string", section="Inputs"),
     "calibration_data": Param("demo/pool.npz", "The pool to sample from.", type="string", section="Inputs"),
+    "task": Param(None, "The kind of model. Empty is a classifier.", type=TEXT, enum=[None, *TASKS], section="Task"),
+    "threshold": Param(None, "The score from which a sample is positive.", type=NUMBER, section="Task"),
+    "decoder": Param(None, "A detector's outputs.", type=TEXT, enum=[None, "boxes", "tflite", "yolo"], section="Task"),
+    "slice_by": Param(None, "Columns whose values are each judged too.", type=TEXT, section="Task"),
+    "group_by": Param(None, "A column that marks samples that belong together.", type=TEXT, section="Task"),
     "modes": Param(
         MODES, "What to try.", type="array", items={"enum": MODES}, examples=MODES, minItems=1, section="Sweep"
     ),
@@ -35,8 +42,14 @@ PARAMS = {
         "20,200", "Sizes to try for int8 and int16.", type="string", pattern=r"^\d+(, ?\d+)*$", section="Sweep"
     ),
     "max_accuracy_drop": Param(
-        0.01, "0.01 is one point of top-1.", type="number", minimum=0, maximum=1, section="Gate"
+        0.01,
+        "0.01 is a point of top-1, or 1% of any other metric.",
+        type="number",
+        minimum=0,
+        maximum=1,
+        section="Gate",
     ),
+    "max_drop": Param(None, "Budgets by metric, such as auc=0.005,recall=2%.", type=TEXT, section="Gate"),
 }
 
 
@@ -76,7 +89,15 @@ with DAG(
         model = QuantizeModelOperator(task_id="quantize", model=saved, calibration=calibration, mode=mode).output
         recording = RecordOutputsOperator(task_id="record", model=model, dataset=dataset).output
         evaluation = EvaluateQuantizationOperator(
-            task_id="evaluate", reference=reference, candidate=recording, dataset=dataset
+            task_id="evaluate",
+            reference=reference,
+            candidate=recording,
+            dataset=dataset,
+            task=dag.param("task"),
+            threshold=dag.param("threshold"),
+            decoder=dag.param("decoder"),
+            slice_by=dag.param("slice_by"),
+            group_by=dag.param("group_by"),
         ).output
         load_test = LoadTestOperator(
             task_id="load_test",
@@ -92,6 +113,7 @@ with DAG(
             evaluation=evaluation,
             load_test=load_test,
             max_accuracy_drop=dag.param("max_accuracy_drop"),
+            max_drop=dag.param("max_drop"),
             pipeline=pipeline,
             fail_if_rejected=False,
         ).output

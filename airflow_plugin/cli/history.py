@@ -52,8 +52,9 @@ def _print_tables(listed: list[ListedNight]) -> None:
     """Print one table for each metric, since pipelines of different tasks cannot share a column."""
     rows_by_metric: dict[str, list[list[str]]] = {}
     for item in listed:
-        rows_by_metric.setdefault(item.night.figures.main_metric.title, []).append(_table_row(item))
-    for metric, rows in (rows_by_metric or {KeyFigures().main_metric.title: []}).items():
+        main = item.night.figures.main_metric
+        rows_by_metric.setdefault("metric" if main.reference is None else main.title, []).append(_table_row(item))
+    for metric, rows in (rows_by_metric or {"metric": []}).items():
         terminal.print_table(["pipeline", "date", "verdict", metric, "drop", "size", "p99", "version", "changed"], rows)
 
 

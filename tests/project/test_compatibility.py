@@ -127,3 +127,17 @@ def test_a_store_of_the_first_release_opens_whole(quantgate):
     assert (quantgate.root / "promoted/example/3/model.tflite").read_bytes() == (
         first["quantize"] / "1/model.tflite"
     ).read_bytes()
+
+
+def test_a_store_of_version_2_opens_whole(quantgate):
+    """It holds a detector's night with slices, and a regression model's dataset and recording from a table."""
+    shutil.copytree(TESTS / "store_v2", quantgate.root)
+    by_kind = {path.parent.parent.name: path for path in sorted(quantgate.artifacts(), key=lambda path: path.name)}
+    for kind in ("dataset", "recording", "evaluation", "verdict"):
+        assert json.loads((by_kind[kind] / f"{kind}.json").read_text())["format_version"] == 2
+    assert all(quantgate.main("show", path)[0] == 0 for path in quantgate.artifacts())
+    arrays = quantgate.arrays("dataset", source=by_kind["dataset"])
+    assert (arrays["label"].tolist(), arrays["site"].tolist()) == ([2.5, 3.5], ["door", "yard"])
+    again = quantgate.gate(evaluation=by_kind["evaluation"], pipeline="boxes").summary
+    assert again["checks"] == json.loads((by_kind["verdict"] / "verdict.json").read_text())["checks"]
+    assert "mAP" in quantgate.main("history")[1]

@@ -1,6 +1,7 @@
 """The manual's commands and examples are real."""
 
 import datetime
+import json
 import re
 import runpy
 import shlex
@@ -9,13 +10,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from airflow_plugin.cli.arguments import spec_from
 from airflow_plugin.cli.main import build_parser
 from airflow_plugin.core.execution.invocation import AirflowRun
 from airflow_plugin.core.specs.table import SPECS
+from airflow_plugin.core.tasks.table import TASKS
 from tests.support.documents import PAGES, ROOT, blocks, commands
+from tests.support.images import encoded, tree
+from tests.support.task_examples import example
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -74,3 +79,44 @@ def test_the_manuals_history_and_retention_commands_succeed(quantgate, digits):
         )
     listed = [words for words in commands(ROOT / "docs" / "running.md", "quantgate") if words[0] != "init"]
     assert [quantgate.main(*words)[0] for words in listed] == [0] * 8
+
+
+def write_labelled_photos(folder, task, labels):
+    """Write the files from which the manual's example makes the same labels again."""
+    random, names = np.random.default_rng(0), [f"{number:04d}.png" for number in range(len(labels))]
+    size = (8, 8) if task == "segmentation" else (128, 128)
+    tree(
+        folder / "photos", {name: encoded(np.resize(random.integers(256, size=8, dtype="u1"), size)) for name in names}
+    )
+    if task == "segmentation":
+        tree(folder / "masks", {name: encoded(mask.astype("u1")) for name, mask in zip(names, labels, strict=True)})
+        return
+    coco = {
+        "images": [{"id": name, "file_name": name, "width": 128, "height": 128} for name in names],
+        "categories": [{"id": 1, "name": "cat"}, {"id": 5, "name": "van"}],
+        "annotations": [
+            {"image_id": name, "category_id": 1 + 4 * label, "bbox": [x1, y1, x2 - x1, y2 - y1]}
+            for name, boxes in zip(names, labels.astype(int).tolist(), strict=True)
+            for label, x1, y1, x2, y2 in boxes
+            if label >= 0
+        ],
+    }
+    (folder / "instances.json").write_text(json.dumps(coco))
+
+
+@pytest.mark.parametrize("heading", ["Kinds of model", *map(str.capitalize, TASKS)])
+def test_each_tasks_example_passes_a_healthy_model(quantgate, monkeypatch, heading):
+    task = "binary" if heading == "Kinds of model" else heading.lower()
+    has_photos = task in ("segmentation", "detection")
+    reference, candidate, arrays = example(task, 300 if has_photos else 4000)
+    quantgate.npz("float", y=reference), quantgate.npz("int8", y=candidate)
+    if has_photos:
+        write_labelled_photos(quantgate.folder, task, arrays["label"])
+    else:
+        quantgate.npz("data", **arrays, microphone=np.arange(4000) % 3)
+    script = re.search(rf"^#+ {heading}\n.*?```sh\n(.*?)```", (ROOT / "docs/tasks.md").read_text(), re.M | re.S)[1]
+    monkeypatch.chdir(quantgate.folder)
+    for line in script.splitlines():
+        status, printed = quantgate.main(*shlex.split(line)[1:])
+        assert status == 0, printed
+    assert printed.split()[:3] == ["verdict", "PASS", "reason"]

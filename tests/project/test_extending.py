@@ -84,12 +84,13 @@ def test_a_new_task_is_gated_and_shown_under_its_own_name(extended):
     reference = extended.npz("reference", count=truth + 0.25)
     candidate = extended.npz("candidate", count=truth + np.where(np.arange(400) % 2, 0.5, 0.25))
     dataset = extended.npz(x=np.arange(400), label=truth)
-    evaluation = extended.result("evaluate", "--reference", reference, "--candidate", candidate, "--dataset", dataset)
-    (metric,) = evaluation["summary"]["task_metrics"]
+    files = ["--reference", reference, "--candidate", candidate, "--dataset", dataset]
+    evaluation = extended.result("evaluate", "--task", "counting", *files)
+    metric = evaluation["summary"]["metrics"]["count_error"]
     assert (metric["reference"], metric["candidate"], metric["drop"]["estimate"]) == (0.25, 0.375, 0.125)
 
     gate = ["gate", "--evaluation", evaluation["uri"], "--pipeline", "counts", "--no-fail-if-rejected"]
-    failed, passed = (extended.result(*gate, "--max-accuracy-drop", budget) for budget in (0.1, 0.15))
+    failed, passed = (extended.result(*gate, "--max-drop", f"count_error={budget}") for budget in (0.1, 0.15))
     assert (failed["summary"]["verdict"], passed["summary"]["verdict"]) == ("fail", "pass")
     trend = (
         "from tests.support.running import *; from airflow_plugin.core.report.trend import trend_panels; "

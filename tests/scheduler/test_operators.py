@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import os
+import shutil
 import time
 
 import numpy as np
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 from tests.support.nights import ship
+from tests.support.real_models import machine_sounds
 from tests.support.running import alive, bare_outputs, descendants, is_gone, wait_for
 from tests.support.zoo import tflite_of
 
@@ -140,3 +142,13 @@ def test_a_rollback_emits_the_event_of_a_promotion(site, digits):
     assert site.trigger("roll_back").succeeds()
     (event,) = site.api("assets/events", source_dag_id="roll_back")["asset_events"]
     assert (event["name"], event["extra"]["version"], event["extra"]["restores"]) == ("quantgate.promoted.p", 3, 1)
+
+
+def test_wav_files_reach_an_anomaly_detectors_verdict_and_its_trend(site, reference_data):
+    machine_sounds(site.data / "sounds", 120)
+    for kind in ("fp32", "int8"):
+        shutil.copy(reference_data / f"mlperf-tiny/ad01_{kind}.tflite", site.data)
+    run = site.trigger("sounds", task="anomaly")
+    assert run.succeeds()
+    assert run.xcom("gate")["figures"]["task_metric"]["name"] == "auc"
+    assert "<b>AUC drop</b>" in site.client("admin").get("/quantgate/dags/sounds/trend").text

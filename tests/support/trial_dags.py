@@ -89,6 +89,14 @@ with DAG("approval", params={"budget": 0.05}, default_args=RETRYING) as dag:
     )
     gate >> approve >> PromoteModelOperator(task_id="promote", model=model, verdict=gate.output)
 
+with DAG("sounds", params={"task": None}) as dag:
+    windows = PrepareDatasetOperator(
+        task_id="prepare", source="sounds", preprocess="tests.support.own_code:log_mel_windows"
+    ).output
+    models = {"reference": "ad01_fp32.tflite", "candidate": "ad01_int8.tflite"}
+    quality = evaluate_models(**models, dataset=windows, task=dag.param("task"), slice_by=["line"])
+    QualityGateOperator(task_id="gate", evaluation=quality.evaluation, fail_if_rejected=False)
+
 with DAG("roll_back"):
     RollBackModelOperator(task_id="roll_back", pipeline="p")
 

@@ -84,7 +84,7 @@ class _FileTable:
                     raise InputError(f'{where}: there is no file "{name}"')
             elif not all(label):
                 raise InputError(f'{where}: "{name}" has no label')
-            elif (earlier := [rows.setdefault(file, row).cell(column) for column in label_columns]) != label:
+            elif (earlier := list(map(rows.setdefault(file, row).cell, label_columns))) != label:
                 raise InputError(f'{where}: "{name}" is labelled both {quoted(earlier)} and {quoted(label)}')
         if missing := [name for file, name in enumerate(self._files) if file not in rows]:
             raise InputError(f"{self._path} has no {'label' if label_columns else 'row'} for {quoted(missing, 3)}")

@@ -91,10 +91,10 @@ def open_prepared(item: LocalInput, spec: SourceSpec, job: Job, model_inputs: Se
 
 def _still_to_apply(settings: Preprocessing, source: Source, argument: str) -> Preprocessing | None:
     """Return the settings, unless there are none or the source's samples have them already."""
-    if settings == Preprocessing():
+    if settings == Preprocessing() or isinstance(source, ImageSource):  # Images get them as they are decoded.
         return None
     wanted, applied = with_preset_defaults(settings), source.description.preprocessing
-    if isinstance(source, ImageSource) or applied == wanted:  # Images get them as they are decoded.
+    if applied == wanted:
         return None
     if applied:
         raise InputError(f"{argument} is preprocessed already, and differently; start from its source")

@@ -61,7 +61,7 @@ class KeyFigures(Value):
         return {"metric": name, "reference_value": metric.reference, "candidate_value": metric.candidate}
 
 
-def shared_metric(rows: Sequence[KeyFigures]) -> MetricLabel:
+def shared_metric(rows: Sequence[KeyFigures]) -> Metric:
     """Return the metric that heads a table or a chart of several results: that of the last one that has any."""
     measured = (figures for figures in reversed(rows) if figures.drop is not None)
     return next(measured, KeyFigures()).main_metric

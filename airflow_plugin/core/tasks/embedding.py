@@ -16,9 +16,9 @@ _NEIGHBOURS = 10
 
 @dataclass(frozen=True)
 class _MeanOverNeighbours(MeanOf):
-    """Each sample is also a neighbour of others, so its damage counts twice."""
+    """A sample that moves loses its own neighbours, leaves the lists of as many others, and intrudes on new ones."""
 
-    dependence = 2
+    dependence = 3
 
     def hits(self, evidence: Evidence) -> Array | None:
         return None

@@ -24,7 +24,7 @@ class MetricDefinition(abc.ABC):
 
     label: MetricLabel
     dependence: ClassVar[float] = 1
-    """How many samples' scores one sample's answer enters."""
+    """How many times its own stake one sample's answer can cost, through the scores of others."""
 
     @abc.abstractmethod
     def measure(self, evidence: Evidence) -> Measure:
@@ -61,7 +61,8 @@ class MeanOf(MetricDefinition):
         scores = as_columns(evidence[self.array])
         if self.label.unit == "share":
             return [shares_of(np.ones_like(scores))]
-        return [shares_of(np.abs(scores)) * abs(self.value(evidence))]  # An error has no bound: let it double.
+        # An error has no bound, so it is taken to double. That adds three times its square, and half of that to a root.
+        return [shares_of(np.abs(scores)) * abs(self.value(evidence)) * (1.5 if self.root else 1)]
 
     def hits(self, evidence: Evidence) -> Array | None:
         return evidence[self.array] if evidence[self.array].dtype == bool else None

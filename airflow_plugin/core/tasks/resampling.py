@@ -40,7 +40,7 @@ def compare_metric(
     def compared(column: int, column_stakes: list[Array]) -> Metric:
         paired = _paired_drops(drops[:, column], [np.bincount(units, stake) for stake in column_stakes])
         if paired:
-            paired.deviation *= math.sqrt(definition.dependence)
+            paired.deviation *= definition.dependence
             paired.are_groups, paired.is_share = groups is not None, definition.label.unit == "share"
         values = (finite_or_none(figures[0, column]) for figures in (reference_figures, candidate_figures))
         return definition.label.measured(next(values), next(values), paired)

@@ -22,9 +22,9 @@ _EVERY_TASK: list[type[Task]] = [
     Anomaly,
     Detection,
     Segmentation,
+    Embedding,
     Multilabel,
     Regression,
-    Embedding,
 ]
 """The more particular ones come first, since advice names them in this order."""
 TASKS = {task.name: task for task in _EVERY_TASK}

@@ -48,7 +48,7 @@ def test_a_label_table_reads_the_same_however_it_was_saved(tmp_path, text):
     ("text", "cause"),
     [
         ("a.png,cat\n", 'no label for "b.png"'),
-        ("a.png,cat\nb.png,dog\nc.png,cat\n", 'line 3: there is no image "c.png"'),
+        ("a.png,cat\nb.png,dog\nc.png,cat\n", 'line 3: there is no file "c.png"'),
         ("a.png,cat\nb.png,dog\na.png,dog\n", 'both "cat" and "dog"'),
         ("a.png,cat,x\nb.png,dog,y\n", "2 columns"),
     ],

@@ -1,0 +1,172 @@
+"""Every task from an evaluation to its verdict, its report and its history."""
+
+import csv
+import html
+import io
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from airflow_plugin.core.specs.judging import TaskName
+from airflow_plugin.core.tasks.table import TASKS
+from tests.support.outputs import evaluate
+from tests.support.running import refused
+from tests.support.task_examples import evaluate_example, example
+
+RANDOM = np.random.default_rng(0)
+NEW_TASKS = [task for task in TASKS if task != "classification"]
+
+
+def report_of(verdict):
+    return html.unescape(Path(verdict.uri, "report.html").read_text())
+
+
+def codes(verdict):
+    return [warning["code"] for warning in verdict.summary["warnings"]]
+
+
+def test_the_argument_offers_every_task():
+    assert set(TaskName.__args__) == set(TASKS)
+
+
+@pytest.mark.parametrize("task", NEW_TASKS)
+def test_a_damaged_model_fails_on_its_first_metric_and_every_page_speaks_of_that(quantgate, task):
+    reference, candidate, arrays = example(task, 600)
+    candidate[:200] = candidate[200:400]
+    evaluation = evaluate_example(quantgate, reference, candidate, arrays, task=task)
+    verdict, (name, metric) = (
+        quantgate.gate(evaluation=evaluation, pipeline="p"),
+        next(iter(evaluation.summary["metrics"].items())),
+    )
+    assert (verdict.summary["verdict"], verdict.summary["figures"]["budget"]) == ("fail", 0.01 * metric["reference"])
+    assert verdict.summary["reason"].startswith(f"The {metric['title']} ")
+    page = report_of(verdict)
+    assert "Samples on which the candidate did worst" in page
+    assert not any(words in page for words in ("top class", "Flipped", "Top-1"))
+    assert page.count("data:image/jpeg") == (18 if task in ("segmentation", "detection") else 0)
+    (night,) = csv.DictReader(io.StringIO(quantgate.main("history", "--csv")[1]))
+    assert (night["metric"], float(night["candidate_value"]), night["candidate_top1"]) == (
+        name,
+        metric["candidate"],
+        "",
+    )
+
+
+@pytest.mark.parametrize("task", NEW_TASKS)
+def test_a_reference_that_knows_nothing_never_passes(quantgate, task):
+    reference, _, arrays = example(task, 400)
+    useless = np.ones_like(reference) if task == "embedding" else RANDOM.permutation(reference)
+    if task == "anomaly":
+        useless = RANDOM.normal(arrays["x"])
+    evaluation = evaluate_example(quantgate, useless, useless, arrays, task=task)
+    verdict = quantgate.gate(evaluation=evaluation, allow_inconclusive=True).summary
+    assert not verdict["accepted"]
+    assert "not clearly better than chance" in verdict["reason"]
+
+
+def test_budgets_are_by_name_in_a_metrics_own_unit_or_as_a_share_of_the_reference(quantgate):
+    label = RANDOM.normal(0, 100, (20_000, 1))
+    errors = 10 * RANDOM.choice([-1, 1], label.shape)
+    evaluation = evaluate(quantgate, label + errors, label + 1.2 * errors, label, task="regression")
+    outcomes = {
+        "fail": [{}, {"max_drop": "rmse=1.9"}, {"max_relative_drop": "rmse=50%,mae=19%"}, {"max_accuracy_drop": "19%"}],
+        "pass": [{"max_drop": "mae=2.1"}, {"max_relative_drop": {"rmse": 0.21}, "max_accuracy_drop": 0.01}],
+    }
+    for verdict, all_limits in outcomes.items():
+        assert {quantgate.gate(evaluation=evaluation, **limits).summary["verdict"] for limits in all_limits} == {
+            verdict
+        }
+    with refused('max_drop names "auc", but the evaluation has the metrics "rmse", "mae"'):
+        quantgate.gate(evaluation=evaluation, max_drop="auc=1%")
+
+
+@pytest.mark.parametrize(
+    ("data", "task", "parts"),
+    [
+        ("regression", None, ["this is no classifier: each label is float64", "--task regression"]),
+        ("segmentation", None, ["this is no classifier", "--task segmentation"]),
+        ("detection", "regression", ["the task regression does not fit", "--task detection"]),
+        ("classification", "binary", ["needs the labels 0 and 1, but the data has 0, 1, 2", "--task classification"]),
+        ("multilabel", "segmentation", ["a mask of class numbers", "--task multilabel"]),
+    ],
+)
+def test_labels_that_do_not_fit_name_the_tasks_that_would(quantgate, data, task, parts):
+    with refused(*parts):
+        evaluate_example(quantgate, *example(data, 50), task=task)
+
+
+def test_an_autoencoder_and_an_embedder_are_not_taken_for_classifiers(quantgate):
+    x, label = RANDOM.normal(size=(100, 640)), np.arange(100) % 2
+    with refused("as an autoencoder's does", "--task anomaly"):
+        evaluate_example(quantgate, x, x, {"x": x, "label": label})
+    vectors = x[:, :32] / np.linalg.norm(x[:, :32], axis=1, keepdims=True)
+    evaluation = evaluate(quantgate, vectors, vectors * 1.001, np.arange(100) % 5)
+    assert "--task embedding" in evaluation.summary["notes"][0]
+    verdict = quantgate.gate(evaluation=evaluation, min_cosine=0.999)
+    assert (codes(verdict), "top class" in report_of(verdict)) == (["labels_unused"], False)
+
+
+def scores_that_shift():
+    label = np.arange(6000) % 2
+    scores = RANDOM.normal(0.3 + 0.4 * label, 0.1)[:, None].clip(0.15, 0.99)
+    return scores, scores - 0.15, label
+
+
+def test_a_threshold_that_moved_is_reported_with_the_one_that_restores_it(quantgate):
+    reference, candidate, label = scores_that_shift()
+    evaluation = evaluate(quantgate, reference, candidate, label, task="binary")
+    shift = evaluation.summary["threshold"]
+    assert shift["candidate"]["misses"] == np.sum(candidate[label == 1] < 0.5) > 10 * shift["reference"]["misses"]
+    assert shift["restored"] == shift["reference"] | {"threshold": pytest.approx(0.35, abs=0.001)}
+    verdict = quantgate.gate(evaluation=evaluation)
+    assert (verdict.summary["verdict"], codes(verdict)) == ("pass", ["threshold_moved"])
+    assert "ROC curves" in report_of(verdict)
+    relied_on = evaluate(quantgate, reference, candidate, label, task="binary", threshold=0.5)
+    assert (
+        'At the threshold 0.5, the recall of class "positive" fell'
+        in quantgate.gate(evaluation=relied_on).summary["reason"]
+    )
+
+
+def test_a_loss_on_one_camera_is_caught_by_its_slice_while_the_mean_passes(quantgate):
+    reference, candidate, arrays = example("classification", 20_000)
+    arrays["camera"] = np.array([f"<i>{number}" for number in range(50)]).repeat(400)
+    candidate[2800:2880] = candidate[:80]
+    evaluation = evaluate_example(quantgate, reference, candidate, arrays, slice_by="camera,class")
+    assert [(part["value"], part["samples"]) for part in evaluation.summary["slices"][:1]] == [("<i>7", 400)]
+    warned = quantgate.gate(evaluation=evaluation)
+    assert (warned.summary["verdict"], codes(warned)) == ("pass", ["slice_drop"])
+    failed = quantgate.gate(evaluation=evaluation, max_slice_drop="5%")
+    assert [check["name"] for check in failed.summary["checks"] if check["status"] != "pass"] == ["max_slice_drop"]
+    assert failed.summary["reason"].startswith('For camera "<i>7", the top-1 went from')
+    assert "<i>7" not in Path(failed.uri, "report.html").read_text()
+
+
+def test_a_class_that_a_segmenter_loses_fails_by_itself(quantgate):
+    label = np.kron(RANDOM.integers(40, size=(1500, 2, 2)), np.ones((2, 2), "u1"))
+    evaluation = evaluate(quantgate, label, np.where(label == 17, 255, label), label, task="segmentation")
+    verdict = quantgate.gate(evaluation=evaluation, max_relative_drop="miou=10%").summary
+    assert verdict["reason"].startswith('For class "17", the mIoU went from 100.00% to 0.00%')
+
+
+def test_a_missing_column_and_a_slice_with_one_class_are_named(quantgate):
+    reference, candidate, arrays = example("binary", 1200)
+    arrays["site"] = np.where((arrays["label"][:, 0] == 0) & (np.arange(1200) < 50), 5, 6)
+    with refused('slice_by is "camera", but the dataset has only the columns "site"'):
+        evaluate_example(quantgate, reference, candidate, arrays, task="binary", slice_by="camera")
+    evaluation = evaluate_example(quantgate, reference, candidate, arrays, task="binary", slice_by="site")
+    assert evaluation.summary["notes"] == ['site "5" has no AUC, since its samples are all of one class']
+    assert codes(quantgate.gate(evaluation=evaluation)) == ["unjudged_slice"]
+    unsliced = evaluate_example(quantgate, reference, candidate, arrays, task="binary")
+    assert "evaluate had no slice_by" in quantgate.gate(evaluation=unsliced, max_slice_drop=0.1).summary["reason"]
+
+
+@pytest.mark.parametrize(("videos", "reason"), [(20, "groups are needed, where there are 20"), (3, "of the 3 groups")])
+def test_the_frames_of_a_few_videos_are_little_evidence(quantgate, videos, reason):
+    reference, candidate, arrays = example("classification", 1200)
+    arrays["video"] = np.arange(1200) % videos
+    alone, grouped = (evaluate_example(quantgate, reference, candidate, arrays, group_by=by) for by in (None, "video"))
+    assert quantgate.gate(evaluation=alone).summary["verdict"] == "pass"
+    verdict = quantgate.gate(evaluation=grouped).summary
+    assert (verdict["verdict"], reason in verdict["reason"]) == ("inconclusive", True)
