@@ -17,7 +17,7 @@ _ENCLOSING_KEYS = ("id2label", "names", "classes", "class_names", "labels")
 
 def read_class_literal(path: Path, text: str) -> list[str] | None:
     """Return the names in the model's order, or None if the text is no such literal."""
-    text = re.sub(r"(?m)^\s*(#|```).*\n?", "", text)
+    text = re.sub(r"(?m)^\s*(#|// |```).*\n?", "", text)
     literal = _LITERAL.fullmatch(text)
     has_single_characters = all(len(line.strip()) < 2 for line in text.splitlines()[:3])  # As in handwriting.
     if literal is None or _BRACKETED_NAME.match(text) or has_single_characters:

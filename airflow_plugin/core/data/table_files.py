@@ -1,5 +1,6 @@
 """Reading a CSV or Parquet file into named columns."""
 
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from airflow_plugin.core.data.compression import first_bytes
 from airflow_plugin.core.data.labels import as_number
 from airflow_plugin.core.data.text_tables import TextRow, possible_tables
 from airflow_plugin.core.wording.errors import InputError, first_line, quoted
+
+_GROUPED_DIGITS = re.compile(r"[-+−]?\d[\d.,\s]*")
 
 
 def is_table(path: Path) -> bool:
@@ -101,7 +104,10 @@ def _numbers(path: Path, name: str, cells: list[str], rows: list[TextRow], delim
         values = np.array(numbers)
         are_whole = all(cell.lstrip("+-").isdecimal() for cell in cells) and np.abs(values).max(initial=0) < 2**53
         return values.astype(np.int64) if are_whole else values
-    if 2 * (len(numbers) - numbers.count(None)) <= sum(map(bool, cells)):
+    like_numbers = sum(
+        number is not None or bool(_GROUPED_DIGITS.fullmatch(cell)) for number, cell in zip(numbers, cells, strict=True)
+    )
+    if 2 * like_numbers <= sum(map(bool, cells)):
         return None
     place = numbers.index(None)
     raise InputError(

@@ -86,7 +86,7 @@ class TableSource(SequentialSource):
         arrays = {name: cells for name, cells in chosen.items() if cells.ndim > 1}
         if scalars := [name for name in chosen if name not in arrays]:
             arrays["input"] = np.column_stack([chosen[name] for name in scalars]).astype(np.float32)
-            hints.note(f"the input is the {len(scalars):,} columns {quoted(scalars, 12)}")
+            hints.note(f"the input is made of {quoted(scalars, 12)}, in that order")
         rows = table.rows(with_whole_numbers=bool(hints.features))
         self._samples, self.count = replace(rows, arrays=arrays), len(rows)
         self.description = describe_block(self._samples, has_ids=ID_ARRAY in table.cells, classes=table.classes)

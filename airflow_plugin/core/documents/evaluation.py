@@ -5,7 +5,7 @@ from airflow_plugin.core.documents.classification import Accuracy, AccuracySumma
 from airflow_plugin.core.documents.metric import Interval, Metric, MetricSummary, PairedDrops
 from airflow_plugin.core.documents.model import Calibration, ModelFacts
 from airflow_plugin.core.documents.recording import InputUse
-from airflow_plugin.core.documents.task_results import Chart, Example, JudgedSlice, Slice, ThresholdShift
+from airflow_plugin.core.documents.task_results import Chart, Example, JudgedSlice, SideMetric, Slice, ThresholdShift
 
 CLASSIFICATION = "classification"
 
@@ -176,6 +176,7 @@ class Evaluation(Document):
     slices: list[Slice] = omitted_when([])
     class_slices: list[Slice] = omitted_when([])
     """Where the main metric is a mean over classes: each class's own."""
+    side_metrics: list[SideMetric] = omitted_when([])
     threshold: ThresholdShift | None = omitted_when(None)
     charts: list[Chart] = omitted_when([])
     examples: list[Example] = omitted_when([])

@@ -3,7 +3,7 @@
 from airflow_plugin.core.documents.base import Value
 from airflow_plugin.core.documents.check import Status
 from airflow_plugin.core.documents.classification import ClassLoss
-from airflow_plugin.core.documents.metric import Interval, PairedDrops
+from airflow_plugin.core.documents.metric import Interval, Metric, PairedDrops
 
 CLASS_COLUMN = "class"
 """The name under which slices by class are asked for and listed."""
@@ -29,6 +29,14 @@ class JudgedSlice(Slice):
     drop: Interval | None
     """Widened for the number of slices. None where the slice is too small to have one."""
     status: Status | None = None
+
+
+class SideMetric(Value):
+    """A figure that no budget names, but whose fall shows damage that the main metric is blind to."""
+
+    where: str
+    """Such as `for camera "yard"`, or nothing for all samples."""
+    metric: Metric
 
 
 class Decisions(Value):

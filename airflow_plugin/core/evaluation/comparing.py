@@ -18,7 +18,7 @@ from airflow_plugin.core.evaluation.sample_content import (
     input_fingerprints,
     refuse_other_dataset,
 )
-from airflow_plugin.core.evaluation.scoring import add_metrics, by_row_of_evidence, score_slices
+from airflow_plugin.core.evaluation.scoring import add_metrics, add_slices, by_row_of_evidence
 from airflow_plugin.core.evaluation.tally import Tally
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.recording.reading import Recording
@@ -79,10 +79,10 @@ def _add_task_results(
     add_metrics(evaluation, task, paired, groups)
     for name, column in columns.items():
         if column is None:
-            evaluation.slices = evaluation.slices + evaluation.class_slices
+            evaluation.slices += evaluation.class_slices
         else:
             column = Column(column.values, by_row_of_evidence(column.places, paired, "slice_by"))
-            evaluation.slices = [*evaluation.slices, *score_slices(name, column, task, paired, groups)]
+            add_slices(evaluation, name, column, task, paired, groups)
     for part in [part for part in evaluation.slices if part.why_undefined][:_UNDEFINED_SLICES_NOTED]:
         job.note(f"{part.title} has no {task.metrics[0].label.title}, since {part.why_undefined}")
     task.add_results(evaluation, paired.reference, paired.candidate)

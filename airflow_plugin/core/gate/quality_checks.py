@@ -7,6 +7,7 @@ from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.gate.budgets import budget_checks, main_metric_of
 from airflow_plugin.core.gate.limits import NO_EVALUATION, Figure, check_drop, check_limits
 from airflow_plugin.core.gate.output_checks import collapse_checks, output_limit_checks
+from airflow_plugin.core.gate.side_checks import side_checks
 from airflow_plugin.core.gate.slice_checks import overall_budget, slice_checks
 from airflow_plugin.core.specs.judging import GateSpec
 from airflow_plugin.core.tasks.chance import describe_chance, is_near_chance
@@ -23,6 +24,7 @@ def quality_checks(spec: GateSpec, evaluation: Evaluation | None) -> Iterator[Ch
     yield from slice_checks(spec, evaluation, overall_budget(on_metrics, main_metric_of(evaluation)))
     yield from on_errors
     if evaluation:
+        yield from side_checks(spec, evaluation)
         yield from collapse_checks(spec, evaluation)
     if evaluation and not on_metrics and not on_errors:  # A model that nothing judges must not pass.
         yield Check.of_condition("quality_limit", "A limit on quality is set", _NO_LIMIT)

@@ -10,6 +10,7 @@ from airflow_plugin.core.gate.limits import MIN_SAMPLES_FOR_A_MEAN
 from airflow_plugin.core.gate.output_checks import describe_agreement_interval
 from airflow_plugin.core.gate.output_warnings import output_warnings
 from airflow_plugin.core.gate.serving_checks import limits_speed
+from airflow_plugin.core.gate.side_checks import side_warnings
 from airflow_plugin.core.gate.slice_checks import slice_warnings
 from airflow_plugin.core.specs.judging import GateSpec
 from airflow_plugin.core.tasks.intervals import drop_interval, has_interval, share_interval
@@ -53,7 +54,12 @@ def _about(evaluation: Evaluation, spec: GateSpec, checks: list[Check]) -> Itera
     yield from _same_recording(evaluation)
     yield from _swapped_models(evaluation, spec.confidence)
     yield from (finding for finding in evaluation.findings if finding.code in codes.WARNINGS)
-    yield from task_of(evaluation).warnings(evaluation, spec)
+    own = task_of(evaluation).warnings(evaluation, spec)
+    yield from own
+    if not any(check.status == "fail" for check in checks):  # A model that has failed is damaged in many ways.
+        yield from (
+            found for found in side_warnings(spec, evaluation) if found.code not in {other.code for other in own}
+        )
     yield from slice_warnings(spec, evaluation, checks)
     yield from _unused_labels(evaluation, spec)
     yield from _few_samples(evaluation, spec)
@@ -76,7 +82,7 @@ def _same_recording(evaluation: Evaluation) -> Iterator[Finding]:
     if reference and candidate:
         is_same, evidence = reference.digest == candidate.digest, "Both sides were recorded from one model file."
     else:
-        is_same = all(errors.max_absolute_error == 0 for errors in evaluation.outputs.values())
+        is_same = all(errors.max_absolute_error == errors.non_finite == 0 for errors in evaluation.outputs.values())
         evidence = "Every output is the same on both sides, to the last bit."
     if is_same:
         yield Finding(

@@ -31,7 +31,7 @@ class TaskSpec(Spec):
     task: TaskName | None = Field(None, description="The kind of model. Default: classification, where it fits.")
     scores_output: str | None = Field(None, description="The output that the task reads, among several.")
     threshold: float | None = Field(
-        None, description="The score from which a sample is positive. Default: 0.5, or 0 for logits; none for anomaly."
+        None, description="The score from which a sample is positive, or a box counts. The default depends on the task."
     )
     decoder: str | None = Field(
         None,

@@ -10,7 +10,11 @@ from airflow_plugin.core.tasks.binary import ScoringTask
 from airflow_plugin.core.tasks.metrics import Evidence
 from airflow_plugin.core.tasks.ranking import AUC, PARTIAL_AUC, ranking_scores
 from airflow_plugin.core.tasks.task import MisfitError, Paired, TaskSetting
+from airflow_plugin.core.tasks.thresholds import decisions_at
 from airflow_plugin.core.wording.errors import InputError
+
+_DEFAULT_FALSE_ALARM_RATE = 0.1
+"""The scores have no natural threshold, so without the user's, a shift is shown where the reference has this rate."""
 
 
 def reproduces(output: Tensor, array: Tensor) -> bool:
@@ -42,9 +46,16 @@ class Anomaly(ScoringTask):
         return {"score": ranking_scores(squared_errors.mean(axis=1)), "is_positive": labels == 1}
 
     def combine(self, reference: Evidence, candidate: Evidence, windows: Array | None) -> Paired:
+        paired = Paired(reference, candidate) if windows is None else self._averaged(reference, candidate, windows)
+        if self.threshold is None:
+            normal_scores = paired.reference["score"][~paired.reference["is_positive"]]
+            self.threshold = float(f"{np.quantile(normal_scores, 1 - _DEFAULT_FALSE_ALARM_RATE):.4g}")
+        for side in (paired.reference, paired.candidate):
+            side |= decisions_at(self.threshold, side["score"], side["is_positive"])
+        return paired
+
+    def _averaged(self, reference: Evidence, candidate: Evidence, windows: Array) -> Paired:
         """Average the scores of each file's windows, or of each group."""
-        if windows is None:
-            return Paired(reference, candidate)
         _, first_rows, units, sizes = np.unique(windows, return_index=True, return_inverse=True, return_counts=True)
         is_positive = reference["is_positive"][first_rows]
         if (mixed := np.flatnonzero(is_positive[units] != reference["is_positive"])).size:

@@ -28,6 +28,7 @@ _CURVE_POINTS = 200
 class ScoringTask(Task):
     """What `binary` and `anomaly` share. Their evidence holds `score` and `is_positive`."""
 
+    side_metrics = (RECALL, PRECISION)
     why_undefined = "its samples are all of one class"
 
     def __init__(self, setting: TaskSetting) -> None:
@@ -35,6 +36,8 @@ class ScoringTask(Task):
         if (found := np.unique(labels).tolist()) != [0, 1]:
             raise MisfitError(f"it needs the labels 0 and 1, but the data has {', '.join(map(str, found[:5]))}")
         self.setting, self.threshold = setting, setting.spec.threshold
+        if setting.class_names and len(setting.class_names) == 2:
+            setting.note(f'"{setting.class_names[1]}" is the positive class; a classes file sets the order')
 
     def add_results(self, evaluation: Evaluation, reference: Evidence, candidate: Evidence) -> None:
         if self.threshold is not None:

@@ -1,6 +1,7 @@
 """Telling a reference that knows nothing, against which any candidate would look fine."""
 
 from airflow_plugin.core.documents.metric import Metric
+from airflow_plugin.core.tasks.ranking import AUC
 from airflow_plugin.core.wording.numbers import show
 
 _STANDARD_ERRORS = 3
@@ -19,4 +20,10 @@ def is_near_chance(metric: Metric) -> bool:
 
 def describe_chance(metric: Metric) -> str:
     value, chance = show(metric.reference, metric.unit), show(metric.chance, metric.unit)
-    return f"The reference's {metric.title} of {value} is not clearly better than chance ({chance})."
+    sentence = f"The reference's {metric.title} of {value} is not clearly better than chance ({chance})."
+    is_inverted = metric.name == AUC.label.name and not is_near_chance(
+        metric.model_copy(update={"reference": 1 - (metric.reference or 0)})
+    )
+    return sentence + (
+        " It is far below, as if the positive and the negative class were swapped." if is_inverted else ""
+    )

@@ -13,18 +13,20 @@ from airflow_plugin.core.tasks.box_matching import OVERLAPS, MeanAveragePrecisio
 from airflow_plugin.core.tasks.metrics import Evidence
 from airflow_plugin.core.tasks.segmentation import class_colour
 from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting
+from airflow_plugin.core.tasks.thresholds import POOLED_PRECISION, POOLED_RECALL
 
 _MAP = MeanAveragePrecision(MetricLabel(name="map", title="mAP", unit="share"), len(OVERLAPS))
 _MAP50 = MeanAveragePrecision(MetricLabel(name="map50", title="mAP at IoU 0.5", unit="share"), 1)
 _NEEDS = "boxes as [samples, boxes, 5]: class, x1, y1, x2, y2"
 _MAX_CLASSES = 100_000
 _DEFAULT_SURE_SCORE = 0.3
-"""From this score on, or from `threshold`, a box is drawn in the report. The metrics count every box."""
+"""From this score on, or from `threshold`, a box counts as an answer, and is drawn. The mAP counts every box."""
 
 
 class Detection(Task):
     name = "detection"
     metrics = (_MAP, _MAP50)
+    side_metrics = (POOLED_RECALL, POOLED_PRECISION)
     class_counts = "boxes"
     why_undefined = "it has no labelled box"
 
@@ -79,7 +81,10 @@ class Detection(Task):
         if not class_count:
             raise MisfitError("no image has a labelled box")
         boxes = np.array([np.bincount(classes, minlength=class_count) for classes in reference["classes"]], np.int32)
-        return Paired(reference | {"boxes": boxes}, candidate | {"boxes": boxes})
+        for side in (reference, candidate):
+            found, false = np.array(list(map(self._found_and_false, side["matches"]))).T
+            side.update(boxes=boxes, positive_count=boxes.sum(axis=1), hit_count=found, answer_count=found + false)
+        return Paired(reference, candidate)
 
     def chance(self, reference: Evidence) -> dict[str, float]:
         return {_MAP50.label.name: 0}
@@ -89,14 +94,15 @@ class Detection(Task):
         return int((sure["found"] & 1).sum()), int((~(sure["found"] | sure["excused"]) & 1).sum())
 
     def damage(self, reference: Evidence, candidate: Evidence) -> Array:
-        before, after = (np.array(list(map(self._found_and_false, side["matches"]))) for side in (reference, candidate))
-        return np.asarray((before - after) @ [1, -0.5])
+        """A box that is no longer found counts twice as much as a new false one."""
+        before, after = (1.5 * side["hit_count"] - 0.5 * side["answer_count"] for side in (reference, candidate))
+        return np.asarray(before - after)
 
     def describe_label(self, evidence: Evidence) -> str:
         return f"{len(evidence['classes'])} to find"
 
     def describe_answer(self, evidence: Evidence) -> str:
-        return "{} found, {} false".format(*self._found_and_false(evidence["matches"]))
+        return f"{evidence['hit_count']} found, {evidence['answer_count'] - evidence['hit_count']} false"
 
     def draw_label(self, image: Image.Image, label: Array) -> Image.Image:
         return self._outlined(image, _labelled_boxes(label)[:, [1, 2, 3, 4, 0]])

@@ -62,7 +62,8 @@ class MeanOf(MetricDefinition):
         if self.label.unit == "share":
             return [shares_of(np.ones_like(scores))]
         # An error has no bound, so it is taken to double. That adds three times its square, and half of that to a root.
-        return [shares_of(np.abs(scores)) * abs(self.value(evidence)) * (1.5 if self.root else 1)]
+        figures = np.abs(self.measure(evidence)(np.ones(len(scores), bool)))
+        return [shares_of(np.abs(scores)) * figures * (1.5 if self.root else 1)]
 
     def hits(self, evidence: Evidence) -> Array | None:
         return evidence[self.array] if evidence[self.array].dtype == bool else None

@@ -9,7 +9,7 @@ from airflow_plugin.core.tasks.class_scores import vector_length
 from airflow_plugin.core.tasks.metrics import Evidence
 from airflow_plugin.core.tasks.ranking import AUC, AVERAGE_PRECISION, ranking_scores
 from airflow_plugin.core.tasks.task import MisfitError, Task, TaskSetting
-from airflow_plugin.core.tasks.thresholds import F1, decisions_at
+from airflow_plugin.core.tasks.thresholds import F1, POOLED_PRECISION, PRECISION, RECALL, decisions_at
 
 _NEEDS = "0 or 1 for each class"
 _NAMES_LISTED = 6
@@ -18,6 +18,7 @@ _NAMES_LISTED = 6
 class Multilabel(Task):
     name = "multilabel"
     metrics = (AVERAGE_PRECISION, AUC, F1)
+    side_metrics = (RECALL, PRECISION, POOLED_PRECISION)
     class_counts = "is_positive"
 
     def __init__(self, setting: TaskSetting) -> None:
@@ -47,7 +48,9 @@ class Multilabel(Task):
     def evidence(self, outputs: Arrays, labels: Array | None, inputs: Arrays) -> Evidence:
         assert labels is not None and self.output
         scores, is_positive = ranking_scores(outputs[self.output].reshape(len(labels), -1)), self._as_flags(labels)
-        return {"score": scores, "is_positive": is_positive, **decisions_at(self._threshold, scores, is_positive)}
+        evidence = {"score": scores, "is_positive": is_positive, **decisions_at(self._threshold, scores, is_positive)}
+        counted = {"hit_count": "is_hit", "answer_count": "fires", "positive_count": "is_positive"}
+        return evidence | {name: evidence[flags].sum(axis=1) for name, flags in counted.items()}
 
     def chance(self, reference: Evidence) -> dict[str, float]:
         return {AUC.label.name: 0.5}

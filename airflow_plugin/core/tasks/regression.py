@@ -15,6 +15,8 @@ from airflow_plugin.core.wording.numbers import show
 
 _RMSE = MeanOf(MetricLabel(name="rmse", title="RMSE", higher_is_better=False), "squared_error", root=True)
 _MAE = MeanOf(MetricLabel(name="mae", title="MAE", higher_is_better=False), "absolute_error")
+_RMSE_BY_VALUE = MeanOf(_RMSE.label, "squared_errors", root=True)
+_MAX_VALUES_WATCHED = 64
 _POINTS_DRAWN = 300
 
 
@@ -35,6 +37,8 @@ class Regression(Task):
         self._label_sums: Array | None = np.zeros(math.prod(shape))
         """For each value of a label. None once the labels have turned out to differ in size."""
         self._label_count = 0
+        if 1 < math.prod(shape) <= _MAX_VALUES_WATCHED and -1 not in ((setting.target and setting.target.shape) or ()):
+            self.side_metrics = (_RMSE_BY_VALUE,)  # A large value's error would hide the loss of a small one.
 
     def evidence(self, outputs: Arrays, labels: Array | None, inputs: Arrays) -> Evidence:
         assert labels is not None and self.output
@@ -52,6 +56,7 @@ class Regression(Task):
         worst = np.abs(errors).argmax(axis=1)
         return {
             "squared_error": np.square(errors).mean(axis=1),
+            **({"squared_errors": np.square(errors)} if self.side_metrics else {}),
             "absolute_error": np.abs(errors).mean(axis=1),
             "label_square": np.square(truths).mean(axis=1),
             "label": truths[rows, worst],  # Of a sample's values, the report shows the one that is furthest off.

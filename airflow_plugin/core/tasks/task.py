@@ -101,6 +101,8 @@ class Task(abc.ABC):
     name: ClassVar[str]
     metrics: tuple[MetricDefinition, ...]
     """The first is the main one, which is gated by default."""
+    side_metrics: tuple[MetricDefinition, ...] = ()
+    """Figures that are only watched for gross damage, in all samples, each class and each slice."""
     class_counts: ClassVar[str | None] = None
     """Where the main metric is a mean over classes: the array of the evidence that counts each in a sample's label."""
     needs_inputs: ClassVar[bool] = False

@@ -18,6 +18,10 @@ RECALL = RatioOf(MetricLabel(name="recall", title="recall", unit="share"), "is_h
 PRECISION = RatioOf(MetricLabel(name="precision", title="precision", unit="share"), "is_hit", "fires", "is_positive")
 F1 = RatioOf(MetricLabel(name="f1", title="F1", unit="share"), "is_hit", "f1_weight", "is_positive")
 
+POOLED_RECALL = RatioOf(RECALL.label, "hit_count", "positive_count", "positive_count")
+POOLED_PRECISION = RatioOf(PRECISION.label, "hit_count", "answer_count", "positive_count")
+"""These two count over all classes at once, and so also see answers in a class that no label has."""
+
 _MOVED_BEYOND_SHARE = 0.01
 """A threshold has moved once its misses, or its false alarms, are shown to rise by this share of their class."""
 

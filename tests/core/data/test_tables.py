@@ -57,6 +57,7 @@ def test_parquet_has_lists_and_a_pool_gets_the_datasets_order_of_features(quantg
         (TABLE + "50,1,a,\n", {}, "row 3 of the data has no label"),
         (TABLE + "50,1,5,a,1\n", {}, "line 4: it has 5 cells"),
         (TABLE, {"features": "age,height"}, 'has no column "height"'),
+        ("age;income\n1;1.250,5\n2;0,25\n", {}, 'line 2: "income" is "1.250,5"'),
         ("1,2\n3,4\n", {}, "needs a heading"),
         ("text,label\nhello,1\n", {}, "set preprocess"),
         (

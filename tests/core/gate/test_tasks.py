@@ -3,6 +3,7 @@
 import csv
 import html
 import io
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -170,3 +171,57 @@ def test_the_frames_of_a_few_videos_are_little_evidence(quantgate, videos, reaso
     assert quantgate.gate(evaluation=alone).summary["verdict"] == "pass"
     verdict = quantgate.gate(evaluation=grouped).summary
     assert (verdict["verdict"], reason in verdict["reason"]) == ("inconclusive", True)
+
+
+def scaled_scores(task):
+    reference, _, arrays = example(task, 1500)
+    if task == "anomaly":
+        return reference, arrays["x"] + 3 * (reference - arrays["x"]), arrays
+    if task == "detection":
+        return reference, reference * [1, 1, 1, 1, 0.05, 1], arrays
+    return reference, 0.4 * reference, arrays
+
+
+def false_tag():
+    reference, _, arrays = example("multilabel", 1500)
+    arrays["label"][:, 2], reference[:, 2] = 0, 0.01
+    return reference, np.maximum(reference, [0, 0, 0.9]), arrays
+
+
+def blind_camera():
+    reference, candidate, arrays = example("binary", 20_000)
+    candidate[:100] *= 0.45
+    return reference, candidate, arrays | {"camera": np.arange(20_000) < 100}
+
+
+@pytest.mark.parametrize(
+    ("task", "make", "more"),
+    [
+        *((task, partial(scaled_scores, task), {}) for task in ("multilabel", "detection", "anomaly")),
+        ("multilabel", false_tag, {}),
+        ("binary", blind_camera, {"slice_by": "camera"}),
+    ],
+)
+def test_lost_decisions_that_leave_the_ranking_whole_warn_and_fail_at_a_named_threshold(quantgate, task, make, more):
+    data, budget = make(), {"max_accuracy_drop": "10%"}
+    warned = quantgate.gate(evaluation=evaluate_example(quantgate, *data, task=task, **more), **budget)
+    assert (warned.summary["verdict"], "threshold_moved" in codes(warned)) == ("pass", True)
+    named = evaluate_example(quantgate, *data, task=task, threshold=2 if task == "anomaly" else 0.5, **more)
+    failed = quantgate.gate(evaluation=named, **budget).summary
+    assert (failed["verdict"], "t the threshold" in failed["reason"]) == ("fail", True)
+
+
+def test_a_large_value_does_not_hide_the_loss_of_a_small_one(quantgate):
+    label = RANDOM.normal(0, [1e5, 1], (6000, 2))
+    reference = RANDOM.normal(label, [1e4, 0.05])
+    evaluation = evaluate(quantgate, reference, RANDOM.normal(reference, [0, 0.45]), label, task="regression")
+    (warning,) = quantgate.gate(evaluation=evaluation).summary["warnings"]
+    assert warning["evidence"].startswith('The RMSE for value "1" went from 0.0')
+
+
+def test_labels_whose_order_makes_normal_the_positive_class_are_pointed_out(quantgate):
+    reference, candidate, arrays = example("anomaly", 400)
+    arrays["label"] = np.array(["normal", "anomaly"])[arrays["label"]]
+    evaluation = evaluate_example(quantgate, reference, candidate, arrays, task="anomaly")
+    assert '"normal" is the positive class' in evaluation.summary["notes"][0]
+    assert "class were swapped" in quantgate.gate(evaluation=evaluation).summary["reason"]
