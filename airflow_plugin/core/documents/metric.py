@@ -48,7 +48,8 @@ class MetricLabel(Value):
 
     @property
     def heading(self) -> str:
-        return self.title[:1].upper() + self.title[1:]
+        has_its_own_capitals = self.title[1:2].isupper()  # As "mAP" has.
+        return self.title if has_its_own_capitals else self.title[:1].upper() + self.title[1:]
 
     @property
     def drop_unit(self) -> Unit:

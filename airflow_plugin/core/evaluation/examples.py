@@ -47,7 +47,9 @@ def worst_examples(task: Task, paired: Paired, lineup: Lineup, sample_rows: Arra
                 view.picture = _encoded(picture) if picture else None
         elif image:
             views[0].picture = _encoded(image)
-        yield Example(id=ids[row].item(), label=views[0], reference=views[1], candidate=views[2])
+        # A plain file of outputs has only row numbers, where the dataset may know the files' names.
+        sample_id = samples[row].ids[0] if samples and not lineup.reference.source.description.has_ids else ids[row]
+        yield Example(id=sample_id.item(), label=views[0], reference=views[1], candidate=views[2])
 
 
 def _samples_in(source: AlignedSource, rows: Array) -> dict[int, Block]:

@@ -87,7 +87,7 @@ def first_of_each_sample(lineup: Lineup, groups: Array | None) -> Array | None:
     inputs = input_fingerprints(lineup)
     if inputs is None:
         return None
-    distinct_inputs = len(np.unique(inputs))
+    distinct_inputs = 1 + np.count_nonzero(np.diff(np.sort(inputs)))  # np.unique takes many times as long on hashes.
     if distinct_inputs == len(inputs):
         return np.arange(len(inputs))
     columns = [inputs] if lineup.labels is None else [inputs, lineup.labels.astype(np.uint64)]

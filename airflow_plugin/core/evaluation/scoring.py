@@ -10,6 +10,7 @@ from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.metric import Metric
 from airflow_plugin.core.documents.task_results import CLASS_COLUMN, SideMetric, Slice
 from airflow_plugin.core.evaluation.columns import Column
+from airflow_plugin.core.tasks.binary import ScoringTask
 from airflow_plugin.core.tasks.metrics import finite_or_none
 from airflow_plugin.core.tasks.resampling import compare_metric
 from airflow_plugin.core.tasks.task import Paired, Task
@@ -23,7 +24,8 @@ def add_metrics(evaluation: Evaluation, task: Task, paired: Paired, groups: Arra
     if groups is not None:
         evaluation.samples_per_group = row_count(paired.reference) / len(np.unique(groups))
     chances = task.chance(paired.reference)
-    evaluation.side_metrics = list(side_metrics(task, paired, groups, evaluation.classes))
+    if not isinstance(task, ScoringTask):  # Over all samples, its `threshold` says the same and more.
+        evaluation.side_metrics = list(side_metrics(task, paired, groups, evaluation.classes))
     for definition in task.metrics:
         metric, by_class, reference_error = compare_metric(definition, paired.reference, paired.candidate, groups)
         if metric.drops and paired.first_rows is not None:

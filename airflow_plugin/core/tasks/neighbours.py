@@ -4,7 +4,7 @@ import numpy as np
 
 from airflow_plugin.core.data.blocks import Array
 
-_SIMILARITIES_AT_ONCE = 1 << 23
+_SIMILARITIES_AT_ONCE = 1 << 25
 _SPARE = 6
 """Further candidates that are kept from the search in float32, whose rounding could misorder close ones."""
 _BUNDLE = 32

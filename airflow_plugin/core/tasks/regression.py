@@ -84,4 +84,4 @@ class Regression(Task):
         return np.asarray(candidate["absolute_error"] - reference["absolute_error"])
 
     def describe_answer(self, evidence: Evidence) -> str:
-        return f"{show(float(evidence['answer']))} for {show(float(evidence['label']))}"
+        return f"{show(float(evidence['answer']))}, label {show(float(evidence['label']))}"
