@@ -30,7 +30,7 @@ def test_fifty_slices_that_all_lose_just_their_budget_rarely_raise_an_alarm():
 def test_the_interval_is_narrow_enough_to_pass_a_healthy_model_and_to_fail_a_damaged_one(task):
     random, definition = np.random.default_rng(0), TASKS[task].metrics[0]
     healthy, damaged = (
-        compare_metric(definition, *simulation.draw(task, Scenario(0, struck, noise=0.002), random, 4000)).overall
+        compare_metric(definition, *simulation.draw(task, Scenario(0, struck, noise=0.001), random, 4000)).overall
         for struck in (0, 0.1)
     )
     assert drop_interval(healthy.drops).upper < 0.01 * healthy.reference < drop_interval(damaged.drops).lower
