@@ -49,18 +49,18 @@ def pick_order(fingerprints: Array, labels: Array | None, seed: int) -> Array:
     """Return every row, best first. With labels, any prefix covers the classes, then follows their proportions."""
     # Copies of one sample get ranks of their own, or they would all be picked or none.
     seeded = _scramble(fingerprints ^ _scramble(np.array([seed], np.uint64)))
-    ranks = _scramble(seeded + _earlier_equals(fingerprints).astype(np.uint64))
+    ranks = _scramble(seeded + earlier_equals(fingerprints).astype(np.uint64))
     order = np.argsort(ranks, kind="stable")
     if labels is None:
         return order
     _, classes, class_sizes = np.unique(labels[order], return_inverse=True, return_counts=True)
-    earlier_in_class = _earlier_equals(classes)
+    earlier_in_class = earlier_equals(classes)
     # Each class gets one pick first. The rest are shared in proportion, as Sainte-Laguë's rule shares seats.
     priority = np.where(earlier_in_class == 0, 0.0, (earlier_in_class + 0.5) / class_sizes[classes])
     return np.asarray(order[np.argsort(priority, kind="stable")])
 
 
-def _earlier_equals(values: Array) -> Array:
+def earlier_equals(values: Array) -> Array:
     """Count, for each value, how many equal values come before it."""
     order = np.argsort(values, kind="stable")
     counts = np.empty(len(values), np.int64)

@@ -208,6 +208,11 @@ class Evaluation(Document):
         return self.task_metrics or (self.accuracy.metrics(self.count) if self.accuracy else [])
 
     @property
+    def independent_count(self) -> int:
+        """How many independent units an interval rests on: the groups, or else the samples."""
+        return self.groups or self.count
+
+    @property
     def main_metric(self) -> Metric | None:
         """The metric that the gate's accuracy budgets apply to."""
         return next(iter(self.metrics), None)

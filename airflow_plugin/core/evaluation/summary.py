@@ -39,7 +39,7 @@ def summarise_evaluation(evaluation: Evaluation) -> EvaluationSummary:
         agreement=evaluation.agreement,
         agreement_interval=None
         if evaluation.agreement is None
-        else share_interval(evaluation.agreement, evaluation.groups or evaluation.count),
+        else share_interval(evaluation.agreement, evaluation.independent_count),
         confidence=evaluation.confidence,
         outputs={
             name: _in_brief(errors, evaluation.worst_cosines.get(name)) for name, errors in evaluation.outputs.items()

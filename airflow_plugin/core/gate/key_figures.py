@@ -5,6 +5,7 @@ from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.metric import Metric
 from airflow_plugin.core.documents.night import KeyFigures
 from airflow_plugin.core.gate.judging import CandidateResults
+from airflow_plugin.core.gate.slice_checks import overall_budget
 from airflow_plugin.core.tasks.intervals import drop_interval, has_interval
 
 
@@ -17,9 +18,8 @@ def key_figures(results: CandidateResults, checks: list[Check], confidence: floa
         figures.size_bytes = evaluation.candidate.size_bytes if evaluation.candidate else None
     metric = _main_metric(evaluation)
     if metric and metric.drops:
-        budgets = [check.limit for check in checks if check.metric == metric.name and check.limit is not None]
         figures.set_main_metric(metric)
-        figures.drop, figures.budget = metric.drops.mean, min(budgets, default=None)
+        figures.drop, figures.budget = metric.drops.mean, overall_budget(checks, metric)
         if has_interval(metric.drops):
             drop = drop_interval(metric.drops, confidence)
             figures.drop_lower, figures.drop_upper = drop.lower, drop.upper

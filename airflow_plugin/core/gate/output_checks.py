@@ -53,9 +53,7 @@ def _agreement_checks(spec: GateSpec, evaluation: Evaluation | None) -> Iterator
     figure = Figure("min_agreement", "Agreement on the top class", agreement, "share")
     for check in check_limits(spec, [figure], "no output holds class scores" if evaluation else NO_EVALUATION):
         if evaluation and agreement is not None:
-            check.detail += (
-                f" {describe_agreement_interval(agreement, evaluation.groups or evaluation.count, spec.confidence)}"
-            )
+            check.detail += f" {describe_agreement_interval(agreement, evaluation.independent_count, spec.confidence)}"
         yield check
 
 

@@ -149,7 +149,7 @@ def _loose_budgets(spec: GateSpec, checks: list[Check]) -> Iterator[Finding]:
 
 def _few_samples(evaluation: Evaluation, spec: GateSpec) -> Iterator[Finding]:
     """Warn where a limit that is held to a figure, and not to its interval, was met on too little evidence."""
-    count, agreement, floor = evaluation.groups or evaluation.count, evaluation.agreement, spec.min_agreement
+    count, agreement, floor = evaluation.independent_count, evaluation.agreement, spec.min_agreement
     if agreement is not None and floor is not None and agreement >= floor:
         if share_interval(agreement, count, spec.confidence).lower < min(floor, _HIGHEST_AGREEMENT_TO_SHOW):
             yield Finding(

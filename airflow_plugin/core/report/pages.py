@@ -13,7 +13,7 @@ from airflow_plugin.core.tasks.slices import judge_slices
 def verdict_page(verdict: Verdict) -> str:
     evaluation, agreement = verdict.evaluation, None
     if evaluation and evaluation.agreement is not None:
-        agreement = share_interval(evaluation.agreement, evaluation.groups or evaluation.count, verdict.confidence)
+        agreement = share_interval(evaluation.agreement, evaluation.independent_count, verdict.confidence)
     limits = {check.name: check.limit for check in verdict.checks}
     slices, classes = (evaluation.slices, evaluation.class_slices) if evaluation else ([], [])
     return render(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from airflow_plugin.core.data.blocks import Array
+from airflow_plugin.core.data.sampling import earlier_equals
 from airflow_plugin.core.tasks.metrics import Evidence, Measure, MetricDefinition, divide
 
 OVERLAPS = np.linspace(0.5, 0.95, 10)
@@ -30,7 +31,7 @@ def match_boxes(detections: Array, labelled: Array) -> Array:
     """Let each detection, the surest first, take the free box of its class that it overlaps most."""
     detections = detections[np.argsort(-detections[:, 4], kind="stable")]
     if len(detections) > _MAX_DETECTIONS_OF_A_CLASS:
-        detections = detections[_place_in_class(detections[:, 5]) < _MAX_DETECTIONS_OF_A_CLASS]
+        detections = detections[earlier_equals(detections[:, 5]) < _MAX_DETECTIONS_OF_A_CLASS]
     matches = np.zeros(len(detections), MATCH)
     matches["score"], matches["label"] = detections[:, 4], detections[:, 5]
     is_crowd = labelled[:, 5] != 0
@@ -47,13 +48,6 @@ def match_boxes(detections: Array, labelled: Array) -> Array:
     matches["found"] = found
     matches["excused"] = reached[:, is_crowd].max(axis=1, initial=0) & ~matches["found"]
     return matches
-
-
-def _place_in_class(labels: Array) -> Array:
-    order = np.argsort(labels, kind="stable")
-    places = np.empty(len(labels), int)
-    places[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-    return places
 
 
 def _flattened(column: Array) -> tuple[Array, Array]:

@@ -70,9 +70,7 @@ class Detection(Task):
         matches, classes = np.empty((2, row_count(outputs)), object)
         for row, label in enumerate(labels):
             labelled = _labelled_boxes(label)
-            matches[row] = match_boxes(
-                self._detections({name: array[row] for name, array in outputs.items()}), labelled
-            )
+            matches[row] = match_boxes(self._detections(slice_arrays(outputs, row)), labelled)
             classes[row] = labelled[labelled[:, 5] == 0, 0].astype(int)
         return {"matches": matches, "classes": classes}
 
@@ -108,7 +106,7 @@ class Detection(Task):
         return self._outlined(image, _labelled_boxes(label)[:, [1, 2, 3, 4, 0]])
 
     def draw_answer(self, image: Image.Image, outputs: Arrays, label: Array) -> Image.Image:
-        detections = self._detections({name: array[0] for name, array in slice_arrays(outputs, slice(1)).items()})
+        detections = self._detections(slice_arrays(outputs, 0))
         return self._outlined(image, detections[detections[:, 4] >= self._sure_score][:, [0, 1, 2, 3, 5]])
 
     def _outlined(self, image: Image.Image, boxes: Array) -> Image.Image:
