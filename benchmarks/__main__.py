@@ -8,7 +8,18 @@ from pathlib import Path
 
 from airflow_plugin.core.environment.host import describe_host
 
-NAMES = ("parsing", "datasets", "recording", "pytorch", "evaluation", "tasks", "intervals", "serving", "history")
+NAMES = (
+    "parsing",
+    "datasets",
+    "recording",
+    "pytorch",
+    "evaluation",
+    "tasks",
+    "intervals",
+    "serving",
+    "history",
+    "repair",
+)
 
 os.environ |= {"TF_CPP_MIN_LOG_LEVEL": "3", "GRPC_VERBOSITY": "ERROR"}
 if unknown := set(sys.argv[1:]) - set(NAMES):

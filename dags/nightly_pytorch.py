@@ -6,8 +6,10 @@ In the backfill form, tick "Override parameters on existing runs", or Airflow dr
 """
 
 from datetime import datetime, timedelta
+from typing import Any
 
-from airflow.sdk import DAG, Asset, AssetOrTimeSchedule, CronTriggerTimetable, Param
+from airflow.sdk import DAG, Asset, AssetOrTimeSchedule, Context, CronTriggerTimetable, Param
+from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_plugin.operators import (
     ExportModelOperator,
@@ -15,7 +17,7 @@ from airflow_plugin.operators import (
     PrepareDatasetOperator,
     PromoteModelOperator,
     QualityGateOperator,
-    QuantizeModelOperator,
+    RepairQuantizationOperator,
     SampleCalibrationOperator,
 )
 from airflow_plugin.task_groups import LOAD_TEST_POOL, evaluate_models
@@ -39,6 +41,12 @@ PARAMS = {
     "group_by": Param(None, "A column that marks samples that belong together.", type=TEXT, section="Task"),
     "calibration_count": Param(200, "Samples to calibrate on.", type="integer", minimum=1, section="Quantisation"),
     "keep_float": Param(None, "Layers to leave in float, with commas between.", type=TEXT, section="Quantisation"),
+    "repair": Param(
+        False,
+        "Search for a model within the budgets, on 30% of the evaluation data. The rest then judges it.",
+        type="boolean",
+        section="Quantisation",
+    ),
     "max_accuracy_drop": Param(
         0.01,
         "0.01 is a point of top-1, or 1% of any other metric.",
@@ -58,6 +66,16 @@ PARAMS = {
     "requests": Param(300, "Requests in the load test.", type="integer", minimum=100, section="Scale"),
 }
 
+
+def only_for_a_repair(context: Context) -> None:
+    if not context["params"]["repair"]:
+        raise AirflowSkipException("repair is off")
+
+
+def parameters(*names: str) -> dict[str, Any]:
+    return {name: dag.param(name) for name in names}
+
+
 with DAG(
     "nightly_pytorch",
     schedule=AssetOrTimeSchedule(
@@ -70,12 +88,16 @@ with DAG(
     tags={"quantgate"},
 ) as dag:
     ignore = dag.param("ignore")
+    task = parameters("task", "threshold", "decoder", "slice_by", "group_by")
+    limits = parameters("max_accuracy_drop", "max_drop", "max_slice_drop", "max_class_drop", "fail_on", "ignore")
+    data = parameters("labels", "classes", "preset")
+    data |= {"source": dag.param("evaluation_data"), "group_by": "{{ params.group_by if params.repair else '' }}"}
+
     dataset = PrepareDatasetOperator(
-        task_id="prepare_dataset",
-        source=dag.param("evaluation_data"),
-        labels=dag.param("labels"),
-        classes=dag.param("classes"),
-        preset=dag.param("preset"),
+        task_id="prepare_dataset", split="{{ 'evaluation' if params.repair else '' }}", **data
+    ).output
+    tuning = PrepareDatasetOperator(
+        task_id="prepare_tuning", split="tuning", pre_execute=only_for_a_repair, **data
     ).output
     calibration = SampleCalibrationOperator(
         task_id="sample_calibration",
@@ -89,21 +111,20 @@ with DAG(
     reference = ExportModelOperator(
         task_id="export", model=MODEL, weights=dag.param("weights"), dataset=calibration, format="pt2", ignore=ignore
     ).output
-    candidate = QuantizeModelOperator(
-        task_id="quantize", model=reference, calibration=calibration, keep_float=dag.param("keep_float")
+    candidate = RepairQuantizationOperator(
+        task_id="quantize",
+        model=reference,
+        calibration=calibration,
+        dataset=tuning,
+        enabled=dag.param("repair"),
+        fail_if_rejected=False,  # The gate judges the closest model, so that the night has its report.
+        trigger_rule="none_failed",
+        **parameters("keep_float"),
+        **task,
+        **limits,
     ).output
 
-    quality = evaluate_models(
-        reference=reference,
-        candidate=candidate,
-        dataset=dataset,
-        task=dag.param("task"),
-        threshold=dag.param("threshold"),
-        decoder=dag.param("decoder"),
-        slice_by=dag.param("slice_by"),
-        group_by=dag.param("group_by"),
-        ignore=ignore,
-    )
+    quality = evaluate_models(reference=reference, candidate=candidate, dataset=dataset, ignore=ignore, **task)
     load_test = LoadTestOperator(
         task_id="load_test",
         model=candidate,
@@ -120,12 +141,7 @@ with DAG(
         evaluation=quality.evaluation,
         baseline_evaluation=quality.baseline_evaluation,
         load_test=load_test.output,
-        max_accuracy_drop=dag.param("max_accuracy_drop"),
-        max_drop=dag.param("max_drop"),
-        max_slice_drop=dag.param("max_slice_drop"),
-        max_class_drop=dag.param("max_class_drop"),
-        fail_on=dag.param("fail_on"),
-        ignore=ignore,
         allow_inconclusive=dag.param("allow_inconclusive"),
+        **limits,
     ).output
     PromoteModelOperator(task_id="promote", model=candidate, verdict=verdict)

@@ -6,15 +6,17 @@ In the backfill form, tick "Override parameters on existing runs", or Airflow dr
 """
 
 from datetime import datetime, timedelta
+from typing import Any
 
-from airflow.sdk import DAG, Asset, AssetOrTimeSchedule, CronTriggerTimetable, Param
+from airflow.sdk import DAG, Asset, AssetOrTimeSchedule, Context, CronTriggerTimetable, Param
+from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_plugin.operators import (
     ExportModelOperator,
     PrepareDatasetOperator,
     PromoteModelOperator,
     QualityGateOperator,
-    QuantizeModelOperator,
+    RepairQuantizationOperator,
     SampleCalibrationOperator,
 )
 from airflow_plugin.task_groups import LOAD_TEST_POOL, evaluate_models, serve_and_load_test
@@ -48,6 +50,12 @@ PARAMS = {
     "mode": Param("int8", "What is quantised.", enum=["int8", "int16", "dynamic", "float16"], section="Quantisation"),
     "calibration_count": Param(200, "Samples to calibrate on.", type="integer", minimum=1, section="Quantisation"),
     "keep_float": Param(None, "Layers to leave in float, with commas between.", type=TEXT, section="Quantisation"),
+    "repair": Param(
+        False,
+        "Search for a model within the budgets, on 30% of the evaluation data. The rest then judges it.",
+        type="boolean",
+        section="Quantisation",
+    ),
     "max_accuracy_drop": Param(
         0.01,
         "0.01 is a point of top-1, or 1% of any other metric.",
@@ -73,6 +81,16 @@ PARAMS = {
     "requests": Param(1000, "Requests in the load test.", type="integer", minimum=100, section="Scale"),
 }
 
+
+def only_for_a_repair(context: Context) -> None:
+    if not context["params"]["repair"]:
+        raise AirflowSkipException("repair is off")
+
+
+def parameters(*names: str) -> dict[str, Any]:
+    return {name: dag.param(name) for name in names}
+
+
 with DAG(
     "nightly_tflite",
     # Every night, and whenever a task has this asset among its outlets.
@@ -86,16 +104,17 @@ with DAG(
     tags={"quantgate"},
 ) as dag:
     ignore = dag.param("ignore")
+    task = parameters("task", "threshold", "decoder", "slice_by", "group_by")
+    limits = parameters("max_accuracy_drop", "max_drop", "max_slice_drop", "max_class_drop", "fail_on", "ignore")
+    limits |= parameters("min_reference_accuracy")
+    data = parameters("labels", "classes", "image_size", "fit", "resize", "divide_by", "label_offset")
+    data |= {"source": dag.param("evaluation_data"), "group_by": "{{ params.group_by if params.repair else '' }}"}
+
     dataset = PrepareDatasetOperator(
-        task_id="prepare_dataset",
-        source=dag.param("evaluation_data"),
-        labels=dag.param("labels"),
-        classes=dag.param("classes"),
-        image_size=dag.param("image_size"),
-        fit=dag.param("fit"),
-        resize=dag.param("resize"),
-        divide_by=dag.param("divide_by"),
-        label_offset=dag.param("label_offset"),
+        task_id="prepare_dataset", split="{{ 'evaluation' if params.repair else '' }}", **data
+    ).output
+    tuning = PrepareDatasetOperator(
+        task_id="prepare_tuning", split="tuning", pre_execute=only_for_a_repair, **data
     ).output
     calibration = SampleCalibrationOperator(
         task_id="sample_calibration",
@@ -108,25 +127,21 @@ with DAG(
 
     saved = ExportModelOperator(task_id="export", model=dag.param("model"), format="saved_model", ignore=ignore).output
     reference = ExportModelOperator(task_id="export_float", model=saved, format="tflite", ignore=ignore).output
-    candidate = QuantizeModelOperator(
+    candidate = RepairQuantizationOperator(
         task_id="quantize",
         model=saved,
         calibration=calibration,
-        mode=dag.param("mode"),
-        keep_float=dag.param("keep_float"),
+        dataset=tuning,
+        enabled=dag.param("repair"),
+        fail_if_rejected=False,  # The gate judges the closest model, so that the night has its report.
+        trigger_rule="none_failed",
+        **parameters("mode", "keep_float"),
+        **task,
+        **limits,
     ).output
 
     quality = evaluate_models(
-        reference=reference,
-        candidate=candidate,
-        dataset=dataset,
-        shards=dag.param("shards"),
-        task=dag.param("task"),
-        threshold=dag.param("threshold"),
-        decoder=dag.param("decoder"),
-        slice_by=dag.param("slice_by"),
-        group_by=dag.param("group_by"),
-        ignore=ignore,
+        reference=reference, candidate=candidate, dataset=dataset, shards=dag.param("shards"), ignore=ignore, **task
     )
     load_test = serve_and_load_test(
         model=candidate,
@@ -142,14 +157,8 @@ with DAG(
         evaluation=quality.evaluation,
         baseline_evaluation=quality.baseline_evaluation,
         load_test=load_test,
-        max_accuracy_drop=dag.param("max_accuracy_drop"),
-        max_drop=dag.param("max_drop"),
-        max_slice_drop=dag.param("max_slice_drop"),
-        min_reference_accuracy=dag.param("min_reference_accuracy"),
-        max_class_drop=dag.param("max_class_drop"),
-        fail_on=dag.param("fail_on"),
-        ignore=ignore,
         allow_inconclusive=dag.param("allow_inconclusive"),
         max_p99_ms=dag.param("max_p99_ms"),
+        **limits,
     ).output
     PromoteModelOperator(task_id="promote", model=candidate, verdict=verdict)

@@ -12,6 +12,7 @@ from airflow_plugin.operators.judging import (
 )
 from airflow_plugin.operators.models import CompileForNpuOperator, ExportModelOperator, QuantizeModelOperator
 from airflow_plugin.operators.recording import JoinRecordingsOperator, RecordOutputsOperator
+from airflow_plugin.operators.repairing import RepairQuantizationOperator
 from airflow_plugin.operators.serving import LoadTestOperator, StartServerOperator, StopServerOperator
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "QualityGateOperator",
     "QuantizeModelOperator",
     "RecordOutputsOperator",
+    "RepairQuantizationOperator",
     "RollBackModelOperator",
     "SampleCalibrationOperator",
     "StartServerOperator",

@@ -76,7 +76,7 @@ class StageOperator(BaseOperator):
             # Bad input stays bad, so it fails the task with no retry.
             error_class = AirflowFailException if isinstance(failure, InputError) else QuantgateError
             raise error_class(str(failure)) from None
-        self._log_result(result)
+        self._log_result(spec, result)
         if self.do_xcom_push:
             context["ti"].xcom_push("summary", strict_json(result.summary))
         if reason := spec.failure_message(result.summary):
@@ -96,6 +96,9 @@ class StageOperator(BaseOperator):
     def _defaults(self, settings: "Settings") -> dict[str, Any]:
         """Return the arguments that the deployment's settings supply."""
         return {}
+
+    def _spec_from(self, given: Mapping[str, Any]) -> Spec:
+        return self.SPEC.build(given)
 
     def _perform(self, context: "Context") -> tuple[Spec, "Result"]:
         from airflow_plugin.configuration import configured_store
@@ -168,13 +171,13 @@ class StageOperator(BaseOperator):
 
     def _build_spec(self, rendered: Mapping[str, Any], store: "Store", airflow_run: "AirflowRun") -> Spec:
         given = {name: value for name, value in rendered.items() if value is not None}
-        spec = self.SPEC.build(self._defaults(store.settings) | given)
+        spec = self._spec_from(self._defaults(store.settings) | given)
         return _with_full_paths(spec, store.settings.roots[0], airflow_run.date)
 
-    def _log_result(self, result: "Result") -> None:
+    def _log_result(self, spec: Spec, result: "Result") -> None:
         from airflow_plugin.core.report.text import summary_rows
 
-        for label, text in summary_rows(self.SPEC.COMMAND, result.summary):
+        for label, text in summary_rows(spec.COMMAND, result.summary):
             self.log.info("%s: %s", label, text)
         if result.uri:
             self.log.info("%s %s", "reused" if result.reused else "stored", result.uri)

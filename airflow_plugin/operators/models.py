@@ -48,6 +48,7 @@ class QuantizeModelOperator(StageOperator):
         signature: Arg[str] = None,
         input_map: Arg[dict[str, str]] = None,
         weights: Arg[str] = None,
+        recipe: Arg[str] = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)

@@ -111,8 +111,8 @@ def test_no_secret_reaches_a_manifest_log_xcom_or_report_and_all_is_on_loopback(
     texts += [path.read_bytes() for path in (cluster.site.airflow.home / "logs").rglob("*.log")]
     texts += [
         json.dumps(nightly.xcom(task, "summary", index)).encode()
-        for task, index in nightly.tasks()
-        if "list_" not in task
+        for (task, index), instance in nightly.tasks().items()
+        if "list_" not in task and instance["state"] != "skipped"
     ]
     assert len(texts) > 100
     assert not [name for name, secret in cluster.secrets.items() if any(secret.encode() in text for text in texts)]

@@ -4,6 +4,7 @@ import re
 import numpy as np
 import pytest
 
+from tests.support.faults import with_hard_keras_layer
 from tests.support.running import wait_for
 from tests.support.servers import serving
 
@@ -119,3 +120,20 @@ def test_a_person_triggers_from_the_form_and_opens_the_report_and_the_trend(site
     assert (
         "max_accuracy_drop from 0.01 to 0.04" in page.frame_locator("iframe").locator("main:has(.tiles)").inner_text()
     )
+
+
+def test_a_night_whose_plain_model_fails_is_repaired_and_promoted_and_its_report_says_how(site, digits, browser):
+    with_hard_keras_layer(digits, site.data / "hard.keras")
+    data = {"evaluation_data": "demo/evaluation.npz", "calibration_data": "demo/pool.npz", "requests": 100}
+    run = site.trigger("repaired", model="hard.keras", repair=True, **data)
+    assert run.succeeds()
+    repair, verdict = run.xcom("quantize"), run.xcom("gate")
+    assert (repair["tried"][0]["passes_gate"], repair["repaired"], verdict["verdict"]) == (False, True, "pass")
+    assert repair["tuning_samples"] + verdict["figures"]["samples"] == 1000
+    assert run.xcom("promote")["model_digest"] == repair["digest"]
+    page = logged_in(browser, site, "admin", f"dags/repaired/runs/{run.run_id}")
+    page.get_by_role("link", name="Quantgate report").click()
+    report = page.frame_locator("iframe")
+    report.get_by_role("img", name="The share of the budget that each trial used").scroll_into_view_if_needed()
+    assert repair["reason"] in report.locator("main").inner_text()
+    screenshot(page, "repair")

@@ -15,6 +15,10 @@ from tests.support.documents import ROOT
 from tests.support.running import Quantgate, wait_for
 
 
+def _never_scheduled(dag_source):
+    return dag_source.replace("start_date=datetime(2026,", "start_date=datetime(2999,")
+
+
 class Site:
     def __init__(self, folder, **settings):
         self.quantgate, self.data = Quantgate(folder), folder / "data"
@@ -33,15 +37,15 @@ class Site:
         for path in self.airflow.dags.glob("*.py"):
             source = path.read_text().replace("seconds=30", "seconds=1")  # The delay before a retry.
             if path.stem != "nightly_tflite":  # Unpausing the others would start a scheduled run that no test reads.
-                source = source.replace("start_date=datetime(2026,", "start_date=datetime(2999,")
+                source = _never_scheduled(source)
             path.write_text(source)
         shutil.copy(Path(__file__).with_name("trial_dags.py"), self.airflow.dags)
 
-    def add_copy_of_nightly(self, dag_id):
+    def add_copy_of_nightly(self, dag_id, is_scheduled=True):
         """The copy has a history of its own, and no data for its defaults, so its scheduled run promotes nothing."""
         source = (self.airflow.dags / "nightly_tflite.py").read_text()
         copy = source.replace('"nightly_tflite"', f'"{dag_id}"').replace('"demo/', '"absent/')
-        (self.airflow.dags / f"{dag_id}.py").write_text(copy)
+        (self.airflow.dags / f"{dag_id}.py").write_text(copy if is_scheduled else _never_scheduled(copy))
 
     def add_demo(self, digits):
         (self.data / "demo").mkdir(exist_ok=True)

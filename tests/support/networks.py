@@ -40,6 +40,30 @@ class ResNet18(nn.Module):
         return self.fc(nn.functional.adaptive_avg_pool2d(x, 1).flatten(1))
 
 
+class Bottleneck(nn.Module):
+    def __init__(self, inputs, width, stride):
+        super().__init__()
+        self.conv1, self.bn1 = convolution(inputs, width, 1), nn.BatchNorm2d(width)
+        self.conv2, self.bn2 = convolution(width, width, 3, stride), nn.BatchNorm2d(width)
+        self.conv3, self.bn3 = convolution(width, 4 * width, 1), nn.BatchNorm2d(4 * width)
+        shortcut = [convolution(inputs, 4 * width, 1, stride), nn.BatchNorm2d(4 * width)] if inputs != 4 * width else []
+        self.downsample = nn.Sequential(*shortcut)
+
+    def forward(self, x):
+        narrow = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())).relu()
+        return (self.bn3(self.conv3(narrow)) + self.downsample(x)).relu()
+
+
+class ResNet50(ResNet18):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(2048, 1000)
+        for number, (width, blocks) in enumerate([(64, 3), (128, 4), (256, 6), (512, 3)], 1):
+            first = Bottleneck(2 * width, width, 2) if number > 1 else Bottleneck(width, width, 1)
+            others = [Bottleneck(4 * width, width, 1) for _ in range(blocks - 1)]
+            self.add_module(f"layer{number}", nn.Sequential(first, *others))
+
+
 def unit(*arguments, **options):
     layer = convolution(*arguments, **options)
     return [layer, nn.BatchNorm2d(layer.out_channels), nn.ReLU6()]
@@ -115,3 +139,12 @@ def only_recurrent():
 class OtherWhenExported(torch.nn.Module):
     def forward(self, x):
         return 2 * x if torch.compiler.is_exporting() else x + 0
+
+
+def with_a_hard_layer():
+    """One channel of layer 3 is a thousand times as large as the others, so its reader, layer 5, loses those."""
+    first, hard, reader = convolution(3, 8, 3), convolution(8, 8, 3), convolution(8, 8, 1)
+    with torch.no_grad():
+        hard.weight[0] *= 1000
+        reader.weight[:, 0] /= 1000
+    return nn.Sequential(first, nn.ReLU(), nn.MaxPool2d(2), hard, nn.ReLU(), reader, nn.Flatten(), nn.Linear(128, 8))

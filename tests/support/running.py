@@ -97,6 +97,11 @@ class Quantgate:
         np.savez(self.folder / f"{name}.npz", **arrays)
         return self.folder / f"{name}.npz"
 
+    def recipe_file(self, **recipe):
+        path = self.folder / "recipe.json"
+        path.write_text(json.dumps({"format": "quantgate.recipe", "format_version": 1, "recipe": recipe}))
+        return path
+
     def arrays(self, stage, **values):
         """What the stage writes with --output."""
         getattr(self, stage)(output=self.folder / "out.npz", **values)

@@ -10,7 +10,7 @@ from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.history.dag_results import DagResults
 from airflow_plugin.core.history.dates import refuse_future_date
 from airflow_plugin.core.history.nights import History
-from airflow_plugin.core.history.origins import find_libraries, find_origins
+from airflow_plugin.core.history.origins import find_libraries, find_origins, find_repair
 from airflow_plugin.core.history.promotions import Ledger
 from airflow_plugin.core.specs.judging import GateSpec
 
@@ -26,6 +26,7 @@ def perform(spec: GateSpec, invocation: Invocation) -> Result:
     context = JobContext(
         origins=find_origins(store, results[0]),
         libraries=find_libraries(store, results),
+        repair=find_repair(store, results[0]),
         limits_from_the_run=from_the_run,
         authors_limits={name: value for name, value in invocation.authors_values.items() if name in from_the_run},
     )

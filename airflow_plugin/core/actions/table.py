@@ -3,18 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
-from airflow_plugin.core.actions import baseline, gate, promote, prune, rollback, serve, stop
+from airflow_plugin.core.actions import baseline, gate, promote, prune, repair, rollback, serve, stop
 from airflow_plugin.core.delivery.destination import check_destination
 from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.specs.base import Spec
 from airflow_plugin.core.specs.judging import BaselineSpec, GateSpec
 from airflow_plugin.core.specs.keeping import PromoteSpec, PruneSpec, RollbackSpec
+from airflow_plugin.core.specs.repairing import RepairSpec
 from airflow_plugin.core.specs.serving import ServeSpec, StopSpec
 
 Action = Callable[[Any, Invocation], Result]
 
 ACTIONS: dict[type[Spec], Action] = {
+    RepairSpec: repair.perform,
     BaselineSpec: baseline.perform,
     ServeSpec: serve.perform,
     StopSpec: stop.perform,

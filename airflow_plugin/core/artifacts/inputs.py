@@ -38,9 +38,9 @@ class LocalInput(Value):
                 f"but a {kind.replace('_', ' ')} is needed"
             )
 
-    def read_document(self, kind: type[DocumentType]) -> DocumentType:
-        """Read the document from an artifact's folder, or from a file that `--output` wrote."""
-        self.expect(kind.FILE_NAME.removesuffix(".json"))
+    def read_document(self, kind: type[DocumentType], within: str | None = None) -> DocumentType:
+        """Read the document from a file, or from an artifact: of the document's own kind, or of the kind `within`."""
+        self.expect(within or kind.FILE_NAME.removesuffix(".json"))
         path = self.path / kind.FILE_NAME if self.path.is_dir() else self.path
         if not path.is_file():
             raise InputError(f"{self.argument}: {self.origin.uri} holds no {kind.FILE_NAME}")

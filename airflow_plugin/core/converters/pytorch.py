@@ -1,11 +1,10 @@
-"""Exporting PyTorch modules as .pt2 programs, and quantising those to static INT8 with torchao."""
+"""Exporting PyTorch modules as .pt2 programs."""
 
 import contextlib
-import dataclasses
 import inspect
 import pickle
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +15,12 @@ from airflow_plugin.core.artifacts.inputs import LocalInput
 from airflow_plugin.core.data.blocks import Arrays
 from airflow_plugin.core.data.opening import open_dataset
 from airflow_plugin.core.environment.user_code import load_function
-from airflow_plugin.core.runtimes import torch_graph
 from airflow_plugin.core.runtimes.torch_program import ModuleRuntime, TorchRuntime, call_arguments, eval_module
-from airflow_plugin.core.specs.models import QuantizeSpec
 from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line, quoted
 
 
 @contextlib.contextmanager
-def _explaining(action: str) -> Iterator[None]:
+def explaining_torch(action: str) -> Iterator[None]:
     """Word a failure in one line, since PyTorch raises many types for a model that it cannot handle."""
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -64,7 +61,7 @@ def _load_weights(module: Any, weights: LocalInput) -> None:
         is_safetensors = file.read(9)[8:] == b"{"  # Its JSON header follows eight bytes of length.
     if not is_safetensors and not weights.trusted:
         raise InputError("weights comes from the run's parameters, so it must be a .safetensors file, not a pickle")
-    with _explaining(f"load the weights {weights.origin.uri}"):
+    with explaining_torch(f"load the weights {weights.origin.uri}"):
         if is_safetensors:
             from safetensors.torch import load_file
 
@@ -123,7 +120,7 @@ def _export(
         if isinstance(leaf, torch.Tensor) and leaf.dim() and batch_size is None:
             shapes[leaf] = {0: torch.export.Dim.AUTO}
     try:
-        with _explaining("export the module"):
+        with explaining_torch("export the module"):
             program = torch.export.export(module, positional, keywords, dynamic_shapes=shapes)
     except InputError:
         if batch_size:
@@ -131,13 +128,15 @@ def _export(
         return _export(module, positional, keywords, 1, path)
     program.example_inputs = None  # They are real samples.
     for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # It names this machine's files, and would change the bytes.
+        # These name this machine's files and this process's addresses, and would change the bytes in every run.
+        node.meta.pop("stack_trace", None)
+        node.meta.pop("from_node", None)
     with path.open("wb") as file:
         torch.export.save(program, file)
     return program
 
 
-def _as_arguments(runtime: TorchRuntime, sample: Arrays) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def as_arguments(runtime: TorchRuntime, sample: Arrays) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return call_arguments(runtime.program, {name: torch.from_numpy(np.array(array)) for name, array in sample.items()})
 
 
@@ -145,53 +144,7 @@ def _fixed_batch_size(runtime: TorchRuntime) -> int | None:
     return None if any(tensor.shape and tensor.shape[0] < 0 for tensor in runtime.inputs) else runtime.fixed_batch
 
 
-def export_again(runtime: TorchRuntime, sample: Arrays, batch_size: int | None, path: Path) -> None:
-    """Write a copy of a program, in eval mode and without its example inputs."""
-    _export(
-        eval_module(runtime.program), *_as_arguments(runtime, sample), batch_size or _fixed_batch_size(runtime), path
-    )
-
-
-def quantize_program(runtime: TorchRuntime, spec: QuantizeSpec, samples: Iterable[Arrays], path: Path) -> None:
-    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
-
-    module = eval_module(runtime.program)
-    with _explaining("quantise the model"), torch.no_grad():
-        prepared = prepare_pt2e(module, _quantizer(module, spec))
-        for sample in samples:
-            positional, keywords = _as_arguments(runtime, sample)
-            prepared(*positional, **keywords)
-        converted = convert_pt2e(prepared)
-    _drop_unused_tensors(converted)
-    _export(converted, positional, keywords, _fixed_batch_size(runtime), path)
-
-
-def _quantizer(module: Any, spec: QuantizeSpec) -> Any:
-    from torchao.quantization.pt2e import MinMaxObserver
-    from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
-
-    config = x86.get_default_x86_inductor_quantization_config()
-    if not spec.per_channel:
-        weight = dataclasses.replace(
-            config.weight, qscheme=torch.per_tensor_symmetric, ch_axis=None, observer_or_fake_quant_ctr=MinMaxObserver
-        )
-        config = dataclasses.replace(config, weight=weight)
-    quantizer = x86.X86InductorQuantizer().set_global(config)
-    layers = list(dict.fromkeys(torch_graph.layer_name(chain[0]) for chain in torch_graph.chains(module.graph)))
-    for name in spec.keep_float or []:
-        if not any(layer == name or layer.startswith(f"{name}.") for layer in layers):
-            raise InputError(f'keep_float names "{name}", but the layers are {quoted(layers, 60)}')
-        quantizer.set_module_name_qconfig(name, None)
-    return quantizer
-
-
-def _drop_unused_tensors(module: Any) -> None:
-    """PT2E leaves the float weights in the module, beside the integer ones that replace them."""
-    module.graph.eliminate_dead_code()
-    module.recompile()
-    used = {node.target for node in module.graph.nodes if node.op == "get_attr"}
-    tensors = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
-    for name, _ in tensors:
-        if name not in used:
-            owner, _, attribute = name.rpartition(".")
-            delattr(module.get_submodule(owner), attribute)
+def export_again(runtime: TorchRuntime, sample: Arrays, batch_size: int | None, path: Path, module: Any = None) -> None:
+    """Write a copy of a program, in eval mode and without its example inputs, or a module that was made from it."""
+    module = eval_module(runtime.program) if module is None else module
+    _export(module, *as_arguments(runtime, sample), batch_size or _fixed_batch_size(runtime), path)

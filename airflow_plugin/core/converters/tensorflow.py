@@ -1,21 +1,20 @@
-"""TensorFlow's converters: from a SavedModel to a float or a quantised .tflite, and from one .tflite to the other."""
+"""TensorFlow's converters: from a SavedModel to a float or a quantised .tflite, and the calibration of either."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.lite.python import convert
 from tensorflow.lite.python.optimize import calibrator
 from tensorflow.python.saved_model import loader_impl
 
 from airflow_plugin.core.converters.tensorflow_errors import explaining
 from airflow_plugin.core.converters.tflite_edits import with_plain_constants
 from airflow_plugin.core.data.blocks import Array, Arrays
+from airflow_plugin.core.documents.recipe import Recipe
 from airflow_plugin.core.runtimes.runtime import DEFAULT_SIGNATURE, callable_signatures, choose_signature
 from airflow_plugin.core.runtimes.tflite_graph import TfliteGraph
-from airflow_plugin.core.specs.models import QuantizeSpec
-from airflow_plugin.core.wording.errors import InputError, quoted
+from airflow_plugin.core.wording.errors import InputError
 from airflow_plugin.core.wording.options import option
 
 
@@ -52,31 +51,44 @@ def saved_model_to_tflite(saved_model: Path, signature: str | None) -> bytes:
         return bytes(_converter(saved_model, signature).convert())
 
 
-def quantize_saved_model(saved_model: Path, spec: QuantizeSpec, samples: Iterable[Arrays] | None) -> bytes:
+def quantize_saved_model(
+    saved_model: Path, signature: str | None, recipe: Recipe, interface: str, samples: Iterable[Arrays] | None
+) -> bytes:
+    """Quantise in the converter's one step, which treats every layer alike."""
     with explaining("quantise the model"):
-        if samples is not None and any("While" in name for name in operators_in(saved_model)):
-            _refuse_loop(_converter(saved_model, spec.signature).convert())
-        converter = _converter(saved_model, spec.signature)
-        converter.optimizations = [tf.lite.Optimize.DEFAULT]
-        converter._experimental_disable_per_channel = not spec.per_channel
-        if spec.mode == "float16":
+        converter = _quantizing_converter(saved_model, signature, samples)
+        converter._experimental_disable_per_channel = not recipe.per_channel
+        if recipe.mode == "float16":
             converter.target_spec.supported_types = [tf.float16]
-        if spec.mode == "int16":
+        if recipe.mode == "int16":
             operator_sets = tf.lite.OpsSet
             converter.target_spec.supported_ops = [
                 operator_sets.EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8,
                 operator_sets.TFLITE_BUILTINS,
             ]
-        if samples is not None:
-            converter.representative_dataset = lambda: iter(samples)
-        if spec.keep_float:  # The converter has no setting for it, so take the two steps that its debugger takes.
-            converter._experimental_calibrate_only = True
-            return _quantize_calibrated(converter.convert(), spec)
-        converter.inference_input_type = converter.inference_output_type = tf.as_dtype(spec.interface)
+        converter.inference_input_type = converter.inference_output_type = tf.as_dtype(interface)
         return bytes(converter.convert())
 
 
-def quantize_tflite(tflite: Path, spec: QuantizeSpec, samples: Iterable[Arrays], input_order: list[str]) -> bytes:
+def calibrate_saved_model(saved_model: Path, signature: str | None, samples: Iterable[Arrays]) -> bytes:
+    """Return a float .tflite whose tensors carry the ranges that the samples gave them."""
+    with explaining("quantise the model"):
+        converter = _quantizing_converter(saved_model, signature, samples)
+        converter._experimental_calibrate_only = True
+        return bytes(converter.convert())
+
+
+def _quantizing_converter(saved_model: Path, signature: str | None, samples: Iterable[Arrays] | None) -> Any:
+    converter = _converter(saved_model, signature)
+    converter.optimizations = [tf.lite.Optimize.DEFAULT]
+    if samples is not None:
+        if any("While" in name for name in operators_in(saved_model)):
+            _refuse_loop(_converter(saved_model, signature).convert())
+        converter.representative_dataset = lambda: iter(samples)
+    return converter
+
+
+def calibrate_tflite(tflite: Path, samples: Iterable[Arrays], input_order: list[str]) -> bytes:
     def samples_as_lists() -> Iterator[list[Array]]:
         for sample in samples:
             yield [sample[name] for name in input_order]
@@ -84,7 +96,7 @@ def quantize_tflite(tflite: Path, spec: QuantizeSpec, samples: Iterable[Arrays],
     with explaining("quantise the model"):
         _refuse_loop(tflite.read_bytes())
         content = calibrator.add_intermediate_tensors(with_plain_constants(tflite.read_bytes()))
-        return _quantize_calibrated(calibrator.Calibrator(content).calibrate(samples_as_lists), spec)
+        return bytes(calibrator.Calibrator(content).calibrate(samples_as_lists))
 
 
 def _refuse_loop(float_tflite: bytes) -> None:
@@ -95,33 +107,3 @@ def _refuse_loop(float_tflite: bytes) -> None:
             "or .h5 file whose input has a fixed length, which is then unrolled, or quantise its source with "
             f"{option('mode', 'dynamic')}"
         )
-
-
-def _outputs_of_layer(graph: TfliteGraph, layer_name: str) -> list[str]:
-    """Return the names of the tensors that a layer computes, with those of the layers within it."""
-    outputs = []
-    for operator in graph.layers():
-        if any(name == layer_name or name.startswith(f"{layer_name}/") for name in graph.layer_names(operator)):
-            outputs.append(graph.tensor_name(operator.outputs[0]))
-    if not outputs:
-        names = dict.fromkeys(graph.layer_names(operator)[0] for operator in graph.layers())
-        raise InputError(f'keep_float names "{layer_name}", but the layers are {quoted(names, 60)}')
-    return outputs
-
-
-def _quantize_calibrated(content: bytes, spec: QuantizeSpec) -> bytes:
-    """Quantise a float .tflite whose tensors carry the ranges that calibration saw."""
-    graph = TfliteGraph(content)
-    kept_in_float = []
-    for layer in spec.keep_float or []:
-        kept_in_float += _outputs_of_layer(graph, layer)
-    interface = tf.as_dtype(spec.interface)
-    return bytes(
-        convert.mlir_quantize(
-            content,
-            disable_per_channel=not spec.per_channel,
-            input_data_type=interface,
-            output_data_type=interface,
-            denylisted_nodes=kept_in_float,
-        )
-    )

@@ -7,8 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from flatbuffers import flexbuffers
+
 from airflow_plugin.core.wording.errors import quoted
 
+_WEIGHT_ALIGNMENT_BYTES = 16
 _METADATA_NAME = b"TFLITE_METADATA"
 
 
@@ -33,38 +39,45 @@ def _append_files_of(source: bytes, tflite: Path) -> list[str]:
 
 def add_legacy_signature(tflite: Path, name: str, signature_def: bytes) -> None:
     """Store a serialised SignatureDef in the one place where TensorFlow Serving looks for it."""
-    import numpy as np
-    from ai_edge_litert import schema_py_generated as schema
-    from flatbuffers import flexbuffers
-
     table = flexbuffers.Builder()
     with table.Map():
         table.Key(name)
         # The server reads a string, and the builder's own method for those takes only text.
         table._WriteBlob(signature_def, append_zero=True, type_=flexbuffers.Type.STRING)
     content = tflite.read_bytes()
+    model = unpacked(content)
+    model.buffers.append(schema.BufferT(data=np.frombuffer(bytes(table.Finish()), np.uint8)))
+    entry = schema.MetadataT(name="signature_defs_metadata", buffer=len(model.buffers) - 1)
+    model.metadata = [*(model.metadata or []), entry]
+    tflite.write_bytes(packed(model, len(content)))
+    _append_files_of(content, tflite)
+
+
+def unpacked(content: bytes) -> Any:
+    """Return the model as objects that can be changed."""
     model = schema.ModelT.InitFromPackedBuf(content)
     for buffer in model.buffers:
         if buffer.offset > 1:  # Its weights lie after the flatbuffer, where packing it again would lose them.
             buffer.data, buffer.offset, buffer.size = np.frombuffer(content, np.uint8, buffer.size, buffer.offset), 0, 0
-    model.buffers.append(schema.BufferT(data=np.frombuffer(bytes(table.Finish()), np.uint8)))
-    entry = schema.MetadataT(name="signature_defs_metadata", buffer=len(model.buffers) - 1)
-    model.metadata = [*(model.metadata or []), entry]
-    tflite.write_bytes(_packed(model, len(content)))
-    _append_files_of(content, tflite)
+    return model
 
 
-def _packed(model: Any, size: int) -> bytes:
-    import flatbuffers
+class _AligningBuilder(flatbuffers.Builder):  # type: ignore[misc]
+    """The schema wants weights at multiples of 16 bytes, and a microcontroller relies on it. Python's code omits it."""
 
-    builder = flatbuffers.Builder(size)
+    def CreateNumpyVector(self, values: Any) -> Any:
+        if values.dtype == np.uint8:
+            self.Prep(_WEIGHT_ALIGNMENT_BYTES, values.size)
+        return super().CreateNumpyVector(values)
+
+
+def packed(model: Any, size: int) -> bytes:
+    builder = _AligningBuilder(size)
     builder.Finish(model.Pack(builder), b"TFL3")
     return bytes(builder.Output())
 
 
 def _has_metadata(tflite: Path) -> bool:
-    from ai_edge_litert import schema_py_generated as schema
-
     model = schema.Model.GetRootAs(tflite.read_bytes())
     return any(model.Metadata(index).Name() == _METADATA_NAME for index in range(model.MetadataLength()))
 
@@ -79,10 +92,8 @@ def with_plain_constants(tflite: bytes) -> bytes:
 
 def with_fixed_shapes(tflite: bytes) -> bytes:
     """Fix a dynamic batch at one sample. It would convert to TOSA, but the result would not be valid."""
-    from ai_edge_litert import schema_py_generated as schema
-
-    model = schema.ModelT.InitFromPackedBuf(tflite)
+    model = unpacked(tflite)
     for graph in model.subgraphs:
         for tensor in graph.tensors:
             tensor.shapeSignature = None  # This leaves `shape`, which is that of one sample.
-    return _packed(model, len(tflite))
+    return packed(model, len(tflite))

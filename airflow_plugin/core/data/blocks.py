@@ -157,3 +157,12 @@ def fingerprint(arrays: Arrays) -> Array:
         rows: Any = values.reshape(len(values), -1).view(np.uint8)
         total += np.fromiter(map(xxh3_64_intdigest, rows), np.uint64, len(rows))
     return total
+
+
+def fingerprints_as_text(fingerprints: Array) -> str:
+    """Write fingerprints as a document holds them: 16 hex digits each."""
+    return fingerprints.astype(">u8").tobytes().hex()
+
+
+def fingerprints_from_text(text: str) -> Array:
+    return np.frombuffer(bytes.fromhex(text), ">u8").astype(np.uint64)

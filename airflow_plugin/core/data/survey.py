@@ -32,6 +32,7 @@ class Survey:
         self.count = 0
         self.ranges: dict[str, ValueRange] = {}
         self.label_counts: Counter[int] = Counter()
+        self.outlier_rows: set[int] = set()
         self._peaks: dict[str, list[Array]] = {}
         self._ids: list[Array] = []
 
@@ -62,5 +63,6 @@ class Survey:
         rows = np.flatnonzero(peaks > OUTLIER_FACTOR * value_range.typical_peak).tolist()
         worst = sorted(rows, key=lambda row: -peaks[row])[:_OUTLIERS_LISTED]
         ids = np.concatenate(self._ids)
+        self.outlier_rows.update(rows)
         value_range.outlier_count = len(rows)
         value_range.outliers = [Outlier(id=ids[row].item(), peak=peaks[row]) for row in worst]

@@ -48,6 +48,20 @@ WARNINGS = frozenset(
 )
 """A code that is also a finding's is that finding, raised as a warning."""
 
+ABOUT_THE_DATA = frozenset(
+    {
+        "calibration_outlier",
+        "calibration_overlap",
+        "calibration_range",
+        "few_samples",
+        "identical_samples",
+        "missing_classes",
+        "synthetic_calibration",
+        "unjudged_slice",
+    }
+)
+"""These describe the samples and not the model, so a repair does not hold its trials to them."""
+
 IGNORABLE = {
     "export": frozenset({"different_answers"}),
     "record": frozenset({"clipped_inputs"}),

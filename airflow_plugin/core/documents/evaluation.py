@@ -191,6 +191,8 @@ class Evaluation(Document):
     flips: list[Flip] = []
     layers: list[LayerError]
     calibration_overlap: int | None
+    tuning_overlap: int = omitted_when(0)
+    """How many of the samples a repair chose the candidate on."""
     findings: list[Finding] = []
     left_out: list[str] = omitted_when([])
     """A sentence for each part of the diagnosis that the inputs did not allow."""

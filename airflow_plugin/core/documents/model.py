@@ -2,6 +2,7 @@
 
 from airflow_plugin.core.documents.base import Document, Json, Summary, Value, omitted_when
 from airflow_plugin.core.documents.dataset import Preprocessing, ValueRange
+from airflow_plugin.core.documents.recipe import Recipe
 from airflow_plugin.core.documents.tensor import Tensor
 
 
@@ -53,6 +54,10 @@ class ModelFacts(Document):
     possible_modes: list[str] = omitted_when([])
     """The modes that its source can be quantised in, for advice."""
     calibration: Calibration | None = None
+    recipe: Recipe | None = omitted_when(None)
+    """Set where a repair had to depart from the plain settings, or where `quantize` was given a recipe."""
+    tuning_fingerprints: str = omitted_when("")
+    """The hashes of the samples that a repair chose this model on, written as the calibration set's are."""
 
 
 class ModelSummary(Summary):

@@ -7,6 +7,7 @@ from airflow_plugin.core.documents.base import Document, Json, Value, omitted_wh
 from airflow_plugin.core.documents.classification import TOP1
 from airflow_plugin.core.documents.manifest import Host
 from airflow_plugin.core.documents.metric import Metric, MetricLabel
+from airflow_plugin.core.documents.recipe import Recipe
 
 
 class KeyFigures(Value):
@@ -79,6 +80,7 @@ class Provenance(Value):
     calibration: str | None = None
     calibration_note: str | None = None
     settings: Json
+    recipe: Recipe | None = omitted_when(None)
     libraries: dict[str, str]
     host: Host
 

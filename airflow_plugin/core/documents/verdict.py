@@ -9,6 +9,7 @@ from airflow_plugin.core.documents.evaluation import Evaluation, FindingSummary
 from airflow_plugin.core.documents.load_test import LoadTest
 from airflow_plugin.core.documents.night import Change, KeyFigures, Night, Provenance, with_warning_count
 from airflow_plugin.core.documents.promotion import Promotion
+from airflow_plugin.core.documents.repair import Repair
 
 REPORT_FILE = "report.html"
 """The page that lies beside a verdict or a comparison."""
@@ -48,6 +49,7 @@ class Verdict(Document):
     compilation: Compilation | None
     inputs: dict[str, str]
     origins: Origins = omitted_when(Origins())
+    repair: Repair | None = omitted_when(None)
 
     def oldest_version(self) -> int:
         return max((part.oldest_version() for part in (self.evaluation, self.baseline_evaluation) if part), default=1)

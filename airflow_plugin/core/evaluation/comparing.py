@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from airflow_plugin.core.converters.calibration import calibration_fingerprints
+from airflow_plugin.core.data.blocks import fingerprints_from_text
 from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.model import Calibration, ModelFacts
 from airflow_plugin.core.evaluation.columns import CLASS_NAMES, Column, read_column
@@ -15,6 +15,7 @@ from airflow_plugin.core.evaluation.lineup import Lineup
 from airflow_plugin.core.evaluation.pictures import add_pictures
 from airflow_plugin.core.evaluation.sample_content import (
     compare_recorded_content,
+    count_tuning_samples,
     input_fingerprints,
     refuse_other_dataset,
 )
@@ -97,6 +98,7 @@ def _assemble(lineup: Lineup, tally: Tally, calibration: Calibration | None, job
     recorded_on = [recording.index.dataset_digest for recording in (reference, candidate) if recording.index]
     given_dataset = job.inputs["dataset"].origin.digest if lineup.dataset else None
     content = compare_recorded_content(lineup)
+    tuned_on = candidate.model.tuning_fingerprints if candidate.model else ""
     return Evaluation(
         count=tally.count,
         copies=None if tally.rows is None else reference.source.total() - tally.count,
@@ -110,8 +112,8 @@ def _assemble(lineup: Lineup, tally: Tally, calibration: Calibration | None, job
         different_samples=content.different_samples,
         only_reference_is_quantized=_is_quantized(reference) and not _is_quantized(candidate),
         settings=candidate.index.settings if candidate.index else {},
-        reference=_without_calibration(reference.model),
-        candidate=_without_calibration(candidate.model),
+        reference=_without_its_samples(reference.model),
+        candidate=_without_its_samples(candidate.model),
         calibration=calibration.model_copy(update={"fingerprints": "", "classes": None}) if calibration else None,
         inputs=candidate.index.inputs if candidate.index else {},
         outputs=tally.output_errors(),
@@ -119,7 +121,8 @@ def _assemble(lineup: Lineup, tally: Tally, calibration: Calibration | None, job
         metric=tally.own_metric.result() if tally.own_metric else None,
         # Each recording traced its own first samples, which are the same ones only if the two are in step.
         layers=compare_layers(reference, candidate) if lineup.candidate_outputs.order is None else [],
-        calibration_overlap=_count_overlap(calibration, lineup),
+        calibration_overlap=_count_overlap(calibration, lineup) if calibration else None,
+        tuning_overlap=count_tuning_samples(lineup, fingerprints_from_text(tuned_on)) if tuned_on else 0,
     )
 
 
@@ -129,15 +132,13 @@ def _is_quantized(recording: Recording) -> bool:
     return any(tensor.scale for tensor in recording.source.description.tensors)
 
 
-def _without_calibration(model: ModelFacts | None) -> ModelFacts | None:
-    return model.model_copy(update={"calibration": None}) if model else None
+def _without_its_samples(model: ModelFacts | None) -> ModelFacts | None:
+    return model.model_copy(update={"calibration": None, "tuning_fingerprints": ""}) if model else None
 
 
-def _count_overlap(calibration: Calibration | None, lineup: Lineup) -> int | None:
-    samples = input_fingerprints(lineup) if calibration else None
-    if calibration is None or samples is None:
-        return None
-    return int(np.isin(samples, calibration_fingerprints(calibration)).sum())
+def _count_overlap(calibration: Calibration, lineup: Lineup) -> int | None:
+    samples = input_fingerprints(lineup)
+    return None if samples is None else int(np.isin(samples, fingerprints_from_text(calibration.fingerprints)).sum())
 
 
 def _diagnoses_left_out(lineup: Lineup, evaluation: Evaluation) -> Iterator[str]:

@@ -78,6 +78,15 @@ def input_fingerprints(lineup: Lineup) -> Array | None:
     return lineup.dataset.fingerprints() if lineup.dataset else None
 
 
+def count_tuning_samples(lineup: Lineup, tuned_on: Array) -> int:
+    """Count the samples that a repair saw. The dataset's own arrays also show those that it read from another file."""
+    was_seen = np.isin(lineup.candidate_outputs.fingerprints(), tuned_on)
+    if dataset := lineup.dataset:
+        as_stored = np.concatenate([fingerprint(block.arrays) for block in dataset.source.read()])
+        was_seen |= np.isin(dataset.in_order(as_stored), tuned_on)
+    return int(was_seen.sum())
+
+
 def first_of_each_sample(lineup: Lineup, groups: Array | None) -> Array | None:
     """Return the rows that are left without copies, or None if nothing tells what the samples were.
 

@@ -11,6 +11,8 @@ from airflow_plugin.core.documents.base import Json, Value
 from airflow_plugin.core.documents.endpoint import Credentials
 from airflow_plugin.core.documents.night import Night
 from airflow_plugin.core.documents.promotion import Promotion
+from airflow_plugin.core.documents.recipe import Recipe
+from airflow_plugin.core.documents.repair import Repair
 from airflow_plugin.core.documents.verdict import Origins
 
 _PROGRESS_INTERVAL_SECONDS = 0.2
@@ -30,6 +32,10 @@ class JobContext(Value):
     limits_from_the_run: list[str] = []
     authors_limits: Json = {}
     """For the gate: the limits that a run's parameters set, and the author's values of those, where they are known."""
+    repair: Repair | None = None
+    """For the gate: the search that chose the candidate, if one did."""
+    last_recipe: Recipe | None = None
+    """For `repair`: the recipe of the pipeline's last good night."""
     staged_version: int | None = None
     """For `serve`: the version that was put into a standing server's repository."""
     owner_pid: int | None = None
@@ -74,7 +80,17 @@ class Job(Value):
         """Tell the user something, now and in the summary."""
         if text not in self.notes:
             self.notes.append(text)
-            self._emit(Event(note=text))
+            self.tell(text)
+
+    def tell(self, text: str) -> None:
+        """Tell the user something now, which the summary need not keep."""
+        self._emit(Event(note=text))
+
+    def without_notes(self, **folders: Path) -> "Job":
+        """Return a job for one step of this one, with other folders, which reports only its progress."""
+        step = self.model_copy(update={"notes": [], **folders})
+        step.send_events_to(lambda event: self._emit(event) if event.progress else None)
+        return step
 
     def progress(self, done: float, total: float | None, unit: str = "samples") -> None:
         """Report how far the stage is. It is cheap enough to call for every sample."""

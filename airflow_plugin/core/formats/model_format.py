@@ -12,8 +12,9 @@ from airflow_plugin.core.artifacts.listing import EXTRA_ASSETS, extra_assets_in
 from airflow_plugin.core.documents.compilation import Compilation
 from airflow_plugin.core.documents.digest import digest_json
 from airflow_plugin.core.documents.model import ModelFacts
+from airflow_plugin.core.documents.recipe import Recipe
 from airflow_plugin.core.execution.job import Job
-from airflow_plugin.core.specs.models import ExportSpec, QuantizeSpec
+from airflow_plugin.core.specs.models import ExportSpec, QuantizingSpec
 from airflow_plugin.core.wording.errors import InputError
 
 if TYPE_CHECKING:  # These import NumPy, which a command's parent process does without.
@@ -41,8 +42,30 @@ class Quantizing:
     target: "ModelFormat"
     samples: "CalibrationSet | None"
     """None where the mode or the model needs no calibration."""
-    spec: QuantizeSpec
+    spec: QuantizingSpec
     job: Job
+
+
+class Quantizer(abc.ABC):
+    """Quantises one float model by any number of recipes, and keeps its calibration between them."""
+
+    has_int16_layers = False
+
+    @abc.abstractmethod
+    def quantize(self, recipe: Recipe, folder: Path) -> "ModelFile":
+        """Write the quantised model into the folder."""
+
+    @abc.abstractmethod
+    def float_model(self) -> "ModelFile":
+        """Return the float model in the format of the quantised ones, to compare those with."""
+
+    @abc.abstractmethod
+    def layers(self) -> dict[str, int]:
+        """Return the layers that a recipe can keep in float, in the model's order, each with its number of weights."""
+
+    def preview(self, recipe: Recipe, folder: Path) -> "Runtime":
+        """Return something that answers as the quantised model would, by the quickest way."""
+        return self.quantize(recipe, folder).open()
 
 
 class ModelFormat(abc.ABC):
@@ -109,8 +132,8 @@ class ModelFormat(abc.ABC):
         """Convert the model to one of `exports_to`, in the job's scratch folder."""
         raise NotImplementedError
 
-    def quantize(self, model: "ModelFile", request: Quantizing) -> "ModelFile":
-        """Quantise the model to one of `quantizes_to`, in the job's scratch folder."""
+    def quantizer(self, model: "ModelFile", request: Quantizing) -> Quantizer:
+        """Prepare to quantise the model to one of `quantizes_to`."""
         raise NotImplementedError
 
     def compile_to_tosa(self, model: "ModelFile", destination: Path, job: Job) -> None:
@@ -137,13 +160,13 @@ class ModelFormat(abc.ABC):
     def check_export(self, target: "ModelFormat") -> None:
         self._check_target(target, self.exports_to)
 
-    def check_quantization(self, target: "ModelFormat", spec: QuantizeSpec) -> None:
+    def check_quantization(self, target: "ModelFormat", mode: str, interface: str) -> None:
         self._check_target(target, self.quantizes_to)
-        if spec.interface != "float32" and not target.has_integer_interfaces:
-            raise InputError(f"interface is {spec.interface}, but a {target.suffix} takes and gives float")
-        if spec.mode not in self.quantization_modes:
+        if interface != "float32" and not target.has_integer_interfaces:
+            raise InputError(f"interface is {interface}, but a {target.suffix} takes and gives float")
+        if mode not in self.quantization_modes:
             modes = " and ".join(self.quantization_modes)
-            raise InputError(f"mode {spec.mode} needs a Keras model or a SavedModel; a {self.name} takes {modes} only")
+            raise InputError(f"mode {mode} needs a Keras model or a SavedModel; a {self.name} takes {modes} only")
 
     def _check_target(self, target: "ModelFormat", possible: tuple[str, ...]) -> None:
         if target.name not in possible:

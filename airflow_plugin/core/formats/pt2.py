@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, cast
 from airflow_plugin.core.artifacts.inputs import LocalInput
 from airflow_plugin.core.documents.compilation import Compilation
 from airflow_plugin.core.documents.model import ModelFacts
+from airflow_plugin.core.documents.recipe import Recipe
 from airflow_plugin.core.environment.tools import require_extra
 from airflow_plugin.core.execution.job import Job
-from airflow_plugin.core.formats.model_format import FileClues, ModelFile, ModelFormat, Quantizing
+from airflow_plugin.core.formats.model_format import FileClues, ModelFile, ModelFormat, Quantizer, Quantizing
 from airflow_plugin.core.formats.tflite import TFLITE
 from airflow_plugin.core.specs.models import ExportSpec
 from airflow_plugin.core.wording.errors import InputError
@@ -66,19 +67,17 @@ class Pt2Format(ModelFormat):
             convert_with_tool("litert-torch", runtime, [example], spec.batch_size, path, job)
         return ModelFile(target, path)
 
-    def quantize(self, model: ModelFile, request: Quantizing) -> ModelFile:
+    def quantizer(self, model: ModelFile, request: Quantizing) -> Quantizer:
         from airflow_plugin.core.converters.isolated_torch import convert_with_tool
-        from airflow_plugin.core.converters.pytorch import quantize_program
 
+        if request.target is self:
+            return _Pt2Quantizer(model, request)
+        # A .tflite is converted in float, and then quantised as any other.
         assert request.samples
         runtime, job = cast("TorchRuntime", request.runtime), request.job
-        if request.target is self:
-            quantize_program(runtime, request.spec, request.samples, job.scratch / "quantized.pt2")
-            return ModelFile(self, job.scratch / "quantized.pt2")
-        # A .tflite is converted in float, and then quantised as any other.
         in_float = ModelFile(TFLITE, job.scratch / "float.tflite")
         convert_with_tool("litert-torch", runtime, [next(iter(request.samples))], None, in_float.path, job)
-        return TFLITE.quantize(in_float, replace(request, runtime=in_float.open()))
+        return TFLITE.quantizer(in_float, replace(request, runtime=in_float.open()))
 
     def compile_to_tosa(self, model: ModelFile, destination: Path, job: Job) -> None:
         runtime = cast("TorchRuntime", model.open())
@@ -91,6 +90,28 @@ class Pt2Format(ModelFormat):
     def is_compilation_of(self, compilation: Compilation, evaluated: ModelFacts) -> bool | None:
         # ExecuTorch starts from the float model, so it is enough that the source is the same.
         return compilation.source_digest == evaluated.source_digest or compilation.model_digest == evaluated.digest
+
+
+class _Pt2Quantizer(Quantizer):
+    def __init__(self, model: ModelFile, request: Quantizing) -> None:
+        from airflow_plugin.core.converters.torch_quantizing import CalibratedProgram
+
+        assert request.samples
+        self._model = model
+        self._program = CalibratedProgram(cast("TorchRuntime", request.runtime), request.samples)
+
+    def quantize(self, recipe: Recipe, folder: Path) -> ModelFile:
+        self._program.save_quantized(recipe, folder / "quantized.pt2")
+        return ModelFile(PT2, folder / "quantized.pt2")
+
+    def float_model(self) -> ModelFile:
+        return self._model
+
+    def layers(self) -> dict[str, int]:
+        return self._program.layers_with_weights()
+
+    def preview(self, recipe: Recipe, folder: Path) -> "Runtime":
+        return self._program.quantized_in_memory(recipe)
 
 
 def _require_torch() -> None:

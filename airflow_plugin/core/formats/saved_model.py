@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from airflow_plugin.core.artifacts.listing import list_files
 from airflow_plugin.core.execution.job import Job
-from airflow_plugin.core.formats.model_format import FileClues, ModelFile, ModelFormat, Quantizing
+from airflow_plugin.core.formats.model_format import FileClues, ModelFile, ModelFormat, Quantizer, Quantizing
 from airflow_plugin.core.formats.tflite import TFLITE
 from airflow_plugin.core.specs.models import ExportSpec
 from airflow_plugin.core.wording.errors import quoted
@@ -48,17 +48,17 @@ class SavedModelFormat(ModelFormat):
             model, signature = ModelFile(self, job.scratch / "fixed"), None
         if target is self:
             return model
-        return TFLITE.save(saved_model_to_tflite(model.path, signature), job)
+        return TFLITE.save(saved_model_to_tflite(model.path, signature), job.scratch)
 
     def is_quantization_aware(self, model: ModelFile) -> bool:
         from airflow_plugin.core.converters.tensorflow import operators_in
 
         return any(name.startswith(("FakeQuant", "QuantizeAndDequantize")) for name in operators_in(model.path))
 
-    def quantize(self, model: ModelFile, request: Quantizing) -> ModelFile:
-        from airflow_plugin.core.converters.tensorflow import quantize_saved_model
+    def quantizer(self, model: ModelFile, request: Quantizing) -> Quantizer:
+        from airflow_plugin.core.formats.tflite_quantizers import SavedModelQuantizer
 
-        return TFLITE.save(quantize_saved_model(model.path, request.spec, request.samples), request.job)
+        return SavedModelQuantizer(model, request)
 
     def code_within(self, path: Path) -> str | None:
         from airflow_plugin.core.converters.saved_model_effects import operators_with_effects

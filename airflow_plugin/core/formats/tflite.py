@@ -1,15 +1,14 @@
 """The .tflite file, which LiteRT runs on devices. It is what a TensorFlow model ships as."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from airflow_plugin.core.execution.job import Job
-from airflow_plugin.core.formats.model_format import FileClues, ModelFile, ModelFormat, Quantizing
+from airflow_plugin.core.formats.model_format import FileClues, ModelFile, ModelFormat, Quantizer, Quantizing
 from airflow_plugin.core.specs.models import ExportSpec
 from airflow_plugin.core.wording.errors import InputError
 
 if TYPE_CHECKING:
-    from airflow_plugin.core.runtimes.litert import LiteRtRuntime
     from airflow_plugin.core.runtimes.runtime import Runtime, RuntimeOptions
 
 
@@ -36,19 +35,14 @@ class TfliteFormat(ModelFormat):
     def export(self, model: ModelFile, target: ModelFormat, spec: ExportSpec, job: Job) -> ModelFile:
         return model
 
-    def quantize(self, model: ModelFile, request: Quantizing) -> ModelFile:
-        from airflow_plugin.core.converters.tensorflow import quantize_tflite
-        from airflow_plugin.core.converters.tflite_edits import carry_over_metadata
+    def quantizer(self, model: ModelFile, request: Quantizing) -> Quantizer:
+        from airflow_plugin.core.formats.tflite_quantizers import FloatTfliteQuantizer
 
-        assert request.samples
-        input_order = cast("LiteRtRuntime", request.runtime).input_order()
-        quantized = self.save(quantize_tflite(model.path, request.spec, request.samples, input_order), request.job)
-        carry_over_metadata(model.path, quantized.path, request.spec.interface, request.job.note)
-        return quantized
+        return FloatTfliteQuantizer(model, request)
 
-    def save(self, content: bytes, job: Job) -> ModelFile:
-        """Write a converter's result into the job's scratch folder."""
-        path = job.scratch / "model.tflite"
+    def save(self, content: bytes, folder: Path) -> ModelFile:
+        """Write a converter's result into the folder."""
+        path = folder / "model.tflite"
         path.write_bytes(content)
         return ModelFile(self, path)
 

@@ -50,6 +50,7 @@ def _add_models_and_data(provenance: Provenance, evaluation: Evaluation) -> None
         provenance.model = candidate.source_digest or provenance.model
         provenance.candidate = candidate.digest
         provenance.settings |= candidate.settings
+        provenance.recipe = candidate.recipe
     if calibration := evaluation.calibration:
         spans = [f"{span.min:.4g} to {span.max:.4g}" for span in calibration.ranges.values() if span.min is not None]
         provenance.calibration = calibration.digest

@@ -2,6 +2,7 @@
 
 from airflow_plugin.core.documents.base import Json
 from airflow_plugin.core.documents.night import Change, ChangeKind, Provenance
+from airflow_plugin.core.documents.recipe import Recipe
 
 
 def what_changed(before: Provenance, after: Provenance) -> list[Change]:
@@ -11,7 +12,7 @@ def what_changed(before: Provenance, after: Provenance) -> list[Change]:
         "calibration": _digest_change(
             before.calibration, after.calibration, before.calibration_note, after.calibration_note
         ),
-        "settings": describe_differences(before.settings, after.settings),
+        "settings": _setting_changes(before, after),
         "libraries": _library_changes(before.libraries, after.libraries),
         "host": describe_differences(before.host.hardware(), after.host.hardware()),
     }
@@ -24,6 +25,20 @@ def describe_differences(before: Json, after: Json) -> list[str]:
     """Return a line such as "mode from int8 to int16" for each name whose value differs."""
     names = sorted(name for name in {*before, *after} if before.get(name) != after.get(name))
     return [f"{name} from {before.get(name, 'unset')} to {after.get(name, 'unset')}" for name in names]
+
+
+def _setting_changes(before: Provenance, after: Provenance) -> list[str]:
+    if before.recipe == after.recipe:
+        return describe_differences(before.settings, after.settings)
+    if after.recipe is None:
+        recipe = f"the recipe is dropped ({before.recipe})"
+    else:
+        recipe = f"a new recipe ({after.recipe})" + (f", in place of ({before.recipe})" if before.recipe else "")
+    others = [
+        {name: value for name, value in side.settings.items() if name not in Recipe.model_fields}
+        for side in (before, after)
+    ]
+    return [recipe, *describe_differences(*others)]
 
 
 def _model_change(before: Provenance, after: Provenance) -> list[str]:

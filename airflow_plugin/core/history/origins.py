@@ -4,8 +4,10 @@ from collections import defaultdict
 
 from airflow_plugin.core.artifacts.artifact import Artifact
 from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.documents.manifest import Manifest
+from airflow_plugin.core.documents.manifest import InputOrigin, Manifest
+from airflow_plugin.core.documents.repair import Repair
 from airflow_plugin.core.documents.verdict import Origins
+from airflow_plugin.core.specs.repairing import RepairSpec
 from airflow_plugin.core.wording.errors import InputError
 
 _TOWARDS_THE_MODEL = ("candidate", "shards.0", "model")
@@ -20,6 +22,16 @@ def find_origins(store: Store, result_uri: str) -> Origins:
         return Origins()
     model, data = (_follow(store, artifact.manifest, way) for way in (_TOWARDS_THE_MODEL, _TOWARDS_THE_DATA))
     return Origins(model=model, data=None if data == model else data)  # A plain file of outputs names no data.
+
+
+def find_repair(store: Store, result_uri: str) -> Repair | None:
+    """Return the search that chose the model behind a result, if one did."""
+    artifact = Artifact.at(store.locate(result_uri))
+    manifest = artifact.manifest if artifact else None
+    while manifest and manifest.command != RepairSpec.COMMAND:
+        origin = _first_input(manifest, _TOWARDS_THE_MODEL)
+        manifest = _manifest_at(store, origin.artifact) if origin and origin.artifact else None
+    return Repair.model_validate(manifest.summary) if manifest else None
 
 
 def find_libraries(store: Store, result_uris: list[str]) -> dict[str, str]:
@@ -44,8 +56,12 @@ def _manifest_at(store: Store, path: str) -> Manifest | None:
         return None
 
 
+def _first_input(manifest: Manifest, way: tuple[str, ...]) -> InputOrigin | None:
+    return next((manifest.inputs[name] for name in way if name in manifest.inputs), None)
+
+
 def _follow(store: Store, manifest: Manifest, way: tuple[str, ...]) -> str | None:
-    origin = next((manifest.inputs[name] for name in way if name in manifest.inputs), None)
+    origin = _first_input(manifest, way)
     if origin is None:  # A model that is a function is an argument, and no input.
         return manifest.spec.get("model") if "model" in way else None
     if origin.artifact is None:

@@ -6,6 +6,7 @@ from airflow_plugin.core.documents.verdict import Verdict
 from airflow_plugin.core.report.latency_charts import latency_charts
 from airflow_plugin.core.report.quality_charts import comparison_chart, interval_chart, layer_chart, task_chart
 from airflow_plugin.core.report.rendering import render
+from airflow_plugin.core.report.repair_chart import trials_chart
 from airflow_plugin.core.tasks.intervals import drop_interval, has_interval, share_interval
 from airflow_plugin.core.tasks.slices import judge_slices
 
@@ -31,6 +32,7 @@ def verdict_page(verdict: Verdict) -> str:
         task_charts=[(chart, task_chart(chart)) for chart in (evaluation.charts if evaluation else [])],
         interval_charts=[(check, interval_chart(check)) for check in verdict.checks if check.interval],
         layer_chart=layer_chart(evaluation.layers) if evaluation and evaluation.layers else None,
+        trials_chart=trials_chart(verdict.repair) if verdict.repair and len(verdict.repair.tried) > 1 else None,
         latency_charts=latency_charts(verdict.load_test) if verdict.load_test else [],
     )
 

@@ -8,6 +8,7 @@ from airflow_plugin.core.documents.evaluation import EvaluationSummary, Finding
 from airflow_plugin.core.documents.load_test import LoadTestSummary
 from airflow_plugin.core.documents.metric import MetricSummary
 from airflow_plugin.core.documents.night import with_warning_count
+from airflow_plugin.core.documents.repair import RepairSummary
 from airflow_plugin.core.documents.task_results import JudgedSlice
 from airflow_plugin.core.documents.verdict import VerdictSummary
 from airflow_plugin.core.wording.numbers import show
@@ -27,6 +28,8 @@ def summary_rows(command: str, summary: Json) -> list[Row]:
         rows = _evaluation_rows(EvaluationSummary.model_validate(summary))
     elif command == "load-test":
         rows = _load_test_rows(LoadTestSummary.model_validate(summary))
+    elif command == "repair":
+        rows = _repair_rows(RepairSummary.model_validate(summary))
     elif command == "compare":
         rows = _comparison_rows(ComparisonSummary.model_validate(summary))
     else:
@@ -83,6 +86,8 @@ def _verdict_rows(summary: VerdictSummary) -> Iterator[Row]:
     if metric.reference is not None:
         reference, candidate = show(metric.reference, metric.unit), show(metric.candidate, metric.unit)
         yield metric.title, f"{reference} reference, {candidate} candidate, on {figures.samples:,} samples"
+    if summary.provenance.recipe:
+        yield "recipe", str(summary.provenance.recipe)
     if figures.size_bytes:
         yield "size", show(figures.size_bytes, "bytes")
     if figures.p50_ms:
@@ -177,6 +182,22 @@ def _slice_rows(slices: list[JudgedSlice], metric: MetricSummary) -> Iterator[Ro
         )
     if len(slices) > _MAX_SLICES:
         yield "", "The report lists the other slices, which lose less."
+
+
+def _repair_rows(summary: RepairSummary) -> Iterator[Row]:
+    chosen, plain = summary.chosen, summary.tried[0]
+    yield "repaired", "yes" if summary.repaired else "not needed" if summary.within_budget else "no"
+    yield "reason", summary.reason
+    yield "mode", summary.recipe.mode
+    for label, layers in (("in float", summary.recipe.keep_float), ("in 16 bits", summary.recipe.int16_layers)):
+        if layers:
+            yield label, ", ".join(layers)
+    growth = "" if chosen is plain else f", {show(chosen.size_bytes / plain.size_bytes, 'ratio')} the plain model's"
+    yield "size", show(chosen.size_bytes, "bytes") + growth
+    if summary.latency_ratio:
+        yield "latency", f"{show(summary.latency_ratio, 'ratio')} the plain model's"
+    yield "float operators", f"{chosen.float_operators:,} of {chosen.operators:,}"
+    yield "trials", f"{summary.trials} on {summary.tuning_samples:,} tuning samples, and {summary.probes} probes"
 
 
 def _load_test_rows(summary: LoadTestSummary) -> Iterator[Row]:

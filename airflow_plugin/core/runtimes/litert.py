@@ -3,7 +3,7 @@
 import copy
 import ctypes
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -138,26 +138,32 @@ class LiteRtRuntime(Runtime):
     def trace(self, inputs: Arrays) -> Iterator[tuple[Layer, Array]]:
         if self._subgraph:
             return
-        if self._tracer is None or self.stateful:
-            self._tracer = copy.copy(self)
-            self._tracer._keep_tensors = True
-            self._tracer._new_interpreter()
-        self._tracer.run(inputs)
-        for operator in self.graph.layers():
-            index = operator.outputs[0]
-            try:
-                values = self._tracer._interpreter.get_tensor(index)
-            except ValueError:  # An empty tensor has no buffer.
-                continue
+        layers = {operator.outputs[0]: operator for operator in self.graph.layers()}
+        for index, values in self.tensors_after(inputs, layers):
+            operator = layers[index]
             layer = Layer(
                 name=self.graph.layer_names(operator)[0],
                 operator=operator.kind,
                 shape=values.shape[1:],
                 has_weights=operator.has_weights,
-                weights=sum(size for _, size in self.graph.weights_of(operator).values()),
+                weights=self.graph.weight_count(operator),
                 limits=self.graph.limits(index),
             )
             yield layer, dequantize(values, *(self.graph.quantization(index) or (None, 0)))
+
+    def tensors_after(self, inputs: Arrays, indices: Iterable[int]) -> Iterator[tuple[int, Array]]:
+        """Run the main graph, and yield the values of these tensors."""
+        if self._tracer is None or self.stateful:
+            self._tracer = copy.copy(self)
+            self._tracer._keep_tensors = True
+            self._tracer._new_interpreter()
+        self._tracer.run(inputs)
+        for index in indices:
+            try:
+                values = self._tracer._interpreter.get_tensor(index)
+            except ValueError:  # An empty tensor has no buffer.
+                continue
+            yield index, values
 
 
 def _by_name(details: list[dict[str, Any]]) -> dict[str, Any]:

@@ -194,6 +194,9 @@ class TfliteGraph:
                 weights[tensor.Buffer()] = self.dtype(index), int(tensor.ShapeAsNumpy().prod(dtype=np.int64))
         return weights
 
+    def weight_count(self, operator: Operator) -> int:
+        return sum(size for _, size in self.weights_of(operator).values())
+
     def _interface_limits(self, tensors: dict[str, int], converted: dict[int, int]) -> dict[str, tuple[float, float]]:
         """Return the range that each tensor can hold. `converted` maps a float input or output to its integer twin."""
         all_limits = {}

@@ -82,12 +82,17 @@ def _inputs(graph: Any) -> list[Any]:
 
 def layer_name(node: Any) -> str:
     """Return the path of the module that the node came from, or else its operator."""
-    enclosing_modules = list((node.meta.get("nn_module_stack") or {}).values())
-    if enclosing_modules:
-        innermost_path, _ = enclosing_modules[-1]
-        if innermost_path:
-            return str(innermost_path)
-    return _operator_name(node)
+    return module_path(node) or _operator_name(node)
+
+
+def module_path(node: Any) -> str:
+    """Return the path of the innermost module that the node came from, which is empty for the model itself."""
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    return str(paths[-1]) if paths else ""
+
+
+def has_weights(node: Any) -> bool:
+    return _operator_name(node) in _OPERATORS_WITH_WEIGHTS
 
 
 def _representable_range(node: Any) -> tuple[float, float] | None:
@@ -101,15 +106,18 @@ def _representable_range(node: Any) -> tuple[float, float] | None:
 
 
 def describe_layer(chain: list[Any], shape: tuple[int, ...]) -> Layer:
-    kind = _operator_name(chain[0])
     return Layer(
         name=layer_name(chain[0]),
-        operator=kind,
+        operator=_operator_name(chain[0]),
         shape=shape,
-        has_weights=kind in _OPERATORS_WITH_WEIGHTS,
-        weights=sum(weight.meta["val"].numel() for weight in _weights_of(chain[0])),
+        has_weights=has_weights(chain[0]),
+        weights=weight_count(chain[0]),
         limits=_representable_range(chain[-1]),
     )
+
+
+def weight_count(node: Any) -> int:
+    return sum(weight.meta["val"].numel() for weight in _weights_of(node))
 
 
 def _weights_of(node: Any) -> list[Any]:
@@ -159,7 +167,7 @@ def _holds_integers(node: Any) -> bool:
 
 def _computes_on_integers(node: Any) -> bool:
     """A layer with weights counts as INT8 if its weights are, and any other if every activation that it reads is."""
-    if _operator_name(node) in _OPERATORS_WITH_WEIGHTS:
+    if has_weights(node):
         return any(map(_holds_integers, node.all_input_nodes[1:2]))
     if any(map(_gives_floats, _weights_of(node))):
         return False

@@ -42,7 +42,8 @@ def package_model(model: ModelFile, source: ModelFile, signature: str | None, jo
     facts.source_digest = earlier.source_digest if earlier else source.digest()
     if earlier and earlier.digest == facts.digest:  # It passed through unchanged, so how it was quantised still holds.
         facts.settings, facts.calibration = earlier.settings, earlier.calibration
-        facts.possible_modes = earlier.possible_modes
+        facts.possible_modes, facts.recipe = earlier.possible_modes, earlier.recipe
+    facts.tuning_fingerprints = earlier.tuning_fingerprints if earlier else ""
     return facts
 
 

@@ -6,7 +6,9 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveInt, TypeAdapter, WrapValidator, model_validator
 
 from airflow_plugin.core.specs.base import Input, OptionalInput, Role, Spec
+from airflow_plugin.core.specs.limit_types import Share
 
+DEFAULT_TUNING_SHARE = 0.3
 _Size = Annotated[int, Field(ge=1, le=8192)]
 _MaskValue = Annotated[int, Field(ge=0, lt=2**16)]
 
@@ -101,7 +103,14 @@ class DatasetSpec(SourceSpec):
     )
     model: OptionalInput = Field(None, description="A model whose inputs give the names, shapes and image size.")
     count: PositiveInt | None = Field(None, description="Samples to draw, or to take from the start of the source.")
-    seed: int = Field(0, ge=0, lt=2**63, description="Seed of synthetic data.")
+    seed: int = Field(0, ge=0, lt=2**63, description="Seed of synthetic data, and of the split.")
+    split: Literal["tuning", "evaluation"] | None = Field(
+        None, description="Keep only one side of a split: the tuning data for a repair, or the rest that judges it."
+    )
+    tuning_share: Annotated[Share, Field(gt=0, lt=1)] | None = Field(
+        None, description="About how much of the split is tuning data. Default: 30%."
+    )
+    group_by: str | None = Field(None, description="The column whose equal values stay on one side of the split.")
     value_range: list[float] | None = Field(
         None, min_length=2, max_length=2, description="Lowest and highest synthetic value. Default: 0,255."
     )
@@ -112,6 +121,8 @@ class DatasetSpec(SourceSpec):
             raise ValueError("give either source or synthetic")
         if self.synthetic and not (self.count and (self.shape or self.model)):
             raise ValueError("synthetic data needs count, and either shape or model")
+        if not self.split and (self.tuning_share or self.group_by):
+            raise ValueError("tuning_share and group_by need split")
         if self.value_range and not (self.synthetic and self.value_range[0] < self.value_range[1]):
             raise ValueError("value_range is for synthetic data, with the lowest value first")
         return self

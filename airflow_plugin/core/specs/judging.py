@@ -55,7 +55,18 @@ class TaskSpec(Spec):
         return super().author_arguments() | ({"decoder"} if names_code else set())
 
 
-class EvaluateSpec(TaskSpec):
+class ScoringSpec(TaskSpec):
+    """What is scored beside the task's metrics over all samples."""
+
+    slice_by: list[str] | None = Field(
+        None, description="Columns of the dataset, or class, for each of whose values the main metric is judged too."
+    )
+    metric: Annotated[str | None, Role.AUTHOR] = Field(
+        None, description="Your own per-sample score, as module:function. Higher is better."
+    )
+
+
+class EvaluateSpec(ScoringSpec):
     """Compare a candidate's recording with a reference's."""
 
     COMMAND = "evaluate"
@@ -73,12 +84,6 @@ class EvaluateSpec(TaskSpec):
     calibration: OptionalInput = Field(None, description="The calibration set of a model quantised elsewhere.")
     output_map: dict[str, str] | None = Field(
         None, description="Which outputs correspond, as REFERENCE=CANDIDATE, where names do not tell."
-    )
-    slice_by: list[str] | None = Field(
-        None, description="Columns of the dataset, or class, for each of whose values the main metric is judged too."
-    )
-    metric: Annotated[str | None, Role.AUTHOR] = Field(
-        None, description="Your own per-sample score, as module:function. Higher is better."
     )
     ignore: Annotated[list[str] | None, ignorable_in("evaluate")] = Field(
         None,
@@ -105,19 +110,9 @@ class BaselineSpec(TaskSpec, NightSpec):
     dataset: Input = Field(description="The dataset that the candidate was recorded on.")
 
 
-class GateSpec(NightSpec):
-    """Decide whether the candidate may ship, and write the report."""
+class ModelLimits(Spec):
+    """The limits on a model's quality and size, which the gate checks and a repair aims for."""
 
-    COMMAND = "gate"
-    STAGE = "gate"
-    KIND = "verdict"
-    LIBRARIES = ("numpy", "scipy")
-    OUTPUT_SUFFIXES = (".html", ".json")
-
-    evaluation: OptionalInput = Field(None, description="The candidate against its float reference.")
-    load_test: OptionalInput = Field(None, description="The candidate's load test.")
-    compilation: OptionalInput = Field(None, description="The candidate's NPU estimates.")
-    baseline_evaluation: OptionalInput = Field(None, description="The candidate against the last promoted model.")
     max_accuracy_drop: Share | None = Field(
         None,
         description="Largest drop in the main metric: 0.01 or 1% is one point of a classifier's top-1, and for any "
@@ -140,15 +135,10 @@ class GateSpec(NightSpec):
         description="Fail if any class's recall, or its own main metric, is shown to fall by more. "
         "Default: with labels, 20%, or the budget of the whole model if that is larger.",
     )
-    max_baseline_drop: Share | None = Field(None, description="As max_accuracy_drop, but from the last promoted model.")
     max_metric_drop: NonNegativeFloat | None = Field(None, description="Largest drop in the mean of your own metric.")
     confidence: float = Field(0.95, ge=0.5, lt=1, description="Level of the two-sided intervals.")
-    allow_inconclusive: bool = Field(False, description="Let an inconclusive verdict succeed, and be promoted.")
     fail_on: Annotated[list[str] | None, codes_among(codes.FINDINGS | codes.WARNINGS)] = Field(
         None, description="Findings and warnings that fail the verdict, by their codes."
-    )
-    ignore: Annotated[list[str] | None, ignorable_in("gate")] = Field(
-        None, description="Default checks and warnings to turn off, by their codes."
     )
     min_reference_accuracy: Share | None = Field(
         None, description="Lowest main metric of the reference. Default: clearly above chance."
@@ -171,6 +161,26 @@ class GateSpec(NightSpec):
     max_size_bytes: NonNegativeInt | None = Field(None, description="Largest size of the candidate.")
     max_size_ratio: PositiveFloat | None = Field(None, description="Largest size as a share of the reference's.")
     max_float_operators: NonNegativeInt | None = Field(None, description="Most operators left in float.")
+
+
+class GateSpec(ModelLimits, NightSpec):
+    """Decide whether the candidate may ship, and write the report."""
+
+    COMMAND = "gate"
+    STAGE = "gate"
+    KIND = "verdict"
+    LIBRARIES = ("numpy", "scipy")
+    OUTPUT_SUFFIXES = (".html", ".json")
+
+    evaluation: OptionalInput = Field(None, description="The candidate against its float reference.")
+    load_test: OptionalInput = Field(None, description="The candidate's load test.")
+    compilation: OptionalInput = Field(None, description="The candidate's NPU estimates.")
+    baseline_evaluation: OptionalInput = Field(None, description="The candidate against the last promoted model.")
+    max_baseline_drop: Share | None = Field(None, description="As max_accuracy_drop, but from the last promoted model.")
+    allow_inconclusive: bool = Field(False, description="Let an inconclusive verdict succeed, and be promoted.")
+    ignore: Annotated[list[str] | None, ignorable_in("gate")] = Field(
+        None, description="Default checks and warnings to turn off, by their codes."
+    )
     max_p50_ms: PositiveFloat | None = Field(None, description="Highest median latency.")
     max_p99_ms: PositiveFloat | None = Field(None, description="Highest 99th percentile latency.")
     min_samples_per_second: PositiveFloat | None = Field(None, description="Lowest throughput.")

@@ -53,6 +53,7 @@ def codes_among(known: frozenset[str], kept: frozenset[str] | None = None) -> Af
     return AfterValidator(validate)
 
 
-def ignorable_in(command: str) -> AfterValidator:
+def ignorable_in(*commands: str) -> AfterValidator:
     """Take other commands' codes too, so that a DAG can give one list to all. They are dropped, and change no key."""
-    return codes_among(frozenset().union(*codes.IGNORABLE.values()), kept=codes.IGNORABLE[command])
+    kept = frozenset().union(*(codes.IGNORABLE[command] for command in commands))
+    return codes_among(frozenset().union(*codes.IGNORABLE.values()), kept)

@@ -1,12 +1,13 @@
 """Arguments of the stages that make models."""
 
 import typing
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from airflow_plugin.core.documents.base import Json
 from airflow_plugin.core.documents.model import QuantizeSummary
+from airflow_plugin.core.documents.recipe import Mode, Recipe
 from airflow_plugin.core.specs.base import Input, OptionalInput, Role, Spec
 from airflow_plugin.core.specs.limit_types import ignorable_in
 from airflow_plugin.core.wording.errors import InputError
@@ -52,21 +53,18 @@ class ExportSpec(Spec):
         return (self.format,)
 
 
-class QuantizeSpec(Spec):
-    """Quantise a model after training."""
+class QuantizingSpec(Spec):
+    """What to quantise and how, which `quantize` and `repair` are both told."""
 
-    COMMAND = "quantize"
-    STAGE = "quantize"
-    REVISION = 2
     KIND = "model"
-    LIBRARIES = (*_FRAMEWORKS, *_IMAGE_LIBRARIES)
+    LIBRARIES: ClassVar[tuple[str, ...]] = (*_FRAMEWORKS, *_IMAGE_LIBRARIES)
     TOOLS = ("litert-torch",)
 
     model: Input = Field(description="A float model, or an already quantised one to take as it is.")
     calibration: OptionalInput = Field(
         None, description="Samples that set the ranges, for int8 and int16. A quantisation-aware model needs none."
     )
-    mode: Literal["int8", "int16", "dynamic", "float16"] = Field(
+    mode: Mode = Field(
         "int8", description="Full INT8; INT8 weights with int16 activations; dynamic range; or float16 weights."
     )
     interface: Literal["float32", "int8", "uint8", "int16"] = Field(
@@ -81,15 +79,42 @@ class QuantizeSpec(Spec):
 
     @model_validator(mode="after")
     def _interface_suits_mode(self) -> Self:
-        allowed = {"int8": ("int8", "uint8"), "int16": ("int16",)}.get(self.mode, ())
-        if self.interface not in ("float32", *allowed):
-            raise ValueError(
-                f"mode {self.mode} has no {self.interface} interface; use {' or '.join(('float32', *allowed))}"
-            )
+        if not getattr(self, "recipe", None) and (misfit := self.why_interface_rules_out(self.mode)):
+            raise ValueError(misfit)
         return self
+
+    def why_interface_rules_out(self, mode: str) -> str | None:
+        allowed = ("float32", *{"int8": ("int8", "uint8"), "int16": ("int16",)}.get(mode, ()))
+        if self.interface in allowed:
+            return None
+        return f"mode {mode} has no {self.interface} interface; use {' or '.join(allowed)}"
+
+    def plain_recipe(self) -> Recipe:
+        """Return the recipe that the arguments themselves state."""
+        if self.keep_float and self.mode != "int8":
+            raise InputError(f"keep_float is for mode int8, not {self.mode}")
+        return Recipe(mode=self.mode, per_channel=self.per_channel, keep_float=tuple(self.keep_float or ()))
 
     def output_formats(self) -> tuple[str, ...]:
         return typing.get_args(_QuantizedFormat)
+
+
+class QuantizeSpec(QuantizingSpec):
+    """Quantise a model after training."""
+
+    COMMAND = "quantize"
+    STAGE = "quantize"
+    REVISION = 2
+
+    recipe: OptionalInput = Field(
+        None, description="A repaired model's URI, or its recipe.json, in place of mode, keep_float and per_channel."
+    )
+
+    @model_validator(mode="after")
+    def _recipe_stands_alone(self) -> Self:
+        if self.recipe and (self.mode != "int8" or self.keep_float or not self.per_channel):
+            raise ValueError("recipe sets mode, keep_float and per_channel, so leave those out")
+        return self
 
     def check_result(self, summary: Json) -> None:
         """Hold the result to a mode or an interface that was given. Their defaults take any quantised model."""

@@ -6,6 +6,7 @@ from airflow_plugin.core.specs.judging import BaselineSpec, CompareSpec, Evaluat
 from airflow_plugin.core.specs.keeping import PromoteSpec, PruneSpec
 from airflow_plugin.core.specs.models import CompileSpec, ExportSpec, QuantizeSpec
 from airflow_plugin.core.specs.recording import JoinSpec, RecordSpec
+from airflow_plugin.core.specs.repairing import RepairSpec
 from airflow_plugin.core.specs.serving import LoadTestSpec, ServeSpec
 
 _IN_ORDER: tuple[type[Spec], ...] = (
@@ -13,6 +14,7 @@ _IN_ORDER: tuple[type[Spec], ...] = (
     SampleSpec,
     ExportSpec,
     QuantizeSpec,
+    RepairSpec,
     RecordSpec,
     JoinSpec,
     EvaluateSpec,

@@ -5,6 +5,7 @@ from airflow_plugin.core.data.prepared import PreparedSource
 from airflow_plugin.core.data.saving import save_dataset
 from airflow_plugin.core.data.survey import Survey
 from airflow_plugin.core.data.synthetic import SyntheticSource, sample_tensors
+from airflow_plugin.core.data.tuning_split import rows_of_split
 from airflow_plugin.core.documents.dataset import DatasetSummary, Preprocessing
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.execution.job import Job
@@ -22,8 +23,10 @@ def run(spec: DatasetSpec, job: Job) -> DatasetSummary:
     if spec.count and spec.count > source.total():
         raise InputError(f"count is {spec.count:,}, but the source has only {source.total():,} samples")
     survey = Survey()
-    blocks = source.read(range(spec.count) if spec.count else None)
-    stored = save_dataset(job, source.description, blocks, spec.count or source.count, survey)
+    rows = rows_of_split(source, spec) if spec.split else range(spec.count) if spec.count else None
+    # A sample of a split keeps its row in the whole set as its id.
+    description = source.description.model_copy(update={"has_ids": True}) if spec.split else source.description
+    stored = save_dataset(job, description, source.read(rows), source.count if rows is None else len(rows), survey)
     if spec.label_offset is None and not source.description.classes:
         _note_labels_from_one(survey, job)
     return DatasetSummary(**dict(stored), skipped=source.skipped_images())

@@ -21,11 +21,13 @@ from airflow_plugin.core.history.changes import what_changed
 from airflow_plugin.core.report.pages import verdict_page
 from airflow_plugin.core.specs.judging import GateSpec
 from airflow_plugin.core.wording.errors import InputError
+from airflow_plugin.core.wording.options import option
 
 
 def run(spec: GateSpec, job: Job) -> VerdictSummary:
     promoted = job.context.promoted
     results = _with_checked_baseline(_read_results(job), promoted, job)
+    _refuse_tuning_samples(results)
     decision = judge(spec, results, promoted)
     not_promotable = why_not_promotable(spec, results, job.context) if decision.accepted else None
     warnings = [looser_gate_warning(not_promotable), *decision.warnings] if not_promotable else decision.warnings
@@ -52,6 +54,7 @@ def run(spec: GateSpec, job: Job) -> VerdictSummary:
         compilation=results.compilation,
         inputs={name: item.origin.uri for name, item in job.inputs.items()},
         origins=job.context.origins,
+        repair=job.context.repair,
     )
     verdict.write_into(job.output)
     (job.output / REPORT_FILE).write_text(verdict_page(verdict), encoding="utf-8")
@@ -68,6 +71,18 @@ def _read_results(job: Job) -> CandidateResults:
         load_test=read("load_test", LoadTest),
         compilation=read("compilation", Compilation),
     )
+
+
+def _refuse_tuning_samples(results: CandidateResults) -> None:
+    for argument in ("evaluation", "baseline_evaluation"):
+        evaluation = getattr(results, argument)
+        if evaluation and evaluation.tuning_overlap:
+            raise InputError(
+                f"{argument}: {evaluation.tuning_overlap:,} of its {evaluation.count_with_copies:,} samples are tuning "
+                "data on which a repair chose this model, so they would flatter it. Evaluate on other samples, or "
+                f"prepare the dataset once with {option('split', 'tuning')} and once with "
+                f"{option('split', 'evaluation')}"
+            )
 
 
 def _with_checked_baseline(results: CandidateResults, promoted: Promotion | None, job: Job) -> CandidateResults:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.support.faults import with_hard_keras_layer
 from tests.support.running import refused, stored
 from tests.support.zoo import compare, spec
 
@@ -101,17 +102,7 @@ def test_overlap_with_the_calibration_set_is_counted(quantgate, digits):
 
 
 def test_a_hard_layer_is_named_and_keeping_it_in_float_passes(quantgate, digits):
-    """One channel of conv2 is made 3,000 times larger, and its reader as much smaller: the same model in float."""
-    model = keras.saving.load_model(digits.keras)
-    (kernel, bias), (weights, offset) = (model.get_layer(name).get_weights() for name in ("conv2", "hidden"))
-    features = keras.Model(model.inputs, model.get_layer("conv2").output)([np.load(digits.pool)["image"]])
-    channel = np.mean(features, axis=(0, 1, 2)).argmax()
-    kernel[..., channel] *= 3000
-    bias[channel] *= 3000
-    weights[channel::32] /= 3000
-    model.get_layer("conv2").set_weights([kernel, bias])
-    model.get_layer("hidden").set_weights([weights, offset])
-    model.save(path := quantgate.folder / "hard.keras")
+    path = with_hard_keras_layer(digits, quantgate.folder / "hard.keras")
     verdict = quantgate.gate(evaluation=compare(quantgate, path, digits.data, calibration=digits.calibration)).summary
     (finding,) = [finding for finding in verdict["findings"] if finding["code"] == "layer"]
     assert verdict["verdict"] == "fail"

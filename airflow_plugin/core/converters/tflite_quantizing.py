@@ -1,0 +1,110 @@
+"""Quantising a calibrated .tflite by any number of recipes. It is a float model whose tensors carry their ranges."""
+
+from collections import Counter
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+from ai_edge_litert import schema_py_generated as schema
+from tensorflow.lite.python import convert
+from tensorflow.lite.python.optimize import calibrator
+
+from airflow_plugin.core.converters.calibration import CalibrationSet
+from airflow_plugin.core.converters.int16_layers import with_int16_layers
+from airflow_plugin.core.converters.tensorflow_errors import explaining
+from airflow_plugin.core.data.blocks import Array
+from airflow_plugin.core.documents.recipe import Recipe
+from airflow_plugin.core.runtimes.litert import LiteRtRuntime
+from airflow_plugin.core.runtimes.runtime import RuntimeOptions
+from airflow_plugin.core.runtimes.tflite_graph import TfliteGraph
+from airflow_plugin.core.wording.errors import InputError, quoted
+
+
+class CalibratedTflite:
+    def __init__(self, path: Path, samples: CalibrationSet) -> None:
+        self._path, self._samples = path, samples
+        self._content = path.read_bytes()
+        self._graph = TfliteGraph(self._content)
+        self._layers = self._graph.layers()
+        self._layer_names = list(map(self._graph.layer_names, self._layers))
+
+    def layers(self) -> dict[str, int]:
+        weights: Counter[str] = Counter()
+        for operator, names in zip(self._layers, self._layer_names, strict=True):
+            weights[names[0]] += self._graph.weight_count(operator)
+        return weights
+
+    def quantize(self, recipe: Recipe, interface: str) -> bytes:
+        in_float = [self._layers[place] for place in self._places_of(recipe.keep_float, "keep_float")]
+        in_int16 = self._places_of(recipe.int16_layers, "int16_layers")
+        with explaining("quantise the model"):
+            content = self._with_ranges_of(recipe) if recipe.changes_ranges else self._content
+            quantized = convert.mlir_quantize(
+                content,
+                disable_per_channel=not recipe.per_channel,
+                input_data_type=tf.as_dtype(interface),
+                output_data_type=tf.as_dtype(interface),
+                denylisted_nodes=[self._graph.tensor_name(operator.outputs[0]) for operator in in_float],
+            )
+            if in_int16:
+                quantized = with_int16_layers(self._graph, quantized, _all_in_int16(content, recipe), in_int16)
+        return bytes(quantized)
+
+    def _places_of(self, wanted: tuple[str, ...], argument: str) -> list[int]:
+        """Return the places among the layers of those with these names, and of the layers within them."""
+        places = []
+        for layer in wanted:
+            own = [
+                place
+                for place, names in enumerate(self._layer_names)
+                if any(name == layer or name.startswith(f"{layer}/") for name in names)
+            ]
+            if not own:
+                raise InputError(f'{argument} names "{layer}", but the layers are {quoted(self.layers(), 60)}')
+            places += own
+        return places
+
+    def _with_ranges_of(self, recipe: Recipe) -> bytes:
+        content = bytearray(self._content)
+        graph = schema.Model.GetRootAs(content).Subgraphs(0)
+        # A clipped output would cap the model's answers, so it loses only its outliers.
+        unclipped, outputs = recipe.changed(range_percentile=100), graph.OutputsAsNumpy()
+        for index, extremes in self._extremes.items():
+            ranges = graph.Tensors(index).Quantization()
+            low, high = self._samples.range_under(unclipped if index in outputs else recipe, extremes)
+            ranges.MinAsNumpy()[0], ranges.MaxAsNumpy()[0] = low, high  # These arrays are views into `content`.
+        return bytes(content)
+
+    @cached_property
+    def _extremes(self) -> dict[int, Array]:
+        """Each activation's lowest and highest value for each sample. TensorFlow keeps only those over all samples."""
+        graph = self._graph.model.Subgraphs(0)
+        computed = [index for operator in self._graph.operators for index in operator.outputs]
+        extremes = {
+            index: np.zeros((self._samples.facts.count, 2))
+            for index in [*graph.InputsAsNumpy().tolist(), *computed]
+            if (ranges := graph.Tensors(index).Quantization()) and ranges.MinLength() == 1
+        }
+        main_signature = next((name for name, number in self._graph.signatures().items() if number == 0), None)
+        runtime = LiteRtRuntime(self._path, RuntimeOptions(main_signature))
+        for row, sample in enumerate(self._samples):
+            for index, values in runtime.tensors_after(sample, extremes):
+                extremes[index][row] = (values.min(), values.max()) if values.size else 0
+        return extremes
+
+
+def _all_in_int16(calibrated: bytes, recipe: Recipe) -> bytes:
+    """Given no samples, TensorFlow's quantiser keeps the ranges that the tensors carry."""
+    return bytes(
+        calibrator.Calibrator(calibrated).calibrate_and_quantize(
+            list,
+            tf.float32,
+            tf.float32,
+            allow_float=True,
+            activations_type=tf.int16,
+            bias_type=tf.int64,
+            resize_input=False,
+            disable_per_channel=not recipe.per_channel,
+        )
+    )
