@@ -63,8 +63,13 @@ def _failures(tasks: "list[TaskState]", results: list[AirflowTaskResult]) -> lis
     for name in (_task_name(task) for task in tasks if task.state == "failed"):
         result = by_name.get(name)
         if result is None or result.error or result.command not in _REPORTING_COMMANDS:
-            rows.append((name, (result.error if result else None) or "See its log."))
+            rows.append((name, (result and (result.error or _why_rejected(result))) or "See its log."))
     return rows
+
+
+def _why_rejected(result: AirflowTaskResult) -> str | None:
+    """Return the reason of a repair that found nothing."""
+    return result.summary["reason"] if result.summary.get("within_budget") is False else None
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from airflow_plugin.core.documents.evaluation import EvaluationSummary
 from airflow_plugin.core.documents.load_test import LoadTestSummary
 from airflow_plugin.core.documents.manifest import Manifest
 from airflow_plugin.core.documents.model import QuantizeSummary
+from airflow_plugin.core.documents.repair import RepairSummary
 from airflow_plugin.core.documents.verdict import VerdictSummary
 from airflow_plugin.core.environment.settings import SETTING_DESCRIPTIONS
 from airflow_plugin.core.execution.runner import result_key
@@ -54,6 +55,8 @@ def surface():
         )
     for summary in (EvaluationSummary, VerdictSummary, ComparisonSummary, QuantizeSummary, LoadTestSummary):
         yield from (f"summary {summary.__name__.removesuffix('Summary')} {key}" for key in summary.model_fields)
+    documented = {"repaired", "within_budget", "reason", "mode", "keep_float", "recipe", "trials", "latency_ratio"}
+    yield from (f"summary Repair {key}" for key in RepairSummary.model_fields if key in documented)
     yield from (f"code {code}" for code in (codes.FINDINGS | codes.WARNINGS).union(*codes.IGNORABLE.values()))
     yield from (f"setting {name}" for name in SETTING_DESCRIPTIONS)
     yield from (f"route {route.path}" for route in router.routes)
@@ -130,7 +133,9 @@ def test_a_store_of_the_first_release_opens_whole(quantgate):
 
 
 def test_a_store_of_version_2_opens_whole(quantgate):
-    """It holds a detector's night with slices, and a regression model's dataset and recording from a table."""
+    """It holds a detector's night with slices, a regression model's dataset and recording, and a repaired model."""
+    from airflow_plugin.core.documents.recipe import Recipe, RecipeFile
+
     shutil.copytree(TESTS / "store_v2", quantgate.root)
     by_kind = {path.parent.parent.name: path for path in sorted(quantgate.artifacts(), key=lambda path: path.name)}
     for kind in ("dataset", "recording", "evaluation", "verdict"):
@@ -141,3 +146,4 @@ def test_a_store_of_version_2_opens_whole(quantgate):
     again = quantgate.gate(evaluation=by_kind["evaluation"], pipeline="boxes").summary
     assert again["checks"] == json.loads((by_kind["verdict"] / "verdict.json").read_text())["checks"]
     assert "mAP" in quantgate.main("history")[1]
+    assert RecipeFile.read_from(by_kind["model"]).recipe == Recipe(without_outliers=True)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-from ai_edge_litert import schema_py_generated as schema
 from tensorflow.lite.python import convert
 from tensorflow.lite.python.optimize import calibrator
 
@@ -20,19 +19,33 @@ from airflow_plugin.core.runtimes.runtime import RuntimeOptions
 from airflow_plugin.core.runtimes.tflite_graph import TfliteGraph
 from airflow_plugin.core.wording.errors import InputError, quoted
 
+_AS_GOOD_AS_MINUS_INFINITY = -1e30
+"""TensorFlow's converter writes the lowest float32 in its place."""
+
 
 class CalibratedTflite:
-    def __init__(self, path: Path, samples: CalibrationSet) -> None:
+    def __init__(self, calibrated: bytes, samples: CalibrationSet, path: Path) -> None:
+        """`path` is where it may keep a copy to run."""
         self._path, self._samples = path, samples
-        self._content = path.read_bytes()
+        self._content = _with_finite_padding(calibrated)
+        path.write_bytes(self._content)
         self._graph = TfliteGraph(self._content)
         self._layers = self._graph.layers()
         self._layer_names = list(map(self._graph.layer_names, self._layers))
+        for operator, names in zip(self._layers, self._layer_names, strict=True):
+            if not all(np.isfinite(ends).all() for ends in _range_of(self._graph, operator.outputs[0])):
+                # TensorFlow's quantiser would crash its process.
+                raise InputError(
+                    f'the layer "{names[0]}" gives infinite values, which no integer range can hold; '
+                    "use a large finite number in the model in their place"
+                )
 
     def layers(self) -> dict[str, int]:
+        """A name that other layers carry too, as a residual block's is, gets its operator added: "layer1.0:ADD"."""
+        shared = {name for names in self._layer_names for name in names[1:]}
         weights: Counter[str] = Counter()
-        for operator, names in zip(self._layers, self._layer_names, strict=True):
-            weights[names[0]] += self._graph.weight_count(operator)
+        for operator, (name, *_) in zip(self._layers, self._layer_names, strict=True):
+            weights[f"{name}:{operator.kind}" if name in shared else name] += self._graph.weight_count(operator)
         return weights
 
     def quantize(self, recipe: Recipe, interface: str) -> bytes:
@@ -59,6 +72,7 @@ class CalibratedTflite:
                 place
                 for place, names in enumerate(self._layer_names)
                 if any(name == layer or name.startswith(f"{layer}/") for name in names)
+                or layer == f"{names[0]}:{self._layers[place].kind}"
             ]
             if not own:
                 raise InputError(f'{argument} names "{layer}", but the layers are {quoted(self.layers(), 60)}')
@@ -67,24 +81,23 @@ class CalibratedTflite:
 
     def _with_ranges_of(self, recipe: Recipe) -> bytes:
         content = bytearray(self._content)
-        graph = schema.Model.GetRootAs(content).Subgraphs(0)
+        graph = TfliteGraph(content)
         # A clipped output would cap the model's answers, so it loses only its outliers.
-        unclipped, outputs = recipe.changed(range_percentile=100), graph.OutputsAsNumpy()
+        unclipped, outputs = recipe.changed(range_percentile=100), graph.model.Subgraphs(0).OutputsAsNumpy()
         for index, extremes in self._extremes.items():
-            ranges = graph.Tensors(index).Quantization()
-            low, high = self._samples.range_under(unclipped if index in outputs else recipe, extremes)
-            ranges.MinAsNumpy()[0], ranges.MaxAsNumpy()[0] = low, high  # These arrays are views into `content`.
+            low, high = _range_of(graph, index)
+            low[0], high[0] = self._samples.range_under(unclipped if index in outputs else recipe, extremes)
         return bytes(content)
 
     @cached_property
     def _extremes(self) -> dict[int, Array]:
         """Each activation's lowest and highest value for each sample. TensorFlow keeps only those over all samples."""
-        graph = self._graph.model.Subgraphs(0)
+        inputs = self._graph.model.Subgraphs(0).InputsAsNumpy().tolist()
         computed = [index for operator in self._graph.operators for index in operator.outputs]
         extremes = {
             index: np.zeros((self._samples.facts.count, 2))
-            for index in [*graph.InputsAsNumpy().tolist(), *computed]
-            if (ranges := graph.Tensors(index).Quantization()) and ranges.MinLength() == 1
+            for index in [*inputs, *computed]
+            if _range_of(self._graph, index)
         }
         main_signature = next((name for name, number in self._graph.signatures().items() if number == 0), None)
         runtime = LiteRtRuntime(self._path, RuntimeOptions(main_signature))
@@ -92,6 +105,27 @@ class CalibratedTflite:
             for index, values in runtime.tensors_after(sample, extremes):
                 extremes[index][row] = (values.min(), values.max()) if values.size else 0
         return extremes
+
+
+def _range_of(graph: TfliteGraph, index: int) -> tuple[Array, ...]:
+    """Return views of a tensor's calibrated lowest and highest value, or nothing if it has none."""
+    ranges = graph.model.Subgraphs(0).Tensors(index).Quantization()
+    return (ranges.MinAsNumpy(), ranges.MaxAsNumpy()) if ranges and ranges.MinLength() == 1 else ()
+
+
+def _with_finite_padding(calibrated: bytes) -> bytes:
+    """A max pooling may be padded with minus infinity. Its input's lowest value does as well, and can be quantised."""
+    content = bytearray(calibrated)
+    graph = TfliteGraph(content)
+    for operator in graph.operators:
+        padded = _range_of(graph, operator.outputs[0]) if operator.kind == "PADV2" else ()
+        if padded and padded[0][0] < _AS_GOOD_AS_MINUS_INFINITY and (source := _range_of(graph, operator.inputs[0])):
+            buffer = graph.model.Buffers(graph.model.Subgraphs(0).Tensors(operator.inputs[2]).Buffer())
+            if buffer.DataLength():
+                padding = buffer.DataAsNumpy().view(np.float32)  # Several poolings may share it.
+                padding[:] = min(source[0][0], padding[0]) if padding[0] > _AS_GOOD_AS_MINUS_INFINITY else source[0][0]
+                padded[0][0] = source[0][0]
+    return bytes(content)
 
 
 def _all_in_int16(calibrated: bytes, recipe: Recipe) -> bytes:

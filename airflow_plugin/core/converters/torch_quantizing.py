@@ -15,7 +15,12 @@ from airflow_plugin.core.converters.calibration import CalibrationSet
 from airflow_plugin.core.converters.pytorch import as_arguments, explaining_torch, export_again
 from airflow_plugin.core.documents.recipe import Recipe
 from airflow_plugin.core.runtimes import torch_graph
-from airflow_plugin.core.runtimes.torch_program import ModuleRuntime, TorchRuntime, eval_module
+from airflow_plugin.core.runtimes.torch_program import (
+    ModuleRuntime,
+    TorchRuntime,
+    eval_module,
+    with_weights_dequantized,
+)
 from airflow_plugin.core.wording.errors import InputError, quoted
 
 _Watched = tuple[str, ...]
@@ -58,7 +63,7 @@ class CalibratedProgram:
         export_again(self._runtime, self._samples.first_sample, None, path, self._quantized(recipe))
 
     def quantized_in_memory(self, recipe: Recipe) -> ModuleRuntime:
-        return ModuleRuntime(self._quantized(recipe), self._runtime.program)
+        return ModuleRuntime(with_weights_dequantized(self._quantized(recipe)), self._runtime.program)
 
     def _quantized(self, recipe: Recipe) -> Any:
         if recipe.int16_layers:

@@ -64,7 +64,7 @@ def _remedies(evaluation: Evaluation, names: list[str], new_names: list[str]) ->
     settings = candidate.settings
     is_tied_to_mode = settings.get("keep_float") or settings.get("interface", "float32") != "float32"
     caveat = " With another mode, leave out keep_float and interface." if is_tied_to_mode and "--mode" in listed else ""
-    return f"{condition} with {listed}.{caveat}"
+    return f"{condition} with {listed}.{caveat} Or let `quantgate repair` search for the cheapest remedy."
 
 
 def _size_ratio_with(evaluation: Evaluation, names_in_float: list[str]) -> float | None:

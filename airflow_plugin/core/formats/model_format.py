@@ -63,9 +63,9 @@ class Quantizer(abc.ABC):
     def layers(self) -> dict[str, int]:
         """Return the layers that a recipe can keep in float, in the model's order, each with its number of weights."""
 
-    def preview(self, recipe: Recipe, folder: Path) -> "Runtime":
+    def preview(self, recipe: Recipe, folder: Path, options: "RuntimeOptions") -> "Runtime":
         """Return something that answers as the quantised model would, by the quickest way."""
-        return self.quantize(recipe, folder).open()
+        return self.quantize(recipe, folder).open(options)
 
 
 class ModelFormat(abc.ABC):

@@ -110,7 +110,7 @@ class _Pt2Quantizer(Quantizer):
     def layers(self) -> dict[str, int]:
         return self._program.layers_with_weights()
 
-    def preview(self, recipe: Recipe, folder: Path) -> "Runtime":
+    def preview(self, recipe: Recipe, folder: Path, options: "RuntimeOptions") -> "Runtime":
         return self._program.quantized_in_memory(recipe)
 
 

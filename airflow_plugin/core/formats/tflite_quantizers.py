@@ -1,7 +1,6 @@
 """The two ways to a quantised .tflite: from a float one, and from a SavedModel. Importing this imports TensorFlow."""
 
 import abc
-import tempfile
 from functools import cached_property
 from pathlib import Path
 from typing import cast
@@ -14,6 +13,7 @@ from airflow_plugin.core.documents.recipe import Recipe
 from airflow_plugin.core.formats.model_format import ModelFile, Quantizer, Quantizing
 from airflow_plugin.core.formats.tflite import TFLITE
 from airflow_plugin.core.runtimes.litert import LiteRtRuntime
+from airflow_plugin.core.runtimes.runtime import Runtime, RuntimeOptions
 
 
 class _TfliteQuantizer(Quantizer):
@@ -29,13 +29,14 @@ class _TfliteQuantizer(Quantizer):
     def _calibrated(self) -> CalibratedTflite:
         samples = self._request.samples
         assert samples
-        return CalibratedTflite(self._keep(self._calibrate(samples)).path, samples)
+        return CalibratedTflite(self._calibrate(samples), samples, self._request.job.scratch / "calibrated.tflite")
 
-    def _keep(self, content: bytes) -> ModelFile:
-        return TFLITE.save(content, Path(tempfile.mkdtemp(dir=self._request.job.scratch)))
-
-    def quantize(self, recipe: Recipe, folder: Path) -> ModelFile:
+    def _from_calibrated(self, recipe: Recipe, folder: Path) -> ModelFile:
         return TFLITE.save(self._calibrated.quantize(recipe, self._request.spec.interface), folder)
+
+    def preview(self, recipe: Recipe, folder: Path, options: RuntimeOptions) -> Runtime:
+        build = self._from_calibrated if recipe.mode == "int8" else self.quantize
+        return build(recipe, folder).open(options)
 
     def layers(self) -> dict[str, int]:
         return self._calibrated.layers()
@@ -47,7 +48,7 @@ class FloatTfliteQuantizer(_TfliteQuantizer):
         return tensorflow.calibrate_tflite(self._model.path, samples, input_order)
 
     def quantize(self, recipe: Recipe, folder: Path) -> ModelFile:
-        quantized = super().quantize(recipe, folder)
+        quantized = self._from_calibrated(recipe, folder)
         carry_over_metadata(self._model.path, quantized.path, self._request.spec.interface, self._request.job.note)
         return quantized
 
@@ -61,10 +62,11 @@ class SavedModelQuantizer(_TfliteQuantizer):
 
     def quantize(self, recipe: Recipe, folder: Path) -> ModelFile:
         if recipe.is_selective:  # The converter has no setting for it, so take the two steps that its debugger takes.
-            return super().quantize(recipe, folder)
+            return self._from_calibrated(recipe, folder)
         spec, samples = self._request.spec, self._request.samples if recipe.is_calibrated else None
         content = tensorflow.quantize_saved_model(self._model.path, spec.signature, recipe, spec.interface, samples)
         return TFLITE.save(content, folder)
 
     def float_model(self) -> ModelFile:
-        return self._keep(tensorflow.saved_model_to_tflite(self._model.path, self._request.spec.signature))
+        content = tensorflow.saved_model_to_tflite(self._model.path, self._request.spec.signature)
+        return TFLITE.save(content, self._request.job.scratch)

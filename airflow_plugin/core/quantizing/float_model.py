@@ -39,7 +39,9 @@ class FloatModel:
     def package(self, quantized: ModelFile, recipe: Recipe, samples: CalibrationSet | None) -> ModelFacts:
         """Write the quantised model into the job's output, and return its facts."""
         facts = package_model(quantized, self.source, self._spec.signature, self._job)
-        _check_what_was_quantized(facts.structure, recipe, self._job)
+        refuse_if_nothing_is_quantized(facts.structure, recipe)
+        if (facts.structure.float_weights or 0) > _FLOAT_WEIGHTS_WORTH_A_NOTE:
+            self._job.note(f"{facts.structure.float_weights:.0%} of the weights stay in float")
         kept = {"keep_float": list(recipe.keep_float)} if recipe.keep_float else {}
         facts.settings = {"mode": recipe.mode, "interface": self._spec.interface, **kept}
         facts.settings["per_channel"] = recipe.per_channel
@@ -48,7 +50,7 @@ class FloatModel:
         return facts
 
 
-def _check_what_was_quantized(structure: Structure, recipe: Recipe, job: Job) -> None:
+def refuse_if_nothing_is_quantized(structure: Structure, recipe: Recipe) -> None:
     if not structure.quantized:
         cause = f"the quantiser has no INT8 form of {quoted(structure.float_operators or [])}"
         if recipe.keep_float:
@@ -56,8 +58,6 @@ def _check_what_was_quantized(structure: Structure, recipe: Recipe, job: Job) ->
         elif not recipe.is_calibrated:
             cause = f"mode {recipe.mode} changes only weights, and the model has none that are large enough"
         raise InputError(f"nothing was quantised: {cause}")
-    if (structure.float_weights or 0) > _FLOAT_WEIGHTS_WORTH_A_NOTE:
-        job.note(f"{structure.float_weights:.0%} of the weights stay in float")
 
 
 def summarise_quantized(facts: ModelFacts, taken_as_it_is: bool = False) -> QuantizeSummary:

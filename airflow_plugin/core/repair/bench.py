@@ -9,6 +9,7 @@ from airflow_plugin.core.documents.recipe import Recipe
 from airflow_plugin.core.documents.repair import Trial
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.formats.model_format import ModelFile, Quantizer
+from airflow_plugin.core.quantizing.float_model import refuse_if_nothing_is_quantized
 from airflow_plugin.core.repair.effects import WORST_EFFECT, effect_on_outputs
 from airflow_plugin.core.repair.journal import Journal
 from airflow_plugin.core.repair.margins import checks_of_quality, judge_trial
@@ -57,6 +58,8 @@ class Bench:
             self._stop_if_spent(is_trial=True)
         try:
             evaluation = self._tuning.evaluate(self.model(recipe))
+            assert evaluation.candidate
+            refuse_if_nothing_is_quantized(evaluation.candidate.structure, recipe)
         except InputError as error:
             if not self.trials:
                 raise
@@ -89,7 +92,7 @@ class Bench:
     def _probe(self, recipe: Recipe) -> float:
         try:
             with tempfile.TemporaryDirectory(dir=self._job.scratch) as folder:
-                outputs = self._tuning.probe(self._quantizer.preview(recipe, Path(folder)))
+                outputs = self._tuning.probe(self._quantizer.preview(recipe, Path(folder), self._tuning.options))
         except InputError:
             return WORST_EFFECT
         return effect_on_outputs(self._float_outputs, outputs, self._entries.collapsed_channels)

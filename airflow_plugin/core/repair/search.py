@@ -17,8 +17,10 @@ _CLIPPING_PERCENTILES = (90, 50)
 _CLIPPING_MUST_LEAVE = 0.8
 """Clipping caps what a later, larger input can give, so it is used only if at most this much of the error is left."""
 _CLIPPING_AT_BEST_LEAVES = 0.5
-_HOPELESS_BUDGET_USED = 2
+_HOPELESS_BUDGET_USED = 1.25
 """A recipe gets no trial if it would use the budget this many times, even if the loss fell as fast as the effect."""
+_MAX_EXTRAPOLATION = 4
+"""A trial says little about recipes whose effect is more than this many times smaller."""
 _SLOWER_MUST_SHRINK_TO = 0.75
 """16-bit activations and other modes are slower than a few float layers, so they must save this much in size."""
 _FLOAT16_OVER_INT8_SIZE = 2
@@ -50,7 +52,8 @@ class Search:
             base = self._try_what_costs_nothing()
             if self.best:
                 return
-            if not (base in self._seen and self._seen[base].is_good_enough):  # Otherwise it is too large already.
+            # Layers cannot help a model that could not be built, or whose only fault is its size.
+            if base in self._seen and not self._seen[base].is_good_enough:
                 self._try_layers(base)
         self._try_other_modes()
 
@@ -69,7 +72,11 @@ class Search:
             base = base.changed(**remedy)
             if self._try(base):
                 return base
-        self._is_good_enough(self._with_best_ranges(base))
+        # A few samples cannot tell which of two close recipes is the better, so a near miss gets trials outright.
+        is_near_miss = base in self._seen and (self._seen[base].budget_used or 0) < _HOPELESS_BUDGET_USED
+        for percentile in _CLIPPING_PERCENTILES:
+            if (self._try if is_near_miss else self._is_good_enough)(base.changed(range_percentile=percentile)):
+                break
         return base
 
     def _try_layers(self, base: Recipe) -> None:
@@ -138,11 +145,11 @@ class Search:
         return not is_hopeless and self._try(recipe)
 
     def _is_ruled_out(self, effect: float) -> bool:
-        return any(
-            effect * max(1, (trial.budget_used or 0) / _HOPELESS_BUDGET_USED) >= self._bench.effect(trial.recipe)
-            for trial in self._seen.values()
-            if not trial.is_good_enough
-        )
+        for trial in self._seen.values():
+            must_fall_by = min(_MAX_EXTRAPOLATION, max(1, (trial.budget_used or 0) / _HOPELESS_BUDGET_USED))
+            if not trial.is_good_enough and effect >= self._bench.effect(trial.recipe) / must_fall_by:
+                return True
+        return False
 
     def _try(self, recipe: Recipe) -> bool:
         """Run a trial, keep it if it is the cheapest that fits, and tell whether its quality is good enough."""

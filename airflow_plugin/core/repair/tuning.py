@@ -1,9 +1,7 @@
 """The tuning data, and the two ways to measure a model on it: on all samples as the gate would, or on a few."""
 
-import contextlib
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +43,8 @@ _TIMED_ROUNDS, _SECONDS_PER_TIMED_ROUND = 5, 0.05
 class TuningData:
     def __init__(self, float_model: ModelFile, spec: RepairSpec, job: Job) -> None:
         self._spec, self._job = spec, job
-        self._float_runtime = self.open(float_model)
+        self.options = RuntimeOptions(spec.signature, kernels=spec.kernels)
+        self._float_runtime = float_model.open(self.options)
         self._source = self._decoded(open_dataset(job.inputs["dataset"], job.note, self._float_runtime.inputs))
         self.count = self._source.total()
         self._reference = self._record(float_model, self._float_runtime, self._new_folder())
@@ -53,18 +52,14 @@ class TuningData:
         probe_count = min(self.count, max(_MIN_PROBE_SAMPLES, min(_MAX_PROBE_SAMPLES, wanted)))
         self._probe_blocks = list(self._source.read(np.arange(probe_count) * self.count // probe_count))
 
-    def open(self, model: ModelFile) -> Runtime:
-        signature = self._spec.signature if model.format.has_kernel_choice else None
-        return model.open(RuntimeOptions(signature, kernels=self._spec.kernels))
-
     def fingerprints(self) -> Array:
         """Return each sample's hash as its source held it and as it is stored."""
         hashes = [(block.source_fingerprints(), fingerprint(block.arrays)) for block in self._source.read()]
         return np.unique(np.concatenate([part for pair in hashes for part in pair]))
 
     def evaluate(self, model: ModelFile) -> Evaluation:
-        with self._temporary_folder() as folder:
-            return self._compare(self._record(model, self.open(model), folder))
+        with tempfile.TemporaryDirectory(dir=self._job.scratch) as folder:
+            return self._compare(self._record(model, model.open(self.options), Path(folder)))
 
     def evaluate_float_model(self) -> Evaluation:
         return self._compare(self._reference)
@@ -83,7 +78,7 @@ class TuningData:
 
     def latency_ratio(self, model: ModelFile, baseline: ModelFile) -> float:
         """Time both on one sample in turns, and keep the quickest call of each, since other work only slows one."""
-        runtimes = [self.open(model), self.open(baseline)]
+        runtimes = [model.open(self.options), baseline.open(self.options)]
         quickest = np.min([list(map(self._quickest_call, runtimes)) for _ in range(_TIMED_ROUNDS)], axis=0)
         return float(quickest[0] / quickest[1])
 
@@ -126,8 +121,3 @@ class TuningData:
 
     def _new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._job.scratch))
-
-    @contextlib.contextmanager
-    def _temporary_folder(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(dir=self._job.scratch) as folder:
-            yield Path(folder)

@@ -67,7 +67,7 @@ def _share_in_float(graphs: list["TfliteGraph"]) -> float | None:
 class TfliteGraph:
     """One subgraph of a model that the interpreter has verified."""
 
-    def __init__(self, content: bytes, subgraph: int = 0) -> None:
+    def __init__(self, content: bytes | bytearray, subgraph: int = 0) -> None:
         self._content, self.model = content, schema.Model.GetRootAs(content)
         self._graph = self.model.Subgraphs(subgraph)
         codes = map(self.model.OperatorCodes, range(self.model.OperatorCodesLength()))

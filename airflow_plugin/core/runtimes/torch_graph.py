@@ -116,6 +116,12 @@ def describe_layer(chain: list[Any], shape: tuple[int, ...]) -> Layer:
     )
 
 
+def weight_dequantizations(graph: Any) -> list[Any]:
+    """Return the nodes that turn stored integers into float, and so give the same in every call."""
+    dequantizing = [node for node in graph.nodes if node.op == "call_function" and "dequantize" in _operator_name(node)]
+    return [node for node in dequantizing if all(source.op == "get_attr" for source in node.all_input_nodes)]
+
+
 def weight_count(node: Any) -> int:
     return sum(weight.meta["val"].numel() for weight in _weights_of(node))
 

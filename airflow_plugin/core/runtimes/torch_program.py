@@ -4,6 +4,7 @@ import contextlib
 import logging
 import warnings
 from collections.abc import Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,16 @@ def eval_module(program: Any) -> Any:
                 # A batch normalisation without running statistics uses the batch's in either mode.
                 stays_on = "batch_norm" in str(node.target) and node.args[3] is None
                 node.update_arg(place, stays_on)
+    module.recompile()
+    return module
+
+
+def with_weights_dequantized(module: Any) -> Any:
+    """Change a module that simulates INT8 so that it turns its weights into float once, and not in every call."""
+    for node in torch_graph.weight_dequantizations(module.graph):
+        arguments = torch.fx.node.map_arg(node.args, lambda stored: attrgetter(stored.target)(module))
+        setattr(module, node.name, node.target(*arguments, **node.kwargs))
+        node.op, node.target, node.args, node.kwargs = "get_attr", node.name, (), {}
     module.recompile()
     return module
 
@@ -117,7 +128,11 @@ class TorchRuntime(ThreadSafeRuntime):
         super().__init__(path, options)
         self.program = load_program(path)
         self._module = eval_module(self.program)
-        self._buffers = [(buffer, buffer.clone()) for buffer in self._module.buffers()]
+        self._quick_module = self._module
+        if torch_graph.weight_dequantizations(self._module.graph):  # The graph as it was stored is kept to describe it.
+            self._quick_module = with_weights_dequantized(eval_module(self.program))
+        buffers = {*self._module.buffers(), *self._quick_module.buffers()}
+        self._buffers = [(buffer, buffer.clone()) for buffer in buffers]
         self.inputs = _describe_inputs(self.program)
         input_names = {tensor.name for tensor in self.inputs}
         self._channels_last = torch_graph.channels_last_inputs(self.program.graph) & input_names
@@ -144,7 +159,7 @@ class TorchRuntime(ThreadSafeRuntime):
     def run(self, inputs: Arrays) -> Arrays:
         with _explaining_failure(), torch.inference_mode():
             positional, keywords = self._arguments(inputs)
-            leaves = pytree.tree_leaves(self._module(*positional, **keywords))
+            leaves = pytree.tree_leaves(self._quick_module(*positional, **keywords))
             return {name: np.array(leaves[place].numpy(), order="C") for name, place in self._output_places.items()}
 
     def structure(self) -> Structure:

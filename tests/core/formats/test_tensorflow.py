@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
-from tests.support.running import refused
+from tests.support.running import bare_outputs, refused
 from tests.support.zoo import compare, spec, tflite_of
 
 pytestmark = pytest.mark.slow
@@ -107,3 +107,19 @@ def test_an_export_command_runs_without_a_shell(quantgate, digits):
     assert not quantgate.export(model=source, format="tflite", command=command).reused
     with refused("status 1", "no licence"):
         quantgate.export(model=source, format="tflite", command=[sys.executable, "-c", "exit('no licence')"])
+
+
+def test_padding_with_minus_infinity_is_quantised_and_any_other_infinity_is_named(quantgate, zoo):
+    """A PyTorch ResNet's max pooling is converted to such padding. Left alone, it makes every output 0."""
+
+    def pooled(x):
+        padded = tf.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]], constant_values=-np.inf)
+        return {"y": tf.nn.max_pool2d(padded, 3, 2, "VALID")}
+
+    x = np.random.default_rng(0).normal(-2, size=(20, 8, 8, 2)).astype("f")
+    model, data = zoo.tflite("pooled", pooled, spec("x", 1, 8, 8, 2)), quantgate.npz(x=x)
+    quantized = tflite_of(quantgate.quantize(model=model, calibration=data))
+    np.testing.assert_allclose(bare_outputs(quantized, x), bare_outputs(model, x), atol=0.03)
+    unbounded = zoo.tflite("unbounded", lambda x: {"y": tf.math.log(tf.nn.relu(x))}, spec("x", 1, 8, 8, 2))
+    with refused("infinite values", "large finite number"):
+        quantgate.quantize(model=unbounded, calibration=data)

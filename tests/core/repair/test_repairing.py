@@ -143,6 +143,14 @@ def test_a_regression_model_is_repaired_by_its_own_metric(quantgate, zoo):
     assert "RMSE" in summary["reason"]
 
 
+def test_a_model_in_which_nothing_is_quantised_is_no_repair(quantgate, zoo):
+    """Its weights are too few for mode dynamic, which would pass by leaving the model as it is."""
+    model = zoo.saved("few_weights", lambda x: {"y": x @ np.float32([[0.1, 0.7], [0.3, 0.2]])}, spec("x", None, 2))
+    data = quantgate.npz(x=np.random.default_rng(0).normal(size=(50, 2)).astype("f"))
+    summary = quantgate.repair(model=model, calibration=data, dataset=data, min_sqnr_db=120, allow_int16=False).summary
+    assert (summary["within_budget"], "dynamic could not be tried" in summary["notes"][0]) == (False, True)
+
+
 def test_what_no_repair_can_help_is_refused_by_its_cause(quantgate, digits, hard):
     pool = dict(np.load(digits.pool))
     with refused("quantised already", "float model"):
