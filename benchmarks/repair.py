@@ -98,8 +98,19 @@ def resnet_50(folder):
     source = ["--model", "tests.support.networks:ResNet50", "--dataset", parts[0], "--format", "tflite"]
     weights, model = hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors"), folder / "resnet50.tflite"
     quantgate("export", *source, "--weights", weights, "--output", model)
-    hard = with_hard_layers(model, folder / "hard.tflite", (5, 46), samples["x"][0])
-    beside_nncf("timm/resnet50.a1_in1k with 2 hard layers", hard, parts, 0.05)
+    deep_network(with_hard_layers(model, folder / "hard.tflite", (5, 46), samples["x"][0]), parts)
+
+
+def deep_network(model, parts, budget=0.05):
+    (calibration, tuning, held_out), repaired = parts, model.with_name("repaired.tflite")
+    given = ["--model", model, "--calibration", calibration, "--dataset", tuning, "--max-accuracy-drop", budget]
+    measured = quantgate("repair", *given, "--output", repaired)
+    summary = measured.summary
+    report(f"ResNet-50 with 2 hard layers, plain: {summary['tried'][0]['outcome']}")
+    report(
+        f"  {summary['trials']} trials and {summary['probes']} probes in {measured.seconds:.0f} s give "
+        f"{summary['recipe']}, which loses {held_out_drop(model, repaired, held_out):.1%} when held out"
+    )
 
 
 def embedder(folder, budget=0.08):
