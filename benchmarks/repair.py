@@ -98,7 +98,7 @@ def resnet_50(folder):
     source = ["--model", "tests.support.networks:ResNet50", "--dataset", parts[0], "--format", "tflite"]
     weights, model = hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors"), folder / "resnet50.tflite"
     quantgate("export", *source, "--weights", weights, "--output", model)
-    deep_network(with_hard_layers(model, folder / "hard.tflite", (5, 46), samples["x"][0]), parts)
+    deep_network(with_hard_layers(model, folder / "hard.tflite", (5, 47), samples["x"][0]), parts)
 
 
 def deep_network(model, parts, budget=0.05):
@@ -111,28 +111,6 @@ def deep_network(model, parts, budget=0.05):
         f"  {summary['trials']} trials and {summary['probes']} probes in {measured.seconds:.0f} s give "
         f"{summary['recipe']}, which loses {held_out_drop(model, repaired, held_out):.1%} when held out"
     )
-
-
-def embedder(folder, budget=0.08):
-    """Nothing is planted. The texts are lines of the language reference that comes with Python."""
-    from pydoc_data.topics import topics
-
-    from benchmarks import minilm
-
-    store = Quantgate(folder)
-    ids = minilm.phrases_of_known_words(line for line in "".join(topics.values()).splitlines() if len(line) > 60)
-    calibration, others = store.npz("calibration", ids=ids[::20]), store.npz(ids=np.delete(ids, np.s_[::20], 0))
-    tuning, held_out = (store.dataset(source=others, split=side, tuning_share=0.5) for side in ("tuning", "evaluation"))
-    model = store.export(model="benchmarks.minilm:MiniLM", dataset=calibration, format="pt2")
-    reference, given = store.record(model=model, dataset=held_out), {"model": model, "calibration": calibration}
-    repair = store.repair(**given, dataset=tuning, task="embedding", max_accuracy_drop=budget)
-    for title, candidate in (("plain", store.quantize(**given)), ("repaired", repair)):
-        recording = store.record(model=candidate, dataset=held_out)
-        evaluation = store.evaluate(reference=reference, candidate=recording, task="embedding")
-        verdict = store.gate(evaluation=evaluation, max_accuracy_drop=budget).summary
-        report(f"{minilm.NAME}, {title}, {candidate.summary['size_bytes']:,} bytes: {verdict['reason']}")
-    summary, seconds = repair.summary, repair.artifact.manifest.duration_seconds
-    report(f"  {summary['trials']} trials and {summary['probes']} probes in {seconds:.0f} s: {summary['recipe']}")
 
 
 def seeded_splits(folder, budget=0.05):
@@ -161,5 +139,4 @@ def seeded_splits(folder, budget=0.05):
 def run(folder):
     planted_faults(folder)
     resnet_50(folder)
-    embedder(folder)
     seeded_splits(folder)

@@ -3,7 +3,7 @@
 import copy
 import io
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +88,16 @@ def with_plain_constants(tflite: bytes) -> bytes:
     The mark is renamed to a word of the same length, so that every offset in the file stays right.
     """
     return tflite.replace(b"keep_stablehlo_constant", b"drop_stablehlo_constant")
+
+
+def with_tensors_renamed(tflite: bytes, new_names: Mapping[str, str]) -> bytes:
+    if not new_names:
+        return tflite
+    model = unpacked(tflite)
+    encoded = {old.encode(): new.encode() for old, new in new_names.items()}
+    for tensor in model.subgraphs[0].tensors:
+        tensor.name = encoded.get(tensor.name, tensor.name)
+    return packed(model, len(tflite))
 
 
 def with_fixed_shapes(tflite: bytes) -> bytes:

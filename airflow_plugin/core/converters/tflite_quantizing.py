@@ -12,6 +12,7 @@ from tensorflow.lite.python.optimize import calibrator
 from airflow_plugin.core.converters.calibration import CalibrationSet
 from airflow_plugin.core.converters.int16_layers import with_int16_layers
 from airflow_plugin.core.converters.tensorflow_errors import explaining
+from airflow_plugin.core.converters.tflite_edits import with_tensors_renamed
 from airflow_plugin.core.data.blocks import Array
 from airflow_plugin.core.documents.recipe import Recipe
 from airflow_plugin.core.runtimes.litert import LiteRtRuntime
@@ -53,13 +54,8 @@ class CalibratedTflite:
         in_int16 = self._places_of(recipe.int16_layers, "int16_layers")
         with explaining("quantise the model"):
             content = self._with_ranges_of(recipe) if recipe.changes_ranges else self._content
-            quantized = convert.mlir_quantize(
-                content,
-                disable_per_channel=not recipe.per_channel,
-                input_data_type=tf.as_dtype(interface),
-                output_data_type=tf.as_dtype(interface),
-                denylisted_nodes=[self._graph.tensor_name(operator.outputs[0]) for operator in in_float],
-            )
+            names = [self._graph.tensor_name(operator.outputs[0]) for operator in in_float]
+            quantized = _all_in_int8_but(names, content, recipe, interface)
             if in_int16:
                 quantized = with_int16_layers(self._graph, quantized, _all_in_int16(content, recipe), in_int16)
         return bytes(quantized)
@@ -126,6 +122,19 @@ def _with_finite_padding(calibrated: bytes) -> bytes:
                 padding[:] = min(source[0][0], padding[0]) if padding[0] > _AS_GOOD_AS_MINUS_INFINITY else source[0][0]
                 padded[0][0] = source[0][0]
     return bytes(content)
+
+
+def _all_in_int8_but(names: list[str], calibrated: bytes, recipe: Recipe, interface: str) -> bytes:
+    """TensorFlow passes over many of litert-torch's tensor names in silence, so those get plain ones meanwhile."""
+    stand_ins = {name: f"kept_in_float_{number}" for number, name in enumerate(names) if ";;" in name}
+    quantized = convert.mlir_quantize(
+        with_tensors_renamed(calibrated, stand_ins),
+        disable_per_channel=not recipe.per_channel,
+        input_data_type=tf.as_dtype(interface),
+        output_data_type=tf.as_dtype(interface),
+        denylisted_nodes=[stand_ins.get(name, name) for name in names],
+    )
+    return with_tensors_renamed(bytes(quantized), {stand_in: name for name, stand_in in stand_ins.items()})
 
 
 def _all_in_int16(calibrated: bytes, recipe: Recipe) -> bytes:
