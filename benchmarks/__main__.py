@@ -14,6 +14,7 @@ NAMES = (
     "recording",
     "mlia",
     "interpreter_lock",
+    "scaling",
     "growth",
     "checking",
     "pytorch",

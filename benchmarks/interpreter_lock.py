@@ -6,7 +6,7 @@ import sys
 import numpy as np
 
 from benchmarks.measuring import DATA, QUANTGATE, forget_everything, quantgate, report, rival
-from benchmarks.recording import BARE_SECONDS, samples_for_the_bare_seconds
+from benchmarks.recording import BARE_SECONDS, samples_for
 
 SAMPLES_PER_SECOND = 400
 WORKERS = 16
@@ -44,7 +44,7 @@ def run(folder):
         return report("skipped, since the reference data is absent")
     for name in ("kws_ref_model", "pretrainedResnet_quant", "vww_96_int8"):
         model = DATA / f"mlperf-tiny/{name}.tflite"
-        np.savez(folder / "x.npz", x=samples_for_the_bare_seconds(model))
+        np.savez(folder / "x.npz", x=samples_for(model, BARE_SECONDS))
         share = seconds_with_the_lock(folder, model) / BARE_SECONDS
         report(
             f"{name}: the lock is held for {share:.1%} of a bare loop's time, which caps it at {1 / share:.0f} cores"

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from benchmarks.measuring import DATA, in_turn, middle, quantgate, ratio, report, rival
-from benchmarks.recording import cached, samples_for_the_bare_seconds, write_records
+from benchmarks.recording import cached, samples_for, write_records
 
 MLIA = """
 import sys, time
@@ -49,7 +49,7 @@ def run(folder):
 
 
 def compare(folder, model):
-    x = samples_for_the_bare_seconds(model)
+    x = samples_for(model, BARE_SECONDS)
     records = write_records(folder / "x.tfrec", model, x)
     times = in_turn(
         own=lambda: quantgate("record", "--model", model, "--dataset", cached(records)).seconds,

@@ -87,13 +87,13 @@ def mobilenet(folder):
     return folder / "mobilenet.tflite"
 
 
-def samples_for_the_bare_seconds(model):
+def samples_for(model, bare_seconds):
     probe = samples(model, 200)
-    return samples(model, int(BARE_SECONDS * 200 / min(seconds(lambda: bare_loop(model, probe)) for _ in range(9))))
+    return samples(model, int(bare_seconds * 200 / min(seconds(lambda: bare_loop(model, probe)) for _ in range(9))))
 
 
 def compare(folder, name, model):
-    x = samples_for_the_bare_seconds(model)
+    x = samples_for(model, BARE_SECONDS)
     np.savez(folder / "x.npz", x=x)
     write_records(folder / "x.tfrec", model, x)
     times = in_turn(

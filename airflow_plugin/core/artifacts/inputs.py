@@ -11,7 +11,7 @@ from airflow_plugin.core.artifacts.known_digests import file_state
 from airflow_plugin.core.artifacts.listing import EXTRA_ASSETS, list_files, list_objects
 from airflow_plugin.core.artifacts.locations import RemoteLocation
 from airflow_plugin.core.artifacts.mlflow_models import download_model, is_mlflow_uri
-from airflow_plugin.core.artifacts.onnx_files import is_onnx_file, named_data_files
+from airflow_plugin.core.artifacts.onnx_files import is_onnx_file
 from airflow_plugin.core.artifacts.shards import PART_FILE_PATTERN, parts_of_shard
 from airflow_plugin.core.artifacts.store import Store, object_tags
 from airflow_plugin.core.documents.base import DocumentType, Value
@@ -86,7 +86,7 @@ class InputFetcher(contextlib.ExitStack):
         return self._describe_files(argument, path, location.uri)
 
     def _describe_files(self, argument: str, path: Path, uri: str) -> LocalInput:
-        base, names = list_files(path)
+        base, names = list_files(path, self._store.known_digests)
         if not names:
             raise InputError(f"{argument}: {uri} {'is empty' if path.is_dir() else 'does not exist'}")
         if path == Path(uri):  # It is the user's own file, and no copy.
@@ -111,7 +111,7 @@ class InputFetcher(contextlib.ExitStack):
     def check_unchanged(self) -> None:
         """Raise if a local input was written to since it was fetched."""
         for (path, is_artifact), state in self._states.items():
-            if _state_of_files(*list_files(path), is_artifact) != state:
+            if _state_of_files(*list_files(path, self._store.known_digests), is_artifact) != state:
                 raise _changed_error(path)
 
     def _fetch_artifact(self, argument: str, artifact: Artifact, shard: tuple[int, int] | None) -> LocalInput:
@@ -144,7 +144,7 @@ class InputFetcher(contextlib.ExitStack):
             raise _changed_error(location)
         self._store.cache.mark_whole(folder, tags)
         path = folder / location.uri[len(base.uri) + 1 :]
-        if not beside and is_onnx_file(path) and (data_files := named_data_files(path)):
+        if not beside and is_onnx_file(path) and (data_files := self._store.known_digests.named_data_files(path)):
             return self._download(location, data_files)
         return path
 

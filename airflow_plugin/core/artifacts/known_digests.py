@@ -6,6 +6,7 @@ while the content changes, nothing is remembered.
 
 import contextlib
 import functools
+import json
 import os
 import sqlite3
 import time
@@ -15,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from airflow_plugin.core.artifacts.digests import digest_files
+from airflow_plugin.core.artifacts.onnx_files import named_data_files
 from airflow_plugin.core.artifacts.shards import PART_FILE_PATTERN
 
 _SETTLING_SECONDS = 60
@@ -43,6 +45,17 @@ class KnownDigests:
                 learnt[state] = digest
         self._remember(learnt)
         return digests
+
+    def named_data_files(self, model: Path) -> list[str]:
+        """Return the data files that an .onnx names. Finding them also takes a reading of the whole file."""
+        state = _lasting_state(model.parent, model.name, in_artifact=False)
+        key = f"data files of {state}"
+        if known := self._look_up([key]):
+            return list(json.loads(known[key]))
+        names = named_data_files(model)
+        if state and state == _lasting_state(model.parent, model.name, in_artifact=False):
+            self._remember({key: json.dumps(names)})
+        return names
 
     def _look_up(self, states: list[str]) -> dict[str, str]:
         known: dict[str, str] = {}

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from airflow_plugin.core.artifacts.known_digests import KnownDigests
 from airflow_plugin.core.artifacts.locations import ObjectInfo, RemoteLocation
 from airflow_plugin.core.artifacts.onnx_files import data_files_beside, is_onnx_file
 from airflow_plugin.core.wording.errors import InputError
@@ -41,7 +42,7 @@ def is_shard_of(prefix: str, name: str) -> bool:
     return match is not None and match["stem"] == prefix.rstrip("-_.")
 
 
-def list_files(path: Path) -> tuple[Path, list[str]]:
+def list_files(path: Path, known: KnownDigests | None = None) -> tuple[Path, list[str]]:
     """Return a base folder, and the input's files relative to it in a fixed order. There may be none."""
     if path.is_dir():
         return path, sorted(_walk(str(path), "", frozenset()))
@@ -50,7 +51,7 @@ def list_files(path: Path) -> tuple[Path, list[str]]:
         if _MODEL_FILE.fullmatch(path.name):
             beside += extra_assets_in(path.parent)
         if is_onnx_file(path):
-            beside += data_files_beside(path)
+            beside += data_files_beside(path, known.named_data_files) if known else data_files_beside(path)
         return path.parent, [path.name, *beside]
     if path.exists():
         raise InputError(f"{path} is a pipe or a device; give a regular file or a folder")

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 _START = re.compile(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]")
@@ -44,8 +45,8 @@ def stays_inside(name: str) -> bool:
     return bool(path.parts) and not (path.is_absolute() or ".." in path.parts or "\0" in name)
 
 
-def data_files_beside(model: Path) -> list[str]:
+def data_files_beside(model: Path, named_by: Callable[[Path], list[str]] = named_data_files) -> list[str]:
     """Return those that exist. A link may lead only to where the model itself really is, as in a download cache."""
     folders = {model.parent.resolve(), model.resolve().parent}
-    paths = {name: (model.parent / name).resolve() for name in named_data_files(model)}
+    paths = {name: (model.parent / name).resolve() for name in named_by(model)}
     return [name for name, path in paths.items() if path.is_file() and any(map(path.is_relative_to, folders))]

@@ -54,14 +54,17 @@ class QuantizableOnnx:
         every_operator = sorted({*registry.QLinearOpsRegistry, *registry.QDQRegistry})
         self._operators = _HEAVY_OPERATORS if self._graph.has_attention else every_operator
 
-    def layers_with_weights(self) -> dict[str, int]:
-        layers = self._graph.layers
-        return {layer.name: layer.weights for layer in layers if layer.weights and layer.operator in self._operators}
+    def quantizable_layers(self) -> dict[str, int]:
+        """Those without weights count too: a detector's last Concat gives its boxes and its scores one scale."""
+        layers = [layer for layer in self._graph.layers if layer.operator in self._operators]
+        return {layer.name: layer.weights for layer in layers if layer.weights or not self._graph.has_attention}
 
     def save_quantized(self, recipe: Recipe, path: Path) -> None:
         if recipe.int16_layers:
             raise InputError("the recipe has layers with 16-bit activations, which only a .tflite can have")
         shared = {"per_channel": recipe.per_channel, "use_external_data_format": self._is_large}
+        # With signed activations, ONNX Runtime leaves a residual network's convolutions in float on x86.
+        activations = quantization.QuantType.QUInt16 if recipe.mode == "int16" else quantization.QuantType.QUInt8
         with _explaining_failure():
             if recipe.mode == "dynamic":
                 quantization.quantize_dynamic(self._prepared, path, **shared)
@@ -69,13 +72,10 @@ class QuantizableOnnx:
             quantization.quantize_static(
                 self._prepared,
                 path,
-                calibration_cache_path=self._write_ranges(recipe),
+                calibration_cache_path=self._file_of_ranges(recipe),
                 op_types_to_quantize=self._operators,
                 nodes_to_exclude=self._nodes_left_in_float(recipe),
-                # With signed activations, ONNX Runtime leaves a residual network's convolutions in float on x86.
-                activation_type=quantization.QuantType.QUInt16
-                if recipe.mode == "int16"
-                else quantization.QuantType.QUInt8,
+                activation_type=activations,
                 extra_options=self._options_for_attention(),
                 **shared,
             )
@@ -84,10 +84,8 @@ class QuantizableOnnx:
 
     def _prepare(self, model: Any) -> None:
         """Fold each batch normalisation into its weights, and bring the model to an opset with per-channel scales."""
-        if (
-            next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
-            < _OPSET_OF_PER_CHANNEL_WEIGHTS
-        ):
+        opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+        if opset < _OPSET_OF_PER_CHANNEL_WEIGHTS:
             model = onnx.version_converter.convert_version(model, _OPSET_OF_PER_CHANNEL_WEIGHTS)
         onnx.save_model(model, self._folder / "source.onnx", save_as_external_data=self._is_large)
         quantization.quant_pre_process(
@@ -115,18 +113,22 @@ class QuantizableOnnx:
             nodes += [node for layer in kept for node in layer.nodes]
         unbounded = {name for name, extremes in self._extremes.items() if not np.isfinite(extremes).all()}
         nodes += [node for node in self._graph.nodes if unbounded & {*node.input, *node.output}]
+        in_float = {name for node in nodes for name in node.output}
+        # A Split is no layer, but unlike other nodes that only move values, it would quantise what it reads.
+        nodes += [node for node in self._graph.nodes if node.op_type == "Split" and node.input[0] in in_float]
         return [node.name for node in nodes]
 
-    def _write_ranges(self, recipe: Recipe) -> Path:
+    def _file_of_ranges(self, recipe: Recipe) -> Path:
+        """Write each activation's range, once for all the recipes that differ only in their layers."""
         assert self._samples
-        ranges = {
-            name: tuple(
-                np.array([end], np.float32) for end in self._samples.range_under(recipe, np.nan_to_num(extremes))
-            )
-            for name, extremes in self._extremes.items()
-        }
-        path = self._folder / "ranges.json"
-        calibrate.save_tensors_data(calibrate.TensorsData(calibrate.CalibrationMethod.MinMax, ranges), path)
+        path = self._folder / f"ranges-{recipe.range_percentile}-{recipe.without_outliers}.json"
+        if not path.exists():
+            unclipped, ranges = recipe.changed(range_percentile=100), {}
+            for name, extremes in self._extremes.items():
+                rule = unclipped if name in self._graph.outputs else recipe  # The highest scores would become ties.
+                ends = self._samples.range_under(rule, np.nan_to_num(extremes))
+                ranges[name] = tuple(np.array([end], np.float32) for end in ends)
+            calibrate.save_tensors_data(calibrate.TensorsData(calibrate.CalibrationMethod.MinMax, ranges), path)
         return path
 
     @cached_property

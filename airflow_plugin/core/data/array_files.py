@@ -16,11 +16,15 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.data.compression import first_bytes, looks_compressed, open_stream
 from airflow_plugin.core.data.limits import check_expansion, check_record_size, rows_per_block
 from airflow_plugin.core.wording.errors import InputError, first_line
+
+# The same checksum as zlib's, in a tenth of the time. zipfile has no argument for it, and only stages import this file.
+vars(zipfile)["crc32"] = zlib_ng.crc32
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 """IDX is the format of MNIST. Its third byte names the type."""

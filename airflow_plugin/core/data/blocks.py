@@ -10,8 +10,6 @@ from xxhash import xxh3_64_intdigest
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]
-_VALUES_IN_CACHE = 1 << 17
-"""So many floats stay in the processor's cache between being made and being hashed."""
 
 
 @dataclass(frozen=True)
@@ -121,36 +119,6 @@ def regroup(blocks: Iterable[Block], rows_for: Callable[[Block], int]) -> Iterat
                 yield full_block
     if waiting:
         yield join_blocks(waiting)
-
-
-class Checksum:
-    """A hash of the values of some samples. It depends neither on their order nor on the type that holds them."""
-
-    def __init__(self, digits: str = "0") -> None:
-        self._total = int(digits, 16)
-
-    def add(self, block: Block) -> Array:
-        """Add a block's arrays. Return its source fingerprints, which are mostly the same hashes and so come free."""
-        hashes = np.zeros(len(block), np.uint64)
-        for array in block.arrays.values():
-            hashes += _hashes_as_float(array)
-        self._total = (self._total + int(hashes.sum(dtype=np.uint64))) % 2**64
-        is_float = all(array.dtype.kind == "f" for array in block.arrays.values())
-        return hashes if is_float and block.fingerprints is None else block.source_fingerprints()
-
-    def merge(self, other: "Checksum") -> None:
-        self._total = (self._total + other._total) % 2**64
-
-    def __str__(self) -> str:
-        return f"{self._total:016x}"
-
-
-def _hashes_as_float(array: Array) -> Array:
-    if array.dtype.kind not in "biu":
-        return fingerprint({"": array})
-    step = max(1, _VALUES_IN_CACHE // max(1, array[:1].size))
-    pieces = (array[start : start + step].astype(np.float32) for start in range(0, len(array), step))
-    return np.concatenate([hash_rows(piece) for piece in pieces])
 
 
 def fingerprint(arrays: Arrays) -> Array:

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from airflow_plugin.core.data.blocks import Array, Checksum, fingerprint
+from airflow_plugin.core.data.blocks import Array, fingerprint
+from airflow_plugin.core.data.checksums import Checksum, hash_arrays
 from airflow_plugin.core.evaluation.lineup import Lineup
 from airflow_plugin.core.evaluation.sample_pairing import AlignedSource
 from airflow_plugin.core.wording.errors import InputError
@@ -65,7 +66,7 @@ def _is_reordered(one: AlignedSource, other: AlignedSource) -> bool:
 def _checksum_of(dataset: AlignedSource) -> str:
     checksum = Checksum()
     for block in dataset.source.read():
-        checksum.add(block)
+        checksum.add(hash_arrays(block))
     return str(checksum)
 
 

@@ -19,7 +19,7 @@ class Reporter:
         self.note = write_note
         self.output = write_output
         self._interval_seconds = interval_seconds
-        self._done_at_start = math.inf
+        self._done_at_start = self._last_done = math.inf
         self._start_time = self._last_line_time = 0.0
 
     def begin(self, step: str) -> None:
@@ -27,9 +27,10 @@ class Reporter:
 
     def progress(self, done: float, total: float | None, unit: str) -> None:
         now = time.monotonic()
-        if done < self._done_at_start:  # The first report, or that of a new pass over the data.
+        if done < self._last_done:  # The first report, or that of a new pass over the data.
             self._done_at_start = done
             self._start_time = self._last_line_time = now
+        self._last_done = done
         if now - self._last_line_time <= self._interval_seconds or done == self._done_at_start:
             return
         self._last_line_time = now
@@ -42,4 +43,4 @@ class Reporter:
 
     def close(self) -> None:
         """Forget a stage that has ended, so that the next one's rate is its own."""
-        self._done_at_start = math.inf
+        self._last_done = math.inf

@@ -64,7 +64,7 @@ class _OnnxQuantizer(Quantizer):
         return self._model
 
     def layers(self) -> dict[str, int]:
-        return self._quantizable.layers_with_weights()
+        return self._quantizable.quantizable_layers()
 
 
 ONNX = OnnxFormat()

@@ -10,6 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from airflow_plugin.core.artifacts.inputs import LocalInput
 from airflow_plugin.core.data.blocks import Array, Block, row_count
+from airflow_plugin.core.data.checksums import RowHashes
 from airflow_plugin.core.data.parts import PartsSource
 from airflow_plugin.core.data.stored_rows import StoredRows, stretches_of
 from airflow_plugin.core.documents.matching import FedPart, FedParts
@@ -27,12 +28,12 @@ class MatchedBlock(NamedTuple):
     earlier_rows: Array
 
 
-def content_hashes(arrays_and_row_hashes: Iterable[tuple[Array, Array]]) -> Array:
+def content_hashes(inputs: Iterable[RowHashes]) -> Array:
     """Hash all that a model sees of each sample. Unlike a fingerprint, it tells types, shapes and inputs apart."""
     total = np.zeros(1, np.uint64)
-    for array, row_hashes in arrays_and_row_hashes:
-        layout = np.uint64(xxh3_64_intdigest(f"{array.dtype.str}{array.shape[1:]}".encode()))
-        total = total * _ODD_MULTIPLIER + (row_hashes ^ layout)
+    for hashes in inputs:
+        layout = np.uint64(xxh3_64_intdigest(f"{hashes.array.dtype.str}{hashes.array.shape[1:]}".encode()))
+        total = total * _ODD_MULTIPLIER + (hashes.as_stored ^ layout)
     return total
 
 

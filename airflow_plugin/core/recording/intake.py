@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from airflow_plugin.core.artifacts.inputs import LocalInput
-from airflow_plugin.core.data.blocks import Array, Block, Checksum, hash_rows
+from airflow_plugin.core.data.blocks import Array, Block
+from airflow_plugin.core.data.checksums import Checksum, hash_arrays
 from airflow_plugin.core.data.parts import PartsSource
 from airflow_plugin.core.data.source import Source
 from airflow_plugin.core.documents.matching import FedPart, FedParts
@@ -64,9 +65,9 @@ class Intake:
     ) -> Iterator[MatchedBlock]:
         for block in blocks:
             self._meter.add(block, uses)
-            hashes = {name: hash_rows(array) for name, array in block.arrays.items()}
-            self._hashes.append(content_hashes((block.arrays[name], hashes[name]) for name in self._fed_names))
-            if block.fingerprints is None and all(array.dtype.kind != "f" for array in block.arrays.values()):
-                block = replace(block, fingerprints=np.sum(list(hashes.values()), axis=0))  # They are just this sum.
-            samples = replace(block, fingerprints=checksum.add(block))
-            yield MatchedBlock(samples, self._forerunner.rows_of(self._hashes[-1]))
+            hashes = hash_arrays(block)
+            checksum.add(hashes)
+            self._hashes.append(content_hashes(hashes[name] for name in self._fed_names))
+            if block.fingerprints is None:
+                block = replace(block, fingerprints=np.sum([each.fingerprints for each in hashes.values()], axis=0))
+            yield MatchedBlock(block, self._forerunner.rows_of(self._hashes[-1]))

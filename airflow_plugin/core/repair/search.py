@@ -107,7 +107,7 @@ class Search:
         """Add layers until the model is good enough, halve the last step, and take back what is not needed."""
         too_few, enough = 0, min(1, most)
         while enough > too_few and not self._is_good_enough(recipe := with_worst(enough, field)):
-            step = math.ceil(enough / 2) if recipe in self._seen else 1  # Trials are dear, and probes are not.
+            step = math.ceil(enough / (2 if recipe in self._seen else 6))  # A trial is dearer than a probe.
             too_few, enough = enough, min(enough + step, most)
         if enough > too_few:
             fewest = bisect.bisect_left(

@@ -106,7 +106,7 @@ class OnnxGraph:
         self._constants = {tensor.name: tensor for tensor in self._graph.initializer}
         self._writers = {name: node for node in self._graph.node for name in node.output}
         self._readers: defaultdict[str, list[Any]] = defaultdict(list)
-        self._outputs = {value.name for value in self._graph.output}
+        self.outputs = {value.name for value in self._graph.output}
         for node in self._graph.node:
             if node.op_type == "Constant" and node.attribute[0].HasField("t"):
                 self._constants[node.output[0]] = node.attribute[0].t
@@ -136,7 +136,7 @@ class OnnxGraph:
             input_limits=self._limits_by_name(
                 {value.name: self.first_conversion(value.name) for value in self._graph.input}
             ),
-            output_limits=self._limits_by_name({name: self.last_conversion(name) for name in self._outputs}),
+            output_limits=self._limits_by_name({name: self.last_conversion(name) for name in self.outputs}),
         )
 
     def is_scalar(self, name: str) -> bool:
@@ -220,7 +220,7 @@ class OnnxGraph:
 
     def _with_what_is_folded_in(self, first: Any) -> tuple[Any, ...]:
         nodes = [first]
-        while nodes[-1].output[0] not in self._outputs and (readers := self._readers[nodes[-1].output[0]]):
+        while nodes[-1].output[0] not in self.outputs and (readers := self._readers[nodes[-1].output[0]]):
             undoes_quantizing = nodes[-1].op_type == _QUANTIZE and readers[0].op_type == _DEQUANTIZE
             if not (undoes_quantizing or (len(readers) == 1 and self._folds_into(nodes, readers[0]))):
                 break

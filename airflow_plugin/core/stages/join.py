@@ -1,7 +1,7 @@
 """Join the shards of a recording. The result names them as its members, and copies nothing."""
 
 from airflow_plugin.core.artifacts.inputs import LocalInput
-from airflow_plugin.core.data.blocks import Checksum
+from airflow_plugin.core.data.checksums import Checksum
 from airflow_plugin.core.data.parts import merge_shapes
 from airflow_plugin.core.documents.recording import JoinSummary, OutputsSummary, RecordingIndex
 from airflow_plugin.core.execution.job import Job

@@ -5,8 +5,10 @@ from unittest import mock
 import pytest
 from blake3 import blake3
 
-from airflow_plugin.core.artifacts import digests, known_digests
+from airflow_plugin.core.artifacts import digests, known_digests, onnx_files
+from airflow_plugin.core.artifacts.inputs import InputFetcher
 from airflow_plugin.core.artifacts.known_digests import KnownDigests
+from tests.support.onnx_models import convolutions
 
 
 @pytest.fixture
@@ -56,3 +58,23 @@ def test_nothing_is_remembered_of_a_file_system_whose_times_are_inexact(digest, 
 def test_a_damaged_database_costs_only_time(digest, tmp_path):
     (tmp_path / "digests.sqlite").write_bytes(b"not a database" * 100)
     assert digest(100) == (blake3(b"old").hexdigest(), True)
+
+
+def test_a_settled_onnx_is_not_searched_for_its_data_files_again(quantgate, tmp_path, monkeypatch):
+    monkeypatch.setattr(known_digests, "_devices_with_inexact_times", set)
+    model = convolutions(tmp_path / "model.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+
+    def digest_and_searches():
+        with (
+            mock.patch.object(time, "time", return_value=time.time() + 100),
+            mock.patch.object(onnx_files, "_LOCATION", wraps=onnx_files._LOCATION) as pattern,
+            InputFetcher(quantgate.store) as fetcher,
+        ):
+            digest = fetcher.fetch("model", str(model)).origin.digest
+            fetcher.check_unchanged()
+            return digest, pattern.finditer.call_count
+
+    first, searches = digest_and_searches()
+    assert (searches, digest_and_searches()) == (1, (first, 0))
+    (tmp_path / "weights").write_bytes(b"other weights")
+    assert digest_and_searches()[0] != first

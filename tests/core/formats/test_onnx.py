@@ -9,6 +9,7 @@ import onnx
 import pytest
 from onnx import helper
 
+from airflow_plugin.core.documents.recipe import Recipe, RecipeFile
 from airflow_plugin.core.execution import launcher
 from tests.support import onnx_models
 from tests.support.onnx_models import bare_session_outputs, convolutions, images, operators_that_run, save, value
@@ -87,6 +88,29 @@ def test_a_hard_layer_is_named_and_repaired(quantgate, data, tmp_path):
     repaired = quantgate.repair(model=model, calibration=pool, dataset=tuning, min_sqnr_db=25, allow_int16=False)
     assert set(repaired.summary["keep_float"]) == {"second", "third"}
     assert evaluate(quantgate, model, repaired, data).summary["outputs"]["y"]["sqnr_db"] > 25
+
+
+def test_a_head_that_joins_large_boxes_and_small_scores_is_repaired_at_its_concat(quantgate, data, tmp_path):
+    weights = np.random.default_rng(0).normal(size=(2, 192, 4)).astype("f")
+    nodes = [
+        helper.make_node("Flatten", ["x"], ["flat"]),
+        helper.make_node("MatMul", ["flat", "large"], ["wide"]),
+        helper.make_node("MatMul", ["flat", "small"], ["narrow"]),
+        helper.make_node("Concat", ["wide", "narrow"], ["joined"], axis=1),
+        helper.make_node("Split", ["joined"], ["boxes", "scores"], axis=1),
+    ]
+    ends = [value("x", "n", 3, 8, 8)], [value("boxes", "n", 4), value("scores", "n", 4)]
+    model = save(tmp_path / "head.onnx", nodes, *ends, {"large": 600 * weights[0], "small": weights[1]})
+    repaired = quantgate.repair(model=model, calibration=data, dataset=data, min_sqnr_db=25, max_size_ratio=0.6)
+    assert repaired.summary["keep_float"] == ["joined"]
+
+
+def test_clipped_ranges_leave_the_highest_outputs_as_they_are(quantgate, data, tmp_path):
+    (recipe := tmp_path / "recipe.json").write_bytes(RecipeFile(recipe=Recipe(range_percentile=50)).to_bytes())
+    model = convolutions(tmp_path / "model.onnx")
+    results = [quantgate.quantize(model=model, calibration=data, recipe=path) for path in (None, recipe)]
+    plain, clipped = (onnx.load(onnx_of(result)).graph.initializer for result in results)
+    assert {"a_scale", "y_scale"} & {one.name for one in plain if one not in clipped} == {"a_scale"}
 
 
 @pytest.mark.parametrize("mode", ["int8", "dynamic"])
