@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from benchmarks.measuring import DATA, in_turn, middle, quantgate, ratio, report, rival
-from benchmarks.recording import cached, samples_for, write_records
+from benchmarks.recording import BARE_SECONDS, cached, samples_for, write_records
 
 MLIA = """
 import sys, time

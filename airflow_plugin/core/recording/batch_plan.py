@@ -19,7 +19,8 @@ FLOAT_TOLERANCE = 1e-5
 _WORTH_TUNING_SECONDS = 2.0
 """A recording that is shorter than this runs one sample at a time, with no search for a faster batch size."""
 _MAX_BYTES_PER_CALL = 8 << 20
-_MAX_SECONDS_PER_CALL = 0.02
+_MAX_SECONDS_PER_CALL, _MAX_SHARE_OF_THE_WORK_PER_CALL = 0.02, 0.002
+"""Trying a size takes a few calls, so it is tried only if one call is within either of these."""
 _SIZES_TO_TRY = (4, 16, 64)
 _MIN_GAIN = 0.03
 """A larger batch must be this much faster to be chosen, since it also crowds the cache that the workers share."""
@@ -120,9 +121,12 @@ def _choose_size(
         return power_of_two, "batch size by the size of a sample"
     if sample_count is not None and seconds_per_sample * sample_count < _WORTH_TUNING_SECONDS:
         return 1, "too little work to gain from batches"
+    longest_call = max(
+        _MAX_SECONDS_PER_CALL, _MAX_SHARE_OF_THE_WORK_PER_CALL * seconds_per_sample * (sample_count or 0)
+    )
     best_size, best_seconds = 1, seconds_per_sample
     for size in _SIZES_TO_TRY:
-        if size > largest or size * best_seconds > _MAX_SECONDS_PER_CALL:
+        if size > largest or size * best_seconds > longest_call:
             break
         try:
             seconds_each = _time_call(runtime, unbatched.of_size(size), sample) / size

@@ -7,7 +7,7 @@ from airflow_plugin.core.data.opening import open_dataset
 from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.documents.recording import RecordSummary
 from airflow_plugin.core.execution.job import Job
-from airflow_plugin.core.formats.facts import describe_model, stored_facts
+from airflow_plugin.core.formats.facts import open_and_describe, stored_facts
 from airflow_plugin.core.formats.finding import find_or_build_model
 from airflow_plugin.core.recording.core_plan import plan_cores
 from airflow_plugin.core.recording.recorder import record
@@ -32,7 +32,8 @@ def _open_runtime(spec: RecordSpec, job: Job) -> Iterator[tuple[Runtime, ModelFa
     assert spec.model
     model = find_or_build_model(spec.model, job, "dataset")
     threads = plan_cores(spec.workers, spec.threads, sample_count=None).threads
-    runtime = model.open(
-        RuntimeOptions(spec.signature, threads, spec.kernels, spec.delegate, spec.delegate_options or {}, spec.provider)
+    options = RuntimeOptions(
+        spec.signature, threads, spec.kernels, spec.delegate, spec.delegate_options or {}, spec.provider
     )
-    yield runtime, stored_facts(job.inputs.get("model")) or describe_model(model, runtime)
+    facts = stored_facts(job.inputs.get("model"))
+    yield (model.open(options), facts) if facts else open_and_describe(model, options)
