@@ -1,5 +1,8 @@
 """The pages in Airflow's UI, registered through the plugin entry point."""
 
+import contextlib
+import importlib
+import os
 from typing import Any
 
 from airflow.plugins_manager import AirflowPlugin
@@ -8,7 +11,7 @@ from airflow_plugin.links import web_root
 
 
 class _Routes:
-    """An ASGI application that imports the real one on its first request, so tasks and DAG parsing never do."""
+    """An ASGI application that imports the real one only when it is needed, so tasks and DAG parsing never do."""
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         from airflow_plugin.web.app import app
@@ -33,3 +36,10 @@ class QuantgatePlugin(AirflowPlugin):
         _tab("Quantgate trend", "dag", "trend"),
         _tab("Quantgate report", "dag_run", "runs/{RUN_ID}/report"),
     ]
+
+    @classmethod
+    def on_load(cls, *args: Any, **kwargs: Any) -> None:
+        """Let the API server import the pages as it starts, so that their first reader does not wait for that."""
+        if "AIRFLOW_API_APPS" in os.environ:  # Only that server has it.
+            with contextlib.suppress(ImportError):  # The first request tries again, and shows the error.
+                importlib.import_module("airflow_plugin.web.app")
