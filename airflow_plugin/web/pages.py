@@ -179,7 +179,9 @@ class DagPages:
         rows += [("note", note) for note in result.summary.get("notes", [])]
         if result.artifact:
             rows.append(("artifact", (self._store.root / result.artifact).uri))
-        text = f"The result of {result.command}" + (", reused from an earlier run." if result.reused else ".")
+        text = f"This task ran the stage “{result.command}”" + (
+            ", and reused an earlier result." if result.reused else "."
+        )
         return message_page(task_id, text, rows)
 
     def _tasks(self, run_id: str) -> "list[TaskState]":

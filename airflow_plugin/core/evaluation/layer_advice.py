@@ -9,6 +9,9 @@ _ONE_BIT_DB = 6
 _MIN_CLIPPED_SHARE_TO_MENTION = 0.001
 _BYTES_ADDED_TO_A_WEIGHT_IN_FLOAT = 3
 _FLOAT16_SIZE_RATIO = 0.5
+_OR_A_REPAIR = (
+    " Or let a repair search for the cheapest remedy, by adding `--repair` to the check (in a DAG, `repair=True`)."
+)
 
 
 def noisy_layer(evaluation: Evaluation) -> Iterator[Finding]:
@@ -74,10 +77,7 @@ def _remedies(evaluation: Evaluation, names: list[str], new_names: list[str]) ->
     settings = candidate.settings
     is_tied_to_mode = settings.get("keep_float") or settings.get("interface", "float32") != "float32"
     caveat = " With another mode, leave out keep_float and interface." if is_tied_to_mode and "--mode" in listed else ""
-    search = (
-        "Or let a repair search for the cheapest remedy, by adding `--repair` to the check (in a DAG, `repair=True`)."
-    )
-    return f"{condition} with {listed}.{caveat} {search}"
+    return f"{condition} with {listed}.{caveat}{'' if candidate.recipe else _OR_A_REPAIR}"
 
 
 def _size_ratio_with(evaluation: Evaluation, names_in_float: list[str]) -> float | None:

@@ -29,8 +29,9 @@ def show_range(lower: float, upper: float, unit: Unit) -> str:
 def _digits(value: float, unit: Unit) -> str:
     # Adding 0 turns the -0.0 that rounding can give into 0.0.
     if unit == "points":
-        is_whole = round(100.0 * value, 9).is_integer()
-        return f"{round(100.0 * value, 2) + 0:.{0 if is_whole else 2}f}"
+        points = round(100.0 * value, 2) + 0
+        is_whole = points.is_integer() and (points != 0 or abs(value) < 1e-11)  # "0 points" would deny a small loss.
+        return f"{points:.{0 if is_whole else 2}f}"
     if unit == "count" or abs(value) >= 999.5:
         return f"{value:,.0f}" if abs(value) < 1e12 else f"{value:.3g}"
     if unit == "dB":

@@ -3,6 +3,7 @@
 import csv
 import html
 import io
+import re
 from functools import partial
 from pathlib import Path
 
@@ -149,6 +150,14 @@ def test_a_class_that_a_segmenter_loses_fails_by_itself(quantgate):
     evaluation = evaluate(quantgate, label, np.where(label == 17, 255, label), label, task="segmentation")
     verdict = quantgate.gate(evaluation=evaluation, max_relative_drop="miou=10%").summary
     assert verdict["reason"].startswith('For class "17", the mIoU went from 100.00% to 0.00%')
+
+
+def test_a_class_that_neither_model_finds_is_not_shown_as_passing(quantgate):
+    label = np.kron(RANDOM.integers(3, size=(1500, 2, 2)), np.ones((2, 2), "u1"))
+    blind = np.where(label == 2, 0, label)
+    page = report_of(quantgate.gate(evaluation=evaluate(quantgate, blind, blind, label, task="segmentation")))
+    (row,) = re.findall(r"<tr><td>2</td><td>(.*?)</td>", page, re.DOTALL)
+    assert "nothing to lose" in row
 
 
 def test_a_missing_column_and_a_slice_with_one_class_are_named(quantgate):

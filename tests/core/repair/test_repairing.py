@@ -121,6 +121,7 @@ def test_a_night_starts_from_the_last_recipe_names_a_new_one_and_drops_it_when_i
     searched, (change,), report = night(2)
     assert change.startswith("a new recipe (int8, ")
     assert "the plain model's, for one sample" in report
+    assert "let a repair search" not in report
     assert "The share of the budget that each trial used" in report
     assert night(3)[0].reused
     kept, changes, _ = night(4, dataset=quantgate.sample(dataset=digits.pool, count=700))

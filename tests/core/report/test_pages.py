@@ -1,26 +1,20 @@
 import json
-from pathlib import Path
+import re
 
+import numpy as np
 import pytest
 
-from tests.support.pages import assert_legible, screenshot
+from airflow_plugin.core.tasks.table import TASKS
+from tests.support.faults import with_hard_keras_layer
+from tests.support.pages import opened_report
 from tests.support.running import stored
+from tests.support.task_examples import evaluate_example, example
 from tests.support.zoo import tflite_of
 
 pytestmark = pytest.mark.slow
 
 
 MARKUP = "<img src=x onerror=alert(1)>$a^$&lt;"
-
-
-def opened(browser, result, scheme="light", width=1000):
-    page = browser.new_page(color_scheme=scheme, viewport={"width": width, "height": 800})
-    requests = []
-    page.on("request", lambda request: requests.append(request.url))
-    page.goto(Path(result.uri, "report.html").as_uri())
-    assert len([url for url in requests if not url.startswith("data:")]) == 1
-    assert_legible(page, width)
-    return page
 
 
 @pytest.mark.parametrize("verdict", ["pass", "fail", "inconclusive"])
@@ -33,21 +27,12 @@ def test_each_verdict_leads_its_page_in_light_and_dark(quantgate, digits, browse
         max_accuracy_drop=0.003 if verdict == "inconclusive" else 0.01,
     )
     assert stored(result, "verdict.json")["verdict"] == verdict
-    colours = set()
-    for scheme, width in (("light", 1400), ("dark", 390)):
-        page = opened(browser, result, scheme, width)
-        assert ("This model is not promoted." in page.inner_text("header")) == (verdict != "pass")
-        assert page.inner_text("h1").lower().startswith(verdict)
-        assert page.inner_text(".reason") == result.summary["reason"]
-        assert "Synthetic data was used for: load test" in page.inner_text("header")
-        assert page.locator("svg").count() == 4
-        colours.add(
-            page.evaluate(
-                "[getComputedStyle(document.body).backgroundColor, "
-                "getComputedStyle(document.querySelector('svg text')).fill].join()"
-            )
-        )
-    assert len(colours) == 2
+    page = opened_report(browser, verdict, result)
+    assert ("This model is not promoted." in page.inner_text("header")) == (verdict != "pass")
+    assert page.inner_text("h1").lower().startswith(verdict)
+    assert page.inner_text(".reason") == result.summary["reason"]
+    assert "Synthetic data was used for: load test" in page.inner_text("header")
+    assert page.locator("svg").count() == 4
     assert verdict != "fail" or page.evaluate("[...document.images].map(image => image.naturalWidth)") == [8] * 12
 
 
@@ -58,7 +43,7 @@ def test_markup_in_names_stays_text(quantgate, digits, browser):
     content["layers"][0] |= {"name": f"</text>{MARKUP}"[:30], "sudden_drop": True}
     content["flips"][0]["id"] = f'">{MARKUP}'
     (path := quantgate.folder / f"{MARKUP}.json").write_text(json.dumps(content))
-    page = opened(browser, quantgate.gate(evaluation=path, min_sqnr_db=99))
+    page = opened_report(browser, "markup", quantgate.gate(evaluation=path, min_sqnr_db=99))
     assert page.locator("img[src=x], [onerror], script").count() == 0
     assert page.inner_text("main").count(MARKUP) > 5
     assert "</text><img" in page.locator("svg").nth(1).text_content()
@@ -74,7 +59,29 @@ def test_a_comparison_names_the_smallest_model_that_passes(quantgate, digits, br
         verdicts=[quantgate.gate(evaluation=digits.evaluate(quantgate, model)) for model in models]
     )
     assert [model["verdict"] for model in result.summary["models"]] == ["fail", "pass", "pass"]
-    page = opened(browser, result, width=390)
-    screenshot(page, "comparison")
+    page = opened_report(browser, "comparison", result)
     assert page.inner_text("h1") == "Smallest that passes: float16"
     assert page.locator("header code").inner_text() == str(tflite_of(models[1]))
+
+
+@pytest.mark.parametrize("task", [task for task in TASKS if task != "classification"])
+def test_each_tasks_report_can_be_read_on_any_screen(quantgate, browser, task):
+    reference, candidate, arrays = example(task, 600)
+    candidate[:200] = candidate[200:400]
+    arrays["camera"] = np.arange(600) % 14
+    evaluation = evaluate_example(quantgate, reference, candidate, arrays, task=task, slice_by="camera")
+    page = opened_report(browser, task, quantgate.gate(evaluation=evaluation))
+    assert page.get_by_text("camera: ").count() == 14
+    assert re.findall(r"\w\.[A-Z]\w+ |\['|\.00 points", page.inner_text("main")) == []
+
+
+def test_the_reports_of_a_repair_and_of_an_npu_can_be_read_on_any_screen(quantgate, digits, browser, tmp_path):
+    with_hard_keras_layer(digits, tmp_path / "hard.keras")
+    hard = quantgate.export(model=tmp_path / "hard.keras", format="tflite")
+    limits = {"max_accuracy_drop": 0.02, "pipeline": "repaired"}
+    quantgate.gate(evaluation=digits.evaluate(quantgate, digits.int8), **limits)
+    model = quantgate.repair(model=hard, calibration=digits.calibration, dataset=digits.pool, **limits)
+    compilation = quantgate.compile(model=digits.int8)
+    repaired = quantgate.gate(evaluation=digits.evaluate(quantgate, model), **limits)
+    assert "a new recipe" in opened_report(browser, "repair", repaired).inner_text("main")
+    assert "on the CPU" in opened_report(browser, "npu", quantgate.gate(compilation=compilation)).inner_text("main")

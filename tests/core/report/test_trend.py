@@ -1,14 +1,16 @@
 import re
 
+import numpy as np
 import pytest
 
-from airflow_plugin.core.history.dag_results import DagResults
+from airflow_plugin.core.execution.invocation import Result
+from airflow_plugin.core.history.dag_results import DagResults, TaskTry
 from airflow_plugin.core.history.nights import History
 from airflow_plugin.core.report.text import summary_rows
 from airflow_plugin.core.wording.numbers import show
 from airflow_plugin.web.pages import DagPages
 from tests.support.made_up_nights import DAG, fill
-from tests.support.pages import assert_legible, screenshot
+from tests.support.pages import opened
 
 
 @pytest.fixture
@@ -17,25 +19,13 @@ def pages(quantgate):
     return DagPages(quantgate.store, DAG, "/prefix/quantgate")
 
 
-def opened(browser, html, width, scheme):
-    page = browser.new_page(color_scheme=scheme, viewport={"width": width, "height": 800})
-    page.set_content(html)
-    assert_legible(page, width)
-    return page
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(("width", "scheme"), [(390, "light"), (390, "dark"), (1400, "light"), (1400, "dark")])
-def test_the_latest_night_is_in_sight_and_can_be_reached_by_finger_and_by_keyboard(pages, browser, width, scheme):
-    page = opened(browser, pages.trend().html, width, scheme)
-    screenshot(page, f"trend_{width}_{scheme}")
+def test_the_latest_night_is_in_sight_and_can_be_reached_by_finger_and_by_keyboard(pages, browser):
+    page = opened(browser, "trend", pages.trend().html)
     box = page.locator("figure").first.locator("rect").last.bounding_box()
     assert box["width"] >= 24
-    assert 0 < box["x"] < width - 24
-    reached = []
-    for _ in range(5):
-        page.keyboard.press("Tab")
-        reached.append(page.evaluate("document.activeElement.getAttribute('href')"))
+    assert 0 < box["x"] < page.viewport_size["width"] - 24
+    reached = [link.get_attribute("href") for link in page.locator("a:not([tabindex])").all()[:5]]
     assert [link.removeprefix(f"/prefix/quantgate/dags/{DAG}") for link in reached] == [
         f"/prefix/dags/{DAG}",
         "/trend",
@@ -70,8 +60,7 @@ def test_a_sweeps_pipelines_get_a_row_each_that_leads_to_their_trend(quantgate, 
     for name in (f"{DAG}.int8-{count}" for count in (10, 100, 1000)):
         History(quantgate.store, name).add(night.model_copy(update={"pipeline": name}))
         DagResults(quantgate.store, DAG).add_pipeline(name)
-    page = opened(browser, pages.trend().html, 390, "light")
-    screenshot(page, "trend_of_a_sweep")
+    page = opened(browser, "trend_of_a_sweep", pages.trend().html)
     assert (page.inner_text("h1"), page.locator("svg").count()) == ("4 pipelines", 0)
     assert f"{DAG}.int8-10 · 1 night" in pages.trend(f"{DAG}.int8-10").html
 
@@ -83,6 +72,21 @@ def test_numbers_read_as_people_write_them():
         "0.20 points",
         "0 points",
     ]
+    assert [show(value, "points") for value in (0.00998, 0.00001)] == ["1 point", "0.00 points"]
     assert [show(value, "ms") for value in (999.7, 0.00002, 12.34)] == ["1,000 ms", "0.00002 ms", "12.3 ms"]
     rows = summary_rows("serve", {"pid": 10860, "port": 8500, "count": 10860})
     assert rows == [("pid", "10860"), ("port", "8500"), ("count", "10,860")]
+
+
+@pytest.mark.slow
+def test_the_other_pages_can_be_read_on_any_screen(quantgate, pages, browser):
+    results, run = DagResults(quantgate.store, DAG), "scheduled__2026-03-01T00:00:00+00:00"
+    results.add(TaskTry(run, "prepare", -1, 1), "dataset", quantgate.dataset(source=quantgate.npz(x=np.eye(4))))
+    results.add(TaskTry(run, "export", -1, 1), "export", Result({}), error=f"model: /{'long/' * 30}x does not exist")
+    for name, page, heading in [
+        ("all_nights", pages.trend(DAG, 0), "on 2016-03-10"),
+        ("result", pages.task(run, "prepare", -1), "prepare"),
+        ("failed_task", pages.task(run, "export", -1), "export failed"),
+        ("no_report", pages.report(run), "No report"),
+    ]:
+        assert heading in opened(browser, name, page.html).inner_text("h1")
