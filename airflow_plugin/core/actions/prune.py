@@ -9,6 +9,7 @@ from airflow_plugin.core.artifacts.artifact import ARTIFACT_PATH
 from airflow_plugin.core.artifacts.forerunners import HINTS_FOLDER, dead_hints
 from airflow_plugin.core.artifacts.locations import Location
 from airflow_plugin.core.artifacts.model_repository import version_folders
+from airflow_plugin.core.artifacts.sightings import SIGHTINGS_FOLDER
 from airflow_plugin.core.artifacts.store import Store, attempt_time
 from airflow_plugin.core.documents.base import NewerFormatError
 from airflow_plugin.core.documents.manifest import Manifest
@@ -48,6 +49,7 @@ class _Pruning:
         self.abandoned += self.store.remove_abandoned_workspaces(self.grace_start, self.dry_run)
         self._remove_partial_files()
         self._remove_old_task_results()
+        self._remove_old_files_in(self.store.root / SIGHTINGS_FOLDER)
         for hint in dead_hints(self.store):
             self._delete(hint)
         return PruneSummary(
@@ -155,10 +157,12 @@ class _Pruning:
 
     def _remove_old_task_results(self) -> None:
         for dag in (self.store.root / "dags").children():
-            runs = self.store.root / "dags" / dag / "runs"
-            for run in runs.children():
-                if ((runs / run).modified() or 0) < self.keep_since:
-                    self._delete(runs / run)
+            self._remove_old_files_in(self.store.root / "dags" / dag / "runs")
+
+    def _remove_old_files_in(self, folder: Location) -> None:
+        for name in folder.children():
+            if ((folder / name).modified() or 0) < self.keep_since:
+                self._delete(folder / name)
 
     def _delete(self, location: Location) -> None:
         if self.dry_run:

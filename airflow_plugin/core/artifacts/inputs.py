@@ -13,10 +13,12 @@ from airflow_plugin.core.artifacts.locations import RemoteLocation
 from airflow_plugin.core.artifacts.mlflow_models import download_model, is_mlflow_uri
 from airflow_plugin.core.artifacts.onnx_files import is_onnx_file
 from airflow_plugin.core.artifacts.shards import PART_FILE_PATTERN, parts_of_shard
-from airflow_plugin.core.artifacts.store import Store, object_tags
+from airflow_plugin.core.artifacts.sightings import listing_of
+from airflow_plugin.core.artifacts.store import Store, object_tags, object_versions
 from airflow_plugin.core.documents.base import DocumentType, Value
 from airflow_plugin.core.documents.digest import digest_json
 from airflow_plugin.core.documents.manifest import InputOrigin, Manifest
+from airflow_plugin.core.documents.sighting import Listing
 from airflow_plugin.core.specs.base import argument_of
 from airflow_plugin.core.wording.errors import InputError, QuantgateError
 
@@ -67,6 +69,8 @@ class InputFetcher(contextlib.ExitStack):
         """For each argument that is no artifact: its folder, the names of its files, and their digests."""
         self._states: dict[tuple[Path, bool], str] = {}
         """By a local input's path, and whether it is an artifact."""
+        self.listings: list[Listing] = []
+        """Of the inputs in object storage, from before they were read."""
 
     def fetch(self, argument: str, text: str, shard: tuple[int, int] | None = None) -> LocalInput:
         """Fetch the path or URL in `text`. With a shard's index and count, leave out the other shards' parts."""
@@ -122,8 +126,11 @@ class InputFetcher(contextlib.ExitStack):
             names = [name for name in names if name not in parts_of_other_shards]
         self._store.mark_used(artifact)
         Artifact.at(artifact.location)  # Raises if pruning took it before it saw the mark.
+        members = artifact.members()
+        if not artifact.location.local:
+            self.listings += [listing_of(part.location) for part in (artifact, *members)]
         folders = [self.enter_context(self._store.local_copy(artifact, names))]
-        folders += [self.enter_context(self._store.local_copy(member)) for member in artifact.members()]
+        folders += [self.enter_context(self._store.local_copy(member)) for member in members]
         if artifact.location.local:
             self._states.update({(folder, True): _state_of_files(*list_files(folder), True) for folder in folders})
         path = artifact.path_in_store if self._store.holds(artifact) else None
@@ -135,14 +142,15 @@ class InputFetcher(contextlib.ExitStack):
     def _download(self, location: RemoteLocation, beside: Sequence[str] = ()) -> Path:
         """Copy an ordinary remote input into the cache, and return its path there."""
         base, objects = list_objects(location, beside)
-        tags = object_tags(objects)
-        folder = self.enter_context(self._store.cache.folder_of_objects(location.uri, tags))
+        versions = object_versions(objects)
+        folder = self.enter_context(self._store.cache.folder_of_objects(location.uri, versions))
         self._store.cache.fetch(base, objects, folder)
-        if object_tags(list_objects(location, beside)[1]) != tags:
+        if object_tags(list_objects(location, beside)[1]) != object_tags(objects):
             for name in objects:
                 (folder / name).unlink(missing_ok=True)
             raise _changed_error(location)
-        self._store.cache.mark_whole(folder, tags)
+        self._store.cache.mark_whole(folder, versions)
+        self.listings.append(Listing(uri=location.uri, beside=list(beside), digest=digest_json(versions)))
         path = folder / location.uri[len(base.uri) + 1 :]
         if not beside and is_onnx_file(path) and (data_files := self._store.known_digests.named_data_files(path)):
             return self._download(location, data_files)

@@ -225,3 +225,8 @@ def object_tags(files: dict[str, ObjectInfo]) -> dict[str, list[str]]:
     for name, info in files.items():
         tags[name] = [str(info[marker]) for marker in markers if marker in info]
     return tags
+
+
+def object_versions(files: dict[str, ObjectInfo]) -> dict[str, list[str]]:
+    """Return tags that are equal only for the same content. Where a storage tells only the size, none are."""
+    return {name: tags if len(tags) > 1 else [uuid.uuid4().hex] for name, tags in object_tags(files).items()}

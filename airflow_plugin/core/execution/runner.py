@@ -8,6 +8,9 @@ from pathlib import Path
 from airflow_plugin import __version__
 from airflow_plugin.core.artifacts.forerunners import Forerunners
 from airflow_plugin.core.artifacts.inputs import InputFetcher, LocalInput
+from airflow_plugin.core.artifacts.locations import is_url
+from airflow_plugin.core.artifacts.mlflow_models import is_mlflow_uri
+from airflow_plugin.core.artifacts.sightings import LastSighting
 from airflow_plugin.core.documents.base import Json
 from airflow_plugin.core.documents.digest import digest_json
 from airflow_plugin.core.documents.manifest import INSTRUCTIONS, Manifest, StoredFile
@@ -33,7 +36,16 @@ def run_stage(
             invocation.launcher.start(spec.STAGE, invocation.reporter) as stage,
             InputFetcher(invocation.store, invocation.untrusted) as fetcher,
         ):
-            result = _StageRun(spec, invocation, stage, fetcher, circumstances).reuse_or_run(context or JobContext())
+            last_sighting = _last_sighting(spec, invocation) if circumstances is None else None
+            if last_sighting and (unchanged := last_sighting.unchanged_result()):
+                artifact, inputs = unchanged
+                result = Result(artifact.manifest.summary, artifact, reused=True, inputs=inputs)
+            else:
+                run = _StageRun(spec, invocation, stage, fetcher, circumstances)
+                listings = list(fetcher.listings)  # The run adds its forerunner's, which decides nothing.
+                result = run.reuse_or_run(context or JobContext())
+                if last_sighting and result.artifact:
+                    last_sighting.keep(result.artifact, dict(result.inputs), listings)
             spec.check_result(result.summary)
             if invocation.output and result.uri:
                 delivery = Delivery(
@@ -62,9 +74,24 @@ def write_out(kind: str, location: str, path: Path, invocation: Invocation) -> N
 
 def result_key(spec: Spec, input_digests: dict[str, str], versions: dict[str, str], architecture: str) -> str:
     """Digest all that decides a result. Any change to this list would make every store recompute."""
-    return digest_json([spec.COMMAND, spec.REVISION, spec.deciding_settings(), input_digests, versions, architecture])[
-        :32
-    ]
+    deciding = [spec.COMMAND, spec.REVISION, spec.deciding_settings(), input_digests, versions, architecture]
+    return digest_json(deciding)[:32]
+
+
+def _wants_reuse(spec: Spec, invocation: Invocation) -> bool:
+    return not spec.calls_user_code() if invocation.reuse is None else invocation.reuse
+
+
+def _last_sighting(spec: Spec, invocation: Invocation) -> LastSighting | None:
+    """There is one only for a reusable stage whose store and inputs are all in object storage."""
+    store, inputs = invocation.store, spec.inputs()
+    is_all_remote = not store.root.local and all(is_url(text) and not is_mlflow_uri(text) for text in inputs.values())
+    if not (is_all_remote and spec.is_reusable() and _wants_reuse(spec, invocation)):
+        return None
+    environment = invocation.launcher.describe([*spec.LIBRARIES, *_ONNX_LIBRARIES])  # The model's format is unknown.
+    versions = environment.libraries | tool_versions(store.settings.tools, spec.TOOLS)
+    versions |= {INSTRUCTIONS: environment.instructions, "quantgate": __version__}
+    return LastSighting(store, result_key(spec, inputs, versions, environment.architecture))
 
 
 class _StageRun:
@@ -92,7 +119,7 @@ class _StageRun:
         return [self._inputs[name] for name in ("model", "baseline_model") if name in self._inputs]
 
     def reuse_or_run(self, context: JobContext) -> Result:
-        kind, may_reuse = self._spec.KIND, self._may_reuse()
+        kind, may_reuse = self._spec.KIND, self._is_reusable and _wants_reuse(self._spec, self._invocation)
         # Runs that race for one key queue up here, and all but the first find its result.
         with self._store.workspace(self._key if may_reuse else uuid.uuid4().hex) as workspace:
             earlier = self._store.find(kind, self._key) if kind and may_reuse else None
@@ -122,13 +149,6 @@ class _StageRun:
         processor = [environment.architecture, environment.host.processor, environment.instructions]
         family = [spec.COMMAND, spec.REVISION, settings, spec.RUNS_THE_MODEL and model, self._versions, processor]
         return Forerunners(self._store, digest_json(family), self._inputs[spec.GROWING_INPUT])
-
-    def _may_reuse(self) -> bool:
-        if not self._is_reusable:
-            return False
-        if self._invocation.reuse is None:
-            return not self._spec.calls_user_code()
-        return self._invocation.reuse
 
     def _prepare_job(self, workspace: Path, context: JobContext) -> Job:
         job = Job(

@@ -5,6 +5,7 @@ import errno
 import os
 import shutil
 import subprocess
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from blake3 import blake3
 
 from airflow_plugin.core.artifacts.cache import Cache
 from airflow_plugin.core.artifacts.digests import digest_file
+from airflow_plugin.core.artifacts.locations import RemoteLocation
+from airflow_plugin.core.execution import runner
 from tests.support.running import COMMAND
 
 X = np.arange(4000, dtype="f").reshape(-1, 4)
@@ -119,3 +122,52 @@ def test_a_worker_removes_its_own_old_checkpoints_of_a_remote_store(remote):
         os.utime(path, (0, 0))
     remote.dataset(source=remote.npz(x=X))
     assert [path.name for path in remote.store.work.iterdir()] == ["recent"]
+
+
+def on_a_new_worker(quantgate, **arguments):
+    """Return the result of `dataset` with an empty cache, and how many objects were downloaded for it."""
+    shutil.rmtree(quantgate.store.settings.home, ignore_errors=True)
+    with mock.patch.object(RemoteLocation, "download", autospec=True, side_effect=RemoteLocation.download) as download:
+        return quantgate.dataset(**arguments), download.call_count
+
+
+def test_a_new_worker_downloads_nothing_to_learn_that_nothing_has_changed(remote):
+    (source := remote.store.root / "data.npz").upload(remote.npz(x=X))
+    first = remote.dataset(source=source.uri)
+    again, downloads = on_a_new_worker(remote, source=source.uri)
+    assert (again.uri, again.reused, again.inputs, downloads) == (first.uri, True, first.inputs, 0)
+    remote.dataset(source=first)
+    assert on_a_new_worker(remote, source=first)[1] == 0
+    assert not on_a_new_worker(remote, source=source.uri, reuse=False)[0].reused
+    assert on_a_new_worker(remote, source=source.uri, count=5)[0].summary["count"] == 5
+
+
+@pytest.mark.parametrize("change", ["input", "companion", "result", "pruning", "library"])
+def test_a_new_worker_notices_every_change(remote, monkeypatch, change):
+    (source := remote.store.root / "data.npz").upload(remote.npz(x=X))
+    first = remote.dataset(source=source.uri)
+    if change == "input":
+        source.upload(remote.npz(x=-X))
+    elif change == "companion":
+        (remote.store.root / "data.npz.meta").write(b"{}")
+    elif change == "result":
+        part = first.artifact.location / "part-000000.npz"
+        part.write(part.read()[::-1])
+    elif change == "pruning":
+        remote.prune(older_than_days=0, grace_hours=0)
+        assert (remote.store.root / "seen").children() == []
+    else:
+        monkeypatch.setattr(runner, "tool_versions", lambda *_: {"numpy": "3"})
+    assert not on_a_new_worker(remote, source=source.uri)[0].reused
+
+
+def test_storage_that_tells_only_sizes_is_read_every_time(remote, monkeypatch):
+    files = RemoteLocation.files
+    monkeypatch.setattr(
+        RemoteLocation, "files", lambda self: {name: {"size": info["size"]} for name, info in files(self).items()}
+    )
+    for values in (X, -X):
+        (remote.store.root / "data.npz").upload(remote.npz(x=values))
+        np.testing.assert_array_equal(
+            remote.arrays("dataset", source=(remote.store.root / "data.npz").uri)["x"], values
+        )
