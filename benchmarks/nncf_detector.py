@@ -22,13 +22,22 @@ def samples(path):
     return list(zip(arrays["image"][:, np.newaxis], boxes_in_pixels, strict=True))
 
 
+def detections(model, items):
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    name = session.get_inputs()[0].name
+    return [fastest_det({"y": session.run(None, {name: image})[0]}) * [*[SIDE] * 4, 1, 1] for image, _ in items]
+
+
 def mean_average_precision(model, items):
     """By the bare session and pycocotools."""
     items = list(items)
-    session = onnxruntime.InferenceSession(model.SerializeToString())
-    name = session.get_inputs()[0].name
-    detections = [fastest_det({"y": session.run(None, {name: image})[0]}) * [*[SIDE] * 4, 1, 1] for image, _ in items]
-    return float(mean_average_precisions([boxes for _, boxes in items], detections)[0])
+    return float(mean_average_precisions([boxes for _, boxes in items], detections(model, items))[0])
+
+
+def labelled_by(model, items):
+    """The images with the model's own confident detections as their labels."""
+    confident = [found[found[:, 4] > 0.5][:, [5, 0, 1, 2, 3]] for found in detections(model, items)]
+    return [(image, boxes) for (image, _), boxes in zip(items, confident, strict=True)]
 
 
 def main(model_path, calibration, tuning, budget, output):

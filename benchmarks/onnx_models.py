@@ -11,7 +11,7 @@ import onnxruntime
 
 from airflow_plugin.core.environment.host import usable_cores
 from benchmarks.measuring import DATA, ROOT, in_turn, middle, quantgate, ratio, report, rival, seconds
-from benchmarks.nncf_detector import SIDE, mean_average_precision, samples
+from benchmarks.nncf_detector import SIDE, labelled_by, mean_average_precision, samples
 from benchmarks.recording import cached
 from tests.support.real_models import DETECTOR_STEPS
 
@@ -81,14 +81,14 @@ def detector_split(folder, arrays, seed):
     theirs = seconds(
         lambda: subprocess.run(command, check=True, cwd=ROOT, env=without_telemetry, stdout=subprocess.DEVNULL)
     )
-    before, *after = (
-        mean_average_precision(onnx.load(path), samples(held_out))
-        for path in (DETECTOR, folder / "own.onnx", folder / "nncf.onnx")
-    )
+    models = [onnx.load(path) for path in (DETECTOR, folder / "own.onnx", folder / "nncf.onnx")]
+    before, *after = (mean_average_precision(model, samples(held_out)) for model in models)
+    kept = [mean_average_precision(model, labelled_by(models[0], samples(held_out))) for model in models[1:]]
     sizes = [(folder / f"{name}.onnx").stat().st_size / 1000 for name in ("own", "nncf")]
     report(
         f"Detector, split {seed}: held out, ours loses {1 - after[0] / before:.1%} of {before:.3f} and NNCF's "
-        f"{1 - after[1] / before:.1%}, at {sizes[0]:.0f} and {sizes[1]:.0f} kB; ours takes {own.seconds:.0f} s in "
+        f"{1 - after[1] / before:.1%}, at {sizes[0]:.0f} and {sizes[1]:.0f} kB; against the float model's detections "
+        f"they score {kept[0]:.2f} and {kept[1]:.2f}; ours takes {own.seconds:.0f} s in "
         f"{own.summary['trials']} trials, {own.seconds / theirs:.2f}× NNCF's time. {own.summary['reason']} "
         + " ".join(own.summary["notes"])
     )

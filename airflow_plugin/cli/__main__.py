@@ -1,5 +1,6 @@
 """The command's entry point. It starts the stage's process first, so that both processes import at the same time."""
 
+import os
 import sys
 
 from airflow_plugin.core.execution.child import start_ahead
@@ -11,7 +12,8 @@ _FIRST_STAGE_BY_COMMAND = {"check": "export"} | {
 
 def main() -> None:
     command, *options = sys.argv[1:] or [""]
-    if command in _FIRST_STAGE_BY_COMMAND and not {"-h", "--help", "--python"} & set(options):
+    would_be_unused = {"-h", "--help", "--python"} & set(options) or os.environ.get("QUANTGATE_PYTHON")
+    if command in _FIRST_STAGE_BY_COMMAND and not would_be_unused:
         start_ahead(_FIRST_STAGE_BY_COMMAND[command])
 
     from airflow_plugin.cli.main import main as run_command
