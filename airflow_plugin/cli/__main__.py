@@ -3,6 +3,7 @@
 import os
 import sys
 
+from airflow_plugin.core.environment.importing import without_collecting
 from airflow_plugin.core.execution.child import start_ahead
 
 _FIRST_STAGE_BY_COMMAND = {"check": "export"} | {
@@ -16,7 +17,8 @@ def main() -> None:
     if command in _FIRST_STAGE_BY_COMMAND and not would_be_unused:
         start_ahead(_FIRST_STAGE_BY_COMMAND[command])
 
-    from airflow_plugin.cli.main import main as run_command
+    with without_collecting():
+        from airflow_plugin.cli.main import main as run_command
 
     run_command()
 

@@ -17,6 +17,7 @@ from collections.abc import Callable
 
 from airflow_plugin.core.documents.base import Json, Summary
 from airflow_plugin.core.environment.extras import missing_module_error
+from airflow_plugin.core.environment.importing import without_collecting
 from airflow_plugin.core.execution.job import Event, StageRequest
 from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line, from_os_error
 
@@ -57,7 +58,7 @@ def main(stage_name: str, events_descriptor: int) -> None:
     os.set_inheritable(events_descriptor, False)
     events, writing = os.fdopen(events_descriptor, "w"), threading.Lock()
     if stage_name:
-        with contextlib.suppress(ImportError):  # The request imports it again, and then the failure is reported.
+        with without_collecting(), contextlib.suppress(ImportError):  # The request imports it again, and reports that.
             importlib.import_module(f"{__package__}.{stage_name}")
 
     def emit(event: Event) -> None:
