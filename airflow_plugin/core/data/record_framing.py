@@ -16,11 +16,13 @@ from google_crc32c import value as crc32c
 
 from airflow_plugin.core.data.blocks import Array
 from airflow_plugin.core.data.compression import first_bytes, looks_compressed, open_stream
-from airflow_plugin.core.data.limits import BLOCK_BYTES, MAX_RECORD_BYTES, check_record_size
+from airflow_plugin.core.data.limits import MAX_RECORD_BYTES, check_record_size
 from airflow_plugin.core.data.protobuf.tensorflow_messages import TENSORFLOW_MESSAGES
 from airflow_plugin.core.wording.errors import InputError
 
 _HEADER = struct.Struct("<QI")
+_READ_BYTES = 2 << 20
+"""From 4 MB on, NumPy asks the system for fresh huge pages, and reading takes twice as long."""
 _FOOTER_BYTES = 4
 _FRAMING_BYTES = _HEADER.size + _FOOTER_BYTES
 
@@ -91,7 +93,7 @@ class _ReadAhead:
         """Read on until `unread` holds at least `size` bytes, and tell whether the file had that many."""
         buffered_bytes = len(self.unread)
         if buffered_bytes < size:
-            buffer = np.empty(max(size, BLOCK_BYTES), np.uint8)
+            buffer = np.empty(max(size, _READ_BYTES), np.uint8)
             buffer[:buffered_bytes] = self.unread
             self.unread = buffer[: buffered_bytes + self._file.readinto(buffer[buffered_bytes:].data)]
         return len(self.unread) >= size

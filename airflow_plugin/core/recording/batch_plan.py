@@ -24,7 +24,7 @@ _MAX_SECONDS_PER_CALL, _MAX_SHARE_OF_THE_WORK_PER_CALL = 0.02, 0.002
 _SIZES_TO_TRY = (4, 16, 64)
 _MIN_GAIN = 0.03
 """A larger batch must be this much faster to be chosen, since it also crowds the cache that the workers share."""
-_SECONDS_PER_CALL_AND_WORKER = 100e-6
+_SECONDS_PER_CALL_AND_WORKER = 250e-6
 """Each call holds the interpreter lock for some microseconds, so the more workers there are, the longer it must be."""
 _MAX_TIMED_CALLS, _TIMING_SECONDS = 12, 0.02
 
