@@ -1,7 +1,5 @@
 """Gathering what is known of a model, from its artifact or from the model itself."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 from zlib_ng import zlib_ng
 
 from airflow_plugin.core.artifacts.inputs import LocalInput
@@ -19,15 +17,9 @@ def stored_facts(item: LocalInput | None) -> ModelFacts | None:
 
 def model_facts(model: ModelFile, item: LocalInput | None, signature: str | None = None) -> ModelFacts:
     """Return the facts of the model in an input. It is opened only if none are stored, or to describe a signature."""
-    return (not signature and stored_facts(item)) or open_and_describe(model, RuntimeOptions(signature))[1]
-
-
-def open_and_describe(model: ModelFile, options: RuntimeOptions) -> tuple[Runtime, ModelFacts]:
-    """Compress the model on another core while its framework is imported."""
-    with ThreadPoolExecutor(1) as background:
-        compressed_bytes = background.submit(deflated_size, model)
-        runtime = model.open(options)
-        return runtime, describe_model(model, runtime, compressed_bytes.result())
+    if signature:
+        return describe_model(model, model.open(RuntimeOptions(signature)))
+    return stored_facts(item) or describe_model(model, model.open())
 
 
 def describe_model(model: ModelFile, runtime: Runtime, compressed_bytes: int | None = None) -> ModelFacts:

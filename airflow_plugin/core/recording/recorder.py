@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from airflow_plugin.core.artifacts.inputs import LocalInput
@@ -27,11 +27,13 @@ from airflow_plugin.core.runtimes.runtime import ModelError, Runtime
 from airflow_plugin.core.specs.recording import RecordSpec
 from airflow_plugin.core.wording.errors import InputError, quoted
 
+DescribeModel = Callable[[], ModelFacts | None]
+"""It is called once all samples have run. A served model has no facts."""
 _PROBE_SAMPLES = 32
 
 
-def record(runtime: Runtime, facts: ModelFacts | None, source: Source, spec: RecordSpec, job: Job) -> RecordSummary:
-    """Write the outputs and their index into the job's output. A served model has no `facts`."""
+def record(runtime: Runtime, describe: DescribeModel, source: Source, spec: RecordSpec, job: Job) -> RecordSummary:
+    """Write the outputs and their index into the job's output."""
     feed = _feed_for(runtime, source, spec, job)
     rows = _rows_of_shard(source, spec)
     sample_count = source.count if rows is None else len(rows)
@@ -63,7 +65,7 @@ def record(runtime: Runtime, facts: ModelFacts | None, source: Source, spec: Rec
         dataset_digest=job.inputs["dataset"].origin.digest,
         dataset=source.description,
         fed_checksum=str(intake.checksum),
-        model=facts,
+        model=describe(),
         settings=spec.model_dump(
             include={"kernels", "delegate", "provider", "signature", "input_map"}, exclude_none=True
         ),

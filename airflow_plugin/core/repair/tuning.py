@@ -106,7 +106,7 @@ class TuningData:
     def _record(self, model: ModelFile, runtime: Runtime, folder: Path) -> Recording:
         settings = {"input_map": self._spec.input_map, "layer_samples": 0, "ignore": ["clipped_inputs"]}
         spec = RecordSpec.build({"model": model.path, "dataset": self._spec.dataset, **settings})
-        record(runtime, describe_model(model, runtime), self._source, spec, self._job_writing_into(folder))
+        record(runtime, lambda: describe_model(model, runtime), self._source, spec, self._job_writing_into(folder))
         index = RecordingIndex.read_from(folder)
         return Recording(PartsSource.in_folder(folder, index), index, folder)
 

@@ -2,32 +2,32 @@
 
 import contextlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from airflow_plugin.core.data.opening import open_dataset
-from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.documents.recording import RecordSummary
 from airflow_plugin.core.execution.job import Job
-from airflow_plugin.core.formats.facts import open_and_describe, stored_facts
+from airflow_plugin.core.formats.facts import deflated_size, describe_model, stored_facts
 from airflow_plugin.core.formats.finding import find_or_build_model
 from airflow_plugin.core.recording.core_plan import plan_cores
-from airflow_plugin.core.recording.recorder import record
+from airflow_plugin.core.recording.recorder import DescribeModel, record
 from airflow_plugin.core.runtimes.runtime import Runtime, RuntimeOptions
 from airflow_plugin.core.specs.recording import RecordSpec
 
 
 def run(spec: RecordSpec, job: Job) -> RecordSummary:
-    with _open_runtime(spec, job) as (runtime, facts):
+    with _open_runtime(spec, job) as (runtime, describe):
         source = open_dataset(job.inputs["dataset"], job.note, runtime.inputs)
-        return record(runtime, facts, source, spec, job)
+        return record(runtime, describe, source, spec, job)
 
 
 @contextlib.contextmanager
-def _open_runtime(spec: RecordSpec, job: Job) -> Iterator[tuple[Runtime, ModelFacts | None]]:
+def _open_runtime(spec: RecordSpec, job: Job) -> Iterator[tuple[Runtime, DescribeModel]]:
     if spec.endpoint:
         from airflow_plugin.core.serving.served_runtime import connect  # Only a server needs gRPC imported.
 
         with connect(spec.endpoint, job.credentials) as served:
-            yield served, None
+            yield served, lambda: None
         return
     assert spec.model
     model = find_or_build_model(spec.model, job, "dataset")
@@ -35,5 +35,10 @@ def _open_runtime(spec: RecordSpec, job: Job) -> Iterator[tuple[Runtime, ModelFa
     options = RuntimeOptions(
         spec.signature, threads, spec.kernels, spec.delegate, spec.delegate_options or {}, spec.provider
     )
-    facts = stored_facts(job.inputs.get("model"))
-    yield (model.open(options), facts) if facts else open_and_describe(model, options)
+    if facts := stored_facts(job.inputs.get("model")):
+        yield model.open(options), lambda: facts
+        return
+    with ThreadPoolExecutor(1) as background:  # Loading the model and planning its batches leave a core idle.
+        compressed_bytes = background.submit(deflated_size, model)
+        runtime = model.open(options)
+        yield runtime, lambda: describe_model(model, runtime, compressed_bytes.result())
