@@ -7,7 +7,6 @@ from airflow_plugin.core.data.class_lists import read_classes
 from airflow_plugin.core.data.hints import Hints
 from airflow_plugin.core.data.images import Decoding, ImageSource
 from airflow_plugin.core.data.labels import check_same_classes
-from airflow_plugin.core.data.own_preprocessing import OwnPreprocessing
 from airflow_plugin.core.data.prepared import PreparedSource
 from airflow_plugin.core.data.recipes import with_preset_defaults
 from airflow_plugin.core.data.recognise import recognise
@@ -81,6 +80,8 @@ def open_prepared(item: LocalInput, spec: SourceSpec, job: Job, model_inputs: Se
         features=spec.features or like.features,
     )
     if spec.preprocess:
+        from airflow_plugin.core.data.own_preprocessing import OwnPreprocessing  # Only it needs multiprocessing.
+
         source: Source = OwnPreprocessing(spec.preprocess, item.path, hints, workers)
     else:
         source = recognise(item.path, hints)

@@ -3,14 +3,14 @@
 import math
 import re
 
-from charset_normalizer import from_bytes
-
 from airflow_plugin.core.wording.errors import InputError
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
 
 
 def decode_text(content: bytes, path: object) -> str:
+    from charset_normalizer import from_bytes  # Every command imports this file, and few read text.
+
     # A few names are too little to guess a language from, so the guessing is turned off: one byte is judged, and any
     # result will do. That leaves the first of the encodings in which the whole file is valid.
     matches = from_bytes(
