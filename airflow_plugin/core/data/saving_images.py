@@ -11,6 +11,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain, starmap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ _USUAL_PART_BYTES = 2 << 20
 _MAX_USUAL_PART_ROWS = 128
 _LONGEST_OVER_USUAL = 4
 _WRITING_THREADS = 2
+_MAX_PARTS_PER_TASK = 32
 _DIGEST_CHARACTERS = 32
 
 
@@ -83,8 +85,7 @@ def save_images(
     assert isinstance(source.source, ImageSource)
     forerunner, (tensor,) = _Forerunner(job, description), description.tensors
 
-    def store(numbered: tuple[int, list[DecodedImage]]) -> _StoredPart:
-        number, images = numbered
+    def store(number: int, images: list[DecodedImage]) -> _StoredPart:
         labels = source.shift_labels(join_blocks([replace(image.sample, arrays={}) for image in images]))
         entry = _store_part(job.output / part_name(number), labels, images, forerunner)
         digests = [job.file_digests.get(image.where, "")[:_DIGEST_CHARACTERS] for image in images]
@@ -92,7 +93,8 @@ def save_images(
 
     groups = _cut_into_parts(source.source.decode_unless_known(rows, forerunner.known), np.dtype(tensor.dtype).itemsize)
     parts, target_shapes = [], set()
-    for part in map_in_order(store, enumerate(groups), _WRITING_THREADS):
+    stored = map_in_order(lambda task: list(starmap(store, task)), _share_into_tasks(groups), _WRITING_THREADS)
+    for part in chain.from_iterable(stored):
         survey.add(part.labels)
         survey.ranges.setdefault(IMAGE_ARRAY, ValueRange()).merge(part.entry.range)
         if part.labels.targets is not None:
@@ -143,6 +145,21 @@ def _cut_into_parts(images: Iterable[DecodedImage], bytes_per_value: int) -> Ite
             part = []
     if part:
         yield part
+
+
+def _share_into_tasks(parts: Iterable[list[DecodedImage]]) -> Iterator[list[tuple[int, list[DecodedImage]]]]:
+    """Number the parts, and end a thread's task after each that has new pixels.
+
+    The parts between those take no memory and little time. As tasks of their own they would fill the queue, and no two
+    of the others would be written at once.
+    """
+    task = []
+    for number, images in enumerate(parts):
+        task.append((number, images))
+        if len(task) == _MAX_PARTS_PER_TASK or any(image.sample.arrays for image in images):
+            yield task
+            task = []
+    yield task
 
 
 def _layout(image: DecodedImage) -> object:

@@ -1,8 +1,16 @@
 """images.json and fed.json: what a dataset and a recording keep so that a later run can take their samples over."""
 
+from pydantic_core import to_json
+
 from airflow_plugin.core.documents.base import Document, Value
 from airflow_plugin.core.documents.dataset import ValueRange
 from airflow_plugin.core.documents.recording import InputUse
+
+
+class _LongDocument(Document):
+    def to_bytes(self) -> bytes:
+        """No person reads these thousands of entries, and indenting them would take half a second."""
+        return to_json({"format": self.FORMAT, "format_version": self.VERSION, **dict(self)}, inf_nan_mode="null")
 
 
 class ImageFacts(Value, frozen=True):
@@ -19,7 +27,7 @@ class ImagePart(Value):
     range: ValueRange
 
 
-class DecodedImages(Document):
+class DecodedImages(_LongDocument):
     FORMAT = "quantgate.images"
     FILE_NAME = "images.json"
 
@@ -41,7 +49,7 @@ class FedPart(Value):
     checksum: str
 
 
-class FedParts(Document):
+class FedParts(_LongDocument):
     FORMAT = "quantgate.fed"
     FILE_NAME = "fed.json"
 
