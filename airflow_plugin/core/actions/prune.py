@@ -9,7 +9,6 @@ from airflow_plugin.core.artifacts.artifact import ARTIFACT_PATH
 from airflow_plugin.core.artifacts.forerunners import HINTS_FOLDER, dead_hints
 from airflow_plugin.core.artifacts.locations import Location
 from airflow_plugin.core.artifacts.model_repository import version_folders
-from airflow_plugin.core.artifacts.sightings import SIGHTINGS_FOLDER
 from airflow_plugin.core.artifacts.store import Store, attempt_time
 from airflow_plugin.core.documents.base import NewerFormatError
 from airflow_plugin.core.documents.manifest import Manifest
@@ -49,7 +48,7 @@ class _Pruning:
         self.abandoned += self.store.remove_abandoned_workspaces(self.grace_start, self.dry_run)
         self._remove_partial_files()
         self._remove_old_task_results()
-        self._remove_old_files_in(self.store.root / SIGHTINGS_FOLDER)
+        self._remove_old_files_in(self.store.sightings)
         for hint in dead_hints(self.store):
             self._delete(hint)
         return PruneSummary(

@@ -16,8 +16,6 @@ from airflow_plugin.core.documents.manifest import InputOrigin
 from airflow_plugin.core.documents.sighting import Listing, Sighting
 from airflow_plugin.core.wording.errors import InputError
 
-SIGHTINGS_FOLDER = "seen"
-
 
 def listing_of(location: Location, beside: Sequence[str] = ()) -> Listing:
     assert isinstance(location, RemoteLocation)
@@ -28,7 +26,7 @@ def listing_of(location: Location, beside: Sequence[str] = ()) -> Listing:
 class LastSighting:
     def __init__(self, store: Store, name: str) -> None:
         """`name` is a digest of all that decides the result, with the inputs' URLs in place of their content."""
-        self._store, self._file = store, store.root / SIGHTINGS_FOLDER / name
+        self._store, self._file = store, store.sightings / name
 
     def unchanged_result(self) -> tuple[Artifact, dict[str, InputOrigin]] | None:
         with contextlib.suppress(InputError):  # There is no such file, or its result was pruned.
@@ -37,7 +35,10 @@ class LastSighting:
             artifacts = [self._store.open_path(path) for path in paths if ARTIFACT_PATH.fullmatch(path)]
             for artifact in artifacts:  # The marks come before the check, so that pruning sees them or is seen.
                 self._store.mark_used(artifact)
-            if len(artifacts) == len(paths) and all(map(self._is_as_it_was, sighting.listings)):
+            # A store that was copied brings along sightings of the original's objects.
+            listed = {listing.uri for listing in sighting.listings}
+            is_of_this_store = len(artifacts) == len(paths) and artifacts[0].uri in listed
+            if is_of_this_store and all(map(self._is_as_it_was, sighting.listings)):
                 return artifacts[0], sighting.inputs
         return None
 

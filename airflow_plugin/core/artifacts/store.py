@@ -30,6 +30,8 @@ from airflow_plugin.core.environment.settings import Settings
 from airflow_plugin.core.wording.errors import InputError
 
 _WORKER_KEEPS_CHECKPOINTS_SECONDS = 3 * 86400
+_VERSION_TAGS = ("ETag", "etag", "md5Hash", "generation", "created")
+"""What the common stores call a value that each write changes. The last is that of fsspec's own file systems."""
 
 
 def new_attempt_name() -> str:
@@ -51,6 +53,7 @@ class Store:
         self.known_digests = KnownDigests(settings.home / "digests.sqlite")
         # A local store keeps unfinished work on its own file system, so that a commit is one rename.
         self.work = (self.root.local or settings.home) / "work"
+        self.sightings = self.root / "seen"
 
     def locate(self, text: str) -> Location:
         return locate(text, self._connect)
@@ -138,8 +141,17 @@ class Store:
                 for name in names:
                     (folder / name).unlink(missing_ok=True)
                 self.cache.fetch(location, names, folder)
-                artifact.verify(folder, names, self.known_digests)
+                self._verify_fresh_copy(artifact, folder, names)
             yield folder
+
+    def _verify_fresh_copy(self, artifact: Artifact, folder: Path, names: list[str]) -> None:
+        try:
+            artifact.verify(folder, names, self.known_digests)
+        except DamagedArtifactError:
+            # The storage's listing does not show this damage, so a sighting would lead back to the artifact.
+            with contextlib.suppress(InputError):  # The store is read-only.
+                self.sightings.remove()
+            raise
 
     @contextlib.contextmanager
     def workspace(self, name: str) -> Iterator[Path]:
@@ -220,7 +232,7 @@ def _cache_key(location: Location, objects: dict[str, ObjectInfo]) -> str:
 
 def object_tags(files: dict[str, ObjectInfo]) -> dict[str, list[str]]:
     """Return each remote object's markers of change, such as its size and ETag, as the common stores name them."""
-    markers = ("size", "ETag", "etag", "md5Hash", "generation", "LastModified", "last_modified", "mtime", "created")
+    markers = ("size", *_VERSION_TAGS, "LastModified", "last_modified", "mtime")
     tags = {}
     for name, info in files.items():
         tags[name] = [str(info[marker]) for marker in markers if marker in info]
@@ -228,5 +240,8 @@ def object_tags(files: dict[str, ObjectInfo]) -> dict[str, list[str]]:
 
 
 def object_versions(files: dict[str, ObjectInfo]) -> dict[str, list[str]]:
-    """Return tags that are equal only for the same content. Where a storage tells only the size, none are."""
-    return {name: tags if len(tags) > 1 else [uuid.uuid4().hex] for name, tags in object_tags(files).items()}
+    """Return tags that are equal only for the same content. A size and a time are not enough, since copies keep both."""
+    return {
+        name: tags if any(map(files[name].get, _VERSION_TAGS)) else [uuid.uuid4().hex]
+        for name, tags in object_tags(files).items()
+    }

@@ -15,6 +15,7 @@ from airflow_plugin.core.artifacts.cache import Cache
 from airflow_plugin.core.artifacts.digests import digest_file
 from airflow_plugin.core.artifacts.locations import RemoteLocation
 from airflow_plugin.core.execution import runner
+from airflow_plugin.core.wording.errors import InputError
 from tests.support.running import COMMAND
 
 X = np.arange(4000, dtype="f").reshape(-1, 4)
@@ -161,10 +162,34 @@ def test_a_new_worker_notices_every_change(remote, monkeypatch, change):
     assert not on_a_new_worker(remote, source=source.uri)[0].reused
 
 
-def test_storage_that_tells_only_sizes_is_read_every_time(remote, monkeypatch):
+def test_a_copy_of_a_store_is_judged_by_its_own_objects(remote):
+    (source := remote.store.root / "data.npz").upload(remote.npz(x=X))
+    first = remote.dataset(source=source.uri)
+    original, copy = remote.store.root, remote.store.root / "copy"
+    for name in original.files():
+        if not name.endswith("part-000000.npz"):
+            (copy / name).write((original / name).read())
+    remote.store = remote.store.elsewhere(dataclasses.replace(remote.store.settings, store=copy.uri))
+    again = on_a_new_worker(remote, source=source.uri)[0]
+    assert (again.reused, again.artifact.manifest.digest) == (False, first.artifact.manifest.digest)
+
+
+def test_a_result_that_was_damaged_on_its_way_up_is_made_again_once_a_stage_has_refused_it(remote):
+    (source := remote.store.root / "data.npz").upload(remote.npz(x=X))
+    with mock.patch.object(RemoteLocation, "upload", lambda self, path: self.write(path.read_bytes()[::-1])):
+        damaged = remote.dataset(source=source.uri)
+    with pytest.raises(InputError, match="run the stage that made it again"):
+        on_a_new_worker(remote, source=damaged)
+    assert not on_a_new_worker(remote, source=source.uri)[0].reused
+
+
+@pytest.mark.parametrize("told", [{}, {"mtime": 1_700_000_000}, {"etag": None}])
+def test_storage_that_has_no_tag_for_each_version_is_read_every_time(remote, monkeypatch, told):
     files = RemoteLocation.files
     monkeypatch.setattr(
-        RemoteLocation, "files", lambda self: {name: {"size": info["size"]} for name, info in files(self).items()}
+        RemoteLocation,
+        "files",
+        lambda self: {name: {"size": info["size"], **told} for name, info in files(self).items()},
     )
     for values in (X, -X):
         (remote.store.root / "data.npz").upload(remote.npz(x=values))
