@@ -240,7 +240,7 @@ def object_tags(files: dict[str, ObjectInfo]) -> dict[str, list[str]]:
 
 
 def object_versions(files: dict[str, ObjectInfo]) -> dict[str, list[str]]:
-    """Return tags that are equal only for the same content. A size and a time are not enough, since copies keep both."""
+    """Return tags that are equal only for the same content. A size and a time are not: copies keep both."""
     return {
         name: tags if any(map(files[name].get, _VERSION_TAGS)) else [uuid.uuid4().hex]
         for name, tags in object_tags(files).items()

@@ -115,7 +115,7 @@ class QuantizableOnnx:
         nodes += [node for node in self._graph.nodes if unbounded & {*node.input, *node.output}]
         in_float = {name for node in nodes for name in node.output}
         # A Split is no layer, but unlike other nodes that only move values, it would quantise what it reads.
-        nodes += [node for node in self._graph.nodes if node.op_type == "Split" and node.input[0] in in_float]
+        nodes += [node for node in self._graph.nodes_that_move(in_float) if node.op_type == "Split"]
         return [node.name for node in nodes]
 
     def _file_of_ranges(self, recipe: Recipe) -> Path:
@@ -123,9 +123,9 @@ class QuantizableOnnx:
         assert self._samples
         path = self._folder / f"ranges-{recipe.range_percentile}-{recipe.without_outliers}.json"
         if not path.exists():
-            unclipped, ranges = recipe.changed(range_percentile=100), {}
+            unclipped, ways_out, ranges = recipe.changed(range_percentile=100), self._graph.ways_out(), {}
             for name, extremes in self._extremes.items():
-                rule = unclipped if name in self._graph.outputs else recipe  # The highest scores would become ties.
+                rule = unclipped if name in ways_out else recipe  # The highest scores would become ties.
                 ends = self._samples.range_under(rule, np.nan_to_num(extremes))
                 ranges[name] = tuple(np.array([end], np.float32) for end in ends)
             calibrate.save_tensors_data(calibrate.TensorsData(calibrate.CalibrationMethod.MinMax, ranges), path)

@@ -79,10 +79,10 @@ class CalibratedTflite:
         content = bytearray(self._content)
         graph = TfliteGraph(content)
         # A clipped output would cap the model's answers, so it loses only its outliers.
-        unclipped, outputs = recipe.changed(range_percentile=100), graph.model.Subgraphs(0).OutputsAsNumpy()
+        unclipped, ways_out = recipe.changed(range_percentile=100), graph.ways_out()
         for index, extremes in self._extremes.items():
             low, high = _range_of(graph, index)
-            low[0], high[0] = self._samples.range_under(unclipped if index in outputs else recipe, extremes)
+            low[0], high[0] = self._samples.range_under(unclipped if index in ways_out else recipe, extremes)
         return bytes(content)
 
     @cached_property

@@ -28,6 +28,7 @@ _ONLY_MOVING_VALUES = {
     "Cast", "Constant", "ConstantOfShape", "Expand", "Flatten", "Identity", "Range", "Reshape", "Shape", "Slice",
     "Split", "Squeeze", "Transpose", "Unsqueeze",
 }  # fmt: skip
+_JOINING_OR_SCORING = {"Concat", "Sigmoid", "Softmax", "Tanh", *_ACTIVATIONS}
 _FLOAT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE, onnx.TensorProto.BFLOAT16)
 _INDEX_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
 
@@ -138,6 +139,23 @@ class OnnxGraph:
             ),
             output_limits=self._limits_by_name({name: self.last_conversion(name) for name in self.outputs}),
         )
+
+    def ways_out(self) -> set[str]:
+        """Return the outputs, and each tensor that becomes one by being moved, joined or turned into scores."""
+        names = set(self.outputs)
+        for node in reversed(self.nodes):
+            if node.op_type in _ONLY_MOVING_VALUES | _JOINING_OR_SCORING and not names.isdisjoint(node.output):
+                names.update(node.input if node.op_type == "Concat" else node.input[:1])
+        return names
+
+    def nodes_that_move(self, names: set[str]) -> list[Any]:
+        """Return the nodes that only move these tensors' values, however many of them follow each other."""
+        moved, nodes = set(names), []
+        for node in self.nodes:
+            if node.op_type in _ONLY_MOVING_VALUES and not moved.isdisjoint(node.input[:1]):
+                moved.update(node.output)
+                nodes.append(node)
+        return nodes
 
     def is_scalar(self, name: str) -> bool:
         """Tell an input or output with no axes from one whose axes the file does not state."""

@@ -16,6 +16,10 @@ _TYPES = {number: name.lower() for name, number in vars(schema.TensorType).items
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
 _WEIGHTED = ("CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED")
 _CALLING = ("WHILE", "IF", "STABLEHLO_WHILE", "STABLEHLO_COMPOSITE")
+_MOVING_OR_SCORING = (
+    "CONCATENATION", "EXPAND_DIMS", "LOGISTIC", "PACK", "RELU", "RELU6", "RESHAPE", "SLICE", "SOFTMAX", "SPLIT",
+    "SPLIT_V", "SQUEEZE", "STRIDED_SLICE", "TANH", "TRANSPOSE", "UNPACK",
+)  # fmt: skip
 _WEIGHT_TYPES = ("float32", "float16", "int16", "int8", "uint8", "int4")
 _MAIN_STEP = re.compile(r"/(convolution|conv[123]d|depthwise|matmul|conv2d_transpose)[_\d]*$", re.IGNORECASE)
 """A tensor's name lists the source model's steps that were fused into it, with ";" between. This is a weighted one."""
@@ -128,6 +132,14 @@ class TfliteGraph:
         scale, zero_point = quantization
         integers = np.iinfo(self.dtype(index))
         return (integers.min - zero_point) * scale, (integers.max - zero_point) * scale
+
+    def ways_out(self) -> set[int]:
+        """Return the outputs, and each tensor that becomes one by being moved, joined or turned into scores."""
+        indices = set(_tensor_indices(self._graph.OutputsAsNumpy()))
+        for operator in reversed(self.operators):
+            if operator.kind in _MOVING_OR_SCORING and not indices.isdisjoint(operator.outputs):
+                indices.update(operator.inputs)
+        return indices
 
     def layers(self) -> list[Operator]:
         """Return the operators that compute on activations: no conversions, and no arithmetic on shapes."""

@@ -28,7 +28,7 @@ class SourceSpec(Spec):
     """How to read and preprocess a source."""
 
     KIND = "dataset"
-    REVISION = 2
+    REVISION = 3
     RUNS_THE_MODEL = False
     LIBRARIES = ("numpy", "pillow", "simplejpeg", "opencv-python-headless", "pyarrow")
     OUTPUT_SUFFIXES = (".npz", ".tfrec")

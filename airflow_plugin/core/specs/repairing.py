@@ -24,6 +24,7 @@ class RepairSpec(RepairSwitch, QuantizingSpec, ScoringSpec, ModelLimits, NightSp
 
     COMMAND = "repair"
     STAGE = "repair"
+    REVISION = 2
     LIBRARIES = (*QuantizingSpec.LIBRARIES, "scipy")
 
     model: Input = Field(description="A float model.")

@@ -9,7 +9,6 @@ import onnx
 import pytest
 from onnx import helper
 
-from airflow_plugin.core.documents.recipe import Recipe, RecipeFile
 from airflow_plugin.core.execution import launcher
 from tests.support import onnx_models
 from tests.support.onnx_models import bare_session_outputs, convolutions, images, operators_that_run, save, value
@@ -97,20 +96,40 @@ def test_a_head_that_joins_large_boxes_and_small_scores_is_repaired_at_its_conca
         helper.make_node("MatMul", ["flat", "large"], ["wide"]),
         helper.make_node("MatMul", ["flat", "small"], ["narrow"]),
         helper.make_node("Concat", ["wide", "narrow"], ["joined"], axis=1),
-        helper.make_node("Split", ["joined"], ["boxes", "scores"], axis=1),
+        helper.make_node("Unsqueeze", ["joined", "axes"], ["moved"]),
+        helper.make_node("Split", ["moved"], ["boxes", "scores"], axis=2),
     ]
-    ends = [value("x", "n", 3, 8, 8)], [value("boxes", "n", 4), value("scores", "n", 4)]
-    model = save(tmp_path / "head.onnx", nodes, *ends, {"large": 600 * weights[0], "small": weights[1]})
+    ends = [value("x", "n", 3, 8, 8)], [value("boxes", "n", 1, 4), value("scores", "n", 1, 4)]
+    constants = {"large": 600 * weights[0], "small": weights[1], "axes": np.array([1])}
+    model = save(tmp_path / "head.onnx", nodes, *ends, constants)
     repaired = quantgate.repair(model=model, calibration=data, dataset=data, min_sqnr_db=25, max_size_ratio=0.6)
     assert repaired.summary["keep_float"] == ["joined"]
 
 
 def test_clipped_ranges_leave_the_highest_outputs_as_they_are(quantgate, data, tmp_path):
-    (recipe := tmp_path / "recipe.json").write_bytes(RecipeFile(recipe=Recipe(range_percentile=50)).to_bytes())
+    recipe = quantgate.recipe_file(range_percentile=50)
     model = convolutions(tmp_path / "model.onnx")
     results = [quantgate.quantize(model=model, calibration=data, recipe=path) for path in (None, recipe)]
     plain, clipped = (onnx.load(onnx_of(result)).graph.initializer for result in results)
     assert {"a_scale", "y_scale"} & {one.name for one in plain if one not in clipped} == {"a_scale"}
+
+
+def test_clipped_ranges_make_no_ties_where_scores_are_joined_and_moved_on_their_way_out(quantgate, data, tmp_path):
+    weights = np.random.default_rng(0).normal(size=(2, 4, 3, 8, 8)).astype("f") / 200
+    nodes = [
+        helper.make_node("Conv", ["x", "first"], ["logits"]),
+        helper.make_node("Sigmoid", ["logits"], ["scores"]),
+        helper.make_node("Conv", ["x", "second"], ["boxes"]),
+        helper.make_node("Concat", ["scores", "boxes"], ["joined"], axis=1),
+        helper.make_node("Flatten", ["joined"], ["y"]),
+    ]
+    ends = [value("x", "n", 3, 8, 8)], [value("y", "n", 8)]
+    model = save(tmp_path / "head.onnx", nodes, *ends, {"first": weights[0], "second": weights[1]})
+    recipes = None, quantgate.recipe_file(range_percentile=50)
+    results = [quantgate.quantize(model=model, calibration=data, recipe=recipe) for recipe in recipes]
+    plain, clipped = (onnx.load(onnx_of(result)).graph.initializer for result in results)
+    scales = {f"{name}_scale" for name in ("x", "logits", "scores", "boxes", "joined")}
+    assert scales & {one.name for one in plain if one not in clipped} == {"x_scale"}
 
 
 @pytest.mark.parametrize("mode", ["int8", "dynamic"])

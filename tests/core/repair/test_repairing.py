@@ -15,7 +15,7 @@ from airflow_plugin.core.repair.tuning import TuningData
 from airflow_plugin.core.wording.errors import QuantgateError
 from tests.support.documents import ROOT, blocks
 from tests.support.faults import with_hard_keras_layer
-from tests.support.running import Quantgate, refused
+from tests.support.running import Quantgate, bare_outputs, refused
 from tests.support.zoo import spec, tflite_of
 
 pytestmark = pytest.mark.slow
@@ -172,3 +172,17 @@ def test_a_recipe_that_cannot_apply_is_refused(quantgate, digits):
         quantgate.quantize(**given, recipe=quantgate.recipe_file(), keep_float="conv2")
     with refused("holds no recipe.json"):
         quantgate.quantize(**given, recipe=digits.int8)
+
+
+def test_clipped_ranges_make_no_ties_where_scores_are_joined_and_moved_on_their_way_out(quantgate, tmp_path):
+    import keras
+
+    keras.utils.set_random_seed(0)
+    image = keras.Input((8, 8, 3), name="x")
+    heads = [keras.layers.Conv2D(2, 8, activation="sigmoid")(image) for _ in range(2)]
+    keras.Model(image, keras.layers.Reshape((2, 2))(keras.layers.Concatenate()(heads))).save(tmp_path / "head.keras")
+    images = np.random.default_rng(0).normal(size=(64, 8, 8, 3)).astype("f")
+    given = {"model": tmp_path / "head.keras", "calibration": quantgate.npz(x=images)}
+    quantgate.quantize(**given, recipe=quantgate.recipe_file(range_percentile=50), output=tmp_path / "head.tflite")
+    highest = bare_outputs(tmp_path / "head.tflite", images).reshape(64, -1).max(axis=1)
+    assert np.count_nonzero(highest == highest.max()) <= 2
