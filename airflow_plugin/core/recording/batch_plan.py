@@ -6,11 +6,13 @@ Throughout, `unbatched` is the way to run one sample at a time, which pads it if
 import math
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 from airflow_plugin.core.data.blocks import Array, Arrays, row_count, slice_arrays
+from airflow_plugin.core.data.survey import range_of
 from airflow_plugin.core.runtimes.batching import Batching
 from airflow_plugin.core.runtimes.runtime import ModelError, Runtime
 
@@ -23,7 +25,7 @@ _MAX_SECONDS_PER_CALL, _MAX_SHARE_OF_THE_WORK_PER_CALL = 0.02, 0.002
 """Trying a size takes a few calls, so it is tried only if one call is within either of these."""
 _SIZES_TO_TRY = (4, 16, 64)
 _MIN_GAIN = 0.03
-"""A larger batch must be this much faster to be chosen, since it also crowds the cache that the workers share."""
+"""A larger batch must be this much faster to be chosen, since so few calls are timed."""
 _SECONDS_PER_CALL_AND_WORKER = 250e-6
 """Each call holds the interpreter lock for some microseconds, so the more workers there are, the longer it must be."""
 _MAX_TIMED_CALLS, _TIMING_SECONDS = 12, 0.02
@@ -121,21 +123,26 @@ def _choose_size(
         return power_of_two, "batch size by the size of a sample"
     if sample_count is not None and seconds_per_sample * sample_count < _WORTH_TUNING_SECONDS:
         return 1, "too little work to gain from batches"
-    longest_call = max(
-        _MAX_SECONDS_PER_CALL, _MAX_SHARE_OF_THE_WORK_PER_CALL * seconds_per_sample * (sample_count or 0)
-    )
-    best_size, best_seconds = 1, seconds_per_sample
+    # Workers share the processor's cache, so a batch can gain or lose more beside another worker than alone.
+    runtimes = [runtime, runtime.for_thread()] if workers > 1 else [runtime]
+    best_size, best_seconds = 1, _time_side_by_side(runtimes, unbatched, sample)
+    longest_call = max(_MAX_SECONDS_PER_CALL, _MAX_SHARE_OF_THE_WORK_PER_CALL * best_seconds * (sample_count or 0))
     for size in _SIZES_TO_TRY:
         if size > largest or size * best_seconds > longest_call:
             break
         try:
-            seconds_each = _time_call(runtime, unbatched.of_size(size), sample) / size
+            seconds_each = _time_side_by_side(runtimes, unbatched.of_size(size), sample) / size
         except ModelError:
             break
         workers_would_queue = best_size * best_seconds < workers * _SECONDS_PER_CALL_AND_WORKER
         if workers_would_queue or seconds_each < (1 - _MIN_GAIN) * best_seconds:
             best_size, best_seconds = size, seconds_each
     return best_size, "batch size measured"
+
+
+def _time_side_by_side(runtimes: list[Runtime], batching: Batching, inputs: Arrays) -> float:
+    with ThreadPoolExecutor(len(runtimes)) as pool:
+        return sum(pool.map(lambda runtime: _time_call(runtime, batching, inputs), runtimes)) / len(runtimes)
 
 
 def _time_call(runtime: Runtime, batching: Batching, inputs: Arrays) -> float:
@@ -183,8 +190,8 @@ def _why_size_is_unusable(
 def _half_random(samples: Array, size: int, random: np.random.Generator) -> Array:
     """Return real samples followed by random values in their range. Equal rows would hide a model that mixes rows."""
     real = samples[: (size + 1) // 2]
-    finite = samples[np.isfinite(samples)].real.astype(float)
-    low, high = finite.min(initial=0), finite.max(initial=1)
+    finite = range_of(samples.real)
+    low, high = min(finite.min or 0, 0), max(finite.max or 1, 1)
     noise_rows = max(2, size) - len(real)  # Mixing takes two rows to show.
     noise = random.uniform(low, high, (noise_rows, *samples.shape[1:]))
     if not np.issubdtype(samples.dtype, np.inexact):
