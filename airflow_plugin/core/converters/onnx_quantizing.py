@@ -22,6 +22,7 @@ from airflow_plugin.core.runtimes.onnx_graph import (
     read_model,
     read_model_with_weights,
 )
+from airflow_plugin.core.runtimes.onnx_overflow import signed_weights_overflow
 from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line, quoted
 
 _OPSET_OF_PER_CHANNEL_WEIGHTS = 13
@@ -62,7 +63,13 @@ class QuantizableOnnx:
     def save_quantized(self, recipe: Recipe, path: Path) -> None:
         if recipe.int16_layers:
             raise InputError("the recipe has layers with 16-bit activations, which only a .tflite can have")
-        shared = {"per_channel": recipe.per_channel, "use_external_data_format": self._is_large}
+        # Unsigned weights are right on every processor, but signed ones are faster on those where they are right.
+        needs_unsigned_weights = recipe.mode != "int16" and signed_weights_overflow()
+        shared = {
+            "per_channel": recipe.per_channel,
+            "weight_type": quantization.QuantType.QUInt8 if needs_unsigned_weights else quantization.QuantType.QInt8,
+            "use_external_data_format": self._is_large,
+        }
         # With signed activations, ONNX Runtime leaves a residual network's convolutions in float on x86.
         activations = quantization.QuantType.QUInt16 if recipe.mode == "int16" else quantization.QuantType.QUInt8
         with _explaining_failure():
@@ -76,7 +83,7 @@ class QuantizableOnnx:
                 op_types_to_quantize=self._operators,
                 nodes_to_exclude=self._nodes_left_in_float(recipe),
                 activation_type=activations,
-                extra_options=self._options_for_attention(),
+                extra_options={"WeightSymmetric": True, **self._options_for_attention()},
                 **shared,
             )
         if recipe.keep_float:

@@ -10,6 +10,7 @@ FINDINGS = frozenset(
         "collapsed_output",
         "different_data",
         "identical_samples",
+        "integer_overflow",
         "label_offset",
         "labels_out_of_range",
         "layer",

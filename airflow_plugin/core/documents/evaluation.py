@@ -166,6 +166,8 @@ class Evaluation(Document):
     candidate: ModelFacts | None
     calibration: Calibration | None
     inputs: dict[str, InputUse]
+    can_overflow: bool = omitted_when(False)
+    """Whether the candidate's integer sums can overflow on the processor that ran it."""
     outputs: dict[str, OutputErrors]
     worst_cosines: dict[str, SampleCosine] = omitted_when({})
     """For each output with several values: the sample whose own cosine is lowest."""

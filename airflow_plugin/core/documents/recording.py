@@ -46,6 +46,8 @@ class RecordingIndex(PartsIndex):
     """None for a server's answers."""
     settings: Json
     inputs: dict[str, InputUse]
+    can_overflow: bool = omitted_when(False)
+    """Whether the model's integer sums can overflow on the processor that ran it."""
     layers: list[Layer] = []
     shard_index: int = 0
     shard_count: int = 1

@@ -118,6 +118,7 @@ def _assemble(lineup: Lineup, tally: Tally, calibration: Calibration | None, job
         candidate=_without_its_samples(candidate.model),
         calibration=calibration.model_copy(update={"fingerprints": "", "classes": None}) if calibration else None,
         inputs=candidate.index.inputs if candidate.index else {},
+        can_overflow=bool(candidate.index and candidate.index.can_overflow),
         outputs=tally.output_errors(),
         worst_cosines=tally.worst_cosines(),
         metric=tally.own_metric.result() if tally.own_metric else None,

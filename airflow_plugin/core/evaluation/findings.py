@@ -28,6 +28,7 @@ def diagnose(evaluation: Evaluation) -> list[Finding]:
         *_calibration_ranges(evaluation),
         *_synthetic_calibration(evaluation),
         *_clipped_inputs(evaluation),
+        *_integer_overflow(evaluation),
         *noisy_layer(evaluation),
         *_damaged_outputs(evaluation),
         *_calibration_overlap(evaluation),
@@ -140,6 +141,18 @@ def _clipped_inputs(evaluation: Evaluation) -> Iterator[Finding]:
                 "lie beyond the range that the model can hold.",
                 next_step="Calibrate on samples that cover the range of the real data.",
             )
+
+
+def _integer_overflow(evaluation: Evaluation) -> Iterator[Finding]:
+    if evaluation.can_overflow:
+        yield Finding(
+            code="integer_overflow",
+            title="The model's integer sums can overflow on the processor that ran it",
+            evidence="Its weights are signed and use all 8 bits. On an x86 processor without VNNI, ONNX Runtime adds "
+            "their products in 16 bits, which are too few.",
+            next_step="If the model will be served on processors with VNNI, check it on one. Otherwise let Quantgate "
+            "quantise the float model on a processor like this one, where it makes the weights unsigned.",
+        )
 
 
 def _damaged_outputs(evaluation: Evaluation) -> Iterator[Finding]:

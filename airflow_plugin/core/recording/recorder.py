@@ -70,6 +70,7 @@ def record(runtime: Runtime, describe: DescribeModel, source: Source, spec: Reco
             include={"kernels", "delegate", "provider", "signature", "input_map"}, exclude_none=True
         ),
         inputs=intake.uses,
+        can_overflow=runtime.can_overflow(),
         layers=layers,
         shard_index=spec.shard_index,
         shard_count=spec.shard_count,

@@ -140,6 +140,15 @@ class OnnxGraph:
             output_limits=self._limits_by_name({name: self.last_conversion(name) for name in self.outputs}),
         )
 
+    def largest_signed_weight(self) -> int:
+        """Return the largest magnitude among the INT8 weights that are multiplied by 8-bit activations."""
+        if self._mode() != "int8" and not self.quantizes_as_it_runs:
+            return 0
+        products = [layer.nodes[0] for layer in self.layers if layer.weights and layer.operator != "Gather"]
+        stored = filter(None, (self._stored(name) for node in products for name in node.input))
+        signed = (tensor for tensor in stored if _is_weight(tensor) and tensor.data_type == onnx.TensorProto.INT8)
+        return max((max(int(values.max()), -int(values.min())) for values in map(self._values, signed)), default=0)
+
     def ways_out(self) -> set[str]:
         """Return the outputs, and each tensor that becomes one by being moved, joined or turned into scores."""
         names = set(self.outputs)

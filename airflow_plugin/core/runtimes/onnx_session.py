@@ -20,6 +20,7 @@ from airflow_plugin.core.runtimes.onnx_graph import (
     read_model,
     read_model_with_weights,
 )
+from airflow_plugin.core.runtimes.onnx_overflow import LARGEST_SAFE_WEIGHT, signed_weights_overflow
 from airflow_plugin.core.runtimes.runtime import DEFAULT_SIGNATURE, ModelError, Runtime, RuntimeOptions
 from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line, quoted
 
@@ -72,6 +73,12 @@ class OnnxRuntime(Runtime):
 
     def structure(self) -> Structure:
         return self.graph.structure()
+
+    def can_overflow(self) -> bool:
+        runs_on_the_processor = _full_name_of(self._options.provider) == _CPU
+        if not (runs_on_the_processor and signed_weights_overflow()):
+            return False
+        return self.graph.largest_signed_weight() > LARGEST_SAFE_WEIGHT
 
     def trace(self, inputs: Arrays) -> Iterator[tuple[Layer, Array]]:
         outputs = _run(self._tracer, [layer.output for layer in self.graph.layers], inputs)

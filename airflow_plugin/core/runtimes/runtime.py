@@ -64,6 +64,10 @@ class Runtime(abc.ABC):
     def structure(self) -> Structure:
         return Structure()
 
+    def can_overflow(self) -> bool:
+        """Tell whether this model's integer sums can overflow on this processor, though they would not on another."""
+        return False
+
     def trace(self, inputs: Arrays) -> Iterator[tuple[Layer, Array]]:
         """Yield each layer's output in float, with channels last. A runtime that cannot look inside yields nothing."""
         return iter(())

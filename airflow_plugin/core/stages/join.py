@@ -39,6 +39,7 @@ def _merge(shards: list[RecordingIndex]) -> RecordingIndex:
         joined.description.tensors = merge_shapes(joined.description.tensors, shard.description.tensors)
         for name, use in shard.inputs.items():
             joined.inputs[name].merge(use)
+    joined.can_overflow = any(shard.can_overflow for shard in shards)
     joined.fed_checksum = _joined_checksum(shards)
     return joined
 
