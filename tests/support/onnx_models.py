@@ -1,5 +1,7 @@
 """Small ONNX models, written node by node as another exporter might, and the bare runtime's answers."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -60,6 +62,10 @@ def tokens(path):
     ]
     inputs = [value(name, "n", "length", dtype="int64") for name in ("ids", "shift")]
     return save(path, nodes, inputs, [value("y", "n", 32)], constants)
+
+
+def onnx_of(result):
+    return Path(result.uri, "1", "model.onnx")
 
 
 def bare_session_outputs(model, samples):

@@ -22,7 +22,7 @@ from airflow_plugin.core.runtimes.onnx_graph import (
     read_model,
     read_model_with_weights,
 )
-from airflow_plugin.core.runtimes.onnx_overflow import signed_weights_overflow
+from airflow_plugin.core.runtimes.onnx_session import signed_weights_overflow
 from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line, quoted
 
 _OPSET_OF_PER_CHANNEL_WEIGHTS = 13

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,6 @@ from airflow_plugin.core.runtimes.onnx_graph import (
     read_model,
     read_model_with_weights,
 )
-from airflow_plugin.core.runtimes.onnx_overflow import LARGEST_SAFE_WEIGHT, signed_weights_overflow
 from airflow_plugin.core.runtimes.runtime import DEFAULT_SIGNATURE, ModelError, Runtime, RuntimeOptions
 from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line, quoted
 
@@ -30,6 +29,8 @@ _UNKNOWN_OPERATOR = re.compile(
     r"No Op registered for (\w+)|([\w.]*:\w+)\(-?\d+\) is not a registered|implementation for (\w+)"
 )
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
+_LARGEST_SAFE_WEIGHT = 64
+"""Two products of such a weight with 255 still fit into 16 bits."""
 
 onnxruntime.disable_telemetry_events()
 
@@ -78,7 +79,7 @@ class OnnxRuntime(Runtime):
         runs_on_the_processor = _full_name_of(self._options.provider) == _CPU
         if not (runs_on_the_processor and signed_weights_overflow()):
             return False
-        return self.graph.largest_signed_weight() > LARGEST_SAFE_WEIGHT
+        return self.graph.largest_signed_weight() > _LARGEST_SAFE_WEIGHT
 
     def trace(self, inputs: Arrays) -> Iterator[tuple[Layer, Array]]:
         outputs = _run(self._tracer, [layer.output for layer in self.graph.layers], inputs)
@@ -106,6 +107,26 @@ class OnnxRuntime(Runtime):
         hidden = [layer.output for layer in self.graph.layers if layer.output not in self._output_names]
         model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, hidden))
         return _open_session(model.SerializeToString(), self._options)
+
+
+@cache
+def signed_weights_overflow() -> bool:
+    """Have the runtime multiply the largest activations by the largest weights, and check its sums.
+
+    On x86 without VNNI, it adds two products of an unsigned activation and a signed weight in 16 bits.
+    """
+    activations, weights = np.full((16, 16), 255, np.uint8), np.full((16, 16), 127, np.int8)
+    graph = onnx.helper.make_graph(
+        [onnx.helper.make_node("MatMulInteger", ["activations", "weights"], ["sums"])],
+        "largest_products",
+        [onnx.helper.make_tensor_value_info("activations", onnx.TensorProto.UINT8, activations.shape)],
+        [onnx.helper.make_tensor_value_info("sums", onnx.TensorProto.INT32, activations.shape)],
+        [onnx.numpy_helper.from_array(weights, "weights")],
+    )
+    model = onnx.helper.make_model_gen_version(graph, opset_imports=[onnx.helper.make_opsetid("", 13)])
+    session = _open_session(model.SerializeToString(), RuntimeOptions())
+    sums = _run(session, ["sums"], {"activations": activations})["sums"]
+    return not np.array_equal(sums, activations.astype(np.int32) @ weights)
 
 
 def _open_session(model: str | bytes, options: RuntimeOptions) -> Any:

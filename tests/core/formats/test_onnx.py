@@ -11,17 +11,21 @@ from onnx import helper
 
 from airflow_plugin.core.execution import launcher
 from tests.support import onnx_models
-from tests.support.onnx_models import bare_session_outputs, convolutions, images, operators_that_run, save, value
+from tests.support.onnx_models import (
+    bare_session_outputs,
+    convolutions,
+    images,
+    onnx_of,
+    operators_that_run,
+    save,
+    value,
+)
 from tests.support.own_code import letters_of_any_length
 from tests.support.running import refused, stored
 
 pytestmark = pytest.mark.slow
 APART = {"save_as_external_data": True, "location": "weights.bin", "size_threshold": 0}
 TEXTS = [f"{'word ' * (number % 7)}{number} ends" for number in range(40)]
-
-
-def onnx_of(result):
-    return Path(result.uri, "1", "model.onnx")
 
 
 @pytest.fixture

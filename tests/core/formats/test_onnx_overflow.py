@@ -1,13 +1,11 @@
 """Without VNNI, an x86 processor's INT8 sums overflow. NumPy and a bare session tell where they do."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 from onnx import helper
 from onnxruntime import quantization
 
-from tests.support.onnx_models import bare_session_outputs, save, value
+from tests.support.onnx_models import bare_session_outputs, onnx_of, save, value
 from tests.support.running import stored
 
 pytestmark = pytest.mark.slow
@@ -36,7 +34,7 @@ def finding_codes(quantgate, model, candidate):
 @pytest.mark.parametrize("mode", ["int8", "dynamic"])
 def test_a_model_that_is_quantised_here_does_not_overflow_here(quantgate, model, mode):
     candidate = quantgate.quantize(model=model, calibration=quantgate.npz("pool", x=ROWS), mode=mode)
-    assert is_right(Path(candidate.uri, "1", "model.onnx"))
+    assert is_right(onnx_of(candidate))
     assert "integer_overflow" not in finding_codes(quantgate, model, candidate)
 
 
