@@ -12,21 +12,24 @@ import onnx
 from onnxruntime import quantization
 from onnxruntime.quantization import calibrate, registry
 
+from airflow_plugin.core.converters import onnx_edits
 from airflow_plugin.core.converters.calibration import CalibrationSet
 from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.documents.recipe import Recipe
-from airflow_plugin.core.runtimes.onnx_graph import (
-    LARGEST_SINGLE_FILE_BYTES,
-    OnnxGraph,
-    layer_name,
-    read_model,
-    read_model_with_weights,
-)
+from airflow_plugin.core.runtimes.onnx_graph import OnnxGraph
+from airflow_plugin.core.runtimes.onnx_layers import ACTIVATIONS
+from airflow_plugin.core.runtimes.onnx_reading import LARGEST_SINGLE_FILE_BYTES, read_model, read_model_with_weights
 from airflow_plugin.core.runtimes.onnx_session import signed_weights_overflow
+from airflow_plugin.core.runtimes.onnx_wiring import branches_of, with_inner_nodes
 from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line, quoted
 
 _OPSET_OF_PER_CHANNEL_WEIGHTS = 13
 _HEAVY_OPERATORS = ["Conv", "Gemm", "MatMul", "Gather"]
+_OTHER_FLOAT_TYPES = {
+    "float16": onnx.TensorProto.FLOAT16,
+    "bfloat16": onnx.TensorProto.BFLOAT16,
+    "float64": onnx.TensorProto.DOUBLE,
+}
 
 
 @contextlib.contextmanager
@@ -42,15 +45,29 @@ def _explaining_failure() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
+@contextlib.contextmanager
+def _editing(source: Path, destination: Path) -> Iterator[Any]:
+    """Yield the model, and then write it. Its data files are not read, so both paths must be in one folder."""
+    model = read_model(source)
+    yield model
+    destination.write_bytes(model.SerializeToString())
+
+
 class QuantizableOnnx:
     def __init__(self, source: Path, samples: CalibrationSet | None, folder: Path) -> None:
         self._samples, self._folder, self._prepared = samples, folder, folder / "prepared.onnx"
         folder.mkdir()
         with _explaining_failure():
-            model = _with_named_nodes(read_model_with_weights(source))
+            model = read_model_with_weights(source)
+            onnx_edits.name_every_node(model)
+            self._layer_names = {layer.float_output: layer.name for layer in OnnxGraph(model.graph, folder).layers}
             self._is_large = sum(len(tensor.raw_data) for tensor in model.graph.initializer) > LARGEST_SINGLE_FILE_BYTES
             self._prepare(model)
-        self._graph = OnnxGraph(read_model(self._prepared), folder)
+        with _editing(self._prepared, self._prepared) as prepared:
+            onnx_edits.name_every_node(prepared)
+            self._graph = OnnxGraph(prepared.graph, folder)
+            onnx_edits.restore_layer_names(self._graph, self._layer_names)
+        self._refuse_other_floats()
         # Between a transformer's products lie masks and residuals whose ranges 8 bits cannot hold.
         every_operator = sorted({*registry.QLinearOpsRegistry, *registry.QDQRegistry})
         self._operators = _HEAVY_OPERATORS if self._graph.has_attention else every_operator
@@ -70,29 +87,47 @@ class QuantizableOnnx:
             "weight_type": quantization.QuantType.QUInt8 if needs_unsigned_weights else quantization.QuantType.QInt8,
             "use_external_data_format": self._is_large,
         }
-        # With signed activations, ONNX Runtime leaves a residual network's convolutions in float on x86.
-        activations = quantization.QuantType.QUInt16 if recipe.mode == "int16" else quantization.QuantType.QUInt8
         with _explaining_failure():
             if recipe.mode == "dynamic":
-                quantization.quantize_dynamic(self._prepared, path, **shared)
-                return
-            quantization.quantize_static(
-                self._prepared,
-                path,
-                calibration_cache_path=self._file_of_ranges(recipe),
-                op_types_to_quantize=self._operators,
-                nodes_to_exclude=self._nodes_left_in_float(recipe),
-                activation_type=activations,
-                extra_options={"WeightSymmetric": True, **self._options_for_attention()},
-                **shared,
-            )
-        if recipe.keep_float:
-            _shield_float_layers(path)
+                options = {"EnableSubgraph": True}
+                quantization.quantize_dynamic(self._file_for([]), path, extra_options=options, **shared)
+            else:
+                self._quantize_statically(recipe, path, shared)
+        with _editing(path, path) as model:
+            graph = OnnxGraph(model.graph, path.parent)
+            onnx_edits.restore_layer_names(graph, self._layer_names)
+            if recipe.keep_float:
+                onnx_edits.shield_float_layers(model, graph)
+            if needs_unsigned_weights:
+                onnx_edits.make_lstm_weights_unsigned(model, path.parent)
+
+    def _quantize_statically(self, recipe: Recipe, path: Path, shared: dict[str, Any]) -> None:
+        nodes_in_float = self._nodes_left_in_float(recipe)
+        # With signed activations, ONNX Runtime leaves a residual network's convolutions in float on x86.
+        activations = quantization.QuantType.QUInt16 if recipe.mode == "int16" else quantization.QuantType.QUInt8
+        quantization.quantize_static(
+            self._file_for(nodes_in_float),
+            path,
+            calibration_cache_path=self._file_of_ranges(recipe),
+            op_types_to_quantize=self._operators,
+            nodes_to_exclude=nodes_in_float,
+            activation_type=activations,
+            extra_options={"WeightSymmetric": True, **self._options_for_attention()},
+            **shared,
+        )
+
+    def _file_for(self, nodes_in_float: list[str]) -> Path:
+        path = self._folder / "separated.onnx"
+        with _editing(self._prepared, path) as model:
+            onnx_edits.separate_shared_constants(model, set(nodes_in_float))
+        return path
 
     def _prepare(self, model: Any) -> None:
         """Fold each batch normalisation into its weights, and bring the model to an opset with per-channel scales."""
-        opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
-        if opset < _OPSET_OF_PER_CHANNEL_WEIGHTS:
+        opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None)
+        if opset is None:  # A model from scikit-learn may use no standard operator.
+            model.opset_import.append(onnx.helper.make_opsetid("", _OPSET_OF_PER_CHANNEL_WEIGHTS))
+        elif opset < _OPSET_OF_PER_CHANNEL_WEIGHTS:
             model = onnx.version_converter.convert_version(model, _OPSET_OF_PER_CHANNEL_WEIGHTS)
         onnx.save_model(model, self._folder / "source.onnx", save_as_external_data=self._is_large)
         quantization.quant_pre_process(
@@ -103,6 +138,12 @@ class QuantizableOnnx:
             save_as_external_data=self._is_large,
             all_tensors_to_one_file=True,
         )
+
+    def _refuse_other_floats(self) -> None:
+        """The quantiser would leave such weights in the file, and round them afresh in each call."""
+        for name, data_type in _OTHER_FLOAT_TYPES.items():
+            if (self._graph.share_of_weights(data_type) or 0) > 0.5:
+                raise InputError(f"the model's weights are {name}; export it in float32 to have it quantised")
 
     def _options_for_attention(self) -> dict[str, Any]:
         if not self._graph.has_attention:
@@ -123,7 +164,14 @@ class QuantizableOnnx:
         in_float = {name for node in nodes for name in node.output}
         # A Split is no layer, but unlike other nodes that only move values, it would quantise what it reads.
         nodes += [node for node in self._graph.nodes_that_move(in_float) if node.op_type == "Split"]
-        return [node.name for node in nodes]
+        return [node.name for node in (*nodes, *self._activations_that_branches_need())]
+
+    def _activations_that_branches_need(self) -> list[Any]:
+        """The quantiser replaces a Relu by a range, and tells only the nodes outside branches where to read instead."""
+        branches = [branch for node in self._graph.nodes for branch in branches_of(node)]
+        read = {name for branch in branches for node in with_inner_nodes(branch.node) for name in node.input}
+        activations = [node for node in self._graph.nodes if node.op_type in ACTIVATIONS]
+        return [node for node in activations if read & {node.input[0], node.output[0]}]
 
     def _file_of_ranges(self, recipe: Recipe) -> Path:
         """Write each activation's range, once for all the recipes that differ only in their layers."""
@@ -157,33 +205,9 @@ class QuantizableOnnx:
         return {name: np.array([extremes[name] for extremes in by_sample]) for name in by_sample[0]}
 
 
-def _shield_float_layers(path: Path) -> None:
-    """When it loads a model, ONNX Runtime quantises any layer that lies between quantised ones, and with one scale.
-
-    A sum of one term, put before each float layer, changes no value and is not optimised away, so it prevents that.
-    """
-    model = read_model(path)
-    dequantized = {node.output[0] for node in model.graph.node if node.op_type == "DequantizeLinear"}
-    layers = OnnxGraph(model, path.parent).layers
-    in_float = {layer.nodes[0].output[0] for layer in layers if layer.weights and not layer.is_quantized}
-    for place in reversed(range(len(model.graph.node))):
-        node = model.graph.node[place]
-        if node.output[0] in in_float and node.input[0] in dequantized:
-            source, node.input[0] = node.input[0], f"{node.output[0]}_input_in_float"
-            model.graph.node.insert(place, onnx.helper.make_node("Sum", [source], [node.input[0]], node.input[0]))
-    path.write_bytes(model.SerializeToString())
-
-
 class _OneSample:
     def __init__(self, sample: Arrays) -> None:
         self._waiting = [sample]
 
     def get_next(self) -> Arrays | None:
         return self._waiting.pop() if self._waiting else None
-
-
-def _with_named_nodes(model: Any) -> Any:
-    """The quantiser knows a node only by its name, so give each the one that a report of the float model shows."""
-    for node in model.graph.node:
-        node.name = layer_name(node)
-    return model

@@ -9,7 +9,8 @@ import torch
 
 from airflow_plugin.core.converters.pytorch import explaining_torch, trace_again
 from airflow_plugin.core.data.blocks import Arrays
-from airflow_plugin.core.runtimes.onnx_graph import LARGEST_SINGLE_FILE_BYTES, OPERATORS_WITH_WEIGHTS
+from airflow_plugin.core.runtimes.onnx_layers import OPERATORS_WITH_WEIGHTS
+from airflow_plugin.core.runtimes.onnx_reading import LARGEST_SINGLE_FILE_BYTES
 from airflow_plugin.core.runtimes.torch_program import TorchRuntime
 
 _OPSET = 18

@@ -83,7 +83,8 @@ class ArrayFile:
                 yield np.ascontiguousarray(block, self.dtype.newbyteorder("="))
 
     def whole(self) -> Array:
-        return np.concatenate(list(self.rows(rows_per_block(self.row_bytes))))
+        no_rows = np.empty((0, *self.shape[1:]), self.dtype.newbyteorder("="))
+        return np.concatenate([no_rows, *self.rows(rows_per_block(self.row_bytes))])
 
     def _rows_in_c_order(self, file: IO[bytes], step: int) -> Iterator[Array]:
         for start in range(0, self.shape[0], step):

@@ -10,6 +10,8 @@ class Layer(Value):
 
     name: str
     operator: str
+    tensor: str | None = omitted_when(None)
+    """The name of its output in the float model, in a format whose tools keep that."""
     shape: tuple[int, ...]
     """The shape of one sample's output, with channels last."""
     has_weights: bool = False

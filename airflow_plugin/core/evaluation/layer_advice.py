@@ -67,6 +67,9 @@ def _remedies(evaluation: Evaluation, names: list[str], new_names: list[str]) ->
         remedies.append((_size_ratio_with(evaluation, new_names), option("keep_float", ",".join(names))))
     if mode == "int8" and "int16" in candidate.possible_modes:  # Its weights are as small as INT8's.
         remedies.append((evaluation.size_ratio, option("mode", "int16")))
+    if not remedies and "int8" in candidate.possible_modes and "float16" not in candidate.possible_modes:
+        how = f"{option('mode', 'int8')} and {option('keep_float', ','.join(names))}"
+        remedies.append((_size_ratio_with(evaluation, new_names), how))
     if "float16" in candidate.possible_modes or not remedies:
         remedies.append((_FLOAT16_SIZE_RATIO, option("mode", "float16")))
     remedies.sort(key=lambda remedy: remedy[0] or 0)

@@ -45,7 +45,7 @@ def _traces(recording: Recording) -> tuple[list[Layer], list[Array]]:
 
 
 def _align(reference: list[Layer], candidate: list[Layer]) -> list[tuple[int, int]]:
-    """Pair the layers' places by name where the converters kept most names, and otherwise by operators and shapes."""
+    """Pair the layers' places by names where the converters kept most of them, or else by operators and shapes."""
     reference_places = _places_by_identity(reference)
     by_name = [
         (reference_places[identity], place)
@@ -63,11 +63,11 @@ def _align(reference: list[Layer], candidate: list[Layer]) -> list[tuple[int, in
 
 
 def _places_by_identity(layers: list[Layer]) -> dict[object, int]:
-    """Key each layer by its name, operator and shape, and by how many such layers came before it."""
+    """Key each layer by its output's name or else its own, and by how many such layers came before it."""
     times_seen: Counter[object] = Counter()
     places: dict[object, int] = {}
     for place, layer in enumerate(layers):
-        kind = layer.name, layer.operator, layer.shape
+        kind = layer.tensor or (layer.name, layer.operator), layer.shape
         places[kind, times_seen[kind]] = place
         times_seen[kind] += 1
     return places

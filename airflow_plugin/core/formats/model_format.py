@@ -81,6 +81,8 @@ class ModelFormat(abc.ABC):
     has_kernel_choice = False
     """Whether `kernels` and `delegate` apply."""
     has_providers = False
+    rounds_by_threads = False
+    """Whether a recording must keep to one thread for each worker, to be the same however the cores are split."""
     triton_backend: str | None = None
     """What Triton runs it with, if Triton can."""
     exports_to: tuple[str, ...] = ()
@@ -173,10 +175,10 @@ class ModelFormat(abc.ABC):
         if interface != "float32" and not target.has_integer_interfaces:
             raise InputError(f"interface is {interface}, but a {target.suffix} takes and gives float")
         if mode not in self.modes_towards(target):
-            modes = " and ".join(self.modes_towards(target))
+            modes = " or ".join(self.modes_towards(target))
             other = "" if mode == "float16" else ", or the format onnx"
             raise InputError(
-                f"mode {mode} needs a Keras model or a SavedModel{other}; a {self.name} takes {modes} only"
+                f"mode {mode} needs a Keras model or a SavedModel{other}; {self.description} takes only {modes}"
             )
 
     def modes_towards(self, target: "ModelFormat") -> tuple[str, ...]:

@@ -20,6 +20,7 @@ class OnnxFormat(ModelFormat):
     description = "an ONNX model"
     published_file = "model.onnx"
     has_providers = True
+    rounds_by_threads = True
     triton_backend = "onnxruntime"
     exports_to = (ONNX_FORMAT,)
     quantizes_to = (ONNX_FORMAT,)
@@ -37,7 +38,7 @@ class OnnxFormat(ModelFormat):
         return OnnxRuntime(path, options)
 
     def runnable(self, model: ModelFile, job: Job, loop_batch_size: int | None = None) -> ModelFile:
-        from airflow_plugin.core.runtimes.onnx_graph import read_model
+        from airflow_plugin.core.runtimes.onnx_reading import read_model
 
         read_model(model.path)  # A fault in its data files is then named where the user keeps them, and not in a copy.
         return model

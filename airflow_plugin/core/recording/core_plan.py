@@ -24,5 +24,9 @@ def plan_cores(workers: int | None, threads: int | None, sample_count: int | Non
     workers = max(1, cores // threads_per_worker)
     if sample_count:
         workers = min(workers, sample_count)
-    reason = f"one worker for each {threads} of {available}" if threads else f"one worker for each of {available}"
+    reason = (
+        f"one worker for each {threads} of {available}"
+        if threads_per_worker > 1
+        else f"one worker for each of {available}"
+    )
     return CorePlan(workers, threads_per_worker, reason)

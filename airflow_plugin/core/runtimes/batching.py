@@ -45,11 +45,12 @@ class Batching:
                 runtime.reset()
             outputs = runtime.run(self.call_inputs(inputs, start))
             real_rows = min(self.samples, count - start)
-            calls.append({name: self._without_padding(name, array, real_rows) for name, array in outputs.items()})
+            calls.append({name: self._by_sample(runtime, name, array, real_rows) for name, array in outputs.items()})
         return [join_arrays(list(stretch)) for _, stretch in groupby(calls, _sample_shapes)]
 
-    def _without_padding(self, name: str, output: Array, real_rows: int) -> Array:
-        if output.shape[:1] == (self.rows,):
+    def _by_sample(self, runtime: Runtime, name: str, output: Array, real_rows: int) -> Array:
+        """Return the output with one row for each real sample, and none for the padding."""
+        if output.shape[:1] == (self.rows,) and name not in runtime.outputs_without_batch_axis:
             return output[:real_rows] if self.rows > 1 else output
         if self.samples == 1:  # The output has no batch axis, so all of it belongs to this sample.
             return output[np.newaxis]

@@ -1,5 +1,7 @@
 """Inputs for one call of a model: to prove that it runs, to warm a server up, or to trace it."""
 
+from collections.abc import Callable
+
 from airflow_plugin.core.data.blocks import Arrays
 from airflow_plugin.core.data.opening import open_dataset
 from airflow_plugin.core.data.source import Source
@@ -8,10 +10,11 @@ from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.runtimes.batching import one_at_a_time
 from airflow_plugin.core.runtimes.feeding import Feed
-from airflow_plugin.core.runtimes.runtime import Runtime
+from airflow_plugin.core.runtimes.runtime import ModelError, Runtime
 from airflow_plugin.core.wording.errors import InputError
 
 _LIKELY_SIZE = 64
+_INDEX_TYPES = ("int32", "int64")
 
 
 def example_inputs(runtime: Runtime, job: Job) -> Arrays | None:
@@ -49,6 +52,23 @@ def made_up_inputs(runtime: Runtime) -> Arrays | None:
     except InputError:
         return None
     return _first_call(runtime, SyntheticSource(tensors, 1, value_range=(0, 1)))
+
+
+def answers_made_up_inputs(runtime: Runtime, inputs: Arrays, note: Callable[[str], None]) -> bool:
+    """Run the model on them. A failure is raised, unless a made-up integer, such as an index, can be its cause."""
+    try:
+        runtime.run(inputs)
+    except ModelError as error:
+        if lacks_variables(error) or not any(array.dtype.name in _INDEX_TYPES for array in inputs.values()):
+            raise
+        note(f"the model was not shown to run, since it refuses made-up integers: {error}")
+        return False
+    return True
+
+
+def lacks_variables(error: ModelError) -> bool:
+    """Tell the one failure that shows a broken model whatever it was fed."""
+    return "lacks its variables" in str(error)
 
 
 def _first_call(runtime: Runtime, source: Source) -> Arrays:

@@ -14,12 +14,8 @@ from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.documents.model import Structure
 from airflow_plugin.core.documents.recording import Layer
 from airflow_plugin.core.documents.tensor import Tensor
-from airflow_plugin.core.runtimes.onnx_graph import (
-    LARGEST_SINGLE_FILE_BYTES,
-    OnnxGraph,
-    read_model,
-    read_model_with_weights,
-)
+from airflow_plugin.core.runtimes.onnx_graph import OnnxGraph
+from airflow_plugin.core.runtimes.onnx_reading import LARGEST_SINGLE_FILE_BYTES, read_model, read_model_with_weights
 from airflow_plugin.core.runtimes.runtime import DEFAULT_SIGNATURE, ModelError, Runtime, RuntimeOptions
 from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line, quoted
 
@@ -45,13 +41,26 @@ class OnnxRuntime(Runtime):
         if options.signature not in (None, DEFAULT_SIGNATURE):
             raise InputError("an .onnx has no signatures; leave signature out")
         self._path, self._options = path, options
-        self.graph = OnnxGraph(read_model(path), path.parent)
+        self.graph = OnnxGraph(read_model(path).graph, path.parent)
         self._session = _open_session(str(path), options)
         self.inputs = [self._describe(value, self.graph.first_conversion) for value in self._session.get_inputs()]
         self.outputs = [self._describe(value, self.graph.last_conversion) for value in self._session.get_outputs()]
         self._output_names = [tensor.name for tensor in self.outputs]
+        self.outputs_without_batch_axis = self._find_lists()
+        if self.outputs_without_batch_axis:
+            self.why_no_batches = "an output has no batch axis"
         if self.graph.quantizes_as_it_runs:
             self.why_no_batches = "the model takes its ranges from all rows of a batch"
+
+    def _find_lists(self) -> frozenset[str]:
+        """Return the outputs whose first axis counts what the model found, and not the samples."""
+        names_of_the_batch = {value.shape[0] for value in self._session.get_inputs() if value.shape} - {None}
+        first_sizes = {value.name: value.shape[0] for value in self._session.get_outputs() if value.shape}
+        return frozenset(
+            name
+            for name in self.graph.sized_by_content() & first_sizes.keys()
+            if not isinstance(first_sizes[name], int) and first_sizes[name] not in names_of_the_batch
+        )
 
     def _describe(self, value: Any, conversion_of: Any) -> Tensor:
         element = re.fullmatch(r"tensor\((\w+)\)", value.type)
@@ -82,8 +91,9 @@ class OnnxRuntime(Runtime):
         return self.graph.largest_signed_weight() > _LARGEST_SAFE_WEIGHT
 
     def trace(self, inputs: Arrays) -> Iterator[tuple[Layer, Array]]:
-        outputs = _run(self._tracer, [layer.output for layer in self.graph.layers], inputs)
-        for layer in self.graph.layers:
+        layers = self.graph.comparable_layers
+        outputs = _run(self._tracer, [layer.output for layer in layers], inputs) if layers else {}
+        for layer in layers:
             values = outputs[layer.output]
             if isinstance(values, np.ndarray) and values.dtype.kind == "f" and values.ndim > 1:
                 has_channels_first = values.ndim > 3 or layer.operator.startswith("Conv")
@@ -91,6 +101,7 @@ class OnnxRuntime(Runtime):
                 described = Layer(
                     name=layer.name,
                     operator=layer.operator,
+                    tensor=layer.float_output,
                     shape=values.shape[1:],
                     has_weights=layer.weights > 0,
                     weights=layer.weights,

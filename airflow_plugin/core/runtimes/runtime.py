@@ -39,6 +39,8 @@ class Runtime(abc.ABC):
     exact_batches: bool = False
     """Whether a batch can be expected to give the very bits of single rows."""
     why_no_batches: str | None = None
+    outputs_without_batch_axis: frozenset[str] = frozenset()
+    """Those that are known to have none, even when their first size happens to be the batch's."""
     insists_on_exact_batches: bool = False
     """Whether even a batch size that the user set is dropped if it gives other bits."""
 

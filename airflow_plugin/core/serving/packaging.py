@@ -11,7 +11,12 @@ from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.formats.facts import describe_model, stored_facts
 from airflow_plugin.core.formats.model_format import ModelFile
-from airflow_plugin.core.runtimes.examples import example_inputs, with_likely_sizes
+from airflow_plugin.core.runtimes.examples import (
+    answers_made_up_inputs,
+    example_inputs,
+    lacks_variables,
+    with_likely_sizes,
+)
 from airflow_plugin.core.runtimes.runtime import (
     ModelError,
     Runtime,
@@ -31,8 +36,7 @@ def package_model(model: ModelFile, source: ModelFile, signature: str | None, jo
     model = model.copy_to(job.output / "1")
     runtime = model.open(RuntimeOptions(signature))
     if inputs := example_inputs(runtime, job):
-        runtime.run(inputs)
-        if model.format.tensorflow_serving_reaches(signature):
+        if _answers(runtime, inputs, job) and model.format.tensorflow_serving_reaches(signature):
             write_warmup_request(_request_that_is_served(model, runtime, inputs, signature), model.extra_assets)
     else:
         job.note("the inputs have no fixed size, so there is no warm-up request; give a dataset to get one")
@@ -45,6 +49,13 @@ def package_model(model: ModelFile, source: ModelFile, signature: str | None, jo
         facts.possible_modes, facts.recipe = earlier.possible_modes, earlier.recipe
     facts.tuning_fingerprints = earlier.tuning_fingerprints if earlier else ""
     return facts
+
+
+def _answers(runtime: Runtime, inputs: Arrays, job: Job) -> bool:
+    if "dataset" not in job.inputs:
+        return answers_made_up_inputs(runtime, inputs, job.note)
+    runtime.run(inputs)
+    return True
 
 
 def _request_that_is_served(model: ModelFile, runtime: Runtime, inputs: Arrays, signature: str | None) -> Any:
@@ -70,6 +81,6 @@ def _try_a_likely_size(runtime: Runtime, job: Job) -> None:
     try:
         runtime.run(SyntheticSource(guesses, rows, value_range=(0, 1)).head(rows)[0].arrays)
     except ModelError as error:
-        if "lacks its variables" in str(error):
+        if lacks_variables(error):
             raise
         job.note("the model was not run, since no input size is known that suits it")

@@ -10,7 +10,7 @@ from airflow_plugin.core.data.blocks import Arrays
 from airflow_plugin.core.data.tensor_matching import match_tensors
 from airflow_plugin.core.documents.endpoint import Credentials, Endpoint
 from airflow_plugin.core.documents.tensor import Tensor
-from airflow_plugin.core.runtimes.examples import made_up_inputs
+from airflow_plugin.core.runtimes.examples import answers_made_up_inputs, made_up_inputs
 from airflow_plugin.core.runtimes.runtime import Runtime
 from airflow_plugin.core.serving import lease
 from airflow_plugin.core.serving.client import Client
@@ -91,6 +91,6 @@ def wait_for_first_answer(
         client.wait_until_ready(timeout_seconds, raise_if_server_died)
         runtime = ServedRuntime(client)
         if inputs := made_up_inputs(runtime):
-            runtime.run(inputs)
+            answers_made_up_inputs(runtime, inputs, note)
         else:
             note("the model's inputs have no fixed size, so no request was sent to check the server")

@@ -118,7 +118,7 @@ class QuantizeSpec(QuantizingSpec):
 
     COMMAND = "quantize"
     STAGE = "quantize"
-    REVISION = 3
+    REVISION = 4
 
     recipe: OptionalInput = Field(
         None, description="A repaired model's URI, or its recipe.json, in place of mode, keep_float and per_channel."

@@ -25,7 +25,7 @@ class RecordSpec(Spec):
     COMMAND = "record"
     STAGE = "record"
     KIND = "recording"
-    REVISION = 3
+    REVISION = 4
     GROWING_INPUT = "dataset"
     MATCHING_FILE = FedParts.FILE_NAME
     LIBRARIES = ("numpy", "ai-edge-litert", "tensorflow", "torch", "pillow", "simplejpeg", "opencv-python-headless")

@@ -24,7 +24,7 @@ class RepairSpec(RepairSwitch, QuantizingSpec, ScoringSpec, ModelLimits, NightSp
 
     COMMAND = "repair"
     STAGE = "repair"
-    REVISION = 2
+    REVISION = 3
     LIBRARIES = (*QuantizingSpec.LIBRARIES, "scipy")
 
     model: Input = Field(description="A float model.")

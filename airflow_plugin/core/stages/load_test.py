@@ -17,6 +17,10 @@ from airflow_plugin.core.specs.serving import LoadTestSpec
 from airflow_plugin.core.wording.errors import QuantgateError
 
 _PERCENTILES = (1, 10, 25, 50, 75, 90, 95, 98, 99, 99.5, 99.9)
+_BATCHES_AS_A_CAUSE = (
+    "the answers may also depend on the other samples of a batch, as those of an .onnx in mode dynamic do; "
+    "to tell, test without batch_size and max_batch_size"
+)
 
 
 def run(spec: LoadTestSpec, job: Job) -> LoadTestSummary:
@@ -32,6 +36,8 @@ def run(spec: LoadTestSpec, job: Job) -> LoadTestSummary:
         test = _describe(subject, measured, traffic, recording, spec)
         test.baseline = comparison
         _check_both_servers(test, subject, job)
+        if test.figures.wrong_answers and max(spec.batch_size, subject.endpoint.max_batch_size or 1) > 1:
+            test.figures.invalidate(_BATCHES_AS_A_CAUSE)
         test.sweep = _sweep(subject, traffic, spec, job)
         test.search = _search(subject, traffic, test.figures, spec)
     if test.simulated_int8:

@@ -9,6 +9,7 @@ from airflow_plugin.core.documents.recording import RecordSummary
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.formats.facts import deflated_size, describe_model, stored_facts
 from airflow_plugin.core.formats.finding import find_or_build_model
+from airflow_plugin.core.formats.model_format import ModelFile
 from airflow_plugin.core.recording.core_plan import plan_cores
 from airflow_plugin.core.recording.recorder import DescribeModel, record
 from airflow_plugin.core.runtimes.runtime import Runtime, RuntimeOptions
@@ -16,21 +17,26 @@ from airflow_plugin.core.specs.recording import RecordSpec
 
 
 def run(spec: RecordSpec, job: Job) -> RecordSummary:
-    with _open_runtime(spec, job) as (runtime, describe):
+    model = None if spec.endpoint else find_or_build_model(str(spec.model), job, "dataset")
+    if model and model.format.rounds_by_threads and plan_cores(spec.workers, spec.threads, None).threads > 1:
+        job.note(f"each worker has one thread, since {model.format.description} can give other bits with more")
+        spec = spec.model_copy(update={"threads": 1})
+    with _open_model(model, spec, job) if model else _open_server(spec, job) as (runtime, describe):
         source = open_dataset(job.inputs["dataset"], job.note, runtime.inputs)
         return record(runtime, describe, source, spec, job)
 
 
 @contextlib.contextmanager
-def _open_runtime(spec: RecordSpec, job: Job) -> Iterator[tuple[Runtime, DescribeModel]]:
-    if spec.endpoint:
-        from airflow_plugin.core.serving.served_runtime import connect  # Only a server needs gRPC imported.
+def _open_server(spec: RecordSpec, job: Job) -> Iterator[tuple[Runtime, DescribeModel]]:
+    from airflow_plugin.core.serving.served_runtime import connect  # Only a server needs gRPC imported.
 
-        with connect(spec.endpoint, job.credentials) as served:
-            yield served, lambda: None
-        return
-    assert spec.model
-    model = find_or_build_model(spec.model, job, "dataset")
+    assert spec.endpoint
+    with connect(spec.endpoint, job.credentials) as served:
+        yield served, lambda: None
+
+
+@contextlib.contextmanager
+def _open_model(model: ModelFile, spec: RecordSpec, job: Job) -> Iterator[tuple[Runtime, DescribeModel]]:
     threads = plan_cores(spec.workers, spec.threads, sample_count=None).threads
     options = RuntimeOptions(
         spec.signature, threads, spec.kernels, spec.delegate, spec.delegate_options or {}, spec.provider

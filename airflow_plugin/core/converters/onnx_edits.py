@@ -1,0 +1,78 @@
+"""Changes to an ONNX graph before and after ONNX Runtime's quantiser. None of them changes a value."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from airflow_plugin.core.runtimes.onnx_graph import OnnxGraph
+from airflow_plugin.core.runtimes.onnx_layers import FLOAT_TYPES, OPERATORS_WITH_WEIGHTS
+from airflow_plugin.core.runtimes.onnx_reading import read_values
+from airflow_plugin.core.runtimes.onnx_wiring import DEQUANTIZE, branches_of, first_output, with_inner_nodes
+
+_PLACES_OF_AN_LSTMS_WEIGHTS_AND_ZERO_POINTS = (1, 2, 9, 11)
+
+
+def name_every_node(model: Any) -> None:
+    """The quantiser knows a node only by its name, so give each the one that a report of the float model shows."""
+    for node in with_inner_nodes(model.graph.node):
+        node.name = node.name or first_output(node)
+
+
+def restore_layer_names(graph: OnnxGraph, names_by_output: dict[str, str]) -> None:
+    """Give each layer that was fused or split the name of the user's layer with the same output."""
+    in_use = {node.name for node in graph.nodes} | {layer.name for layer in graph.layers}
+    for layer in graph.layers:
+        name = names_by_output.get(layer.float_output, layer.name)
+        if name != layer.name and name not in in_use:
+            layer.nodes[0].name = name
+
+
+def separate_shared_constants(model: Any, nodes_in_float: Collection[str]) -> None:
+    """Copy a constant for each way in which it is used, since the quantiser makes only one form of it.
+
+    A tied embedding needs its scales along another axis than the head does, and a layer in float needs none.
+    """
+    floats = {tensor.name: tensor for tensor in model.graph.initializer if tensor.data_type in FLOAT_TYPES}
+    names_by_use: defaultdict[str, dict[object, str]] = defaultdict(dict)
+    for node in model.graph.node:
+        is_transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
+        for place, name in enumerate(node.input):
+            if name not in floats:
+                continue
+            role = (node.op_type, place, is_transposed) if node.op_type in OPERATORS_WITH_WEIGHTS else None
+            use, names = "in float" if node.name in nodes_in_float else role, names_by_use[name]
+            if names and use not in names:
+                copy = model.graph.initializer.add()
+                copy.CopyFrom(floats[name])
+                copy.name = names[use] = f"{name}_copy_{len(names)}"
+            node.input[place] = names.setdefault(use, name)
+
+
+def shield_float_layers(model: Any, graph: OnnxGraph) -> None:
+    """When it loads a model, ONNX Runtime quantises any layer that lies between quantised ones, and with one scale.
+
+    A sum of one term, put before each float layer, changes no value and is not optimised away, so it prevents that.
+    """
+    dequantized = {node.output[0] for node in model.graph.node if node.op_type == DEQUANTIZE}
+    in_float = {first_output(layer.nodes[0]) for layer in graph.layers if layer.weights and not layer.is_quantized}
+    for place in reversed(range(len(model.graph.node))):
+        node = model.graph.node[place]
+        if first_output(node) in in_float and node.input[0] in dequantized:
+            source, node.input[0] = node.input[0], f"{first_output(node)}_input_in_float"
+            model.graph.node.insert(place, onnx.helper.make_node("Sum", [source], [node.input[0]], node.input[0]))
+
+
+def make_lstm_weights_unsigned(model: Any, folder: Path) -> None:
+    """The quantiser gives an LSTM signed weights whatever is asked. Add 128 to them and to their zero points."""
+    lstms = [node for node in with_inner_nodes(model.graph.node) if node.op_type == "DynamicQuantizeLSTM"]
+    names = {node.input[place] for node in lstms for place in _PLACES_OF_AN_LSTMS_WEIGHTS_AND_ZERO_POINTS}
+    branches = [branch for node in with_inner_nodes(model.graph.node) for branch in branches_of(node)]
+    for graph in (model.graph, *branches):
+        for tensor in graph.initializer:
+            if tensor.name in names and tensor.data_type == onnx.TensorProto.INT8:
+                shifted = read_values(tensor, folder).astype(np.int16) + 128
+                tensor.CopyFrom(onnx.numpy_helper.from_array(np.asarray(shifted, np.uint8), tensor.name))

@@ -1,0 +1,91 @@
+"""Which nodes of an ONNX graph write and read which tensors, and which tensors are stored weights."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import onnx
+
+QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+_INDEX_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
+_PLACE_OF_THE_WEIGHT = {
+    "Conv": 1, "ConvInteger": 1, "ConvTranspose": 1, "Gemm": 1, "MatMul": 1, "MatMulInteger": 1,
+    "QGemm": 3, "QLinearConv": 3, "QLinearMatMul": 3,
+}  # fmt: skip
+
+
+def branches_of(node: Any) -> list[Any]:
+    """Return the graphs inside a node, such as the two of an If or the body of a Loop."""
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def with_inner_nodes(nodes: Iterable[Any]) -> Iterator[Any]:
+    """Yield the nodes, and those in their branches at any depth."""
+    for node in nodes:
+        yield node
+        for branch in branches_of(node):
+            yield from with_inner_nodes(branch.node)
+
+
+def first_output(node: Any) -> str:
+    """An optional output that is not wanted has an empty name, as an LSTM's first one often does."""
+    return str(next(filter(None, node.output), ""))
+
+
+class Wiring:
+    def __init__(self, graph: Any, outer_constants: Mapping[str, Any]) -> None:
+        """A branch also sees the constants of the graphs around it."""
+        self.nodes = graph.node
+        self.outputs = {value.name for value in graph.output}
+        self.writers = {name: node for node in self.nodes for name in node.output if name}
+        self.readers: defaultdict[str, list[Any]] = defaultdict(list)
+        self._own_constants = {tensor.name: tensor for tensor in graph.initializer}
+        for node in self.nodes:
+            if node.op_type == "Constant" and node.attribute[0].HasField("t"):
+                self._own_constants[node.output[0]] = node.attribute[0].t
+            for name in node.input:
+                self.readers[name].append(node)
+        self.constants = {**outer_constants, **self._own_constants}
+        products = (node for node in with_inner_nodes(self.nodes) if node.op_type in _PLACE_OF_THE_WEIGHT)
+        self._multiplied = {self._source_of(node.input[_PLACE_OF_THE_WEIGHT[node.op_type]]) for node in products}
+
+    def is_stored(self, name: str) -> bool:
+        return self._source_of(name) in self.constants
+
+    def weights_among(self, names: Iterable[str]) -> list[Any]:
+        """Return the matrices and kernels behind these names, and no bias, scale or table of positions."""
+        sources = [source for source in map(self._source_of, names) if source in self.constants]
+        return [self.constants[source] for source in sources if self._is_weight(source)]
+
+    def own_weights(self) -> list[Any]:
+        return self.weights_among(self._own_constants)
+
+    def downstream_of(self, names: Iterable[str]) -> set[str]:
+        """Return these tensors, and all whose values depend on theirs."""
+        reached = set(names)
+        for node in self.nodes:
+            if node.op_type not in ("Shape", "Size") and _reads_any(node, reached):
+                reached.update(filter(None, node.output))
+        return reached
+
+    def past(self, operators: Collection[str], sources: Iterable[str]) -> set[str]:
+        """Return the tensors that the sources reach by way of one of these operators."""
+        reached = self.downstream_of(sources)
+        on_the_way = [node for node in self.nodes if _reads_any(node, reached)]
+        gates = [node for node in on_the_way if any(inner.op_type in operators for inner in with_inner_nodes([node]))]
+        return self.downstream_of(name for node in gates for name in node.output if name)
+
+    def _is_weight(self, name: str) -> bool:
+        tensor = self.constants[name]
+        is_a_matrix = sum(size > 1 for size in tensor.dims) > 1
+        return (is_a_matrix or name in self._multiplied) and tensor.data_type not in _INDEX_TYPES
+
+    def _source_of(self, name: str) -> str:
+        """Return the name of a tensor before it was dequantised or merely renamed."""
+        while name in self.writers and self.writers[name].op_type in (DEQUANTIZE, "Identity"):
+            name = self.writers[name].input[0]
+        return name
+
+
+def _reads_any(node: Any, names: set[str]) -> bool:
+    return any(not names.isdisjoint(inner.input) for inner in with_inner_nodes([node]))

@@ -1,0 +1,176 @@
+"""ONNX graphs in the forms that exporters write. The float model's bare session gives the expected values."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import helper
+
+from tests.support import onnx_graphs as graphs
+from tests.support.onnx_graphs import WIDTH, normal
+from tests.support.onnx_models import bare_session_outputs, onnx_of, value
+from tests.support.running import refused, stored
+
+pytestmark = pytest.mark.slow
+ROWS = normal(60, WIDTH, seed=9)
+DENSE_FORMS = [
+    ("Gemm", ("n", WIDTH)),
+    ("MatMul", ("n", WIDTH)),
+    ("MatMul", (1, 3, WIDTH)),
+    ("MatMul", ("n", "t", WIDTH)),
+]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "float.onnx"
+
+
+def evaluate(quantgate, model, candidate, data, **options):
+    reference, recording = (quantgate.record(model=side, dataset=data) for side in (model, candidate))
+    return quantgate.evaluate(reference=reference, candidate=recording, dataset=data, **options)
+
+
+def relative_error(model, candidate, x):
+    expected, actual = (bare_session_outputs(side, [{"x": row} for row in x]) for side in (model, onnx_of(candidate)))
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def rows_for(quantgate, shape):
+    return quantgate.npz(x=ROWS if len(shape) == 2 else ROWS.reshape(-1, 3, WIDTH))
+
+
+@pytest.mark.parametrize("mode", ["int8", "dynamic"])
+@pytest.mark.parametrize(("form", "shape"), DENSE_FORMS)
+def test_dense_layers_line_up_under_the_users_names_however_they_are_written(quantgate, path, form, shape, mode):
+    model, data = graphs.residual_blocks(path, form, shape), rows_for(quantgate, shape)
+    candidate = quantgate.quantize(model=model, calibration=data, mode=mode)
+    layers = stored(evaluate(quantgate, model, candidate, data), "evaluation.json")["layers"]
+    assert [layer["name"] for layer in layers] == ["dense0", "skip0", "dense1", "skip1", "dense2", "skip2"]
+    assert min(layer["sqnr_db"] for layer in layers) > 25
+
+
+@pytest.mark.parametrize(("form", "shape"), DENSE_FORMS)
+def test_a_hard_dense_layer_is_named_and_can_be_kept_in_float_by_that_name(quantgate, path, form, shape):
+    model, data = graphs.residual_blocks(path, form, shape, hardness=3000), rows_for(quantgate, shape)
+    findings = evaluate(quantgate, model, quantgate.quantize(model=model, calibration=data), data).summary["findings"]
+    assert 'The noise jumps at the layer "dense1"' in [finding["title"] for finding in findings]
+    kept = quantgate.quantize(model=model, calibration=data, keep_float="dense1").summary
+    assert [name.split()[1] for name in kept["float_operators"]] == ["(dense1)"]
+
+
+def test_layers_line_up_in_a_file_that_onnx_runtimes_own_tools_made(quantgate, path, tmp_path):
+    from onnxruntime import quantization
+
+    model, data = graphs.residual_blocks(path, "MatMul", ("n", WIDTH)), quantgate.npz(x=ROWS)
+    quantization.quant_pre_process(model, tmp_path / "fused.onnx", skip_symbolic_shape=True)
+    quantization.quantize_dynamic(tmp_path / "fused.onnx", tmp_path / "theirs.onnx", reduce_range=True)
+    layers = stored(evaluate(quantgate, model, tmp_path / "theirs.onnx", data), "evaluation.json")["layers"]
+    assert (len(layers), min(layer["sqnr_db"] for layer in layers) > 25) == (6, True)
+
+
+@pytest.mark.parametrize("mode", ["int8", "int16", "dynamic"])
+@pytest.mark.parametrize(
+    ("build", "x"),
+    [
+        (graphs.tied_autoencoder, ROWS),
+        (graphs.one_matrix_twice, ROWS),
+        (graphs.tied_embedding, np.arange(20)),
+        (graphs.branch_after_a_relu, ROWS),
+        (graphs.relu_after_a_reshape, ROWS),
+        (graphs.one_column, ROWS),
+        (graphs.names_like_the_quantisers, ROWS),
+        (graphs.embedding_of_a_year, np.arange(2015, 2025)),
+    ],
+)
+def test_the_quantised_model_answers_as_the_float_one_does(quantgate, path, build, x, mode):
+    candidate = quantgate.quantize(model=build(path), calibration=quantgate.npz(x=x), mode=mode)
+    assert relative_error(path, candidate, x) < 0.04
+
+
+def test_a_shared_weight_is_stored_once_unless_one_of_its_layers_stays_in_float(quantgate, path):
+    given = {"model": graphs.one_matrix_twice(path), "calibration": quantgate.npz(x=ROWS)}
+    stored_tensors = onnx.load(onnx_of(quantgate.quantize(**given))).graph.initializer
+    assert sum(len(tensor.dims) == 2 for tensor in stored_tensors) == 1
+    kept = quantgate.quantize(**given, keep_float="second").summary
+    assert ("MatMul (second)" in kept["float_operators"], kept["float_weights"]) == (True, 0.5)
+
+
+def test_an_lstm_in_mode_dynamic_does_not_overflow_and_is_traced(quantgate, path):
+    model, x = graphs.last_state_of_an_lstm(path), np.random.default_rng(0).uniform(0.3, 0.4, (40, WIDTH)).astype("f")
+    candidate = quantgate.quantize(model=model, mode="dynamic")
+    assert relative_error(model, candidate, x) < 0.01
+    evaluation = stored(evaluate(quantgate, model, candidate, quantgate.npz(x=x)), "evaluation.json")
+    assert [layer["name"] for layer in evaluation["layers"]] == ["state"]
+    assert "integer_overflow" not in [finding["code"] for finding in evaluation["findings"]]
+
+
+def test_layers_in_branches_are_quantised_in_mode_dynamic_and_are_counted(quantgate, path, tmp_path):
+    model = graphs.weights_only_in_branches(path)
+    candidate = quantgate.quantize(model=model, mode="dynamic")
+    assert (candidate.summary["float_weights"], relative_error(model, candidate, ROWS) < 0.02) == (0, True)
+    assert quantgate.quantize(model=onnx_of(candidate)).summary["found_mode"] == "dynamic"
+    partly = quantgate.quantize(model=graphs.branch_after_a_relu(path), calibration=quantgate.npz(x=ROWS))
+    assert {"MatMul (left)", "MatMul (right)"} <= set(partly.summary["float_operators"])
+
+
+@pytest.mark.parametrize("mode", ["int8", "dynamic"])
+def test_a_model_that_cannot_be_quantised_gets_its_cause(quantgate, path, mode):
+    given = {"calibration": quantgate.npz(x=ROWS), "mode": mode}
+    with refused("weights are float16", "float32"):
+        quantgate.quantize(model=graphs.in_float16(path), **given)
+    regressor = helper.make_node("LinearRegressor", ["x"], ["y"], domain="ai.onnx.ml", coefficients=[1.0] * WIDTH)
+    graph = helper.make_graph([regressor], "model", [value("x", "n", WIDTH)], [value("y", "n", 1)])
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("ai.onnx.ml", 1)], ir_version=8), path)
+    with refused("nothing was quantised"):
+        quantgate.quantize(model=path, **given)
+
+
+def test_the_advice_for_a_dynamic_model_names_what_an_onnx_takes(quantgate, path):
+    model, data = graphs.residual_blocks(path, "Gemm", ("n", WIDTH), hardness=3000), quantgate.npz(x=ROWS)
+    candidate = quantgate.quantize(model=model, mode="dynamic", per_channel=False)
+    findings = evaluate(quantgate, model, candidate, data).summary["findings"]
+    (advice,) = [finding["next_step"] for finding in findings if finding["code"] == "layer"]
+    assert ("float16" in advice, "--keep-float dense1" in advice) == (False, True)
+
+
+def test_a_list_of_boxes_keeps_its_axis_when_it_has_one_box_or_none(quantgate, path):
+    counts = np.resize([0, 1, 2, 3], 40)
+    x = np.tile(
+        np.array([[0.1, 0.1, 0.3, 0.3, 0, 0], [0.4, 0.4, 0.6, 0.6, 0, 0], [0.7, 0.7, 1, 1, 0, 0]], "f"), (40, 1, 1)
+    )
+    is_labelled = np.arange(3) < counts[:, None]
+    x[..., 4] = is_labelled * np.random.default_rng(0).uniform(0.7, 1, (40, 3))
+    data = quantgate.npz(x=x, label=np.dstack([is_labelled - 1, x[..., :4]]))
+    candidate = quantgate.quantize(model=graphs.sure_boxes(path), calibration=data)
+    assert quantgate.record(model=path, dataset=data).summary["outputs"]["y"]["shape"] == [-1, 6]
+    evaluation = evaluate(quantgate, path, candidate, data, task="detection")
+    assert [evaluation.summary["metrics"]["map50"][side] for side in ("reference", "candidate")] == pytest.approx(
+        [1, 1]
+    )
+    # Two models may keep other rows, so what follows the choice cannot be compared value by value.
+    assert [layer["name"] for layer in stored(evaluation, "evaluation.json")["layers"]] == ["head"]
+
+
+def test_a_recording_has_the_bits_of_one_thread_however_the_cores_are_split(quantgate, path):
+    model, x = graphs.padded_convolution(path), normal(4, 64, 100)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(model, options)
+    expected = np.concatenate([session.run(None, {"x": sample[None]})[0] for sample in x])
+    for split in ({}, {"workers": 1}, {"threads": 2}):
+        recorded = quantgate.arrays("record", model=model, dataset=quantgate.npz(x=x), reuse=False, **split)
+        np.testing.assert_array_equal(recorded["y"], expected)
+
+
+def test_a_model_that_refuses_made_up_integers_is_served_all_the_same(quantgate, path):
+    data = quantgate.npz(x=np.arange(2015, 2025))
+    test = quantgate.load_test(model=graphs.embedding_of_a_year(path), dataset=data, requests=100, protocol="oip")
+    assert test.summary["valid"]
+
+
+def test_wrong_answers_to_batches_name_the_batch_as_a_cause(quantgate, path):
+    candidate, data = quantgate.quantize(model=graphs.one_matrix_twice(path), mode="dynamic"), quantgate.npz(x=ROWS)
+    given = {"model": candidate, "dataset": data, "recording": quantgate.record(model=candidate, dataset=data)}
+    test = quantgate.load_test(**given, requests=100, batch_size=2, protocol="oip")
+    assert "depend on the other samples of a batch" in " ".join(test.summary["invalid_reasons"])
