@@ -55,7 +55,7 @@ def digits(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def browser():
+def _chromium():
     """Playwright keeps an event loop running in this thread, so it must not outlive the tests that need it."""
     import shutil
 
@@ -66,3 +66,11 @@ def browser():
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=quiet)
+
+
+@pytest.fixture
+def browser(_chromium):
+    """A page of Airflow's that stays open keeps polling and drawing, and takes a third of a core from later tests."""
+    yield _chromium
+    for context in _chromium.contexts:
+        context.close()

@@ -100,6 +100,7 @@ def test_a_person_triggers_from_the_form_and_opens_the_report_and_the_trend(site
     screenshot(page, "form")
     page.get_by_test_id("trigger-dag-submit").click()
     (run,) = wait_for(lambda: [run for run in site.runs("nightly_tflite") if run.run_id not in earlier], 60, 1)
+    page.goto("about:blank")  # Watching the run would slow it down.
     assert run.succeeds()
     assert run.recomputed() == ["baseline", "gate", "load-test"]
     page.goto(f"{site.airflow.url}/dags/nightly_tflite/runs/{run.run_id}")
