@@ -101,6 +101,41 @@ def relu_after_a_reshape(path):
     return on_rows(path, nodes, {"w": matrix(0), "w2": matrix(1), "shape": np.array([-1, WIDTH])})
 
 
+def clipped(path, low, high):
+    nodes = [node("MatMul", ["x", "w"], ["product"]), node("Clip", ["product", "low", "high"], ["y"])]
+    return on_rows(path, nodes, {"w": matrix(0), "low": np.array(low, "f"), "high": np.array(high, "f")})
+
+
+def clipped_above_zero(path):
+    return clipped(path, 1, 3)
+
+
+def clipped_below_zero(path):
+    return clipped(path, -3, -1)
+
+
+def relu_after_a_transpose(path):
+    """ONNX Runtime's optimiser moves the Relu's range back over the Transpose, to the first layer's output."""
+    nodes = [
+        node("Conv", ["x", "w"], ["convolved"], "first"),
+        node("Transpose", ["convolved"], ["moved"], perm=[0, 1, 3, 2]),
+        node("Relu", ["moved"], ["active"]),
+        node("Conv", ["active", "w2"], ["y"], "second"),
+    ]
+    ends = [value("x", "n", 4, 2, 2)], [value("y", "n", 4, 2, 2)]
+    return save(path, nodes, *ends, {"w": normal(4, 4, 1, 1), "w2": normal(4, 4, 1, 1, seed=1)})
+
+
+def reshaped_by_arithmetic(path):
+    nodes = [
+        node("MatMul", ["x", "w"], ["product"]),
+        node("Shape", ["x"], ["shape"]),
+        node("Max", ["shape", "ones"], ["same_shape"]),
+        node("Reshape", ["product", "same_shape"], ["y"]),
+    ]
+    return on_rows(path, nodes, {"w": matrix(0), "ones": np.array([1, 1])})
+
+
 def one_column(path):
     return on_rows(path, [node("MatMul", ["x", "w"], ["y"], "head")], {"w": matrix(0, 1)}, columns=1)
 

@@ -164,14 +164,16 @@ class QuantizableOnnx:
         in_float = {name for node in nodes for name in node.output}
         # A Split is no layer, but unlike other nodes that only move values, it would quantise what it reads.
         nodes += [node for node in self._graph.nodes_that_move(in_float) if node.op_type == "Split"]
-        return [node.name for node in (*nodes, *self._activations_that_branches_need())]
+        return [node.name for node in (*nodes, *self._activations_that_must_stay())]
 
-    def _activations_that_branches_need(self) -> list[Any]:
-        """The quantiser replaces a Relu by a range, and tells only the nodes outside branches where to read instead."""
+    def _activations_that_must_stay(self) -> list[Any]:
+        """The quantiser replaces a Relu or a Clip by a range, which always holds 0, and does not rewire branches."""
         branches = [branch for node in self._graph.nodes for branch in branches_of(node)]
         read = {name for branch in branches for node in with_inner_nodes(branch.node) for name in node.input}
         activations = [node for node in self._graph.nodes if node.op_type in ACTIVATIONS]
-        return [node for node in activations if read & {node.input[0], node.output[0]}]
+        return [
+            node for node in activations if read & {node.input[0], node.output[0]} or not self._graph.passes_zero(node)
+        ]
 
     def _file_of_ranges(self, recipe: Recipe) -> Path:
         """Write each activation's range, once for all the recipes that differ only in their layers."""

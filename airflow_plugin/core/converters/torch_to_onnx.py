@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from onnx_ir.passes.common import NameFixPass
 
 from airflow_plugin.core.converters.pytorch import explaining_torch, trace_again
 from airflow_plugin.core.data.blocks import Arrays
@@ -29,6 +30,7 @@ def export_to_onnx(runtime: TorchRuntime, sample: Arrays, batch_size: int | None
             verbose=False,
         )
     _name_layers_after_their_modules(exported.model.graph)
+    NameFixPass()(exported.model)  # An output's key may be the name of an input, or of a value within.
     _drop_notes(exported.model)
     weight_bytes = sum(value.const_value.nbytes for value in exported.model.graph.initializers.values())
     exported.save(path, external_data=weight_bytes > LARGEST_SINGLE_FILE_BYTES)
@@ -43,12 +45,18 @@ def _name_layers_after_their_modules(graph: Any) -> None:
             node.name = module if times_used[module] == 1 else f"{module}#{times_used[module]}"
 
 
-def _module_of(node: Any) -> str | None:
-    """A convolution that took in its batch normalisation has lost its notes, but its weight keeps its name."""
+def _module_of(node: Any) -> str:
+    """A convolution that took in its batch normalisation has lost its notes, but its weight keeps its name.
+
+    A tied weight has the name of only one of its modules, so it counts only within the module that the notes name.
+    """
     weights = [value.name for value in node.inputs if value is not None and value.is_initializer()]
-    named_by_a_weight = (name.removesuffix(".weight") for name in weights if name.endswith(".weight"))
     *modules, _own_name = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "['']"))
-    return next(named_by_a_weight, modules[-1] if modules else None)
+    module = modules[-1] if modules else ""
+    own_weights = (
+        name for name in weights if name.endswith(".weight") and (not module or name.startswith(f"{module}."))
+    )
+    return str(next(own_weights, module).removesuffix(".weight"))
 
 
 def _drop_notes(model: Any) -> None:

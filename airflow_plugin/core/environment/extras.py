@@ -17,7 +17,7 @@ MODULES_BY_EXTRA = {
     "litert": ("ai_edge_litert",),
     "tensorflow": ("tensorflow", "keras", "tf_keras", "h5py"),
     "torch": ("torch", "torchao", "safetensors"),
-    "onnx": ("onnx", "onnxruntime", "onnxscript"),
+    "onnx": ("onnx", "onnx_ir", "onnxruntime", "onnxscript"),
     "arm": ("ethosu", "tosa_converter_for_tflite"),
     "mlflow": ("mlflow",),
     "demo": ("sklearn",),

@@ -98,6 +98,8 @@ def _why_unbatchable(runtime: Runtime, unbatched: Batching) -> str | None:
         return "the model keeps state"
     if not all(unbatched.has_batch_axis.values()):
         return "an input has no batch axis"
+    if runtime.outputs_without_batch_axis:
+        return "an output has no batch axis"
     if unbatched.rows == 1 and not runtime.exact_batches and runtime.structure().quantized:
         # INT8 that is simulated in float can round differently in a batch, too rarely for a few samples to show it.
         return "batches could round simulated integers differently"

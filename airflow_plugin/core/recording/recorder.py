@@ -144,7 +144,9 @@ def _usable_forerunner(
     if not (job.forerunner and job.forerunner.manifest):
         return None
     earlier = job.forerunner.manifest.summary
-    rounds_alike = runtime.exact_batches or (earlier["threads"], earlier["batch_size"]) == (threads, batching.samples)
+    rounds_alike = earlier["threads"] == threads and (
+        runtime.exact_batches or earlier["batch_size"] == batching.samples
+    )
     return job.forerunner if rounds_alike and is_the_same_in_any_place(runtime, batching, probe) else None
 
 

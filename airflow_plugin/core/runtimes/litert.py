@@ -15,7 +15,7 @@ from airflow_plugin.core.documents.model import Structure
 from airflow_plugin.core.documents.recording import Layer
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.runtimes.quantization import dequantize
-from airflow_plugin.core.runtimes.runtime import ModelError, Runtime, RuntimeOptions, choose_signature
+from airflow_plugin.core.runtimes.runtime import ModelError, Runtime, RuntimeOptions, choose_signature, lists_among
 from airflow_plugin.core.runtimes.tflite_graph import TfliteGraph
 from airflow_plugin.core.wording.errors import InputError, first_line, quoted
 
@@ -50,6 +50,8 @@ class LiteRtRuntime(Runtime):
         self._output_indices = {name: detail["index"] for name, detail in outputs.items()}
         self.inputs = [_describe(name, detail) for name, detail in inputs.items()]
         self.outputs = [_describe(name, detail) for name, detail in outputs.items()]
+        if self.graph.selects_rows:
+            self.outputs_without_batch_axis = lists_among(self.outputs, self.inputs)
         self.stateful = self.graph.has_resources or self.graph.has_variables
         # A free size is stored as 1, which a convolution may refuse, so such a model waits for its first input.
         if self._subgraph == 0 and not any(-1 in (tensor.shape or ())[1:] for tensor in self.inputs):

@@ -94,6 +94,14 @@ class OnnxGraph:
                 nodes.append(node)
         return nodes
 
+    def passes_zero(self, activation: Any) -> bool:
+        """Tell whether a Relu or a Clip is known to leave 0 as it is."""
+        low, high = [*activation.input[1:], "", ""][:2]
+        if not {low, high} <= {"", *self._wiring.constants}:
+            return False
+        ends = [read_values(self._wiring.constants[name], self._folder).item() if name else 0 for name in (low, high)]
+        return bool(ends[0] <= 0 <= ends[1])
+
     def sized_by_content(self) -> set[str]:
         """Return the tensors whose size may depend on the inputs' values, as that of a list of boxes does."""
         inputs = {value.name for value in self._graph.input} - set(self._wiring.constants)

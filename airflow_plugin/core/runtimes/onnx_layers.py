@@ -52,15 +52,15 @@ class OnnxLayer:
 
 
 def find_layers(wiring: Wiring) -> Iterator[OnnxLayer]:
-    taken: set[str] = set()
+    waiting = wiring.carrying_values()
     for node in wiring.nodes:
         weights = wiring.weights_among(node.input)
         is_no_layer = node.op_type in _CONVERSIONS or node.op_type in ONLY_MOVING_VALUES or _is_a_copy(node)
         looks_up_a_size = node.op_type == "Gather" and not weights
-        if is_no_layer or looks_up_a_size or first_output(node) in taken or node.name.endswith("_scales_mul"):
+        if is_no_layer or looks_up_a_size or first_output(node) not in waiting or node.name.endswith("_scales_mul"):
             continue
         nodes = _with_what_is_folded_in(node, wiring)
-        taken.update(map(first_output, nodes))
+        waiting.difference_update(map(first_output, nodes))
         has_integer_weights = any(tensor.data_type not in FLOAT_TYPES for tensor in weights)
         yield OnnxLayer(
             nodes=nodes,

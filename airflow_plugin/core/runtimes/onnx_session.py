@@ -47,8 +47,6 @@ class OnnxRuntime(Runtime):
         self.outputs = [self._describe(value, self.graph.last_conversion) for value in self._session.get_outputs()]
         self._output_names = [tensor.name for tensor in self.outputs]
         self.outputs_without_batch_axis = self._find_lists()
-        if self.outputs_without_batch_axis:
-            self.why_no_batches = "an output has no batch axis"
         if self.graph.quantizes_as_it_runs:
             self.why_no_batches = "the model takes its ranges from all rows of a batch"
 
@@ -117,7 +115,7 @@ class OnnxRuntime(Runtime):
         model = read_model_with_weights(self._path)
         hidden = [layer.output for layer in self.graph.layers if layer.output not in self._output_names]
         model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, hidden))
-        return _open_session(model.SerializeToString(), self._options)
+        return _open_session(model.SerializeToString(), self._options, is_for_tracing=True)
 
 
 @cache
@@ -140,11 +138,13 @@ def signed_weights_overflow() -> bool:
     return not np.array_equal(sums, activations.astype(np.int32) @ weights)
 
 
-def _open_session(model: str | bytes, options: RuntimeOptions) -> Any:
+def _open_session(model: str | bytes, options: RuntimeOptions, is_for_tracing: bool = False) -> Any:
     provider = _full_name_of(options.provider)
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = options.threads, _ONLY_FATAL_MESSAGES
     settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if is_for_tracing:  # The higher levels move a layer's range back to an earlier one, even if that is an output.
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     try:
         session = onnxruntime.InferenceSession(model, settings, [provider], enable_fallback=False)
     except MemoryError:

@@ -68,6 +68,12 @@ class Wiring:
                 reached.update(filter(None, node.output))
         return reached
 
+    def carrying_values(self) -> set[str]:
+        """Return the tensors that come from the values of inputs or of weights, and not only from sizes."""
+        given = [name for node in with_inner_nodes(self.nodes) for name in node.input if name not in self.writers]
+        weights = filter(self._is_weight, self.constants)
+        return self.downstream_of([*(name for name in given if name and name not in self.constants), *weights])
+
     def past(self, operators: Collection[str], sources: Iterable[str]) -> set[str]:
         """Return the tensors that the sources reach by way of one of these operators."""
         reached = self.downstream_of(sources)

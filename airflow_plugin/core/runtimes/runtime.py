@@ -111,6 +111,13 @@ class RuntimePool:
             self._idle.put(runtime)
 
 
+def lists_among(outputs: list[Tensor], inputs: list[Tensor]) -> frozenset[str]:
+    """For a model that selects rows: return the outputs whose first size is open, though the batch's is not."""
+    if not all(tensor.shape and tensor.shape[0] > 0 for tensor in inputs):
+        return frozenset()
+    return frozenset(tensor.name for tensor in outputs if tensor.shape and tensor.shape[0] < 0)
+
+
 def callable_signatures(names: Iterable[str]) -> list[str]:
     """Leave out TensorFlow's own entries, such as __saved_model_init_op."""
     return sorted(name for name in names if not name.startswith("__"))

@@ -20,8 +20,11 @@ from airflow_plugin.core.runtimes.runtime import (
     ThreadSafeRuntime,
     callable_signatures,
     choose_signature,
+    lists_among,
 )
 from airflow_plugin.core.wording.errors import InputError, first_line
+
+_SELECTING_ROWS = ("NonMaxSuppression", "Where", "Unique")
 
 
 class SavedModelRuntime(ThreadSafeRuntime):
@@ -50,6 +53,9 @@ class SavedModelRuntime(ThreadSafeRuntime):
     def _use_signature(self, name: str) -> None:
         signature = self._meta_graph.signature_def[name]
         self.inputs, self.outputs = signature_tensors(signature.inputs), signature_tensors(signature.outputs)
+        operators = self._meta_graph.meta_info_def.stripped_op_list.op
+        if any(operator.name.startswith(_SELECTING_ROWS) for operator in operators):
+            self.outputs_without_batch_axis = lists_among(self.outputs, self.inputs)
         call_options = config_pb2.CallableOptions(
             feed=[tensor.tensor_name for tensor in self.inputs], fetch=[tensor.tensor_name for tensor in self.outputs]
         )

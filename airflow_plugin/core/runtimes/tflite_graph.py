@@ -93,6 +93,11 @@ class TfliteGraph:
         return bool({"ASSIGN_VARIABLE", "RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"} & {*self._kinds})
 
     @property
+    def selects_rows(self) -> bool:
+        """Whether a tensor's size can depend on values, as that of a list of boxes does."""
+        return any(kind.startswith(("NON_MAX_SUPPRESSION", "WHERE", "UNIQUE")) for kind in self._kinds)
+
+    @property
     def has_loop(self) -> bool:
         return "WHILE" in self._kinds
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.ao.quantization.fx._decomposed  # Registers the operators that INT8 programs use.
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from airflow_plugin.core.data.blocks import Array, Arrays
@@ -22,6 +23,9 @@ from airflow_plugin.core.runtimes.runtime import ModelError, Runtime, RuntimeOpt
 from airflow_plugin.core.wording.errors import InputError, first_line
 
 warnings.filterwarnings("ignore", "The given (NumPy array|buffer) is not writable")
+
+_VALUES_IN_EVAL_MODE = {"train": False, "training": False, "use_input_stats": False, "dropout_p": 0.0}
+"""By the name of the operator's argument."""
 
 
 def load_program(path: Path) -> Any:
@@ -39,12 +43,20 @@ def eval_module(program: Any) -> Any:
     for node in module.graph.nodes:
         schema = getattr(node.target, "_schema", None)  # Only PyTorch's own operators have one.
         for place, argument in enumerate(schema.arguments if schema else []):
-            if argument.name in ("train", "training") and place < len(node.args) and node.args[place] is True:
-                # A batch normalisation without running statistics uses the batch's in either mode.
-                stays_on = "batch_norm" in str(node.target) and node.args[3] is None
-                node.update_arg(place, stays_on)
+            if argument.name not in _VALUES_IN_EVAL_MODE or _lacks_running_statistics(node):
+                continue
+            if place < len(node.args):
+                node.update_arg(place, _VALUES_IN_EVAL_MODE[argument.name])
+            elif argument.name in node.kwargs:
+                node.update_kwarg(argument.name, _VALUES_IN_EVAL_MODE[argument.name])
     module.recompile()
     return module
+
+
+def _lacks_running_statistics(node: Any) -> bool:
+    """Such a normalisation uses its input's own in either mode."""
+    is_normalisation = any(kind in str(node.target) for kind in ("batch_norm", "instance_norm"))
+    return is_normalisation and not isinstance(node.args[3], torch.fx.Node)
 
 
 def with_weights_dequantized(module: Any) -> Any:
@@ -143,6 +155,8 @@ class TorchRuntime(ThreadSafeRuntime):
             if isinstance(node, torch.fx.Node) and isinstance(node.meta.get("val"), torch.Tensor):
                 self._output_places[name] = place
                 self.outputs.append(_describe(name, node.meta["val"]))
+                if free_unbacked_symbols(node.meta["val"].shape[:1]):  # Its first size depends on values.
+                    self.outputs_without_batch_axis |= {name}
 
     def reset(self) -> None:
         for buffer, initial in self._buffers:

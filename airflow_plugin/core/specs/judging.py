@@ -72,7 +72,7 @@ class EvaluateSpec(ScoringSpec):
     COMMAND = "evaluate"
     STAGE = "evaluate"
     KIND = "evaluation"
-    REVISION = 2
+    REVISION = 3
     LIBRARIES = ("numpy", "scipy", "pillow")
 
     reference: Input = Field(description="The float model's recording, or an .npz or .tfrec of outputs.")

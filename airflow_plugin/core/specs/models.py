@@ -32,7 +32,7 @@ class ExportSpec(Spec):
 
     COMMAND = "export"
     STAGE = "export"
-    REVISION = 2
+    REVISION = 3
     KIND = "model"
     LIBRARIES = (*_FRAMEWORKS, *_IMAGE_LIBRARIES)
     TOOLS = ("litert-torch",)

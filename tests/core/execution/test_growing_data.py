@@ -178,3 +178,10 @@ def test_a_recording_that_is_killed_while_it_takes_samples_over_resumes_to_the_s
     assert result.summary["resumed"] >= 256
     assert result.summary["reused_samples"] == 1000 - result.summary["resumed"] // 4
     assert files_of(result) == files_of(quantgate.record(**options, reuse=False))
+
+
+def test_outputs_are_not_taken_over_from_other_threads_since_some_kernels_round_by_them(quantgate, zoo):
+    given = {"model": zoo.dense(), "kernels": "builtin"}
+    quantgate.record(**given, dataset=quantgate.npz(x=X[:10]), threads=1)
+    assert quantgate.record(**given, dataset=quantgate.npz(x=X[:20]), threads=2).summary["reused_samples"] == 0
+    assert quantgate.record(**given, dataset=quantgate.npz(x=X[:30]), threads=2).summary["reused_samples"] == 20

@@ -78,6 +78,8 @@ def test_layers_line_up_in_a_file_that_onnx_runtimes_own_tools_made(quantgate, p
         (graphs.tied_embedding, np.arange(20)),
         (graphs.branch_after_a_relu, ROWS),
         (graphs.relu_after_a_reshape, ROWS),
+        (graphs.clipped_above_zero, ROWS),
+        (graphs.clipped_below_zero, ROWS),
         (graphs.one_column, ROWS),
         (graphs.names_like_the_quantisers, ROWS),
         (graphs.embedding_of_a_year, np.arange(2015, 2025)),
@@ -86,6 +88,18 @@ def test_layers_line_up_in_a_file_that_onnx_runtimes_own_tools_made(quantgate, p
 def test_the_quantised_model_answers_as_the_float_one_does(quantgate, path, build, x, mode):
     candidate = quantgate.quantize(model=build(path), calibration=quantgate.npz(x=x), mode=mode)
     assert relative_error(path, candidate, x) < 0.04
+
+
+def test_a_layer_in_float_is_not_traced_with_the_range_of_a_later_one(quantgate, path):
+    model, data = graphs.relu_after_a_transpose(path), quantgate.npz(x=ROWS.reshape(-1, 4, 2, 2))
+    candidate = quantgate.quantize(model=model, calibration=data, keep_float="first")
+    layers = stored(evaluate(quantgate, model, candidate, data), "evaluation.json")["layers"]
+    assert min(layer["sqnr_db"] for layer in layers) > 25
+
+
+def test_arithmetic_on_shapes_is_no_float_operator(quantgate, path):
+    candidate = quantgate.quantize(model=graphs.reshaped_by_arithmetic(path), calibration=quantgate.npz(x=ROWS))
+    assert (candidate.summary["operators"], candidate.summary["float_operators"]) == (1, [])
 
 
 def test_a_shared_weight_is_stored_once_unless_one_of_its_layers_stays_in_float(quantgate, path):
