@@ -140,6 +140,10 @@ def one_column(path):
     return on_rows(path, [node("MatMul", ["x", "w"], ["y"], "head")], {"w": matrix(0, 1)}, columns=1)
 
 
+def without_a_batch_axis(path):
+    return save(path, [node("MatMul", ["x", "w"], ["y"])], [value("x", WIDTH)], [value("y", 3)], {"w": matrix(0, 3)})
+
+
 def names_like_the_quantisers(path):
     nodes = [node("Gemm", ["x", "w"], ["hidden"], "dense"), node("Gemm", ["hidden", "w2"], ["y"], "dense_quant")]
     return on_rows(path, nodes, {"w": matrix(0), "w2": matrix(1)})

@@ -18,6 +18,7 @@ from airflow_plugin.core.data.opening import open_dataset
 from airflow_plugin.core.environment.user_code import load_function
 from airflow_plugin.core.runtimes.torch_program import ModuleRuntime, TorchRuntime, call_arguments, eval_module
 from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line, quoted
+from airflow_plugin.core.wording.options import option
 
 
 @contextlib.contextmanager
@@ -58,9 +59,18 @@ def export_function(
         open_axes = _open_axes(_example_arguments(module, shapes))
     elif isinstance(positional, torch.Tensor):
         positional = (positional,)
-    program = _trace(module.eval(), (tuple(positional), keywords), open_axes, batch_size)
+    try:
+        program = _trace(module.eval(), (tuple(positional), keywords), open_axes, batch_size)
+    except InputError as error:
+        if not any(map(_has_channels_last, _tensors_in((positional, keywords)))):
+            raise
+        raise InputError(f"{error}. If it takes the channels first, add {option('layout', 'NCHW')}") from None
     _save(program, path)
     return ModuleRuntime(module, program)
+
+
+def _has_channels_last(images: Any) -> bool:
+    return bool(images.dim() == 4 and images.shape[3] in (1, 3) and images.shape[1] not in (1, 3))
 
 
 def _load_weights(module: Any, weights: LocalInput) -> None:

@@ -38,8 +38,12 @@ def with_preset_defaults(settings: Preprocessing) -> Preprocessing:
     if settings.pad_value is not None and settings.fit != "letterbox":
         raise InputError("pad_value fills a letterbox, but fit is not letterbox")
     if "fit" in given:
-        if settings.resize or not settings.image_size:
-            raise InputError(f"fit {settings.fit} needs image_size, and takes no resize")
+        if settings.resize:
+            raise InputError(f"fit {settings.fit} resizes straight to image_size, so leave resize out")
+        if not settings.image_size:
+            raise InputError(
+                f"fit {settings.fit} needs the size that the model takes, as in {option('image_size', 224)}"
+            )
         given = ({"pad_value": _YOLO_GREY} if settings.fit == "letterbox" else {}) | given
     elif settings.preset or settings.image_size:
         size = min(settings.frame or [224])

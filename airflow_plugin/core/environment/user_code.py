@@ -3,6 +3,7 @@
 import importlib
 import os
 import re
+import sys
 import traceback
 from collections.abc import Callable
 from functools import reduce
@@ -17,7 +18,7 @@ def names_function(text: str) -> bool:
 
 
 def load_function(name: str) -> Callable[..., Any]:
-    """Import the function. What it raises is reported as bad input, with the line that raised."""
+    """Import the function. What it raises is reported as bad input, with the last line in its own file."""
     module, _, attribute = name.partition(":")
     try:
         function: Any = reduce(getattr, attribute.split("."), importlib.import_module(module))
@@ -30,7 +31,9 @@ def load_function(name: str) -> Callable[..., Any]:
         try:
             return function(*arguments)
         except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
+            frames = traceback.extract_tb(error.__traceback__)
+            own_frames = [frame for frame in frames if frame.filename == getattr(sys.modules[module], "__file__", None)]
+            frame = (own_frames or frames)[-1]
             raise InputError(
                 f'"{name}" raised {type(error).__name__} at {frame.filename}:{frame.lineno}: {first_line(error)}'
             ) from error

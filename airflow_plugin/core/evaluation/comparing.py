@@ -54,7 +54,7 @@ def compare_recordings(lineup: Lineup, calibration: Calibration | None, spec: Ev
     evaluation.left_out = list(_diagnoses_left_out(lineup, evaluation))
     if uncompared := [name for name in evaluation.outputs if not tally.compares(name)]:
         evaluation.left_out.append(
-            f"The raw values of the output {quoted(uncompared)} are not compared. The metrics judge it."
+            f"The raw values of {quoted(uncompared)} are not compared, and only the metrics judge them."
         )
     return evaluation
 

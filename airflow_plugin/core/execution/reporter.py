@@ -16,11 +16,17 @@ class Reporter:
         interval_seconds: float = 15,
     ) -> None:
         """`write_output` gets the lines that the stage's libraries print."""
-        self.note = write_note
+        self._write_note, self._written = write_note, set[str]()
         self.output = write_output
         self._interval_seconds = interval_seconds
         self._done_at_start = self._last_done = math.inf
         self._start_time = self._last_line_time = 0.0
+
+    def note(self, text: str) -> None:
+        """Write it once, though several stages of a check may read the same files and find the same."""
+        if text not in self._written:
+            self._written.add(text)
+            self._write_note(text)
 
     def begin(self, step: str) -> None:
         """Say which of several stages comes next, to someone who is watching. A task's log has no need of it."""
@@ -37,9 +43,9 @@ class Reporter:
         rate = (done - self._done_at_start) / (now - self._start_time)
         if total:
             left = datetime.timedelta(seconds=round(max(0, total - done) / rate))
-            self.note(f"{done:,.0f} of {total:,.0f} {unit}, {rate:,.1f} a second, {left} left")
+            self._write_note(f"{done:,.0f} of {total:,.0f} {unit}, {rate:,.1f} a second, {left} left")
         else:
-            self.note(f"{done:,.0f} {unit}, {rate:,.1f} a second")
+            self._write_note(f"{done:,.0f} {unit}, {rate:,.1f} a second")
 
     def close(self) -> None:
         """Forget a stage that has ended, so that the next one's rate is its own."""

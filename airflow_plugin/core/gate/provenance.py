@@ -6,6 +6,7 @@ from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.load_test import LoadTest
 from airflow_plugin.core.documents.manifest import INSTRUCTIONS, Host
 from airflow_plugin.core.documents.night import Provenance
+from airflow_plugin.core.formats.table import format_named
 from airflow_plugin.core.gate.judging import CandidateResults
 from airflow_plugin.core.specs.judging import GateSpec
 
@@ -55,6 +56,8 @@ def _add_models_and_data(provenance: Provenance, evaluation: Evaluation) -> None
         provenance.candidate = candidate.digest
         provenance.settings |= candidate.settings
         provenance.recipe = candidate.recipe
+        if format_named(candidate.model_format).has_providers:  # Its recording names LiteRT's default all the same.
+            provenance.settings.pop("kernels", None)
     if calibration := evaluation.calibration:
         spans = [f"{span.min:.4g} to {span.max:.4g}" for span in calibration.ranges.values() if span.min is not None]
         provenance.calibration = calibration.digest

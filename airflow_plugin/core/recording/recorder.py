@@ -30,6 +30,7 @@ from airflow_plugin.core.wording.errors import InputError, quoted
 DescribeModel = Callable[[], ModelFacts | None]
 """It is called once all samples have run. A served model has no facts."""
 _PROBE_SAMPLES = 32
+_CLIPPED_SHARE_WORTH_A_NOTE = 1e-5
 
 
 def record(runtime: Runtime, describe: DescribeModel, source: Source, spec: RecordSpec, job: Job) -> RecordSummary:
@@ -77,6 +78,7 @@ def record(runtime: Runtime, describe: DescribeModel, source: Source, spec: Reco
     )
     index.write_into(job.output)
     _note_clipping(index, job)
+    _note_lists_taken_for_batches(index, job)
     return RecordSummary(
         **dict(OutputsSummary.of(index)),
         workers=cores.workers,
@@ -177,5 +179,13 @@ def _describe_outputs(runtime: Runtime, writer: PartWriter, source: Source) -> D
 
 def _note_clipping(index: RecordingIndex, job: Job) -> None:
     for name, use in index.inputs.items():
-        if use.clipped:
+        if use.clipped > _CLIPPED_SHARE_WORTH_A_NOTE * use.values:
             job.note(f'{use.clipped / use.values:.3%} of the values of "{name}" are clipped to the model\'s range')
+
+
+def _note_lists_taken_for_batches(index: RecordingIndex, job: Job) -> None:
+    if names := [tensor.name for tensor in index.description.tensors if tensor.shape is None]:
+        job.note(
+            f"the number of axes varies between samples in {quoted(names)}, as it does when a list of one row is taken "
+            "for a batch; export the model with a batch of 1, or in an .onnx give the list's axis a name of its own"
+        )

@@ -10,6 +10,7 @@ from airflow_plugin.core.data.tensor_matching import match_tensors, may_be_a_col
 from airflow_plugin.core.documents.tensor import Tensor, format_shape, shapes_fit
 from airflow_plugin.core.runtimes.quantization import quantize_values
 from airflow_plugin.core.wording.errors import InputError, quoted
+from airflow_plugin.core.wording.options import option
 
 
 class Feed:
@@ -30,9 +31,12 @@ class Feed:
             likely = [array for array in offered if array in sources.values() or not may_be_a_column(array)]
             sources = match_tensors(inputs, likely, _could_feed, input_map, "input_map")
         if missing := [tensor.name for tensor in inputs if tensor.name not in sources]:
+            remedy = "name the arrays after the inputs, or set input_map"
+            if len(offered) < len(inputs):
+                remedy = f"give an array for each input, in an .npz or from {option('preprocess', 'module:function')}"
             raise InputError(
                 f"{argument} has {quoted(array.name for array in offered)}, and nothing tells which feeds the model's "
-                f"{quoted(missing)}; name the arrays after the inputs, or set input_map"
+                f"{quoted(missing)}; {remedy}"
             )
         self.array_names = {name: array.name for name, array in sources.items()}
         """The name of the array that feeds each input."""
@@ -105,6 +109,11 @@ def _shape_remedy(given: tuple[int, ...], required: tuple[int, ...]) -> str:
         return "the axes are in another order, so transpose the samples"
     if math.prod(given) == math.prod(required):
         return "prepare the dataset with that shape"
+    if len(given) == len(required) == 1:
+        return (
+            "prepare the dataset at the model's size. For a table, name the model's columns with "
+            f"{option('features', 'A,B')}, or those that are only to slice by with {option('columns', 'C')}"
+        )
     return "prepare the dataset at the model's size"
 
 

@@ -44,7 +44,7 @@ def start_server(spec: ServeSpec, item: LocalInput | None, job: Job, owner_pid: 
             (model.copy_for_serving if binary else model.copy_to)(folder / "models" / spec.name / "1")
         if binary and model and facts:
             command = model_server_command(
-                binary, folder, spec.name, model.format, port, capacity, fixed_batch(facts.inputs)
+                binary, folder, spec.name, model.format, port, capacity, _rows_to_pad_to(facts)
             )
         else:
             command = _embedded_command(spec, folder, capacity)
@@ -81,7 +81,7 @@ def temporary_server(options: ServerOptions, item: LocalInput | None, job: Job) 
 
 def with_model_facts(endpoint: Endpoint, facts: ModelFacts, version: int) -> Endpoint:
     """Return the endpoint with what a client cannot learn from the server."""
-    rows = fixed_batch(facts.inputs)
+    rows = _rows_to_pad_to(facts)
     model_fields = {
         "version": version,
         "model_digest": facts.digest,
@@ -91,6 +91,13 @@ def with_model_facts(endpoint: Endpoint, facts: ModelFacts, version: int) -> End
         "outputs": facts.outputs,
     }
     return endpoint.model_copy(update=model_fields)
+
+
+def _rows_to_pad_to(facts: ModelFacts) -> int:
+    """Return the model's fixed batch size. The inputs' first axis is no batch if an output cannot have it too."""
+    rows = fixed_batch(facts.inputs)
+    has_rows = all(tensor.shape is None or tensor.shape[:1] in ((rows,), (-1,)) for tensor in facts.outputs)
+    return rows if has_rows else 1
 
 
 def _choose_binary(spec: ServeSpec, model_format: ModelFormat, job: Job) -> Path | None:
@@ -131,7 +138,7 @@ def _choose_binary(spec: ServeSpec, model_format: ModelFormat, job: Job) -> Path
 
 def _plan_capacity(spec: ServeSpec, facts: ModelFacts | None) -> Capacity:
     max_batch_size = spec.max_batch_size
-    rows = fixed_batch(facts.inputs) if facts else 1
+    rows = _rows_to_pad_to(facts) if facts else 1
     if rows > 1:
         if max_batch_size not in (None, rows):
             raise InputError(f"max_batch_size is {max_batch_size}, but the model's batch is fixed at {rows}")

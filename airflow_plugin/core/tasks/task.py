@@ -56,6 +56,8 @@ class TaskSetting:
 
     def class_numbers(self, needs: str) -> Array:
         labels = self.first_labels(needs)
+        if self.labels is None and np.unique(labels).tolist() == [-1, 1]:
+            raise MisfitError(f"it needs {needs}, but the labels are -1 and 1; write 0 for -1")
         if self.labels is None:
             raise MisfitError(f"it needs {needs}, but each label is {labels.dtype} {format_shape(labels.shape[1:])}")
         return self.labels

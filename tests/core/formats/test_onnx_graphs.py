@@ -188,3 +188,27 @@ def test_wrong_answers_to_batches_name_the_batch_as_a_cause(quantgate, path):
     given = {"model": candidate, "dataset": data, "recording": quantgate.record(model=candidate, dataset=data)}
     test = quantgate.load_test(**given, requests=100, batch_size=2, protocol="oip")
     assert "depend on the other samples of a batch" in " ".join(test.summary["invalid_reasons"])
+
+
+@pytest.mark.parametrize("protocol", ["oip", "tensorflow_serving"])
+def test_a_model_whose_input_has_no_batch_axis_is_served(quantgate, path, protocol):
+    model, data = graphs.without_a_batch_axis(path), quantgate.npz(x=ROWS)
+    recording = quantgate.record(model=model, dataset=data)
+    test = quantgate.load_test(model=model, dataset=data, recording=recording, requests=100, protocol=protocol).summary
+    assert (test["valid"], test["answers_checked"]) == (True, 100)
+
+
+def test_a_list_that_the_file_calls_a_batch_gets_a_note_with_the_remedy(quantgate, path):
+    model = onnx.load(graphs.sure_boxes(path))
+    for end in (model.graph.input[0], model.graph.output[0]):
+        end.type.tensor_type.shape.dim[0].dim_param = "batch"
+    onnx.save(model, path)
+    x = np.tril(np.ones((3, 3), "f"))[..., None].repeat(6, axis=2)
+    (note,) = quantgate.record(model=path, dataset=quantgate.npz(x=x), batch_size=1).summary["notes"]
+    assert "a name of its own" in note
+
+
+def test_a_verdict_on_an_onnx_names_no_kernels_of_litert(quantgate, path):
+    model, data = graphs.one_matrix_twice(path), quantgate.npz(x=ROWS)
+    evaluation = evaluate(quantgate, model, quantgate.quantize(model=model, mode="dynamic"), data)
+    assert "kernels" not in quantgate.gate(evaluation=evaluation, min_sqnr_db=20).summary["provenance"]["settings"]

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from tests.support.onnx_models import onnx_of
+from tests.support.running import refused
 
 pytestmark = pytest.mark.slow
 X = np.random.default_rng(0).normal(size=(6, 4, 8)).astype("f")
@@ -56,3 +57,12 @@ def test_in_an_onnx_tied_layers_keep_their_own_names_and_outputs_may_have_any(qu
     assert next(iter(recorded)) == "relu"
     for actual, expected in zip(recorded.values(), module(torch.tensor(X)).values(), strict=True):
         np.testing.assert_allclose(actual, expected.detach(), atol=1e-5)
+
+
+def test_photos_with_their_channels_last_get_the_option_that_moves_them(quantgate):
+    with refused("--layout NCHW"):
+        quantgate.export(
+            model="tests.support.networks:ResNet18",
+            dataset=quantgate.npz(x=np.zeros((1, 32, 32, 3), "f")),
+            format="pt2",
+        )

@@ -234,3 +234,10 @@ def test_labels_whose_order_makes_normal_the_positive_class_are_pointed_out(quan
     evaluation = evaluate_example(quantgate, reference, candidate, arrays, task="anomaly")
     assert '"normal" is the positive class' in evaluation.summary["notes"][0]
     assert "class were swapped" in quantgate.gate(evaluation=evaluation).summary["reason"]
+
+
+def test_labels_of_minus_one_and_one_are_told_to_start_at_zero(quantgate):
+    scores = quantgate.npz("scores", y=np.linspace(0, 1, 20, dtype="f")[:, None])
+    dataset = quantgate.npz(x=np.arange(20, dtype="f")[:, None], label=np.resize([-1.0, 1.0], 20))
+    with refused("the labels are -1 and 1; write 0 for -1"):
+        quantgate.evaluate(reference=scores, candidate=scores, dataset=dataset, task="binary")

@@ -78,3 +78,12 @@ def test_nothing_is_cast_or_transposed_silently(quantgate, zoo):
     model = zoo.tflite("planar", lambda x: {"y": x + 1}, spec("x", None, 3, 8, 8))
     with refused("[8, 8, 3]", "[3, 8, 8]", "NCHW"):
         quantgate.record(model=model, dataset=quantgate.npz(x=np.zeros((2, 8, 8, 3), "f")))
+
+
+def test_a_table_that_does_not_fit_the_model_gets_a_remedy_that_a_table_can_follow(quantgate, zoo):
+    (table := quantgate.folder / "rows.csv").write_text("a,b,c,d,shop\n1,2,3,4,5\n")
+    with refused("--features", "--columns"):
+        quantgate.record(model=zoo.dense(), dataset=table)
+    two_inputs = zoo.tflite("difference", lambda a, b: {"y": a - b}, spec("a", None, 4), spec("b", None, 4))
+    with refused("an array for each input", "--preprocess"):
+        quantgate.record(model=two_inputs, dataset=table)

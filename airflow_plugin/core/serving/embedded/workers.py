@@ -28,7 +28,7 @@ class Workers:
         self._runtimes, self._failure_code = RuntimePool(runtime, capacity.workers), failure_code
         self._threads = ThreadPoolExecutor(capacity.workers)
         batch_rows = runtime.fixed_batch if runtime.fixed_batch > 1 else capacity.max_batch_size
-        self._batcher = None
+        self._fixed_batch, self._batcher = runtime.fixed_batch, None
         if batch_rows:
             timeout_seconds = capacity.batch_timeout_ms / 1000
             self._batcher = Batcher(self._run, batch_rows, runtime.fixed_batch, timeout_seconds, capacity.workers)
@@ -39,7 +39,10 @@ class Workers:
             text = "The batch scheduling queue to which this task was submitted is full"
             raise StatusError(grpc.StatusCode.UNAVAILABLE, text)
         try:
-            outputs = self._batcher.submit(inputs) if self._batcher else self._threads.submit(self._run, inputs)
+            if self._batcher and not self._fills_a_fixed_batch(inputs):
+                outputs = self._batcher.submit(inputs)
+            else:
+                outputs = self._threads.submit(self._run, inputs)
         except BaseException:
             self._free_places.release()
             raise
@@ -49,6 +52,10 @@ class Workers:
     def close(self) -> None:
         if self._batcher:
             self._batcher.close()
+
+    def _fills_a_fixed_batch(self, inputs: Arrays) -> bool:
+        """Such a request runs alone. So does each one of a model whose fixed first axis is no batch, but channels."""
+        return self._fixed_batch > 1 and all(array.shape[:1] == (self._fixed_batch,) for array in inputs.values())
 
     def _run(self, inputs: Arrays) -> Arrays:
         with self._runtimes.borrow() as runtime:
