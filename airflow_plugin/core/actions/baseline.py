@@ -1,14 +1,22 @@
 """Compare tonight's candidate with the model that the pipeline ships, by recording that model on tonight's data."""
 
+import contextlib
+
+from airflow_plugin.core.artifacts.store import Store
+from airflow_plugin.core.documents.dataset import Description, Preprocessing
 from airflow_plugin.core.documents.evaluation import SkippedBaselineSummary
 from airflow_plugin.core.documents.promotion import Promotion
 from airflow_plugin.core.documents.recording import RecordingIndex
 from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.execution.runner import run_stage
+from airflow_plugin.core.history.changes import describe_differences
 from airflow_plugin.core.history.promotions import Ledger
 from airflow_plugin.core.specs.judging import BaselineSpec, EvaluateSpec, TaskSpec
 from airflow_plugin.core.specs.recording import RecordSpec
 from airflow_plugin.core.wording.errors import InputError
+
+_STEPS = {"preset", "image_size", "resize", "fit", "pad_value", "channel_order", "divide_by", "mean", "std"}
+"""Another type, layout or number of channels is left out, since the model itself refuses it."""
 
 
 def perform(spec: BaselineSpec, invocation: Invocation) -> Result:
@@ -20,6 +28,11 @@ def perform(spec: BaselineSpec, invocation: Invocation) -> Result:
     if candidate.model and candidate.model.digest == promoted.model_digest:
         return _skip(f"the candidate is version {promoted.version} itself", invocation)
 
+    earlier = _data_it_was_judged_on(promoted, invocation.store)
+    if changes := _changes_of_meaning(earlier, candidate.dataset) if earlier else []:
+        reason = f"version {promoted.version} was judged on data that was prepared otherwise ({'; '.join(changes)})"
+        return _skip(reason, invocation)
+
     model = invocation.store.open_path(promoted.model)
     # A delegate is code, which a stored file must not be able to name.
     settings = {name: value for name, value in candidate.settings.items() if name != "delegate"}
@@ -28,7 +41,9 @@ def perform(spec: BaselineSpec, invocation: Invocation) -> Result:
         arguments = spec.model_dump(include={"candidate", "dataset", *TaskSpec.model_fields})
         return run_stage(EvaluateSpec.build({"reference": recording.uri, **arguments}), invocation)
     except InputError as error:  # A model with new inputs or classes must still be able to ship.
-        return _skip(f"version {promoted.version} does not fit tonight's data or outputs: {error}", invocation)
+        return _skip(
+            f"version {promoted.version} cannot be run on tonight's data, or gives other outputs: {error}", invocation
+        )
 
 
 def _promoted_model(spec: BaselineSpec, invocation: Invocation) -> Promotion | None:
@@ -38,6 +53,28 @@ def _promoted_model(spec: BaselineSpec, invocation: Invocation) -> Promotion | N
         raise InputError("pipeline is required")
     up_to = airflow_run.last_visible_date(airflow_run.night(spec.date))
     return Ledger(invocation.store, pipeline).latest(up_to)
+
+
+def _data_it_was_judged_on(promoted: Promotion, store: Store) -> Description | None:
+    """Follow the promoted model's verdict to its recording. There is none if plain files were evaluated."""
+    with contextlib.suppress(InputError):  # A part of the way was deleted by hand.
+        recording = store.open_path(promoted.verdict).follow_inputs("evaluation", "candidate")
+        return recording.read_document(RecordingIndex).dataset if recording else None
+    return None
+
+
+def _changes_of_meaning(before: Description, tonight: Description) -> list[str]:
+    """Name the changes under which a model still runs, but scores worse, and so would flatter any candidate."""
+    steps = [
+        (side.preprocessing or Preprocessing()).model_dump(include=_STEPS, exclude_none=True)
+        for side in (before, tonight)
+    ]
+    changes = describe_differences(*steps)
+    for what in ("classes", "features"):
+        earlier_places = {name: place for place, name in enumerate(getattr(before, what) or ())}
+        if any(earlier_places.get(name, place) != place for place, name in enumerate(getattr(tonight, what) or ())):
+            changes.append(f"the {what} are in another order")
+    return changes
 
 
 def _skip(reason: str, invocation: Invocation) -> Result:

@@ -57,6 +57,11 @@ class Artifact:
         store_root = self.location.parent.parent.parent.parent
         return Artifact.at(store_root / path)
 
+    def follow_inputs(self, name: str, *further_names: str) -> "Artifact | None":
+        """Return the named input's own named input, and so on, or None where there is no such artifact."""
+        source = self.input_artifact(name) if name in self.manifest.inputs else None
+        return source.follow_inputs(*further_names) if source and further_names else source
+
     def members(self) -> list["Artifact"]:
         """Return the other artifacts that are part of this one, as shards are of a joined recording."""
         members = []

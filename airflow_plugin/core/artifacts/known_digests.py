@@ -57,6 +57,12 @@ class KnownDigests:
             self._remember({key: json.dumps(names)})
         return names
 
+    def forget(self, folder: Path, names: Sequence[str]) -> None:
+        """Have an artifact's files read again when they are next needed."""
+        with contextlib.suppress(sqlite3.Error, OSError), self._connect() as connection:
+            states = [[_lasting_state(folder, name, in_artifact=True)] for name in names]
+            connection.executemany("DELETE FROM digests WHERE state = ?", states)
+
     def _look_up(self, states: list[str]) -> dict[str, str]:
         known: dict[str, str] = {}
         if states:

@@ -19,7 +19,7 @@ from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.execution.job import Delivery, Job, JobContext, StageRequest
 from airflow_plugin.core.execution.launcher import RunningStage
 from airflow_plugin.core.specs.base import Spec
-from airflow_plugin.core.wording.errors import QuantgateError, from_os_error
+from airflow_plugin.core.wording.errors import InputError, QuantgateError, from_os_error
 
 _ONNX_LIBRARIES = ("onnxruntime", "onnx", "onnxscript")
 
@@ -173,8 +173,17 @@ class _StageRun:
             return self._stage.send(
                 StageRequest(stage=spec.STAGE, spec=spec.to_json(), job=job, import_path=import_path)
             )
+        except InputError as error:
+            self._distrust_files_named_in(str(error), job)
+            raise
         finally:
             self._refuse_changed_inputs(job)
+
+    def _distrust_files_named_in(self, message: str, job: Job) -> None:
+        """Damage by the disk leaves a file's state as it was, so its remembered digest would hide it from each run."""
+        for item in filter(None, [*job.inputs.values(), job.forerunner]):
+            if item.manifest and str(item.path) in message:
+                self._store.known_digests.forget(item.path, [name for name in item.manifest.files if name in message])
 
     def _refuse_changed_inputs(self, job: Job) -> None:
         """An input that changed while the stage ran spoils the result and the checkpoints, and explains any failure."""

@@ -28,7 +28,11 @@ def reproduce(artifact: Artifact, invocation: Invocation, allow_code: bool) -> R
         raise InputError(f"{artifact.uri} is a measurement, which can be repeated but not reproduced")
     with tempfile.TemporaryDirectory() as folder:
         empty_store = invocation.store.elsewhere(replace(invocation.store.settings, store=folder))
-        rebuilt = _Rebuilder(replace(invocation, store=empty_store), allow_code).rebuild(artifact)
+        rebuilder = _Rebuilder(replace(invocation, store=empty_store), allow_code)
+        # An earlier night made the promoted model, from files that tonight's have usually replaced.
+        if promoted := artifact.follow_inputs("baseline_evaluation", "reference", "model"):
+            rebuilder.take_as_it_is(promoted)
+        rebuilt = rebuilder.rebuild(artifact)
         before, after = _content(artifact.manifest), _content(rebuilt.manifest)
         differs = sorted(name for name in {*before, *after} if before.get(name) != after.get(name))
         causes = [line.replace(f"{folder}/", "") for line in lineage_differences(artifact, rebuilt)] if differs else []
@@ -39,6 +43,9 @@ class _Rebuilder:
     def __init__(self, invocation: Invocation, allow_code: bool) -> None:
         self._invocation, self._allow_code = invocation, allow_code
         self._rebuilt: dict[str, Artifact] = {}
+
+    def take_as_it_is(self, original: Artifact) -> None:
+        self._rebuilt[original.uri] = original
 
     def rebuild(self, original: Artifact) -> Artifact:
         """Return the new artifact. A measurement among the inputs is taken as it is."""

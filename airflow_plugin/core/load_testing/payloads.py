@@ -100,7 +100,13 @@ def _try_request(runtime: ServedRuntime, inputs: Arrays, batch_size: int) -> Non
     try:
         runtime.run(inputs)
     except ModelError as error:
-        raise InputError(f"a request of batch size {batch_size} is refused before the test: {error}") from None
+        message = f"a request of batch size {batch_size} is refused before the test: {error}"
+        if runtime.fixed_batch > batch_size:
+            message += (
+                f". The model's first axis is fixed: set batch_size to {runtime.fixed_batch}, "
+                "or if that axis is no batch, give dataset"
+            )
+        raise InputError(message) from None
 
 
 def _recorded_answers(recording: Recording, served: list[Tensor], samples: list[Block], has_ids: bool) -> list[Arrays]:

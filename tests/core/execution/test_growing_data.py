@@ -1,6 +1,7 @@
 """A dataset that gains, loses or relabels samples costs only the new ones, and gives the very files of a full run."""
 
 import dataclasses
+import os
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -10,12 +11,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from airflow_plugin.core.artifacts import known_digests
 from airflow_plugin.core.artifacts.locations import RemoteLocation
 from airflow_plugin.core.data import saving_images
 from airflow_plugin.core.data.images import EncodedImage
 from airflow_plugin.core.runtimes.litert import LiteRtRuntime
 from tests.support.images import encoded, tree
-from tests.support.running import bare_outputs, wait_for
+from tests.support.running import bare_outputs, refused, wait_for
 from tests.support.zoo import spec
 
 X = np.random.default_rng(0).normal(size=(3000, 4)).astype("f")
@@ -185,3 +187,18 @@ def test_outputs_are_not_taken_over_from_other_threads_since_some_kernels_round_
     quantgate.record(**given, dataset=quantgate.npz(x=X[:10]), threads=1)
     assert quantgate.record(**given, dataset=quantgate.npz(x=X[:20]), threads=2).summary["reused_samples"] == 0
     assert quantgate.record(**given, dataset=quantgate.npz(x=X[:30]), threads=2).summary["reused_samples"] == 20
+
+
+def test_a_part_that_the_disk_has_damaged_fails_one_night_and_is_then_made_again(quantgate, model, monkeypatch):
+    monkeypatch.setattr(known_digests, "_devices_with_inexact_times", set)
+    monkeypatch.setattr(known_digests, "_SETTLING_SECONDS_OF_A_PART", -1)
+    source = tree(quantgate.folder / "photos", photos(range(12)))
+    part = Path(quantgate.dataset(source=source).uri, "part-000000.npz")
+    assert quantgate.dataset(source=source).reused  # Its digest is now remembered.
+    before, content = part.stat(), bytearray(part.read_bytes())
+    content[content.index(b"tensor_0") + 300] ^= 1
+    part.write_bytes(content)
+    os.utime(part, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with refused("is damaged"):
+        night(quantgate, model, source)
+    assert_equals_a_full_run(quantgate, model, source, night(quantgate, model, source))

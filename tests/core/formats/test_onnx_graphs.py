@@ -196,6 +196,8 @@ def test_a_model_whose_input_has_no_batch_axis_is_served(quantgate, path, protoc
     recording = quantgate.record(model=model, dataset=data)
     test = quantgate.load_test(model=model, dataset=data, recording=recording, requests=100, protocol=protocol).summary
     assert (test["valid"], test["answers_checked"]) == (True, 100)
+    with refused("if that axis is no batch, give dataset"):
+        quantgate.load_test(model=model, requests=100, protocol=protocol)
 
 
 def test_a_list_that_the_file_calls_a_batch_gets_a_note_with_the_remedy(quantgate, path):
