@@ -4,7 +4,7 @@ import contextlib
 
 from airflow_plugin.core.artifacts.store import Store
 from airflow_plugin.core.documents.dataset import Description, Preprocessing
-from airflow_plugin.core.documents.evaluation import SkippedBaselineSummary
+from airflow_plugin.core.documents.evaluation import Evaluation, SkippedBaselineSummary
 from airflow_plugin.core.documents.promotion import Promotion
 from airflow_plugin.core.documents.recording import RecordingIndex
 from airflow_plugin.core.execution.invocation import Invocation, Result
@@ -28,10 +28,8 @@ def perform(spec: BaselineSpec, invocation: Invocation) -> Result:
     if candidate.model and candidate.model.digest == promoted.model_digest:
         return _skip(f"the candidate is version {promoted.version} itself", invocation)
 
-    earlier = _data_it_was_judged_on(promoted, invocation.store)
-    if changes := _changes_of_meaning(earlier, candidate.dataset) if earlier else []:
-        reason = f"version {promoted.version} was judged on data that was prepared otherwise ({'; '.join(changes)})"
-        return _skip(reason, invocation)
+    if changes := _changes_since(promoted, spec, candidate.dataset, invocation.store):
+        return _skip(f"version {promoted.version} was judged otherwise: {'; '.join(changes)}", invocation)
 
     model = invocation.store.open_path(promoted.model)
     # A delegate is code, which a stored file must not be able to name.
@@ -55,16 +53,28 @@ def _promoted_model(spec: BaselineSpec, invocation: Invocation) -> Promotion | N
     return Ledger(invocation.store, pipeline).latest(up_to)
 
 
-def _data_it_was_judged_on(promoted: Promotion, store: Store) -> Description | None:
-    """Follow the promoted model's verdict to its recording. There is none if plain files were evaluated."""
-    with contextlib.suppress(InputError):  # A part of the way was deleted by hand.
-        recording = store.open_path(promoted.verdict).follow_inputs("evaluation", "candidate")
-        return recording.read_document(RecordingIndex).dataset if recording else None
-    return None
+def _changes_since(promoted: Promotion, spec: BaselineSpec, data: Description, store: Store) -> list[str]:
+    """Name the changes under which the promoted model still runs, but scores worse, and so flatters any candidate."""
+    changes: list[str] = []
+    with contextlib.suppress(InputError):  # What it was judged on has been deleted by hand.
+        if evaluation := store.open_path(promoted.verdict).follow_inputs("evaluation"):
+            changes += _changes_in_reading(evaluation.read_document(Evaluation), spec)
+            if recording := evaluation.follow_inputs("candidate"):
+                changes += _changes_in_data(recording.read_document(RecordingIndex).dataset, data)
+    return changes
 
 
-def _changes_of_meaning(before: Description, tonight: Description) -> list[str]:
-    """Name the changes under which a model still runs, but scores worse, and so would flatter any candidate."""
+def _changes_in_reading(before: Evaluation, tonight: BaselineSpec) -> list[str]:
+    earlier = {
+        "task": before.task,
+        "scores_output": before.scores_output,
+        "decoder": before.task_settings.get("decoder"),
+    }
+    given = tonight.model_dump(include={name for name, value in earlier.items() if value}, exclude_none=True)
+    return describe_differences({name: earlier[name] for name in given}, given)
+
+
+def _changes_in_data(before: Description, tonight: Description) -> list[str]:
     steps = [
         (side.preprocessing or Preprocessing()).model_dump(include=_STEPS, exclude_none=True)
         for side in (before, tonight)

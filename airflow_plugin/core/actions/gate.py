@@ -11,7 +11,7 @@ from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.history.dag_results import DagResults
 from airflow_plugin.core.history.dates import refuse_future_date
 from airflow_plugin.core.history.nights import History
-from airflow_plugin.core.history.origins import find_libraries, find_origins, find_repair
+from airflow_plugin.core.history.origins import find_libraries, find_origins, find_repair, was_meant_to_be_integer_only
 from airflow_plugin.core.history.promotions import Ledger
 from airflow_plugin.core.specs.judging import GateSpec
 
@@ -25,6 +25,9 @@ def perform(spec: GateSpec, invocation: Invocation) -> Result:
     spec = spec.model_copy(update={"pipeline": pipeline, "date": date})
     refuse_future_date("date", str(date))
     results = [uri for uri in (spec.evaluation, spec.load_test, spec.compilation) if uri]
+    # A repair that finds nothing hands over its closest trial, which must not pass with operators in float.
+    if spec.evaluation and spec.max_float_operators is None and was_meant_to_be_integer_only(store, spec.evaluation):
+        spec = spec.model_copy(update={"max_float_operators": 0})
     from_the_run = [name for name in spec.limit_names() if name in invocation.untrusted]
     authors_values = {name: value for name, value in invocation.authors_values.items() if name in from_the_run}
     context = JobContext(

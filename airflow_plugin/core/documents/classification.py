@@ -27,6 +27,8 @@ class ClassLoss(Value):
     gained: int
     reference_right: int | None = omitted_when(None)
     """How many of the samples the reference gets right. The first release did not store it."""
+    samples_per_group: float | None = omitted_when(None)
+    """With groups: how many of this class's samples count as one. Classes can differ much in that."""
 
     @property
     def drop(self) -> float:

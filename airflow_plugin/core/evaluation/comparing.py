@@ -24,6 +24,7 @@ from airflow_plugin.core.evaluation.tally import Tally
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.recording.reading import Recording
 from airflow_plugin.core.specs.judging import EvaluateSpec
+from airflow_plugin.core.tasks.metrics import GROUPS
 from airflow_plugin.core.tasks.task import MisfitError
 from airflow_plugin.core.wording.errors import InputError, quoted
 
@@ -51,10 +52,10 @@ def compare_recordings(lineup: Lineup, calibration: Calibration | None, spec: Ev
     if lineup.dataset:
         add_pictures(evaluation.flips, lineup.dataset)
     evaluation.findings = diagnose(evaluation)
-    evaluation.left_out = list(_diagnoses_left_out(lineup, evaluation))
+    evaluation.left_out += _diagnoses_left_out(lineup, evaluation)
     if uncompared := [name for name in evaluation.outputs if not tally.compares(name)]:
         evaluation.left_out.append(
-            f"The raw values of {quoted(uncompared)} are not compared, and only the metrics judge them."
+            f"The raw values of {quoted(uncompared)} are not compared, since their differences mean nothing."
         )
     return evaluation
 
@@ -88,7 +89,7 @@ def _add_task_results(
             add_slices(evaluation, name, column, task, paired, groups)
     for part in [part for part in evaluation.slices if part.why_undefined][:_UNDEFINED_SLICES_NOTED]:
         job.note(f"{part.title} has no {task.metrics[0].label.title}, since {part.why_undefined}")
-    task.add_results(evaluation, paired.reference, paired.candidate)
+    task.add_results(evaluation, paired.reference | ({} if groups is None else {GROUPS: groups}), paired.candidate)
     sample_rows = np.arange(tally.count) if tally.rows is None else tally.rows
     sample_rows = sample_rows if paired.first_rows is None else sample_rows[paired.first_rows]
     evaluation.examples = list(worst_examples(task, paired, lineup, sample_rows))

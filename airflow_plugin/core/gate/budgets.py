@@ -34,10 +34,14 @@ def budget_checks(spec: GateSpec, evaluation: Evaluation | None, has_other_limit
             yield _check(argument, metric, limit, argument == "max_relative_drop", spec, why_missing)
 
 
-def baseline_checks(spec: GateSpec, baseline: Evaluation | None, is_expected: bool) -> Iterator[Check]:
+def baseline_checks(
+    spec: GateSpec, baseline: Evaluation | None, is_expected: bool, why_void: str | None
+) -> Iterator[Check]:
     """Check the drop from the promoted model. No comparison is expected where there is no other such model yet."""
     if spec.max_baseline_drop is not None and (baseline or is_expected):
         metric, why_missing = main_metric_of(baseline), _why_no_metric(baseline, "the two were not compared")
+        if why_void:
+            metric, why_missing = metric.model_copy(update={"drops": None}), why_void
         subject = f"The {metric.title} drop from the promoted model" if baseline else "The drop from the promoted model"
         check = _check(
             "max_baseline_drop", metric, spec.max_baseline_drop, _is_relative(baseline), spec, why_missing, subject

@@ -10,7 +10,7 @@ from airflow_plugin.core.documents.load_test import LoadTest
 from airflow_plugin.core.documents.promotion import Promotion
 from airflow_plugin.core.gate.budgets import baseline_checks
 from airflow_plugin.core.gate.npu_checks import npu_checks
-from airflow_plugin.core.gate.quality_checks import quality_checks
+from airflow_plugin.core.gate.quality_checks import quality_checks, why_no_drop_could_show
 from airflow_plugin.core.gate.serving_checks import serving_checks
 from airflow_plugin.core.gate.size_checks import size_checks
 from airflow_plugin.core.gate.warnings import find_warnings
@@ -46,9 +46,12 @@ def judge(spec: GateSpec, results: CandidateResults, promoted: Promotion | None 
     challenges_promoted_model = promoted is not None and promoted.model_digest != results.candidate_digest
     # Outside a pipeline, nothing could tell that there is no model to compare with yet.
     expects_baseline = challenges_promoted_model or not spec.pipeline
+    baseline = results.baseline_evaluation
     checks = [
         *quality_checks(spec, results.evaluation),
-        *baseline_checks(spec, results.baseline_evaluation, expects_baseline),
+        *baseline_checks(
+            spec, baseline, expects_baseline, why_no_drop_could_show(spec, baseline) if baseline else None
+        ),
         *size_checks(spec, results.evaluation),
         *serving_checks(spec, results.load_test, results.evaluation),
         *npu_checks(spec, results.compilation, results.evaluation),

@@ -30,6 +30,17 @@ def quality_checks(spec: GateSpec, evaluation: Evaluation | None) -> Iterator[Ch
         yield Check.of_condition("quality_limit", "A limit on quality is set", _NO_LIMIT)
 
 
+def why_no_drop_could_show(spec: GateSpec, baseline: Evaluation) -> str | None:
+    """Say what is wrong with the promoted model on tonight's data, if it would flatter any candidate."""
+    if any(errors.non_finite_references for errors in baseline.outputs.values()):
+        return "that model gives NaN or infinite outputs on tonight's data"
+    checks = [*_chance_checks(spec, baseline), *task_of(baseline).sanity_checks(baseline, spec)]
+    failed = {check.name for check in checks if check.status == "fail"}
+    if failed & {"reference_near_chance", "min_reference_accuracy"} and not spec.ignores("reference_near_chance"):
+        return "that model is no better than chance on tonight's data, which may mean something else to it"
+    return None
+
+
 def _sanity_checks(spec: GateSpec, evaluation: Evaluation | None) -> Iterator[Check]:
     """Check what must hold for a small drop to mean anything."""
     if evaluation and evaluation.different_samples and not spec.ignores("different_data"):

@@ -36,7 +36,7 @@ def find_warnings(
     spec: GateSpec, evaluation: Evaluation | None, load_test: LoadTest | None, checks: list[Check]
 ) -> list[Finding]:
     warnings = [_SPEED_ONLY] if evaluation is None else list(_about(evaluation, spec, checks))
-    warnings += [*_loose_budgets(spec, checks), *_busy_host(spec, load_test)]
+    warnings += [*_loose_budgets(spec, checks), *_loose_error_budgets(spec, evaluation), *_busy_host(spec, load_test)]
     return [warning for warning in warnings if not spec.ignores(warning.code)]
 
 
@@ -114,6 +114,20 @@ def _sign_of_a_swap(evaluation: Evaluation, confidence: float) -> str | None:
         if gain > _SUSPICIOUS_GAIN:
             return f"The candidate's {metric.title} is better than the reference's, by at least {show(gain, 'points')}."
     return None
+
+
+def _loose_error_budgets(spec: GateSpec, evaluation: Evaluation | None) -> Iterator[Finding]:
+    """`max_drop` reads 2% as 0.02 in the metric's own unit, which can be many times a small error."""
+    for metric in evaluation.metrics if evaluation else ():
+        budget = (spec.max_drop or {}).get(metric.name, 0)
+        if metric.unit != "share" and metric.reference and _LOOSE_BUDGET * metric.reference <= budget < 1:
+            meant = option("max_relative_drop", f"{metric.name}={100 * budget:g}%")
+            yield Finding(
+                code="loose_budget",
+                title=f"The {metric.title} may rise by {budget / metric.reference:.0%}",
+                evidence=f"max_drop gives it {budget:g} in its own unit, and the reference has {metric.reference:.3g}.",
+                next_step=f"If {100 * budget:g}% of the reference's was meant, write {meant}.",
+            )
 
 
 def _loose_budgets(spec: GateSpec, checks: list[Check]) -> Iterator[Finding]:

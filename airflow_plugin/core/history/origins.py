@@ -38,12 +38,22 @@ def _file_of(model: Artifact) -> str:
 
 def find_repair(store: Store, result_uri: str) -> Repair | None:
     """Return the search that chose the model behind a result, if one did."""
+    manifest = _manifest_of_the_repair(store, result_uri)
+    return Repair.model_validate(manifest.summary) if manifest else None
+
+
+def was_meant_to_be_integer_only(store: Store, result_uri: str) -> bool:
+    manifest = _manifest_of_the_repair(store, result_uri)
+    return bool(manifest and manifest.spec.get("integer_only"))
+
+
+def _manifest_of_the_repair(store: Store, result_uri: str) -> Manifest | None:
     artifact = Artifact.at(store.locate(result_uri))
     manifest = artifact.manifest if artifact else None
     while manifest and manifest.command != RepairSpec.COMMAND:
         origin = _first_input(manifest, _TOWARDS_THE_MODEL)
         manifest = _manifest_at(store, origin.artifact) if origin and origin.artifact else None
-    return Repair.model_validate(manifest.summary) if manifest else None
+    return manifest
 
 
 def find_candidate(store: Store, verdict: Manifest) -> Artifact | None:

@@ -21,6 +21,8 @@ class Decoder(NamedTuple):
     """Its format fixes the units of its boxes, so they are converted to the labels'."""
     has_slots: bool = True
     """Its outputs are, or may be, lists of boxes, whose order means nothing."""
+    only_output: str | None = None
+    """The one output that it reads, where that is known."""
 
 
 def choose_decoder(setting: TaskSetting, first_outputs: list[Arrays]) -> Decoder:
@@ -40,7 +42,7 @@ def _has_columns(tensor: Tensor, count: int) -> bool:
 def _boxes(setting: TaskSetting, first_outputs: list[Arrays]) -> Decoder:
     needs = "an output of [boxes, 6], or decoder set to tflite, yolo or module:function"
     name = setting.find_output(needs, lambda tensor: _has_columns(tensor, 6)).name
-    return Decoder(lambda outputs: outputs[name].reshape(-1, 6))
+    return Decoder(lambda outputs: outputs[name].reshape(-1, 6), only_output=name)
 
 
 def _tflite(setting: TaskSetting, first_outputs: list[Arrays]) -> Decoder:
@@ -87,7 +89,7 @@ def _yolo(setting: TaskSetting, first_outputs: list[Arrays]) -> Decoder:
         centres, sizes, classes = head[:2, anchors].T, head[2:4, anchors].T, head[4:, anchors].argmax(axis=0)
         return _suppress(np.column_stack([centres - sizes / 2, centres + sizes / 2, scores[anchors], classes]))
 
-    return Decoder(decode, has_own_units=True, has_slots=False)
+    return Decoder(decode, has_own_units=True, has_slots=False, only_output=name)
 
 
 def _suppress(surest_first: Array) -> Array:

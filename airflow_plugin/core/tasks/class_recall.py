@@ -27,7 +27,7 @@ _FALSE_ANSWERS_LISTED = 100
 
 
 def count_class_losses(
-    labels: Array, reference_right: Array, candidate_right: Array, names: list[str] | None
+    labels: Array, reference_right: Array, candidate_right: Array, names: list[str] | None, groups: Array | None = None
 ) -> list[ClassLoss]:
     """Return every class that lost more samples than it gained, the worst first."""
     lost, gained = reference_right & ~candidate_right, candidate_right & ~reference_right
@@ -43,9 +43,16 @@ def count_class_losses(
             lost=lost_of[label],
             gained=gained_of[label],
             reference_right=right_of[label],
+            samples_per_group=None if groups is None else usual_group_size(groups[labels == label]),
         )
         for label in worst_first
     ]
+
+
+def usual_group_size(groups: Array) -> float:
+    """Return the mean size of a sample's own group, which is how many samples count as one (Kish's design effect)."""
+    sizes = np.unique(groups, return_counts=True)[1]
+    return float(sizes @ sizes / len(groups))
 
 
 def pool_rare_classes(labels: Array, reference_right: Array, candidate_right: Array) -> ClassLoss | None:
@@ -147,7 +154,9 @@ def class_budget(spec: GateSpec) -> float:
 
 
 def shown_drop(loss: ClassLoss, confidence: float, samples_per_group: float) -> float:
-    lost, gained, samples = (count / samples_per_group for count in (loss.lost, loss.gained, loss.samples))
+    """`samples_per_group` is that of all classes, for an evaluation that did not store each one's own."""
+    counting_as_one = loss.samples_per_group or samples_per_group
+    lost, gained, samples = (count / counting_as_one for count in (loss.lost, loss.gained, loss.samples))
     return tango_interval(lost, gained, samples, confidence).lower
 
 

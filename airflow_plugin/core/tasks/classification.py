@@ -28,7 +28,7 @@ from airflow_plugin.core.tasks.class_scores import (
     is_among_five_best,
     vector_length,
 )
-from airflow_plugin.core.tasks.metrics import Evidence, MeanOf, MetricDefinition, finite_or_none
+from airflow_plugin.core.tasks.metrics import GROUPS, Evidence, MeanOf, MetricDefinition, finite_or_none
 from airflow_plugin.core.tasks.score_warnings import score_warnings
 from airflow_plugin.core.tasks.task import Task, TaskSetting
 from airflow_plugin.core.wording.errors import InputError
@@ -100,7 +100,7 @@ class Classification(Task):
             top1_by_offset={offset: np.mean(reference["top_class"] == labels + offset) for offset in (-1, 1)},
             top1_if_renumbered=top1_if_renumbered(reference["top_class"], labels),
             class_losses=count_class_losses(
-                labels, reference["is_right"], candidate["is_right"], self._setting.class_names
+                labels, reference["is_right"], candidate["is_right"], self._setting.class_names, reference.get(GROUPS)
             ),
             classes_in_data=len(np.unique(labels)),
             rare_classes=pool_rare_classes(labels, reference["is_right"], candidate["is_right"]),

@@ -6,6 +6,7 @@ from PIL import Image, ImageDraw
 from airflow_plugin.core.data.blocks import Array, Arrays, row_count, slice_arrays
 from airflow_plugin.core.data.placement import BOXES_IN_PIXELS, are_shares, image_size_of
 from airflow_plugin.core.documents.classification import class_name
+from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.metric import MetricLabel
 from airflow_plugin.core.documents.tensor import format_shape
 from airflow_plugin.core.tasks.box_decoders import choose_decoder
@@ -14,6 +15,7 @@ from airflow_plugin.core.tasks.metrics import Evidence
 from airflow_plugin.core.tasks.segmentation import class_colour
 from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting
 from airflow_plugin.core.tasks.thresholds import POOLED_PRECISION, POOLED_RECALL
+from airflow_plugin.core.wording.errors import quoted
 
 _MAP = MeanAveragePrecision(MetricLabel(name="map", title="mAP", unit="share"), len(OVERLAPS))
 _MAP50 = MeanAveragePrecision(MetricLabel(name="map50", title="mAP at IoU 0.5", unit="share"), 1)
@@ -35,6 +37,8 @@ class Detection(Task):
         first_outputs = setting.first_outputs()
         self._decoder = choose_decoder(setting, first_outputs)
         self.values_are_comparable, self._names = not self._decoder.has_slots, setting.class_names
+        if self.values_are_comparable:  # Beside a list, other outputs may have a row for each box, in any order.
+            self.output = self._decoder.only_output
         self._sure_score = _DEFAULT_SURE_SCORE if setting.spec.threshold is None else setting.spec.threshold
         self._image_size = next(filter(None, (image_size_of(array.shape) for array in setting.inputs)), None)
         self._are_placed = setting.target is not None and setting.target.name == BOXES_IN_PIXELS
@@ -83,6 +87,11 @@ class Detection(Task):
             found, false = np.array(list(map(self._found_and_false, side["matches"]))).T
             side.update(boxes=boxes, positive_count=boxes.sum(axis=1), hit_count=found, answer_count=found + false)
         return Paired(reference, candidate)
+
+    def add_results(self, evaluation: Evaluation, reference: Evidence, candidate: Evidence) -> None:
+        read = self._decoder.only_output
+        if read and self.output is None and (others := [name for name in evaluation.outputs if name != read]):
+            evaluation.left_out.append(f'The decoder reads only "{read}", so nothing judges {quoted(others)}.')
 
     def chance(self, reference: Evidence) -> dict[str, float]:
         return {_MAP50.label.name: 0}

@@ -9,8 +9,8 @@ from airflow_plugin.core.documents.evaluation import Evaluation, Finding
 from airflow_plugin.core.documents.metric import MetricLabel
 from airflow_plugin.core.documents.task_results import Decisions, ThresholdShift
 from airflow_plugin.core.specs.judging import GateSpec
-from airflow_plugin.core.tasks.class_recall import check_class_recall, shown_drop
-from airflow_plugin.core.tasks.metrics import Evidence, RatioOf
+from airflow_plugin.core.tasks.class_recall import check_class_recall, shown_drop, usual_group_size
+from airflow_plugin.core.tasks.metrics import GROUPS, Evidence, RatioOf
 from airflow_plugin.core.tasks.ranking import Ranking
 from airflow_plugin.core.wording.numbers import show
 
@@ -32,7 +32,7 @@ def decisions_at(threshold: float, scores: Array, is_positive: Array) -> Evidenc
 
 
 def threshold_shift(threshold: float, is_given: bool, reference: Evidence, candidate: Evidence) -> ThresholdShift:
-    is_positive = reference["is_positive"]
+    is_positive, groups = reference["is_positive"], reference.get(GROUPS)
 
     def decisions(scores: Array, level: float) -> Decisions:
         fires = scores >= level
@@ -55,6 +55,7 @@ def threshold_shift(threshold: float, is_given: bool, reference: Evidence, candi
                 lost=(rows & was_right & ~is_right).sum(),
                 gained=(rows & is_right & ~was_right).sum(),
                 reference_right=(rows & was_right).sum(),
+                samples_per_group=None if groups is None else usual_group_size(groups[rows]),
             )
             for label, name, rows in ((0, "negative", ~is_positive), (1, "positive", is_positive))
         ],

@@ -214,3 +214,10 @@ def test_a_verdict_on_an_onnx_names_no_kernels_of_litert(quantgate, path):
     model, data = graphs.one_matrix_twice(path), quantgate.npz(x=ROWS)
     evaluation = evaluate(quantgate, model, quantgate.quantize(model=model, mode="dynamic"), data)
     assert "kernels" not in quantgate.gate(evaluation=evaluation, min_sqnr_db=20).summary["provenance"]["settings"]
+
+
+def test_a_check_for_integers_only_does_not_pass_the_closest_trial_with_its_float_operators(quantgate, path):
+    given = ["--model", graphs.branch_after_a_relu(path), "--calibration", quantgate.npz("pool", x=normal(30, WIDTH))]
+    limits = ["--min-sqnr-db", 10, "--repair", "--integer-only", "--max-trials", 2]
+    status, printed = quantgate.main("check", *given, "--dataset", quantgate.npz(x=ROWS), *limits)
+    assert (status, "float operators" in printed) == (1, True)

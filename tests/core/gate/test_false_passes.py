@@ -206,3 +206,49 @@ def test_an_own_metric_says_how_many_samples_gave_nan(quantgate):
     verdict = quantgate.gate(evaluation=evaluation, max_metric_drop=1).summary
     assert verdict["verdict"] == "fail"
     assert "NaN or infinity for 3 of the 100 samples" in verdict["reason"]
+
+
+@pytest.mark.parametrize("task", [{"task": "binary", "threshold": 0.5}, {}])
+def test_a_class_of_single_clips_that_vanishes_fails_beside_long_recordings_of_another(quantgate, task):
+    recording = np.concatenate([np.arange(100), 100 + np.arange(100).repeat(200)])
+    label = (recording < 100).astype(int)
+    reference = (0.1 + 0.6 * label + RANDOM.uniform(0, 0.1, len(label)))[:, None]
+    sides = {"reference": quantgate.npz("float", y=reference), "candidate": quantgate.npz("int8", y=0.6 * reference)}
+    dataset = quantgate.npz(x=np.arange(len(label)), label=label, recording=recording)
+    evaluation = quantgate.evaluate(**sides, dataset=dataset, group_by="recording", **task)
+    assert not_passed(quantgate.gate(evaluation=evaluation, max_accuracy_drop="10%").summary) == {"max_class_drop"}
+
+
+@pytest.mark.parametrize("fault", ["NaN", "chance"])
+def test_no_drop_can_show_against_a_promoted_model_that_is_broken_on_tonights_data(quantgate, fault):
+    label = np.arange(1000) % 10
+    candidate = scores_for(np.where(np.arange(1000) < 400, 0, label))
+    promoted = scores_for(RANDOM.permutation(label) if fault == "chance" else label)
+    promoted[: 500 if fault == "NaN" else 0] = np.nan
+    evaluations = {"evaluation": evaluate(quantgate, candidate + 1e-4, candidate, label)}
+    evaluations["baseline_evaluation"] = evaluate(quantgate, promoted, candidate, label)
+    verdict = quantgate.gate(**evaluations, max_baseline_drop="2%").summary
+    assert (not_passed(verdict), "on tonight's data" in verdict["reason"]) == ({"max_baseline_drop"}, True)
+
+
+def test_a_detectors_output_that_its_decoder_does_not_read_is_not_taken_for_judged(quantgate):
+    corners = RANDOM.uniform(0, 50, (400, 1, 2))
+    label = np.dstack([np.zeros((400, 1)), corners, corners + 30])
+    boxes, head = np.dstack([label[..., 1:], np.ones((400, 1)), label[..., :1]]), np.zeros((400, 5, 8))
+    head[:, :, 0] = np.hstack([corners[:, 0] + 15, np.full((400, 2), 30), np.ones((400, 1))])
+    masks = RANDOM.normal(size=(400, 4, 4))
+
+    def with_dead_masks(output, decoder):
+        sides = [{"found": output, "masks": masks * factor} for factor in (1, 0)]
+        return evaluate(quantgate, *sides, label, task="detection", decoder=decoder)
+
+    assert "collapsed_output" in not_passed(quantgate.gate(evaluation=with_dead_masks(head, "yolo")).summary)
+    assert 'nothing judges "masks"' in " ".join(with_dead_masks(boxes, "boxes").summary["left_out"])
+
+
+def test_a_budget_that_lets_an_error_multiply_is_pointed_out(quantgate):
+    label = RANDOM.uniform(0, 0.1, (2000, 1))
+    reference = label + 0.003 * RANDOM.normal(size=label.shape)
+    evaluation = evaluate(quantgate, reference, 5 * reference - 4 * label, label, task="regression")
+    warnings = quantgate.gate(evaluation=evaluation, max_drop="rmse=2%").summary["warnings"]
+    assert ["--max-relative-drop rmse=2%" in warning["next_step"] for warning in warnings] == [True]

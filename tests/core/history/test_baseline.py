@@ -50,3 +50,7 @@ def test_a_verdict_is_reproduced_though_the_promoted_models_source_was_overwritt
     second = night(2, WEIGHTS + NOISE / 100)
     assert against_the_promoted_model(second)[0] == "pass"
     assert quantgate.main("reproduce", second.uri)[0] == 0
+
+
+def test_the_promoted_model_is_not_read_as_another_task(quantgate, night):
+    assert against_the_promoted_model(night(2, WEIGHTS + NOISE / 100, task="embedding")) == ("fail", None)
