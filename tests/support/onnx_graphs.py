@@ -50,13 +50,14 @@ def tied_autoencoder(path):
     return on_rows(path, nodes, {"w": matrix(0) * np.linspace(0.2, 1, WIDTH, dtype="f")})
 
 
-def one_matrix_twice(path):
+def one_matrix_twice(path, width=WIDTH):
     nodes = [
         node("MatMul", ["x", "w"], ["once"], "first"),
         node("Tanh", ["once"], ["squashed"]),
         node("MatMul", ["squashed", "w"], ["y"], "second"),
     ]
-    return on_rows(path, nodes, {"w": matrix(0)})
+    weights = normal(width, width) / np.float32(width**0.5)
+    return save(path, nodes, [value("x", "n", width)], [value("y", "n", width)], {"w": weights})
 
 
 def tied_embedding(path):
