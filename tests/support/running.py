@@ -125,6 +125,12 @@ def refused(*parts):
         assert str(part) in str(caught.value)
 
 
+def evaluate_models(quantgate, reference, candidate, data, **options):
+    """Record both models on the data, and compare the recordings."""
+    expected, actual = (quantgate.record(model=model, dataset=data) for model in (reference, candidate))
+    return quantgate.evaluate(reference=expected, candidate=actual, dataset=data, **options)
+
+
 def stored(result, name):
     return json.loads(Path(result.uri, name).read_text())
 

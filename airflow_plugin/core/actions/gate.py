@@ -4,6 +4,7 @@ import datetime
 
 from airflow_plugin.core.actions.limits_file import read_limits, with_limits
 from airflow_plugin.core.documents.night import Night
+from airflow_plugin.core.documents.repair import Repair
 from airflow_plugin.core.documents.verdict import VerdictSummary
 from airflow_plugin.core.execution.invocation import AirflowRun, Invocation, Result
 from airflow_plugin.core.execution.job import JobContext
@@ -11,7 +12,7 @@ from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.history.dag_results import DagResults
 from airflow_plugin.core.history.dates import refuse_future_date
 from airflow_plugin.core.history.nights import History
-from airflow_plugin.core.history.origins import find_libraries, find_origins, find_repair, was_meant_to_be_integer_only
+from airflow_plugin.core.history.origins import find_libraries, find_origins, find_repair
 from airflow_plugin.core.history.promotions import Ledger
 from airflow_plugin.core.specs.judging import GateSpec
 
@@ -25,15 +26,16 @@ def perform(spec: GateSpec, invocation: Invocation) -> Result:
     spec = spec.model_copy(update={"pipeline": pipeline, "date": date})
     refuse_future_date("date", str(date))
     results = [uri for uri in (spec.evaluation, spec.load_test, spec.compilation) if uri]
+    repair = find_repair(store, results[0])
     # A repair that finds nothing hands over its closest trial, which must not pass with operators in float.
-    if spec.evaluation and spec.max_float_operators is None and was_meant_to_be_integer_only(store, spec.evaluation):
+    if spec.evaluation and spec.max_float_operators is None and repair and repair.spec.get("integer_only"):
         spec = spec.model_copy(update={"max_float_operators": 0})
     from_the_run = [name for name in spec.limit_names() if name in invocation.untrusted]
     authors_values = {name: value for name, value in invocation.authors_values.items() if name in from_the_run}
     context = JobContext(
         origins=find_origins(store, results[0]),
         libraries=find_libraries(store, results),
-        repair=find_repair(store, results[0]),
+        repair=Repair.model_validate(repair.summary) if repair else None,
         limits_from_the_run=from_the_run,
         authors_limits={
             name: in_the_file.get(name) if value in (None, "") else value for name, value in authors_values.items()

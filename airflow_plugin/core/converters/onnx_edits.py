@@ -70,8 +70,7 @@ def make_lstm_weights_unsigned(model: Any, folder: Path) -> None:
     """The quantiser gives an LSTM signed weights whatever is asked. Add 128 to them and to their zero points."""
     lstms = [node for node in with_inner_nodes(model.graph.node) if node.op_type == "DynamicQuantizeLSTM"]
     names = {node.input[place] for node in lstms for place in _PLACES_OF_AN_LSTMS_WEIGHTS_AND_ZERO_POINTS}
-    branches = [branch for node in with_inner_nodes(model.graph.node) for branch in branches_of(node)]
-    for graph in (model.graph, *branches):
+    for graph in (model.graph, *branches_of(with_inner_nodes(model.graph.node))):
         for tensor in graph.initializer:
             if tensor.name in names and tensor.data_type == onnx.TensorProto.INT8:
                 shifted = read_values(tensor, folder).astype(np.int16) + 128

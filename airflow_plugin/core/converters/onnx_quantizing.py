@@ -168,7 +168,7 @@ class QuantizableOnnx:
 
     def _activations_that_must_stay(self) -> list[Any]:
         """The quantiser replaces a Relu or a Clip by a range, which always holds 0, and does not rewire branches."""
-        branches = [branch for node in self._graph.nodes for branch in branches_of(node)]
+        branches = branches_of(self._graph.nodes)
         read = {name for branch in branches for node in with_inner_nodes(branch.node) for name in node.input}
         activations = [node for node in self._graph.nodes if node.op_type in ACTIVATIONS]
         return [

@@ -47,11 +47,10 @@ def judge(spec: GateSpec, results: CandidateResults, promoted: Promotion | None 
     # Outside a pipeline, nothing could tell that there is no model to compare with yet.
     expects_baseline = challenges_promoted_model or not spec.pipeline
     baseline = results.baseline_evaluation
+    why_void = why_no_drop_could_show(spec, baseline) if baseline else None
     checks = [
         *quality_checks(spec, results.evaluation),
-        *baseline_checks(
-            spec, baseline, expects_baseline, why_no_drop_could_show(spec, baseline) if baseline else None
-        ),
+        *baseline_checks(spec, baseline, expects_baseline, why_void),
         *size_checks(spec, results.evaluation),
         *serving_checks(spec, results.load_test, results.evaluation),
         *npu_checks(spec, results.compilation, results.evaluation),

@@ -6,7 +6,6 @@ from airflow_plugin.core.artifacts.artifact import Artifact
 from airflow_plugin.core.artifacts.listing import EXTRA_ASSETS
 from airflow_plugin.core.artifacts.store import Store
 from airflow_plugin.core.documents.manifest import InputOrigin, Manifest
-from airflow_plugin.core.documents.repair import Repair
 from airflow_plugin.core.documents.verdict import Origins
 from airflow_plugin.core.specs.repairing import RepairSpec
 from airflow_plugin.core.wording.errors import InputError
@@ -36,18 +35,8 @@ def _file_of(model: Artifact) -> str:
     return (model.location / (files[0] if len(files) == 1 else "1")).uri
 
 
-def find_repair(store: Store, result_uri: str) -> Repair | None:
-    """Return the search that chose the model behind a result, if one did."""
-    manifest = _manifest_of_the_repair(store, result_uri)
-    return Repair.model_validate(manifest.summary) if manifest else None
-
-
-def was_meant_to_be_integer_only(store: Store, result_uri: str) -> bool:
-    manifest = _manifest_of_the_repair(store, result_uri)
-    return bool(manifest and manifest.spec.get("integer_only"))
-
-
-def _manifest_of_the_repair(store: Store, result_uri: str) -> Manifest | None:
+def find_repair(store: Store, result_uri: str) -> Manifest | None:
+    """Return the manifest of the search that chose the model behind a result, if one did."""
     artifact = Artifact.at(store.locate(result_uri))
     manifest = artifact.manifest if artifact else None
     while manifest and manifest.command != RepairSpec.COMMAND:

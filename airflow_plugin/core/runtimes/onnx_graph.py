@@ -32,8 +32,7 @@ class OnnxGraph:
         self.nodes = graph.node
         self.layers = list(find_layers(self._wiring))
         """Those in branches are not among them."""
-        inner_graphs = (branch for node in self.nodes for branch in branches_of(node))
-        self._branches = [OnnxGraph(branch, folder, self._wiring.constants) for branch in inner_graphs]
+        self._branches = [OnnxGraph(branch, folder, self._wiring.constants) for branch in branches_of(self.nodes)]
 
     @property
     def has_attention(self) -> bool:

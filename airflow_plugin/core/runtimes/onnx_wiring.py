@@ -14,16 +14,16 @@ _PLACE_OF_THE_WEIGHT = {
 }  # fmt: skip
 
 
-def branches_of(node: Any) -> list[Any]:
-    """Return the graphs inside a node, such as the two of an If or the body of a Loop."""
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+def branches_of(nodes: Iterable[Any]) -> list[Any]:
+    """Return the graphs inside the nodes, such as the two of an If or the body of a Loop."""
+    return [attribute.g for node in nodes for attribute in node.attribute if attribute.HasField("g")]
 
 
 def with_inner_nodes(nodes: Iterable[Any]) -> Iterator[Any]:
     """Yield the nodes, and those in their branches at any depth."""
     for node in nodes:
         yield node
-        for branch in branches_of(node):
+        for branch in branches_of([node]):
             yield from with_inner_nodes(branch.node)
 
 

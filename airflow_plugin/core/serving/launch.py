@@ -13,7 +13,7 @@ from pathlib import Path
 from airflow_plugin.core.artifacts.inputs import LocalInput
 from airflow_plugin.core.documents.endpoint import DEFAULT_PROTOCOL, Credentials, Endpoint
 from airflow_plugin.core.documents.model import ModelFacts
-from airflow_plugin.core.documents.tensor import fixed_batch
+from airflow_plugin.core.documents.tensor import fixed_batch, shapes_fit
 from airflow_plugin.core.environment.host import free_port, usable_cores
 from airflow_plugin.core.environment.processes import child_environment, last_lines, module_command
 from airflow_plugin.core.execution.job import Job
@@ -96,7 +96,7 @@ def with_model_facts(endpoint: Endpoint, facts: ModelFacts, version: int) -> End
 def _rows_to_pad_to(facts: ModelFacts) -> int:
     """Return the model's fixed batch size. The inputs' first axis is no batch if an output cannot have it too."""
     rows = fixed_batch(facts.inputs)
-    has_rows = all(tensor.shape is None or tensor.shape[:1] in ((rows,), (-1,)) for tensor in facts.outputs)
+    has_rows = all(shapes_fit(tensor.shape and tensor.shape[:1], [rows]) for tensor in facts.outputs)
     return rows if has_rows else 1
 
 

@@ -21,7 +21,7 @@ from tests.support.onnx_models import (
     value,
 )
 from tests.support.own_code import letters_of_any_length
-from tests.support.running import refused, stored
+from tests.support.running import evaluate_models, refused, stored
 
 pytestmark = pytest.mark.slow
 APART = {"save_as_external_data": True, "location": "weights.bin", "size_threshold": 0}
@@ -45,11 +45,6 @@ def sentences(quantgate):
     return quantgate.dataset(**source, preprocess="tests.support.own_code:letters_of_any_length")
 
 
-def evaluate(quantgate, model, candidate, data):
-    reference, recording = (quantgate.record(model=side, dataset=data) for side in (model, candidate))
-    return quantgate.evaluate(reference=reference, candidate=recording, dataset=data)
-
-
 @pytest.mark.parametrize("mode", [None, "int8", "int16", "dynamic"])
 def test_a_recording_is_the_bare_sessions_however_the_work_is_split(quantgate, model, data, mode):
     if mode:
@@ -67,7 +62,7 @@ def test_a_recording_is_the_bare_sessions_however_the_work_is_split(quantgate, m
 @pytest.mark.parametrize("mode", ["int8", "int16", "dynamic"])
 def test_a_healthy_models_layers_line_up_with_no_finding(quantgate, model, data, mode):
     candidate = quantgate.quantize(model=model, calibration=quantgate.npz("pool", x=images(50, seed=1)), mode=mode)
-    evaluation = stored(evaluate(quantgate, model, candidate, data), "evaluation.json")
+    evaluation = stored(evaluate_models(quantgate, model, candidate, data), "evaluation.json")
     assert [layer["name"] for layer in evaluation["layers"]][:3] == ["first", "second", "third"]
     assert min(layer["sqnr_db"] for layer in evaluation["layers"]) > 25
     assert evaluation["findings"] == []
@@ -85,12 +80,14 @@ def test_int8_runs_on_integer_kernels_but_for_the_layers_that_are_kept(quantgate
 
 def test_a_hard_layer_is_named_and_repaired(quantgate, data, tmp_path):
     model, pool = convolutions(tmp_path / "hard.onnx", hardness=3000), quantgate.npz("pool", x=images(50, seed=1))
-    finding = evaluate(quantgate, model, quantgate.quantize(model=model, calibration=pool), data).summary["findings"]
+    finding = evaluate_models(quantgate, model, quantgate.quantize(model=model, calibration=pool), data).summary[
+        "findings"
+    ]
     assert 'The noise jumps at the layer "second"' in [entry["title"] for entry in finding]
     tuning = quantgate.npz("tuning", x=images(60, seed=2))
     repaired = quantgate.repair(model=model, calibration=pool, dataset=tuning, min_sqnr_db=25, allow_int16=False)
     assert set(repaired.summary["keep_float"]) == {"second", "third"}
-    assert evaluate(quantgate, model, repaired, data).summary["outputs"]["y"]["sqnr_db"] > 25
+    assert evaluate_models(quantgate, model, repaired, data).summary["outputs"]["y"]["sqnr_db"] > 25
 
 
 def test_a_head_that_joins_large_boxes_and_small_scores_is_repaired_at_its_concat(quantgate, data, tmp_path):
@@ -166,7 +163,7 @@ def test_a_pytorch_module_becomes_an_onnx_of_any_length_with_its_own_layer_names
 
     candidate = quantgate.quantize(model=exported, calibration=sentences, keep_float="query")
     assert "MatMul (query)" in candidate.summary["float_operators"]
-    assert evaluate(quantgate, exported, candidate, sentences).summary["outputs"]["output_0"]["sqnr_db"] > 25
+    assert evaluate_models(quantgate, exported, candidate, sentences).summary["outputs"]["output_0"]["sqnr_db"] > 25
 
 
 def test_data_files_count_in_the_digest_and_travel_with_the_model(quantgate, data, tmp_path):
@@ -260,7 +257,9 @@ def test_a_promoted_onnx_lies_in_tritons_layout(quantgate, model, data):
     from tritonclient.grpc.model_config_pb2 import ModelConfig
 
     candidate = quantgate.quantize(model=model, calibration=quantgate.npz("pool", x=images(50, seed=1)))
-    verdict = quantgate.gate(evaluation=evaluate(quantgate, model, candidate, data), min_sqnr_db=20, pipeline="p")
+    verdict = quantgate.gate(
+        evaluation=evaluate_models(quantgate, model, candidate, data), min_sqnr_db=20, pipeline="p"
+    )
     folder = Path(quantgate.promote(model=candidate, verdict=verdict).summary["location"]).parent
     assert sorted(str(path.relative_to(folder)) for path in folder.rglob("*")) == ["1", "1/model.onnx", "config.pbtxt"]
     assert text_format.Parse((folder / "config.pbtxt").read_text(), ModelConfig()).backend == "onnxruntime"

@@ -10,7 +10,7 @@ from airflow_plugin.core.converters import onnx_quantizing
 from tests.support import onnx_graphs as graphs
 from tests.support.onnx_graphs import WIDTH, normal
 from tests.support.onnx_models import bare_session_outputs, onnx_of, value
-from tests.support.running import refused, stored
+from tests.support.running import evaluate_models, refused, stored
 
 pytestmark = pytest.mark.slow
 ROWS = normal(60, WIDTH, seed=9)
@@ -27,11 +27,6 @@ def path(tmp_path):
     return tmp_path / "float.onnx"
 
 
-def evaluate(quantgate, model, candidate, data, **options):
-    reference, recording = (quantgate.record(model=side, dataset=data) for side in (model, candidate))
-    return quantgate.evaluate(reference=reference, candidate=recording, dataset=data, **options)
-
-
 def relative_error(model, candidate, x):
     expected, actual = (bare_session_outputs(side, [{"x": row} for row in x]) for side in (model, onnx_of(candidate)))
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
@@ -46,7 +41,7 @@ def rows_for(quantgate, shape):
 def test_dense_layers_line_up_under_the_users_names_however_they_are_written(quantgate, path, form, shape, mode):
     model, data = graphs.residual_blocks(path, form, shape), rows_for(quantgate, shape)
     candidate = quantgate.quantize(model=model, calibration=data, mode=mode)
-    layers = stored(evaluate(quantgate, model, candidate, data), "evaluation.json")["layers"]
+    layers = stored(evaluate_models(quantgate, model, candidate, data), "evaluation.json")["layers"]
     assert [layer["name"] for layer in layers] == ["dense0", "skip0", "dense1", "skip1", "dense2", "skip2"]
     assert min(layer["sqnr_db"] for layer in layers) > 25
 
@@ -54,7 +49,9 @@ def test_dense_layers_line_up_under_the_users_names_however_they_are_written(qua
 @pytest.mark.parametrize(("form", "shape"), DENSE_FORMS)
 def test_a_hard_dense_layer_is_named_and_can_be_kept_in_float_by_that_name(quantgate, path, form, shape):
     model, data = graphs.residual_blocks(path, form, shape, hardness=3000), rows_for(quantgate, shape)
-    findings = evaluate(quantgate, model, quantgate.quantize(model=model, calibration=data), data).summary["findings"]
+    findings = evaluate_models(quantgate, model, quantgate.quantize(model=model, calibration=data), data).summary[
+        "findings"
+    ]
     assert 'The noise jumps at the layer "dense1"' in [finding["title"] for finding in findings]
     kept = quantgate.quantize(model=model, calibration=data, keep_float="dense1").summary
     assert [name.split()[1] for name in kept["float_operators"]] == ["(dense1)"]
@@ -66,7 +63,7 @@ def test_layers_line_up_in_a_file_that_onnx_runtimes_own_tools_made(quantgate, p
     model, data = graphs.residual_blocks(path, "MatMul", ("n", WIDTH)), quantgate.npz(x=ROWS)
     quantization.quant_pre_process(model, tmp_path / "fused.onnx", skip_symbolic_shape=True)
     quantization.quantize_dynamic(tmp_path / "fused.onnx", tmp_path / "theirs.onnx", reduce_range=True)
-    layers = stored(evaluate(quantgate, model, tmp_path / "theirs.onnx", data), "evaluation.json")["layers"]
+    layers = stored(evaluate_models(quantgate, model, tmp_path / "theirs.onnx", data), "evaluation.json")["layers"]
     assert (len(layers), min(layer["sqnr_db"] for layer in layers) > 25) == (6, True)
 
 
@@ -94,7 +91,7 @@ def test_the_quantised_model_answers_as_the_float_one_does(quantgate, path, buil
 def test_a_layer_in_float_is_not_traced_with_the_range_of_a_later_one(quantgate, path):
     model, data = graphs.relu_after_a_transpose(path), quantgate.npz(x=ROWS.reshape(-1, 4, 2, 2))
     candidate = quantgate.quantize(model=model, calibration=data, keep_float="first")
-    layers = stored(evaluate(quantgate, model, candidate, data), "evaluation.json")["layers"]
+    layers = stored(evaluate_models(quantgate, model, candidate, data), "evaluation.json")["layers"]
     assert min(layer["sqnr_db"] for layer in layers) > 25
 
 
@@ -115,7 +112,7 @@ def test_an_lstm_in_mode_dynamic_does_not_overflow_and_is_traced(quantgate, path
     model, x = graphs.last_state_of_an_lstm(path), np.random.default_rng(0).uniform(0.3, 0.4, (40, WIDTH)).astype("f")
     candidate = quantgate.quantize(model=model, mode="dynamic")
     assert relative_error(model, candidate, x) < 0.01
-    evaluation = stored(evaluate(quantgate, model, candidate, quantgate.npz(x=x)), "evaluation.json")
+    evaluation = stored(evaluate_models(quantgate, model, candidate, quantgate.npz(x=x)), "evaluation.json")
     assert [layer["name"] for layer in evaluation["layers"]] == ["state"]
     assert "integer_overflow" not in [finding["code"] for finding in evaluation["findings"]]
 
@@ -144,7 +141,7 @@ def test_a_model_that_cannot_be_quantised_gets_its_cause(quantgate, path, mode):
 def test_the_advice_for_a_dynamic_model_names_what_an_onnx_takes(quantgate, path):
     model, data = graphs.residual_blocks(path, "Gemm", ("n", WIDTH), hardness=3000), quantgate.npz(x=ROWS)
     candidate = quantgate.quantize(model=model, mode="dynamic", per_channel=False)
-    findings = evaluate(quantgate, model, candidate, data).summary["findings"]
+    findings = evaluate_models(quantgate, model, candidate, data).summary["findings"]
     (advice,) = [finding["next_step"] for finding in findings if finding["code"] == "layer"]
     assert ("float16" in advice, "--keep-float dense1" in advice) == (False, True)
 
@@ -159,7 +156,7 @@ def test_a_list_of_boxes_keeps_its_axis_when_it_has_one_box_or_none(quantgate, p
     data = quantgate.npz(x=x, label=np.dstack([is_labelled - 1, x[..., :4]]))
     candidate = quantgate.quantize(model=graphs.sure_boxes(path), calibration=data)
     assert quantgate.record(model=path, dataset=data).summary["outputs"]["y"]["shape"] == [-1, 6]
-    evaluation = evaluate(quantgate, path, candidate, data, task="detection")
+    evaluation = evaluate_models(quantgate, path, candidate, data, task="detection")
     assert [evaluation.summary["metrics"]["map50"][side] for side in ("reference", "candidate")] == pytest.approx(
         [1, 1]
     )
@@ -213,7 +210,7 @@ def test_a_list_that_the_file_calls_a_batch_gets_a_note_with_the_remedy(quantgat
 
 def test_a_verdict_on_an_onnx_names_no_kernels_of_litert(quantgate, path):
     model, data = graphs.one_matrix_twice(path), quantgate.npz(x=ROWS)
-    evaluation = evaluate(quantgate, model, quantgate.quantize(model=model, mode="dynamic"), data)
+    evaluation = evaluate_models(quantgate, model, quantgate.quantize(model=model, mode="dynamic"), data)
     assert "kernels" not in quantgate.gate(evaluation=evaluation, min_sqnr_db=20).summary["provenance"]["settings"]
 
 

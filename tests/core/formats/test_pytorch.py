@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from airflow_plugin.demo import train_torch
 from tests.support import networks
-from tests.support.running import refused, stored
+from tests.support.running import evaluate_models, refused, stored
 from tests.support.tosa import run_reference_model
 
 pytestmark = pytest.mark.slow
@@ -33,11 +33,6 @@ def export(quantgate, trained, form="pt2", **more):
     )
 
 
-def evaluate(quantgate, reference, candidate, data):
-    recordings = [quantgate.record(model=model, dataset=data) for model in (reference, candidate)]
-    return quantgate.evaluate(reference=recordings[0], candidate=recordings[1], dataset=data)
-
-
 def test_several_inputs_and_nested_outputs_run_in_eval_mode(quantgate):
     torch.manual_seed(0)
     model, data = networks.TwoWay(), quantgate.npz(a=A, b=B)
@@ -49,7 +44,9 @@ def test_several_inputs_and_nested_outputs_run_in_eval_mode(quantgate):
         assert list(actual) == ["logits", "more.0", "more.1.doubled"]
         np.testing.assert_allclose(actual["logits"], expected, atol=1e-6)
         np.testing.assert_array_equal(actual["more.0"], A - B)
-    errors = evaluate(quantgate, source, quantgate.quantize(model=source, calibration=data), data).summary["outputs"]
+    errors = evaluate_models(quantgate, source, quantgate.quantize(model=source, calibration=data), data).summary[
+        "outputs"
+    ]
     assert len(errors) == 3
     assert 20 < errors["logits"]["sqnr_db"] < 80
 
@@ -76,7 +73,7 @@ def test_int8_goes_through_every_stage_and_says_that_it_is_simulated(quantgate, 
     weight_bytes = sum(size for name, size in sizes.items() if "/data/" in name and "json" not in name)
     assert weight_bytes < 38_282 + 3000  # One byte a weight.
     assert not any(size for name, size in sizes.items() if "sample_inputs" in name)
-    evaluation = evaluate(quantgate, reference, candidate, data)
+    evaluation = evaluate_models(quantgate, reference, candidate, data)
     assert [layer["name"] for layer in stored(evaluation, "evaluation.json")["layers"]] == [
         "conv1",
         "conv2",
@@ -147,9 +144,9 @@ def test_a_missing_extra_or_tool_is_named(quantgate, trained, zoo, monkeypatch):
 def test_pytorch_becomes_the_tflite_that_is_gated(quantgate, trained):
     calibration, data = quantgate.sample(dataset=trained / "pool.npz", count=100), trained / "evaluation.npz"
     program, floating = export(quantgate, trained), export(quantgate, trained, "tflite")
-    assert evaluate(quantgate, program, floating, data).summary["outputs"]["output_0"]["sqnr_db"] > 100
+    assert evaluate_models(quantgate, program, floating, data).summary["outputs"]["output_0"]["sqnr_db"] > 100
     shipped = quantgate.quantize(model=program, calibration=calibration, format="tflite", interface="int8")
-    evaluation = evaluate(quantgate, floating, shipped, data)
+    evaluation = evaluate_models(quantgate, floating, shipped, data)
     assert "hidden" in [layer["name"] for layer in stored(evaluation, "evaluation.json")["layers"]]
     verdict = quantgate.gate(evaluation=evaluation, compilation=quantgate.compile(model=shipped), max_float_operators=0)
     assert (verdict.summary["verdict"], verdict.summary["findings"]) == ("pass", [])
@@ -164,11 +161,11 @@ def test_pretrained_resnet_18_on_real_photos(quantgate, reference_data):
     reference = quantgate.export(
         model=f"{networks.__name__}:ResNet18", weights=weights, dataset=everything, format="pt2"
     )
-    accuracy = evaluate(quantgate, reference, reference, everything).summary["accuracy"]["reference"]
+    accuracy = evaluate_models(quantgate, reference, reference, everything).summary["accuracy"]["reference"]
     assert (500 * accuracy["top1"], 500 * accuracy["top5"]) == pytest.approx((398, 462), abs=2)
     calibration = quantgate.sample(dataset=everything, count=100)
     others = quantgate.sample(dataset=everything, count=400, exclude=calibration)
-    summary = evaluate(
+    summary = evaluate_models(
         quantgate, reference, quantgate.quantize(model=reference, calibration=calibration), others
     ).summary
     assert summary["agreement"] >= 0.93
@@ -185,7 +182,7 @@ def test_mobilenet_v2_with_random_weights_reaches_a_verdict_and_a_tosa_file(quan
     data = quantgate.npz(image=images)
     reference = quantgate.export(model=f"{networks.__name__}:mobilenet_v2", dataset=data, format="pt2")
     candidate = quantgate.quantize(model=reference, calibration=data)
-    evaluation = evaluate(quantgate, reference, candidate, data)
+    evaluation = evaluate_models(quantgate, reference, candidate, data)
     compiled = quantgate.compile(model=reference, calibration=data, output=quantgate.folder / "model.tosa")
 
     def run_bare(result):
@@ -211,7 +208,7 @@ def test_a_recurrent_layer_that_stays_in_float_is_listed_with_its_share_of_the_w
     in_the_gru, in_the_head = 3 * 64 * (12 + 64), 64 * 4
     assert candidate.summary["float_operators"] == ["gru (gru)"]
     assert candidate.summary["float_weights"] == pytest.approx(in_the_gru / (in_the_gru + in_the_head))
-    evaluation = evaluate(quantgate, reference, candidate, data)
+    evaluation = evaluate_models(quantgate, reference, candidate, data)
     assert quantgate.gate(evaluation=evaluation, min_sqnr_db=10, max_float_operators=0).summary["verdict"] == "fail"
     with refused("nothing was quantised", "gru (gru)"):
         quantgate.quantize(model="tests.support.networks:only_recurrent", calibration=data)
