@@ -46,13 +46,13 @@ def _name_layers_after_their_modules(graph: Any) -> None:
 
 
 def _module_of(node: Any) -> str:
-    """A convolution that took in its batch normalisation has lost its notes, but its weight keeps its name.
+    """A convolution that took in its batch normalisation has that one's notes, but its weight keeps its name.
 
     A tied weight has the name of only one of its modules, so it counts only within the module that the notes name.
     """
     weights = [value.name for value in node.inputs if value is not None and value.is_initializer()]
-    *modules, _own_name = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "['']"))
-    module = modules[-1] if modules else ""
+    *modules, own_name = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "['']"))
+    module = modules[-1] if modules and "batch_norm" not in own_name else ""
     own_weights = (
         name for name in weights if name.endswith(".weight") and (not module or name.startswith(f"{module}."))
     )

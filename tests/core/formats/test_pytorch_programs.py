@@ -1,5 +1,7 @@
 """Programs as people export them from PyTorch. The module itself, in eval mode, gives the expected values."""
 
+from collections import OrderedDict
+
 import numpy as np
 import onnx
 import pytest
@@ -66,3 +68,9 @@ def test_photos_with_their_channels_last_get_the_option_that_moves_them(quantgat
             dataset=quantgate.npz(x=np.zeros((1, 32, 32, 3), "f")),
             format="pt2",
         )
+
+
+def test_in_an_onnx_a_convolution_keeps_its_name_when_it_takes_in_its_batch_normalisation(quantgate):
+    module = nn.Sequential(OrderedDict(convolution=nn.Conv1d(4, 4, 1), normalisation=nn.BatchNorm1d(4))).eval()
+    exported = quantgate.export(model=saved(quantgate, module), dataset=quantgate.npz(x=X), format="onnx")
+    assert [node.name for node in onnx.load(onnx_of(exported)).graph.node] == ["convolution"]
