@@ -16,10 +16,11 @@ from airflow_plugin.airflow_names import AirflowFailException
 from airflow_plugin.core.artifacts.mlflow_models import is_mlflow_uri
 from airflow_plugin.core.documents.base import strict_json
 from airflow_plugin.core.specs.base import Spec
+from airflow_plugin.core.specs.parsing import value_type
 from airflow_plugin.core.wording.errors import InputError, QuantgateError, from_os_error, with_argument_names
 from airflow_plugin.links import ResultLink
 from airflow_plugin.operators import trust
-from airflow_plugin.operators.parameters import storable
+from airflow_plugin.operators.parameters import as_text_field, storable
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -72,6 +73,9 @@ class StageOperator(BaseOperator):
         self._as_written = {name: arguments[name] for name in self.SPEC.model_fields}
         for name, value in self._as_written.items():
             setattr(self, name, storable(value))
+        for name, key in trust.parameter_names(self._as_written).items():
+            if value_type(self.SPEC.model_fields[name].annotation) is float and self.get_dag():
+                as_text_field(self.dag, key)
 
     def execute(self, context: "Context") -> Any:
         try:

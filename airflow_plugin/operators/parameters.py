@@ -1,4 +1,4 @@
-"""`dag.param(...)` in a form that every supported Airflow can store."""
+"""A DAG's parameters, in a form that every supported Airflow can store, and that its trigger form reads rightly."""
 
 from typing import Any
 
@@ -24,3 +24,16 @@ def storable(value: Any) -> Any:
     parameter = _StorableDagParam(value.current_dag, value._name)
     parameter._default = value._default
     return parameter
+
+
+def as_text_field(dag: Any, key: str) -> None:
+    """Have the trigger form pass on what is typed into a parameter for a fraction, and still let programs send numbers.
+
+    Airflow's fields for a number, and for one of several types, rewrite their text at each key, so that 0.005 becomes
+    5. A parameter that lists examples gets the field of its first type, which for text is a plain one.
+    """
+    for params in (dag.params, *(task.params for task in dag.tasks)):  # Each task has a copy, which validates a run.
+        if key in params and not {"enum", "const"} & (schema := params.get_param(key).schema).keys():
+            types = schema.get("type", ["null"])
+            may_be_empty = ["null"] * ("null" in types)
+            schema.update(type=[*may_be_empty, "string", "number"], examples=schema.get("examples", []))

@@ -102,7 +102,7 @@ def _authors_param(key: str, task: Any) -> Any:
 def _is_the_default(key: str, value: Any, task: Any) -> bool:
     """Tell whether the run only repeats the author's default, as the trigger form does for every field."""
     param = _authors_param(key, task)
-    return param is not None and bool(param.value == value)
+    return param is not None and value in (param.value, str(param.value))  # A text field gives a number as text.
 
 
 def _expanded_arguments(task: Any) -> dict[str, Any]:

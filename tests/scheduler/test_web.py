@@ -95,7 +95,9 @@ def test_a_person_triggers_from_the_form_and_opens_the_report_and_the_trend(site
     page = site.logged_in(browser, "admin", "dags/nightly_tflite")
     page.get_by_test_id("trigger-dag-button").first.click()
     page.get_by_role("button", name="Gate", exact=True).click()
-    page.fill("input[name=element_max_accuracy_drop]", "0.04")
+    for name, text in {"max_accuracy_drop": "0.04", "max_class_drop": "30%", "max_p99_ms": "9000.05"}.items():
+        page.locator(f"[name=element_{name}]").clear()
+        page.locator(f"[name=element_{name}]").press_sequentially(text, delay=50)
     earlier = {run.run_id for run in site.runs("nightly_tflite")}
     screenshot(page, "form")
     page.get_by_test_id("trigger-dag-submit").click()
@@ -103,6 +105,8 @@ def test_a_person_triggers_from_the_form_and_opens_the_report_and_the_trend(site
     page.goto("about:blank")  # Watching the run would slow it down.
     assert run.succeeds()
     assert run.recomputed() == ["baseline", "gate", "load-test"]
+    limits = {check["name"]: check["limit"] for check in run.xcom("gate")["checks"]}
+    assert limits.items() >= {"max_accuracy_drop": 0.04, "max_class_drop": 0.3, "max_p99_ms": 9000.05}.items()
     page.goto(f"{site.airflow.url}/dags/nightly_tflite/runs/{run.run_id}")
     page.get_by_role("link", name="Quantgate report").click()
     assert "budget of 4 points" in page.frame_locator("iframe").locator(".reason").inner_text()
