@@ -147,6 +147,7 @@ class PromoteModelOperator(StageOperator):
         verdict: Arg[str],
         pipeline: Arg[str] = None,
         allow_looser_gate: Arg[bool] = None,
+        reinstate: Arg[bool] = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)

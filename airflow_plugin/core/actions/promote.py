@@ -29,12 +29,15 @@ def perform(spec: PromoteSpec, invocation: Invocation) -> Result:
         version=0,  # The ledger gives it its number.
         date=verdict.date,
         model_digest=model_facts.digest,
+        float_digests=verdict.float_digests,
         model=str(model_artifact.path_in_store),
         verdict=str(verdict_artifact.path_in_store),
         run_id=invocation.airflow_run.run_id,
     )
     up_to = invocation.airflow_run.last_visible_date(verdict.night)
-    current, why_not_published = ledger.promote(requested, lambda: _check_baseline(verdict, ledger.latest(up_to)))
+    current, why_not_published = ledger.promote(
+        requested, lambda: _check_baseline(verdict, ledger.latest(up_to)), bool(spec.reinstate)
+    )
     return _result(pipeline, ledger, current, why_not_published)
 
 

@@ -225,6 +225,14 @@ class Evaluation(Document):
         return next(iter(self.metrics), None)
 
     @property
+    def float_digests(self) -> list[str]:
+        """The float model as its file was given, and as it was exported, which stays the same if it is saved again."""
+        digests = {self.reference.source_digest, self.reference.digest} if self.reference else set()
+        if self.candidate:
+            digests = {*digests, self.candidate.source_digest} - {self.candidate.digest}
+        return sorted(filter(None, digests))
+
+    @property
     def size_ratio(self) -> float | None:
         if self.candidate and self.reference:
             return self.candidate.size_bytes / self.reference.size_bytes

@@ -10,6 +10,8 @@ class Promotion(Document):
     date: str
     """Never earlier than that of the entry before."""
     model_digest: str
+    float_digests: list[str] | None = None
+    """Those of the float model, as the user gave it and as it was exported. Releases before 0.4 stored none."""
     model: str
     verdict: str
     """The paths of the model's and the verdict's artifacts within the store."""
@@ -18,7 +20,7 @@ class Promotion(Document):
     restores: int | None = None
     """After a rollback, the earlier version that this one repeats."""
     withdrawn: list[str] = []
-    """Digests of the models that were rolled back, and that no run promotes again."""
+    """Digests of the models that were rolled back, and of their float models. No run promotes these again."""
     run_id: str | None = None
 
 

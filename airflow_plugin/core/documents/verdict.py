@@ -63,6 +63,10 @@ class Verdict(Document):
         return datetime.date.fromisoformat(self.date)
 
     @property
+    def float_digests(self) -> list[str]:
+        return self.evaluation.float_digests if self.evaluation else []
+
+    @property
     def headline(self) -> str:
         """The verdict in a few words. Only a pass that nothing casts doubt on is called good enough to ship."""
         if self.verdict == "fail":

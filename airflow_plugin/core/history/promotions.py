@@ -6,6 +6,7 @@ again. The version's folder follows, and whoever finds it missing finishes it.
 
 import bisect
 import contextlib
+import re
 from collections.abc import Callable
 
 from airflow_plugin.core.artifacts.listing import EXTRA_ASSETS
@@ -13,13 +14,16 @@ from airflow_plugin.core.artifacts.locations import Location, RemoteLocation
 from airflow_plugin.core.artifacts.model_repository import version_folders
 from airflow_plugin.core.artifacts.store import Store
 from airflow_plugin.core.documents.promotion import Promotion
+from airflow_plugin.core.documents.verdict import Verdict
 from airflow_plugin.core.execution.invocation import Invocation, today_in_utc
 from airflow_plugin.core.formats.publishing import configure_triton, is_published, publish, ready_to_publish
 from airflow_plugin.core.history.dates import is_in_the_future
 from airflow_plugin.core.history.nights import pipeline_folder
 from airflow_plugin.core.wording.errors import InputError
+from airflow_plugin.core.wording.options import switch
 
 _AFTER_EVERY_DATE = "9999"
+WITHDRAWN = f"a version made from this float model was rolled back; to ship it, promote with {switch('reinstate')}"
 
 
 class Ledger:
@@ -34,11 +38,11 @@ class Ledger:
         return self.repository / str(entry.version)
 
     def entries(self) -> list[Promotion]:
-        return [self._read(name) for name in self._folder.children()]
+        return [self._read(name) for name in self._names()]
 
     def latest(self, last_date: str = _AFTER_EVERY_DATE) -> Promotion | None:
         """Return what was promoted as of that date. The entries are in order of date, so few need reading."""
-        names = self._folder.children()
+        names = self._names()
         place = bisect.bisect_right(range(len(names)), last_date, key=lambda place: self._date_in_order(names[place:]))
         return self._read(names[place - 1]) if place else None
 
@@ -47,21 +51,25 @@ class Ledger:
         dates = (self._read(name).date for name in names)
         return next((date for date in dates if not is_in_the_future(date)), str(today_in_utc()))
 
-    def promote(self, requested: Promotion, check_baseline: Callable[[], None]) -> tuple[Promotion, str | None]:
+    def promote(
+        self, requested: Promotion, check_baseline: Callable[[], None], reinstate: bool = False
+    ) -> tuple[Promotion, str | None]:
         """Return the entry that now stands, and the reason if that is not a new version of the requested model.
 
         `check_baseline` can refuse a new version. It is called again whenever another run has got in first.
         """
         while True:
             next_number, last = self._finish_last_entry()
-            refusal = _why_not_promotable(requested, last) if last else None
-            if last and refusal:
-                return last, refusal
-            entry = requested.model_copy(update={"withdrawn": last.withdrawn if last else []})
+            withdrawn = self.withdrawn(last) - (self._digests(requested) if reinstate else set())
+            if last and last.date > requested.date and not is_in_the_future(last.date):
+                return last, f"version {last.version} is from a later night, {last.date}, and stays"
+            if last and last.model_digest != requested.model_digest and withdrawn & self._digests(requested):
+                return last, WITHDRAWN
+            entry = requested.model_copy(update={"withdrawn": sorted(withdrawn)})
             why_no_new_version = None
             if last and last.model_digest == requested.model_digest:
                 why_no_new_version = f"version {last.version} is this very model"
-                if last.date == requested.date:
+                if last.date == requested.date and withdrawn == self.withdrawn(last):
                     # A task that is tried again must report its earlier try's promotion as its own.
                     is_retry = last.new_version and last.verdict == requested.verdict and requested.run_id is not None
                     return last, None if is_retry else why_no_new_version
@@ -87,9 +95,31 @@ class Ledger:
                 date = str(today_in_utc()) if is_in_the_future(last.date) else last.date
                 entry = target.model_copy(update={"date": date, "restores": target.version, "run_id": None})
                 entry.version = self._next_version(last)
-                entry.withdrawn = sorted({*last.withdrawn, last.model_digest} - {target.model_digest})
+                entry.float_digests = sorted(self._digests(target) - {target.model_digest})
+                entry.withdrawn = sorted(self._withdrawn_by_going_back(last, target))
                 if self._claim(next_number, entry):
                     return entry
+
+    def withdrawn(self, entry: Promotion | None) -> set[str]:
+        """Return the digests of the quantised and the float models that stand withdrawn as of this entry."""
+        withdrawn = set(entry.withdrawn if entry else ())
+        if entry and withdrawn and entry.float_digests is None:
+            withdrawn.update(*(self._digests(old) for old in self.entries() if old.model_digest in entry.withdrawn))
+        return withdrawn
+
+    def _withdrawn_by_going_back(self, last: Promotion, target: Promotion) -> set[str]:
+        """Withdraw every version after the target. Going back to a withdrawn one reinstates its float model too."""
+        withdrawn = self.withdrawn(last)
+        reinstated = self._digests(target) if target.model_digest in withdrawn else {target.model_digest}
+        later = (entry for entry in self.entries() if entry.new_version and entry.version > target.version)
+        return withdrawn.union(*map(self._digests, later)) - reinstated
+
+    def _digests(self, entry: Promotion) -> set[str]:
+        float_digests = entry.float_digests
+        if float_digests is None:
+            with contextlib.suppress(InputError):  # Its version's folder was deleted, and then its verdict pruned.
+                float_digests = self._store.open_path(entry.verdict).read_document(Verdict).float_digests
+        return {entry.model_digest, *(float_digests or ())}
 
     def _rollback_target(self, last: Promotion, to_version: int | None) -> Promotion | None:
         newest_first = [entry for entry in reversed(self.entries()) if entry.new_version]
@@ -97,6 +127,9 @@ class Ledger:
             return next((entry for entry in newest_first if entry.version == to_version), None)
         unwanted = {last.model_digest, *last.withdrawn}
         return next((entry for entry in newest_first if entry.model_digest not in unwanted), None)
+
+    def _names(self) -> list[str]:
+        return [name for name in self._folder.children() if re.fullmatch(r"\d{8}\.json", name)]
 
     def _read(self, name: str) -> Promotion:
         return Promotion.parse((self._folder / name).read() or b"", self._folder / name)
@@ -106,7 +139,7 @@ class Ledger:
 
     def _finish_last_entry(self) -> tuple[int, Promotion | None]:
         """Publish the last entry if its run died before doing so. Return the next file's number, and that entry."""
-        names = self._folder.children()
+        names = self._names()
         if not names:
             return 1, None
         last = self._read(names[-1])
@@ -140,11 +173,3 @@ class Ledger:
         ):
             configure_triton(model, self.repository)
             publish(model, self.version_folder(entry), resume=True)
-
-
-def _why_not_promotable(requested: Promotion, last: Promotion) -> str | None:
-    if last.date > requested.date and not is_in_the_future(last.date):
-        return f"version {last.version} is from a later night, {last.date}, and stays"
-    if requested.model_digest in last.withdrawn:
-        return "this model was rolled back; `quantgate rollback --to-version` brings it back"
-    return None

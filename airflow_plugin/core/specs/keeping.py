@@ -20,6 +20,9 @@ class PromoteSpec(Spec):
     allow_looser_gate: Annotated[bool | None, Role.AUTHOR] = Field(
         None, description="Also publish a model that passed only because a run's parameters loosened the gate."
     )
+    reinstate: Annotated[bool | None, Role.AUTHOR] = Field(
+        None, description="Publish it although a model from the same float model was rolled back."
+    )
 
 
 class RollbackSpec(Spec):

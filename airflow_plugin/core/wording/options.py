@@ -10,3 +10,8 @@ def option(name: str, value: str | float) -> str:
     separator = "=" if str(value).startswith("-") else " "
     flag = f"--{name.replace('_', '-')}{separator}{shlex.quote(str(value))}"
     return f"`{flag}` (in a DAG, `{name}={json.dumps(value, ensure_ascii=False)}`)"
+
+
+def switch(name: str) -> str:
+    """Return both spellings of an argument that is only on or off."""
+    return f"`--{name.replace('_', '-')}` (in a DAG, `{name}=True`)"
