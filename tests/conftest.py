@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,13 @@ def _own_home(tmp_path_factory):
         os.environ.pop(name, None)
     home = tmp_path_factory.mktemp("home")
     os.environ |= {"QUANTGATE_HOME": str(home), "AIRFLOW_HOME": str(home / "airflow")}
+    # Pruning looks into the temporary folder, which other groups of tests use at the same time.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
+        os.chmod(temporary, 0o1777)  # PostgreSQL runs as a user of its own.
+        os.environ["TMPDIR"] = tempfile.tempdir = temporary
+        yield
+        del os.environ["TMPDIR"]
+        tempfile.tempdir = None
 
 
 @pytest.fixture

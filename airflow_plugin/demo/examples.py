@@ -2,13 +2,13 @@
 
 import importlib.util
 import shutil
-import tempfile
 from pathlib import Path
 
 from airflow_plugin.core.artifacts.locations import Location
 from airflow_plugin.core.artifacts.store import Store
 from airflow_plugin.core.environment.extras import require_modules
 from airflow_plugin.core.environment.processes import module_command
+from airflow_plugin.core.environment.temporary import temporary_folder
 from airflow_plugin.core.environment.tools import run_program
 
 
@@ -35,11 +35,9 @@ def write_demo_data(store: Store, with_torch: bool) -> Location:
         if {model, "evaluation.npz", "pool.npz"} <= set(target.children()):
             continue
         require_modules("sklearn")
-        with tempfile.TemporaryDirectory() as scratch:
-            (folder := Path(scratch, "demo")).mkdir()
-            run_program(
-                "train the demo's model", module_command(f"{__package__}.{trainer}", str(folder)), Path(scratch)
-            )
+        with temporary_folder() as scratch:
+            (folder := scratch / "demo").mkdir()
+            run_program("train the demo's model", module_command(f"{__package__}.{trainer}", str(folder)), scratch)
             for path in folder.iterdir():
                 (target / path.name).write(path.read_bytes())
     return target

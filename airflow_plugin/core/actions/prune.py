@@ -1,22 +1,34 @@
-"""Remove what is old and that nothing needs. The history's entries are small, and always stay."""
+"""Remove what is old and that nothing needs. The history's entries are small, and always stay.
 
-import contextlib
+A store can be any folder, so nothing is removed unless its name or its content shows that Quantgate wrote it.
+"""
+
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from airflow_plugin.core.artifacts.artifact import ARTIFACT_PATH
-from airflow_plugin.core.artifacts.forerunners import HINTS_FOLDER, dead_hints
+from airflow_plugin.core.artifacts.artifact import ARTIFACT_PATH, ATTEMPT_NAME, attempt_time
+from airflow_plugin.core.artifacts.forerunners import HINTS_FOLDER, all_hints
 from airflow_plugin.core.artifacts.locations import Location
 from airflow_plugin.core.artifacts.model_repository import version_folders
-from airflow_plugin.core.artifacts.store import Store, attempt_time
+from airflow_plugin.core.artifacts.onnx_files import stays_inside
+from airflow_plugin.core.artifacts.store import Store
 from airflow_plugin.core.documents.base import NewerFormatError
 from airflow_plugin.core.documents.manifest import Manifest
 from airflow_plugin.core.documents.pruning import PruneSummary
+from airflow_plugin.core.environment.temporary import abandoned_temporary_folders
 from airflow_plugin.core.execution.invocation import Invocation, Result
+from airflow_plugin.core.history.dag_results import results_by_run
 from airflow_plugin.core.history.promotions import Ledger
+from airflow_plugin.core.specs.base import NAME_PATTERN
 from airflow_plugin.core.specs.keeping import PruneSpec
 from airflow_plugin.core.wording.errors import InputError
+
+_REMOVAL_FILE = "being-removed.json"
+"""A manifest's name while its artifact is removed, from which the next pass finishes the work of a killed one."""
+_PARTIAL_NAME = re.compile(r"\.[0-9a-f]{32}\.partial")
+_URIS_LISTED = 1000
 
 
 def perform(spec: PruneSpec, invocation: Invocation) -> Result:
@@ -38,26 +50,27 @@ class _Pruning:
     dry_run: bool
     manifests: dict[str, Manifest] = field(default_factory=dict)
     removed_uris: list[str] = field(default_factory=list)
+    removed_artifacts: set[str] = field(default_factory=set)
     abandoned: int = 0
     freed_bytes: int = 0
 
     def run(self) -> PruneSummary:
         unfinished = [path for path in self._attempts() if not self._load_manifest(path)]
         self._remove_old_artifacts()
-        self._remove_unfinished_uploads(unfinished)
-        self.abandoned += self.store.remove_abandoned_workspaces(self.grace_start, self.dry_run)
-        self._remove_partial_files()
-        self._remove_old_task_results()
-        self._remove_old_files_in(self.store.sightings)
-        for hint in dead_hints(self.store):
-            self._delete(hint)
+        self._remove_unfinished_attempts(unfinished)
+        self._remove_abandoned(self.store.workspaces.abandoned(self.grace_start))
+        self._remove_abandoned(Location(str(folder)) for folder in abandoned_temporary_folders())
+        self._remove_abandoned(self._partial_files())
+        self._remove_what_tells_of_removed_artifacts()
+        for files in [*results_by_run(self.store), *([file] for file in self.store.own_sightings())]:
+            self._remove_if_all_are_old(files)
         return PruneSummary(
             dry_run=self.dry_run,
-            removed=len(self.removed_uris),
-            kept=len(self.manifests) - len(self.removed_uris),
+            removed=len(self.removed_artifacts),
+            kept=len(self.manifests) - len(self.removed_artifacts),
             abandoned=self.abandoned,
             freed_bytes=self.freed_bytes,
-            uris=self.removed_uris[:1000],
+            uris=self.removed_uris if self.dry_run else self.removed_uris[:_URIS_LISTED],
         )
 
     def _attempts(self) -> Iterator[str]:
@@ -86,10 +99,13 @@ class _Pruning:
             if path not in needed and not self._remove_unless_used(path):
                 needed |= self._with_their_inputs([path])
 
+    def _ledgers(self) -> list[Ledger]:
+        names = (self.store.root / "promotions").children()
+        return [Ledger(self.store, name) for name in names if re.fullmatch(NAME_PATTERN, name)]
+
     def _promoted(self) -> Iterator[str]:
         """Yield the model and verdict of each pipeline's current version, and of those still in its repository."""
-        for pipeline in (self.store.root / "promotions").children():
-            ledger = Ledger(self.store, pipeline)
+        for ledger in self._ledgers():
             entries, published = ledger.entries(), version_folders(ledger.repository)
             # Without even the current version, this is not the repository that the pipeline publishes to.
             is_published_elsewhere = bool(entries) and entries[-1].version not in published
@@ -122,52 +138,82 @@ class _Pruning:
         if self._is_recent(path):
             return False
         if not self.dry_run:
-            manifest_file = location / Manifest.FILE_NAME
-            content = manifest_file.read()
-            manifest_file.remove()
-            if content and self._is_recent(path):
-                manifest_file.write(content)
+            (location / _REMOVAL_FILE).write(self.manifests[path].to_bytes())
+            original = (location / Manifest.FILE_NAME).read()
+            (location / Manifest.FILE_NAME).remove()
+            if original and self._is_recent(path):
+                (location / Manifest.FILE_NAME).write(original)
+                (location / _REMOVAL_FILE).remove()
                 return False
-        self._delete(location)
-        self._delete(self.store.usage_mark(location))
-        self.removed_uris.append(location.uri)
-        self.freed_bytes += sum(file.size for file in self.manifests[path].files.values())
+        self._remove_listed_files(location, self.manifests[path])
+        self.removed_artifacts.add(path)
         return True
 
-    def _remove_unfinished_uploads(self, paths: list[str]) -> None:
-        for path in paths:
-            location = self.store.root / path
-            if (location.modified() or 0) < self.grace_start and not self._load_manifest(path):
-                self.abandoned += 1
-                self._delete(location)
-
-    def _remove_partial_files(self) -> None:
-        """Remove what a killed process had begun to write under a hidden name. Object storage has no such files."""
-        root = self.store.root
-        repositories = [Ledger(self.store, pipeline).repository for pipeline in (root / "promotions").children()]
-        for folder in [
-            *(root / name for name in ("used", "history", "promotions", "dags", HINTS_FOLDER)),
-            *repositories,
-        ]:
-            for path in list(folder.local.rglob(".*.partial")) if folder.local else []:
-                if (Location(str(path)).modified() or 0) < self.grace_start:
-                    self.abandoned += 1
-                    self._delete(Location(str(path)))
-
-    def _remove_old_task_results(self) -> None:
-        for dag in (self.store.root / "dags").children():
-            self._remove_old_files_in(self.store.root / "dags" / dag / "runs")
-
-    def _remove_old_files_in(self, folder: Location) -> None:
-        for name in folder.children():
-            if ((folder / name).modified() or 0) < self.keep_since:
-                self._delete(folder / name)
-
-    def _delete(self, location: Location) -> None:
+    def _remove_listed_files(self, attempt: Location, manifest: Manifest) -> None:
+        """Leave whatever a user has put beside them, such as a converted copy of a model."""
+        self.removed_uris.append(attempt.uri)
+        self.freed_bytes += sum(file.size for file in manifest.files.values())
         if self.dry_run:
             return
-        location.remove()
-        key_folder = location.parent.local
-        if key_folder and ARTIFACT_PATH.search(location.uri):
-            with contextlib.suppress(OSError):  # Another attempt is still in it.
-                key_folder.rmdir()
+        for name in filter(stays_inside, manifest.files):
+            (attempt / name).remove()
+        attempt.remove_empty_folders()
+        if attempt.children() == [_REMOVAL_FILE]:  # Otherwise it stays, so that no later pass takes all for its own.
+            (attempt / _REMOVAL_FILE).remove()
+            attempt.remove_empty_folders()
+
+    def _remove_unfinished_attempts(self, paths: list[str]) -> None:
+        for path in paths:
+            attempt = self.store.root / path
+            if (attempt.modified() or 0) >= self.grace_start or self._load_manifest(path):
+                continue
+            if content := (attempt / _REMOVAL_FILE).read():
+                manifest = Manifest.parse(content, attempt / _REMOVAL_FILE)
+                manifest.files = {name: file for name, file in manifest.files.items() if (attempt / name).modified()}
+                if manifest.files or attempt.children() == [_REMOVAL_FILE]:
+                    self.abandoned += 1
+                    self._remove_listed_files(attempt, manifest)
+            else:
+                self._remove_abandoned([attempt])
+                if not self.dry_run:
+                    attempt.remove_empty_folders()
+
+    def _partial_files(self) -> Iterator[Location]:
+        """Yield what a killed process had begun to write under a hidden name. Object storage has no such files."""
+        folders = [self.store.root / name for name in ("used", "history", "promotions", "dags", HINTS_FOLDER)]
+        folders += [ledger.repository for ledger in self._ledgers()]
+        paths = [path for folder in folders if folder.local for path in folder.local.rglob(".*.partial")]
+        if root := self.store.root.local:
+            paths += root.glob("artifacts/*/*/*/.*.partial")
+        for location in (Location(str(path)) for path in paths if _PARTIAL_NAME.fullmatch(path.name)):
+            if (location.modified() or 0) < self.grace_start:
+                yield location
+
+    def _remove_abandoned(self, locations: Iterable[Location]) -> None:
+        for location in locations:
+            self.abandoned += 1
+            self._remove(location)
+
+    def _remove_what_tells_of_removed_artifacts(self) -> None:
+        kept = self.manifests.keys() - self.removed_artifacts
+        for hint, path in all_hints(self.store).items():
+            if path not in kept and (path in self.removed_artifacts or not self._load_manifest(path)):
+                self._remove(hint)
+        paths_by_name = {path.rpartition("/")[2]: path for path in self.manifests}
+        for name in filter(ATTEMPT_NAME.fullmatch, (self.store.root / "used").children()):
+            mark, owner = self.store.root / "used" / name, paths_by_name.get(name)
+            if owner in self.removed_artifacts or (owner is None and (mark.modified() or 0) < self.grace_start):
+                self._remove(mark)
+
+    def _remove_if_all_are_old(self, files: list[Location]) -> None:
+        if files and all((file.modified() or 0) < self.keep_since for file in files):
+            for file in files:
+                self._remove(file)
+            if not self.dry_run:
+                files[0].parent.remove_empty_folders()
+
+    def _remove(self, location: Location) -> None:
+        self.removed_uris.append(location.uri)
+        self.freed_bytes += location.size()
+        if not self.dry_run:
+            location.remove()

@@ -2,8 +2,10 @@
 
 import os
 import re
+import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 
 from airflow_plugin.core.artifacts.known_digests import KnownDigests
@@ -12,8 +14,19 @@ from airflow_plugin.core.documents.base import DocumentType
 from airflow_plugin.core.documents.manifest import Manifest
 from airflow_plugin.core.wording.errors import InputError
 
-ARTIFACT_PATH = re.compile(r"artifacts/[a-z_]+/[0-9a-f]{32}/[0-9]{8}T[0-9]{12}-[0-9a-f]{8}$")
+ATTEMPT_NAME = re.compile(r"[0-9]{8}T[0-9]{12}-[0-9a-f]{8}")
+ARTIFACT_PATH = re.compile(rf"artifacts/[a-z_]+/[0-9a-f]{{32}}/{ATTEMPT_NAME.pattern}$")
 """An artifact's place within a store: artifacts/KIND/KEY/ATTEMPT."""
+
+
+def new_attempt_name() -> str:
+    """Return a name that is unique, and sorts by time."""
+    return f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:8]}"
+
+
+def attempt_time(name: str) -> float:
+    """Return the timestamp in a name that `new_attempt_name` made."""
+    return datetime.strptime(name.partition("-")[0], "%Y%m%dT%H%M%S%f").replace(tzinfo=UTC).timestamp()
 
 
 class DamagedArtifactError(InputError):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
@@ -78,7 +79,7 @@ class Cache:
 
     def _evict(self) -> None:
         entries = []
-        for folder in self._root.glob("*/"):
+        for folder in filter(_is_an_entry, self._root.glob("*/")):
             with contextlib.suppress(FileNotFoundError):
                 size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
                 entries.append((folder.stat().st_mtime, size, folder))
@@ -92,3 +93,9 @@ class Cache:
                     shutil.rmtree(folder, ignore_errors=True)
                     lock.unlink(missing_ok=True)
                     total -= size
+
+
+def _is_an_entry(folder: Path) -> bool:
+    """Tell the cache's own folders from any that the user keeps in a folder of the same name."""
+    has_a_key = re.fullmatch("[0-9a-f]{16}-?[0-9a-f]{16}", folder.name) is not None
+    return has_a_key and folder.with_name(f"{folder.name}.lock").exists()

@@ -5,13 +5,13 @@ forerunner that is missing, pruned or of an unrelated dataset costs time and cha
 """
 
 import contextlib
+import re
 
 from airflow_plugin.core.artifacts.artifact import ARTIFACT_PATH, Artifact
 from airflow_plugin.core.artifacts.inputs import InputFetcher, LocalInput
 from airflow_plugin.core.artifacts.locations import Location
 from airflow_plugin.core.artifacts.store import Store
 from airflow_plugin.core.documents.digest import digest_json
-from airflow_plugin.core.documents.manifest import Manifest
 from airflow_plugin.core.wording.errors import InputError
 
 HINTS_FOLDER = "latest"
@@ -39,10 +39,11 @@ class Forerunners:
             hint.write(str(artifact.path_in_store).encode())
 
 
-def dead_hints(store: Store) -> list[Location]:
-    """Return the hints whose artifacts are gone."""
+def all_hints(store: Store) -> dict[Location, str]:
+    """Return each hint with the path of the artifact that it names."""
     hints = [store.root / HINTS_FOLDER / name for name in (store.root / HINTS_FOLDER).children()]
-    return [hint for hint in hints if not (store.root / str(_path_in(hint)) / Manifest.FILE_NAME).read()]
+    paths = {hint: _path_in(hint) for hint in hints if re.fullmatch("[0-9a-f]{32}", hint.name)}
+    return {hint: path for hint, path in paths.items() if path}
 
 
 def _path_in(hint: Location) -> str | None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from airflow_plugin.core.documents.base import DocumentType, Value
 from airflow_plugin.core.documents.digest import digest_json
 from airflow_plugin.core.documents.manifest import InputOrigin, Manifest
 from airflow_plugin.core.documents.sighting import Listing
+from airflow_plugin.core.environment.temporary import temporary_folder
 from airflow_plugin.core.specs.base import argument_of
 from airflow_plugin.core.wording.errors import InputError, QuantgateError
 
@@ -81,7 +81,7 @@ class InputFetcher(contextlib.ExitStack):
 
     def _fetch(self, argument: str, text: str, shard: tuple[int, int] | None) -> LocalInput:
         if is_mlflow_uri(text):
-            pinned, path = download_model(text, Path(self.enter_context(tempfile.TemporaryDirectory())))
+            pinned, path = download_model(text, self.enter_context(temporary_folder()))
             return self._describe_files(argument, path, pinned)
         location = self._store.locate(text)
         if artifact := Artifact.at(location):

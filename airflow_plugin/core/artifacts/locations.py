@@ -136,14 +136,30 @@ class Location:
                 times.append(path.lstat().st_mtime)
         return max(times, default=None)
 
+    def size(self) -> int:
+        """Return the bytes of the file, or of all the files below."""
+        total = 0
+        for path in (Path(self.uri), *Path(self.uri).rglob("*")):
+            with contextlib.suppress(FileNotFoundError):
+                total += 0 if path.is_dir() else path.lstat().st_size
+        return total
+
     def upload(self, source: Path) -> None:
         Path(self.uri).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, self.uri)
 
     def remove(self) -> None:
         """Remove the file or the whole folder, if it is there."""
-        with contextlib.suppress(FileNotFoundError):
-            (shutil.rmtree if os.path.isdir(self.uri) else os.unlink)(self.uri)
+        while os.path.lexists(self.uri):
+            with contextlib.suppress(FileNotFoundError):  # Another process is removing a part of it too.
+                (shutil.rmtree if os.path.isdir(self.uri) else os.unlink)(self.uri)
+
+    def remove_empty_folders(self) -> None:
+        """Remove each folder here or below that holds no file, and the parent too. Object storage has none."""
+        folders = [folder for folder, _, _ in os.walk(self.uri, topdown=False)]
+        for folder in [*folders, self.parent.uri] if self.local else ():
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
 
 
 @dataclass(frozen=True)
@@ -217,6 +233,9 @@ class RemoteLocation(Location):
             ]
             return max(times, default=None)
         return None
+
+    def size(self) -> int:
+        return sum(info.get("size") or 0 for info in self.files().values())
 
     def upload(self, source: Path) -> None:
         with self._reaching():

@@ -3,15 +3,14 @@
 import contextlib
 import errno
 import os
-import shutil
+import re
 import time
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime
 from pathlib import Path
 
-from airflow_plugin.core.artifacts.artifact import Artifact, DamagedArtifactError
+from airflow_plugin.core.artifacts.artifact import Artifact, DamagedArtifactError, new_attempt_name
 from airflow_plugin.core.artifacts.cache import Cache
 from airflow_plugin.core.artifacts.known_digests import KnownDigests
 from airflow_plugin.core.artifacts.locations import (
@@ -22,26 +21,17 @@ from airflow_plugin.core.artifacts.locations import (
     connect_by_environment,
     locate,
 )
+from airflow_plugin.core.artifacts.workspaces import Workspaces
 from airflow_plugin.core.documents.base import NewerFormatError
 from airflow_plugin.core.documents.digest import digest_json
 from airflow_plugin.core.documents.manifest import Manifest, StoredFile
-from airflow_plugin.core.environment.locks import locked
+from airflow_plugin.core.documents.sighting import Sighting
 from airflow_plugin.core.environment.settings import Settings
 from airflow_plugin.core.wording.errors import InputError
 
 _WORKER_KEEPS_CHECKPOINTS_SECONDS = 3 * 86400
 _VERSION_TAGS = ("ETag", "etag", "md5Hash", "generation", "created")
 """What the common stores call a value that each write changes. The last is that of fsspec's own file systems."""
-
-
-def new_attempt_name() -> str:
-    """Return a name that is unique, and sorts by time."""
-    return f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:8]}"
-
-
-def attempt_time(name: str) -> float:
-    """Return the timestamp in a name that `new_attempt_name` made."""
-    return datetime.strptime(name.partition("-")[0], "%Y%m%dT%H%M%S%f").replace(tzinfo=UTC).timestamp()
 
 
 class Store:
@@ -52,7 +42,7 @@ class Store:
         self.cache = Cache(settings.home / "cache", settings.cache_bytes)
         self.known_digests = KnownDigests(settings.home / "digests.sqlite")
         # A local store keeps unfinished work on its own file system, so that a commit is one rename.
-        self.work = (self.root.local or settings.home) / "work"
+        self.workspaces = Workspaces((self.root.local or settings.home) / "work")
         self.sightings = self.root / "seen"
 
     def locate(self, text: str) -> Location:
@@ -150,47 +140,22 @@ class Store:
         except DamagedArtifactError:
             # The storage's listing does not show this damage, so a sighting would lead back to the artifact.
             with contextlib.suppress(InputError):  # The store is read-only.
-                self.sightings.remove()
+                for sighting in self.own_sightings():
+                    sighting.remove()
             raise
 
-    @contextlib.contextmanager
-    def workspace(self, name: str) -> Iterator[Path]:
-        """Yield an empty folder for one attempt at a stage. Only one process at a time works under a name.
+    def own_sightings(self) -> list[Location]:
+        files = [self.sightings / name for name in self.sightings.children() if re.fullmatch("[0-9a-f]{32}", name)]
+        return [file for file in files if Sighting.FORMAT.encode() in (file.read() or b"")]
 
-        What the attempt puts beside that folder, such as checkpoints, outlives a failure that is worth a retry.
-        """
-        if self.root.local is None:  # The work lies on this worker's own disk, which a pruning task may never see.
-            self.remove_abandoned_workspaces(time.time() - _WORKER_KEEPS_CHECKPOINTS_SECONDS)
-        folder, lock = self.work / name, self.work / f"{name}.lock"
-        with locked(lock):
-            attempt = folder / new_attempt_name()
-            attempt.mkdir(parents=True)
-            try:
-                yield attempt
-            except BaseException as error:
-                shutil.rmtree(folder if isinstance(error, InputError) else attempt, ignore_errors=True)
-                with contextlib.suppress(OSError):
-                    folder.rmdir()
-                raise
-            else:
-                shutil.rmtree(folder, ignore_errors=True)
-            finally:
-                lock.unlink(missing_ok=True)
-
-    def remove_abandoned_workspaces(self, unchanged_since: float, dry_run: bool = False) -> int:
-        """Remove the unfinished work on this machine that no process holds, and return how many stages it was of."""
-        count = 0
-        for folder in self.work.glob("*/"):
-            lock = folder.with_name(f"{folder.name}.lock")
-            with locked(lock, wait=False) as is_idle:
-                if not is_idle:
-                    continue
-                if (Location(str(folder)).modified() or 0) < unchanged_since:
-                    count += 1
-                    if not dry_run:
-                        shutil.rmtree(folder, ignore_errors=True)
-                lock.unlink(missing_ok=True)
-        return count
+    def workspace(self, key: str) -> contextlib.AbstractContextManager[Path]:
+        """Return the context of a new attempt, after removing what killed ones left and nothing could resume."""
+        # With a remote store, the checkpoints lie on this worker's own disk, which a pruning task may never see.
+        keep_since = 0 if self.root.local else time.time() - _WORKER_KEEPS_CHECKPOINTS_SECONDS
+        with contextlib.suppress(OSError):  # Another user's work is not this one's to remove.
+            for abandoned in self.workspaces.abandoned(keep_since):
+                abandoned.remove()
+        return self.workspaces.new_attempt(key)
 
     def describe_files(self, folder: Path) -> dict[str, StoredFile]:
         """Return the size and digest of every file in the folder, for a manifest."""

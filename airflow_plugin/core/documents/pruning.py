@@ -11,4 +11,4 @@ class PruneSummary(Summary):
     """Folders of work that was never finished."""
     freed_bytes: int
     uris: list[str]
-    """The first 1,000 artifacts that were removed."""
+    """All that a dry run would remove, or the first 1,000 of what was removed. The artifacts come first."""

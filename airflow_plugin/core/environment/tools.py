@@ -37,6 +37,8 @@ def install_tool(tools: Path, name: str) -> Path:
     folder, pins = tools / name, " ".join(TOOL_PINS[name])
     with locked(tools / f"{name}.lock"):
         if tool_versions(tools, [name]).get(name) != pins:
+            if folder.is_dir() and any(folder.iterdir()) and not (folder / "pyvenv.cfg").exists():
+                raise InputError(f"{folder} holds other files than this tool's; move it, or change the setting tools")
             shutil.rmtree(folder, ignore_errors=True)
             pip = [str(folder / "bin" / "python"), "-m", "pip", "install", "--quiet", *TOOL_PINS[name]]
             for command in ([sys.executable, "-m", "venv", str(folder)], pip):

@@ -1,15 +1,19 @@
 """Starting a stage's process. It needs only the standard library, so the command can do it before its own imports."""
 
+import contextlib
 import os
 import subprocess
 from typing import BinaryIO, NamedTuple
 
 from airflow_plugin.core.environment.processes import GuardedProcess, child_environment, module_command
+from airflow_plugin.core.environment.temporary import temporary_folder
 
 
 class Child(NamedTuple):
     guarded: GuardedProcess
     events: BinaryIO
+    leftovers: contextlib.ExitStack
+    """Closing it removes the child's temporary folder. A child is always killed, so its libraries never tidy up."""
 
 
 _started_ahead: list[Child] = []
@@ -26,14 +30,15 @@ def start_child(stage: str | None, python: str | None) -> Child:
     events_in, events_out = os.pipe()
     events = os.fdopen(events_in, "rb")
     try:
-        guarded = GuardedProcess(
-            module_command("airflow_plugin.core.stages", stage or "", str(events_out), python=python),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            pass_fds=[events_out],
-            env=child_environment(python),
-        )
+        with contextlib.ExitStack() as leftovers:
+            guarded = GuardedProcess(
+                module_command("airflow_plugin.core.stages", stage or "", str(events_out), python=python),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[events_out],
+                env=child_environment(python) | {"TMPDIR": str(leftovers.enter_context(temporary_folder()))},
+            )
+            return Child(guarded, events, leftovers.pop_all())
     finally:
         os.close(events_out)
-    return Child(guarded, events)

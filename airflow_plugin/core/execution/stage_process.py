@@ -22,7 +22,7 @@ class StageProcess(contextlib.AbstractContextManager["StageProcess"]):
     def __init__(self, stage: str | None, reporter: Reporter, python: str | None = None) -> None:
         self._reporter = reporter
         self._last_output: deque[str] = deque(maxlen=25)
-        self._guarded, self._events = start_child(stage, python)
+        self._guarded, self._events, self._leftovers = start_child(stage, python)
         self._output_reader = threading.Thread(target=self._read_output, daemon=True)
         self._output_reader.start()
 
@@ -63,6 +63,7 @@ class StageProcess(contextlib.AbstractContextManager["StageProcess"]):
 
     def __exit__(self, *_: object) -> None:
         self._guarded.close()
+        self._leftovers.close()
         self._output_reader.join(2)
         self._events.close()
         assert self._guarded.process.stdin

@@ -4,12 +4,12 @@ import contextlib
 import errno
 import os
 import shutil
-import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 from airflow_plugin.core.artifacts.locations import Location, RemoteLocation, make_folder
+from airflow_plugin.core.environment.temporary import removed_if_killed, temporary_folder
 from airflow_plugin.core.execution.invocation import Invocation
 from airflow_plugin.core.execution.runner import write_out
 from airflow_plugin.core.formats.finding import identify_model
@@ -24,9 +24,9 @@ def is_published(version_folder: Location) -> bool:
 @contextlib.contextmanager
 def ready_to_publish(location: str, invocation: Invocation) -> Iterator[ModelFile]:
     """Yield a copy of the model with all that a server needs. Making it can take the model's own runtime."""
-    with tempfile.TemporaryDirectory() as folder:
-        write_out("model", location, Path(folder, "1"), invocation)
-        yield identify_model(Path(folder, "1"), location)
+    with temporary_folder() as folder:
+        write_out("model", location, folder / "1", invocation)
+        yield identify_model(folder / "1", location)
 
 
 def publish(model: ModelFile, version_folder: Location, *, resume: bool = False) -> None:
@@ -54,15 +54,15 @@ def _upload(model: ModelFile, version_folder: RemoteLocation, resume: bool) -> N
     So a model that is one file goes first, and its version is loadable from the moment that it can be seen. Of a model
     in several files, the one that makes it loadable goes last, so that no server loads a part of it.
     """
-    with tempfile.TemporaryDirectory() as copy:
-        model.copy_to(Path(copy))
+    with temporary_folder() as copy:
+        model.copy_to(copy)
         present = version_folder.files()
         if present and not resume:
             raise _exists_already(version_folder)
-        names = [path.relative_to(copy).as_posix() for path in Path(copy).rglob("*") if path.is_file()]
+        names = [path.relative_to(copy).as_posix() for path in copy.rglob("*") if path.is_file()]
         for name in sorted(names, key=lambda name: name in published_files(), reverse=len(model.files()) == 1):
             if name not in present:
-                (version_folder / name).upload(Path(copy, name))
+                (version_folder / name).upload(copy / name)
 
 
 def _exists_already(version_folder: Location | Path) -> FileExistsError:
@@ -73,8 +73,9 @@ def _copy_and_rename(model: ModelFile, target: Path) -> None:
     make_folder(target.parent)
     unfinished = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        model.copy_to(unfinished)
-        os.rename(unfinished, target)
+        with removed_if_killed(unfinished):
+            model.copy_to(unfinished)
+            os.rename(unfinished, target)
     except OSError as error:
         if error.errno == errno.ENOTEMPTY:
             raise _exists_already(target) from None

@@ -1,5 +1,7 @@
 """Which result each task of a DAG's runs had, and which pipelines the DAG has gated. The web pages read both."""
 
+import re
+from collections.abc import Iterator
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -13,6 +15,20 @@ from airflow_plugin.core.execution.invocation import Result
 def _path_step(name: str) -> str:
     """Turn any text, such as a run's id, into one harmless and unique step of a path."""
     return f"{quote(name, safe='').replace('%', '_').replace('.', '_')[:80]}-{digest_json(name)[:16]}"
+
+
+_PATH_STEP = r"[\w~-]*-[0-9a-f]{16}"
+
+
+def results_by_run(store: Store) -> Iterator[list[Location]]:
+    """Yield the files of each run of each DAG. Users keep their own DAGs in folders of that name too."""
+
+    def own_children(folder: Location, pattern: str = _PATH_STEP) -> list[Location]:
+        return [folder / name for name in folder.children() if re.fullmatch(pattern, name)]
+
+    for dag in own_children(store.root / "dags"):
+        for run in own_children(dag / "runs"):
+            yield own_children(run, rf"{_PATH_STEP}\.-?\d+\.json")
 
 
 class TaskTry(NamedTuple):

@@ -9,8 +9,9 @@ from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from airflow_plugin.core.artifacts.artifact import new_attempt_name
 from airflow_plugin.core.artifacts.locations import Location
-from airflow_plugin.core.artifacts.store import Store, new_attempt_name
+from airflow_plugin.core.artifacts.store import Store
 from airflow_plugin.core.documents.night import Night
 from airflow_plugin.core.specs.base import NAME_PATTERN
 from airflow_plugin.core.wording.errors import InputError

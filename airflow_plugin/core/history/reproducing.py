@@ -1,13 +1,13 @@
 """Making an artifact again from its manifests, for `quantgate reproduce`."""
 
 import copy
-import tempfile
 from dataclasses import replace
 
 from airflow_plugin.core.artifacts.artifact import Artifact
 from airflow_plugin.core.artifacts.mlflow_models import is_mlflow_uri
 from airflow_plugin.core.documents.base import Json, Value
 from airflow_plugin.core.documents.manifest import Manifest
+from airflow_plugin.core.environment.temporary import temporary_folder
 from airflow_plugin.core.execution.invocation import Invocation
 from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.history.lineage import lineage_differences
@@ -26,8 +26,8 @@ def reproduce(artifact: Artifact, invocation: Invocation, allow_code: bool) -> R
     """Make the artifact and all that it came from again, in a temporary store, and compare the two."""
     if _is_measurement(artifact.manifest):
         raise InputError(f"{artifact.uri} is a measurement, which can be repeated but not reproduced")
-    with tempfile.TemporaryDirectory() as folder:
-        empty_store = invocation.store.elsewhere(replace(invocation.store.settings, store=folder))
+    with temporary_folder() as folder:
+        empty_store = invocation.store.elsewhere(replace(invocation.store.settings, store=str(folder)))
         rebuilder = _Rebuilder(replace(invocation, store=empty_store), allow_code)
         # An earlier night made the promoted model, from files that tonight's have usually replaced.
         if promoted := artifact.follow_inputs("baseline_evaluation", "reference", "model"):

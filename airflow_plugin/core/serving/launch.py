@@ -16,6 +16,7 @@ from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.documents.tensor import fixed_batch, shapes_fit
 from airflow_plugin.core.environment.host import free_port, usable_cores
 from airflow_plugin.core.environment.processes import child_environment, last_lines, module_command
+from airflow_plugin.core.environment.temporary import removed_if_killed, system_temporary_folder
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.formats.facts import model_facts
 from airflow_plugin.core.formats.finding import find_model
@@ -149,10 +150,12 @@ def _plan_capacity(spec: ServeSpec, facts: ModelFacts | None) -> Capacity:
 @contextlib.contextmanager
 def _new_folder() -> Iterator[Path]:
     """Yield a private folder, which is removed only if the block fails. After that, it is the keeper's to remove."""
-    is_too_deep = len(tempfile.gettempdir()) > 60  # A socket's path holds about a hundred bytes.
-    folder = Path(tempfile.mkdtemp(prefix="quantgate-", dir="/tmp" if is_too_deep else None))
+    parent = system_temporary_folder()
+    is_too_deep = len(str(parent)) > 60  # A socket's path holds about a hundred bytes.
+    folder = Path(tempfile.mkdtemp(prefix="quantgate-", dir="/tmp" if is_too_deep else parent))
     try:
-        yield folder
+        with removed_if_killed(folder):
+            yield folder
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
@@ -191,7 +194,7 @@ def _start_keeper(folder: Path, order: keeper.KeeperOrder) -> None:
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
-        env=child_environment(),
+        env=child_environment() | {"TMPDIR": str(folder)},  # The stage's own goes with the stage.
         start_new_session=True,
     )
 

@@ -89,13 +89,14 @@ def test_the_store_and_the_inputs_can_be_urls_and_a_shard_fetches_only_its_share
 
 
 def test_the_cache_evicts_the_oldest_and_never_what_is_in_use(tmp_path):
+    held, old, new = (digit * 32 for digit in "012")
     cache = Cache(tmp_path, 250)
-    with cache.folder("held") as held:
-        (held / "file").write_bytes(bytes(100))
-        for name in ("old", "new"):
+    with cache.folder(held) as in_use:
+        (in_use / "file").write_bytes(bytes(100))
+        for name in (old, new):
             with cache.folder(name) as folder:
                 (folder / "file").write_bytes(bytes(100))
-    assert sorted(path.name for path in tmp_path.glob("*/")) == ["held", "new"]
+    assert sorted(path.name for path in tmp_path.glob("*/")) == [held, new]
 
 
 @pytest.fixture
@@ -117,12 +118,23 @@ def test_a_store_that_is_read_only_can_be_read(remote, monkeypatch):
 
 
 def test_a_worker_removes_its_own_old_checkpoints_of_a_remote_store(remote):
-    for name in ("old", "recent"):
-        (remote.store.work / name / "checkpoints").mkdir(parents=True)
-    for path in (remote.store.work / "old/checkpoints", remote.store.work / "old"):
+    work = remote.store.settings.home / "work"
+    old, recent, users_own = (work / name for name in (f"{'0' * 32}.quantgate", f"{'1' * 32}.quantgate", "2" * 32))
+    for folder in (old, recent, users_own):
+        (folder / "checkpoints").mkdir(parents=True)
+    for path in (old / "checkpoints", old, users_own / "checkpoints", users_own):
         os.utime(path, (0, 0))
     remote.dataset(source=remote.npz(x=X))
-    assert [path.name for path in remote.store.work.iterdir()] == ["recent"]
+    assert sorted(work.iterdir()) == [recent, users_own]
+
+
+def test_the_cache_evicts_only_its_own_folders(tmp_path):
+    for name in ("datasets", "0" * 32):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "mine.txt").write_text("mine")
+    with Cache(tmp_path, limit_bytes=0).folder("1" * 32) as folder:
+        (folder / "copy").write_text("a copy")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0" * 32, "datasets"]
 
 
 def on_a_new_worker(quantgate, **arguments):

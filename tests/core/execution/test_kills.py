@@ -11,6 +11,7 @@ import pytest
 from airflow_plugin.core.specs.table import SPECS
 from tests.support import onnx_models
 from tests.support.images import write_digit_photos
+from tests.support.nights import night
 from tests.support.running import Quantgate, alive, descendants, wait_for
 
 X = np.arange(4000, dtype="f").reshape(-1, 4)
@@ -33,6 +34,37 @@ def test_a_kill_during_the_commit_leaves_no_artifact(quantgate, step):
     assert not quantgate.artifacts()
     assert quantgate.prune(older_than_days=9, grace_hours=0).summary["abandoned"] == 1
     assert not list(quantgate.root.glob("work/*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["check", "promote"])
+def test_a_killed_command_leaves_no_file_in_the_store_or_the_temporary_folder(quantgate, digits, command):
+    (temporary := quantgate.folder / "tmp").mkdir()
+    words = ["--model", digits.float, "--candidate", digits.int8, "--dataset", digits.data]
+    if command == "promote":
+        model, verdict = night(quantgate, digits, digits.int8, 1)
+        words = ["--model", model, "--verdict", verdict]
+    die_at_a_commit = (
+        "import os; from airflow_plugin.cli.main import main; rename = os.rename; "
+        "os.rename = lambda old, new: os.kill(os.getpid(), 9) if 'store' in str(new) else rename(old, new); main()"
+    )
+    killed = [sys.executable, "-c", die_at_a_commit, *quantgate.arguments(command, *words)]
+    assert subprocess.run(killed, env=os.environ | {"TMPDIR": str(temporary)}).returncode == -9
+    unfinished = ("tmp/*", "store/work/*/*", "store/promoted/*/.*")
+    wait_for(lambda: not [path for pattern in unfinished for path in quantgate.folder.glob(pattern)], 10)
+    quantgate.dataset(source=quantgate.npz(x=X))
+    assert not list(quantgate.root.glob("work/*"))
+
+
+def test_a_temporary_folder_that_outlived_its_whole_family_is_removed_and_one_in_use_is_not(quantgate):
+    from airflow_plugin.core.environment.temporary import temporary_folder
+
+    with temporary_folder() as in_use:
+        (abandoned := in_use.with_name("quantgate-tmp-0123456789ab")).mkdir()
+        for folder in (abandoned, in_use):
+            (folder / "model.tflite").touch()
+        assert quantgate.prune(older_than_days=9).summary["uris"] == [str(abandoned)]
+        assert (abandoned.exists(), in_use.exists()) == (False, True)
 
 
 def stages(quantgate, digits):

@@ -176,7 +176,7 @@ def test_a_gate_of_speed_alone_sees_a_new_model_and_new_data(quantgate, zoo):
 
 def test_what_a_killed_process_began_to_write_is_removed(quantgate, digits, variants):
     ship(quantgate, digits, variants[0], 1)
-    leftovers = [quantgate.root / name / ".0123.partial" for name in ("used", "promotions/p", "promoted/p")]
+    leftovers = [quantgate.root / name / f".{'0' * 32}.partial" for name in ("used", "promotions/p", "promoted/p")]
     for path in leftovers[:2]:
         path.touch()
     shutil.copytree(quantgate.root / "promoted/p/1", leftovers[2])
