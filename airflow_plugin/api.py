@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from airflow_plugin.core.artifacts.store import Store
 from airflow_plugin.core.chain import running
-from airflow_plugin.core.documents.verdict import MARKDOWN_FILE, REPORT_FILE, VerdictSummary
+from airflow_plugin.core.documents.verdict import MARKDOWN_FILE, REPORT_FILE, VerdictSummary, file_to_send
 from airflow_plugin.core.environment.settings import Settings
 from airflow_plugin.core.execution.invocation import Invocation
 from airflow_plugin.core.execution.reporter import Reporter
@@ -86,15 +86,18 @@ def check(
     chosen = {name: os.fspath(value) for name, value in {"store": store, "python": python}.items() if value}
     try:
         opened = Store(dataclasses.replace(Settings.load(), **chosen))  # type: ignore[arg-type]
-        return _result_of(running.check(options, Invocation(opened, Reporter(_log.info), reuse=reuse), outputs))
+        return _result_of(
+            running.check(options, Invocation(opened, Reporter(_log.info), reuse=reuse), outputs), opened.settings
+        )
     except OSError as error:
         raise from_os_error(error) from error
 
 
-def _result_of(finished: running.FinishedCheck) -> CheckResult:
+def _result_of(finished: running.FinishedCheck, settings: Settings) -> CheckResult:
     summary, artifact = VerdictSummary.model_validate(finished.verdict.summary), finished.verdict.artifact
     assert artifact
-    report, markdown = (((artifact.location / name).read() or b"").decode() for name in (REPORT_FILE, MARKDOWN_FILE))
+    names = file_to_send(REPORT_FILE, settings.show_samples == "everywhere"), MARKDOWN_FILE  # Notebooks get passed on.
+    report, markdown = (((artifact.location / name).read() or b"").decode() for name in names)
     return CheckResult(
         verdict=summary.verdict,
         accepted=summary.accepted,

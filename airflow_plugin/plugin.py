@@ -1,4 +1,4 @@
-"""The pages in Airflow's UI, registered through the plugin entry point."""
+"""The pages in Airflow's UI and the listener to its tasks, registered through the plugin entry point."""
 
 import contextlib
 import importlib
@@ -7,6 +7,7 @@ from typing import Any
 
 from airflow.plugins_manager import AirflowPlugin
 
+from airflow_plugin import listener
 from airflow_plugin.links import web_root
 
 
@@ -32,6 +33,7 @@ def _tab(name: str, destination: str, path: str) -> dict[str, str]:
 class QuantgatePlugin(AirflowPlugin):
     name = "quantgate"
     fastapi_apps = [{"name": "Quantgate", "app": _Routes(), "url_prefix": "/quantgate"}]  # noqa: RUF012
+    listeners = [listener]  # noqa: RUF012
     external_views = [  # noqa: RUF012
         _tab("Quantgate trend", "dag", "trend"),
         _tab("Quantgate report", "dag_run", "runs/{RUN_ID}/report"),

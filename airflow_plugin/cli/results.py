@@ -42,6 +42,10 @@ def _find_result(store: Store, name: str) -> Artifact:
     nights = history.runs_on(date) if date else history.nights()
     if not nights:
         raise InputError(f'the pipeline "{pipeline}" has no verdict for {date}')
+    if not nights[-1].artifact:
+        raise InputError(
+            f'the pipeline "{pipeline}" has no verdict that stands for {nights[-1].date}. {nights[-1].reason}'
+        )
     return store.open_path(nights[-1].artifact)
 
 

@@ -48,7 +48,7 @@ def run_demo(arguments: argparse.Namespace, store: Store) -> int:
 
 def _run_demo_dag(airflow: LocalAirflow, history: History) -> Night:
     """Return the night that the run added. The DAG may fail because its gate said no, but for no other reason."""
-    earlier = {night.artifact for night in history.nights(every_run=True)}
+    earlier = {"", *(night.artifact for night in history.nights(every_run=True))}  # An unfinished night has none.
     log, dag_file = airflow.home / "demo.log", airflow.dags / f"{_DEMO_DAG}.py"
     terminal.say(f"running {_DEMO_DAG}; its log is {log}")
     exit_status = airflow.run_to_file(["dags", "test", _DEMO_DAG, "--dagfile-path", str(dag_file)], log)

@@ -15,7 +15,7 @@ from airflow.sdk.definitions.param import DagParam
 from airflow_plugin.airflow_names import AirflowFailException
 from airflow_plugin.core.artifacts.mlflow_models import is_mlflow_uri
 from airflow_plugin.core.documents.base import strict_json
-from airflow_plugin.core.specs.base import Spec
+from airflow_plugin.core.specs.base import Role, Spec
 from airflow_plugin.core.specs.parsing import value_type
 from airflow_plugin.core.wording.errors import InputError, QuantgateError, from_os_error, with_argument_names
 from airflow_plugin.links import ResultLink
@@ -137,7 +137,7 @@ class StageOperator(BaseOperator):
         rendered = {name: _fetched(getattr(self, name)) for name in self.SPEC.model_fields}
         untrusted = trust.untrusted_arguments(self, self._as_written, rendered, run.conf or {})
         untrusted -= set(self.trusted_arguments)
-        airflow_run = self._describe_run(run)
+        airflow_run = describe_run(self, run, attempt.map_index)
         spec = self._build_spec(rendered, store, airflow_run)
         refuse_untrusted(spec, untrusted, store)  # A run must not choose which connection is read.
 
@@ -156,8 +156,16 @@ class StageOperator(BaseOperator):
             result = perform(spec, invocation)
         finally:
             self._launcher = None
-        dag_results.add(attempt, spec.COMMAND, result)
+        dag_results.add(attempt, spec.COMMAND, result, from_the_run=self._deciding_parameters(spec, untrusted))
         return spec, result
+
+    def _deciding_parameters(self, spec: Spec, untrusted: set[str]) -> dict[str, str]:
+        """Return the form's name for each argument that the run set, and that can change the stage's result."""
+        deciding = (untrusted & type(spec).model_fields.keys()) - set(spec.arguments_with(Role.TUNING))
+        if getattr(spec, "ignore", None) is None:  # The run named only the codes of other stages.
+            deciding.discard("ignore")
+        in_the_form = trust.parameter_names(self._as_written)
+        return {name: in_the_form.get(name, name) for name in sorted(deciding)}
 
     def _describe_try(self, context: "Context") -> "TaskTry":
         from airflow_plugin.core.history.dag_results import TaskTry
@@ -177,13 +185,6 @@ class StageOperator(BaseOperator):
             results = DagResults(configured_store(), self.dag_id)
             results.add(self._describe_try(context), self.SPEC.COMMAND, Result({}), error=message)
 
-    def _describe_run(self, run: Any) -> "AirflowRun":
-        from airflow_plugin.core.execution.invocation import AirflowRun
-
-        moment = run.logical_date or run.run_after  # A run from the command line or an asset has no logical date.
-        date = moment.astimezone(self.dag.timezone).date()
-        return AirflowRun(self.dag_id, run.run_id, date, backfill=run.run_type == "backfill")
-
     def _build_spec(self, rendered: Mapping[str, Any], store: "Store", airflow_run: "AirflowRun") -> Spec:
         given = {name: value for name, value in rendered.items() if value is not None}
         spec = self._spec_from(self._defaults(store.settings) | given)
@@ -196,6 +197,14 @@ class StageOperator(BaseOperator):
             self.log.info("%s: %s", label, text)
         if result.uri:
             self.log.info("%s %s", "reused" if result.reused else "stored", result.uri)
+
+
+def describe_run(task: Any, run: Any, map_index: int) -> "AirflowRun":
+    from airflow_plugin.core.execution.invocation import AirflowRun
+
+    moment = run.logical_date or run.run_after  # A run from the command line or an asset has no logical date.
+    date = moment.astimezone(task.dag.timezone).date()
+    return AirflowRun(task.dag_id, run.run_id, date, run.run_type == "backfill", task.task_id, map_index)
 
 
 def _fetched(value: Any) -> Any:

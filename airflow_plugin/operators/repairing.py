@@ -38,6 +38,8 @@ class RepairQuantizationOperator(StageOperator):
         weights: Arg[str] = None,
         kernels: Arg[str] = None,
         provider: Arg[str] = None,
+        delegate: Arg[str] = None,
+        delegate_options: Arg[dict[str, str]] = None,
         task: Arg[str] = None,
         scores_output: Arg[str] = None,
         threshold: Arg[float] = None,

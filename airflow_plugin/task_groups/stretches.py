@@ -6,7 +6,7 @@ from typing import Any
 from airflow.sdk import BaseOperator, TaskGroup, XComArg
 
 from airflow_plugin.airflow_names import AirflowFailException
-from airflow_plugin.core.specs.judging import TaskSpec
+from airflow_plugin.core.specs.judging import ScoringSpec
 from airflow_plugin.core.specs.serving import ServerOptions, ServeSpec
 from airflow_plugin.operators import (
     CompareWithPromotedOperator,
@@ -107,7 +107,7 @@ def evaluate_models(
             candidate=candidate_recording,
             dataset=dataset,
             pipeline=pipeline,
-            **{name: value for name, value in arguments.items() if name in TaskSpec.model_fields},
+            **{name: value for name, value in arguments.items() if name in ScoringSpec.model_fields},
         )
     return Evaluated(evaluation.output, baseline.output, candidate_recording)
 

@@ -10,9 +10,9 @@ from airflow_plugin.core.artifacts.artifact import ARTIFACT_PATH
 from airflow_plugin.core.artifacts.store import Store
 from airflow_plugin.core.documents.airflow_task import AirflowTaskResult
 from airflow_plugin.core.documents.metric import MetricLabel
-from airflow_plugin.core.documents.night import Night, shared_metric
+from airflow_plugin.core.documents.night import UNFINISHED, Night, shared_metric
 from airflow_plugin.core.documents.promotion import Promotion
-from airflow_plugin.core.documents.verdict import REPORT_FILE
+from airflow_plugin.core.documents.verdict import REPORT_FILE, file_to_send
 from airflow_plugin.core.history.dag_results import DagResults
 from airflow_plugin.core.history.dates import is_in_the_future
 from airflow_plugin.core.history.nights import History
@@ -123,7 +123,11 @@ class DagPages:
         if not runs:
             text = "This DAG has no verdict of that pipeline on that date. The trend lists those that it has."
             return self._with_navigation(message_page("No such night", text, status=404))
-        return self._with_navigation(self._stored_report(runs[-1].artifact), runs[-1].run_id, date)
+        last = runs[-1]
+        if last.verdict != UNFINISHED:
+            return self._with_navigation(self._stored_report(last.artifact), last.run_id, date)
+        links = [("What became of that run", f"{self._run_link(last.run_id)}/report")] if last.run_id else []
+        return self._with_navigation(message_page("No verdict", last.reason, links=links), last.run_id, date)
 
     def report(self, run_id: str) -> Page:
         return self._with_navigation(self._report(run_id), run_id)
@@ -194,7 +198,7 @@ class DagPages:
         for pipeline in self._results.pipelines() if failed else []:  # A failure may lie before the page's nights.
             runs = self._of_this_dag(History(self._store, pipeline).runs_on_dates(dates))
             nights += {night.date: night for night in runs}.values()
-        explained = {night.run_id for night in nights if not night.accepted}
+        explained = {night.run_id for night in nights if not night.accepted and night.verdict != UNFINISHED}
         run_by_date = {night.date: night.run_id for night in nights}
         return [
             run for run in failed if run.run_id not in explained and run_by_date.get(run.date, run.run_id) == run.run_id
@@ -202,7 +206,19 @@ class DagPages:
 
     def _of_this_dag(self, nights: list[Night]) -> list[Night]:
         """Two DAGs can share a pipeline, and the reader may be allowed to see only this one."""
-        return [night for night in nights if night.dag_id == self._dag_id]
+        return self._as_they_stand([night for night in nights if night.dag_id == self._dag_id])
+
+    def _as_they_stand(self, nights: list[Night]) -> list[Night]:
+        """Take back each pass whose gate was cleared. The store learns of that only when a task starts."""
+        if self._states is None or not any(night.accepted for night in nights):
+            return nights
+        undone = self._states.gates_that_have_not_passed({night.task[0] for night in nights if night.task})
+        runs = {run_id for run_id, *_ in undone}
+
+        def is_undone(night: Night) -> bool:
+            return (night.run_id, *night.task) in undone if night.task else night.run_id in runs
+
+        return [night.begun_again(night.run_id) if night.accepted and is_undone(night) else night for night in nights]
 
     def _pipeline_trend(self, pipeline: str, page: int) -> _PipelineTrend | None:
         history = History(self._store, pipeline)
@@ -244,7 +260,12 @@ class DagPages:
     def _stored_report(self, artifact: str | None) -> Page:
         content = None
         if artifact and ARTIFACT_PATH.fullmatch(artifact):
-            content = (self._store.root / artifact / REPORT_FILE).read()
+            name = file_to_send(REPORT_FILE, with_samples=self._store.settings.show_samples != "nowhere")
+            # A comparison shows no sample, and has only the one page.
+            content = (self._store.root / artifact / (name if "/verdict/" in artifact else REPORT_FILE)).read()
         if not content:
-            return message_page("This report was pruned", "Its verdict and figures remain in the trend.", status=404)
+            text = "Its verdict and figures remain in the trend."
+            if self._store.settings.show_samples == "nowhere":
+                return message_page("This report was pruned, or shows samples", text, status=404)
+            return message_page("This report was pruned", text, status=404)
         return Page(content.decode(errors="replace"))

@@ -1,11 +1,14 @@
 """What Airflow's database says of a DAG's runs. The store alone cannot tell that a task was cleared or never ran."""
 
 import datetime
+from collections.abc import Collection
 from typing import NamedTuple
 
 from airflow.models import DagRun, TaskInstance
 from airflow.utils.session import create_session
-from sqlalchemy import select
+from sqlalchemy import or_, select
+
+GATE_OPERATOR = "QualityGateOperator"
 
 
 class TaskState(NamedTuple):
@@ -37,6 +40,16 @@ class RunStates:
         with create_session(scoped=False) as session:
             row = session.execute(query.where(DagRun.dag_id == self._dag_id, DagRun.run_id == run_id)).first()
         return _date_in_utc(*row) if row else None
+
+    def gates_that_have_not_passed(self, task_ids: Collection[str]) -> set[tuple[str, str, int]]:
+        """Return the run, the id and the map index of each such task, whether it failed or was cleared."""
+        query = select(TaskInstance.run_id, TaskInstance.task_id, TaskInstance.map_index).where(
+            TaskInstance.dag_id == self._dag_id,
+            or_(TaskInstance.task_id.in_(task_ids), TaskInstance.operator == GATE_OPERATOR),
+            TaskInstance.state.is_distinct_from("success"),
+        )
+        with create_session(scoped=False) as session:
+            return {(run_id, task_id, map_index) for run_id, task_id, map_index in session.execute(query)}
 
     def failed_runs(self, limit: int) -> list[FailedRun]:
         """Return the latest runs that failed, newest first, each with its date in UTC."""

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from airflow_plugin.core.documents.task_results import Slice
+from airflow_plugin.core.documents.metric import Scope
+from airflow_plugin.core.gate.budgets import position_of
 from airflow_plugin.core.tasks.box_matching import MATCH
-from airflow_plugin.core.tasks.intervals import drop_interval, has_interval
+from airflow_plugin.core.tasks.intervals import drop_interval, has_interval, widened_intervals
 from airflow_plugin.core.tasks.neighbours import nearest_neighbours
 from airflow_plugin.core.tasks.resampling import compare_metric
-from airflow_plugin.core.tasks.slices import judge_slices
 from airflow_plugin.core.tasks.table import TASKS
 from airflow_plugin.core.tasks.thresholds import decisions_at
 
@@ -151,6 +151,8 @@ def false_alarm_rate(task, nights):
     budget, alarms = true_drop(task, definition, scenario, random), 0
     for _ in range(nights):
         metrics = [compare_metric(definition, *draw(task, scenario, random, 100)).overall for _ in range(50)]
-        slices = [Slice(column="", value="", samples=100, reference=0, candidate=0, drops=own.drops) for own in metrics]
-        alarms += any(part.status == "fail" for part in judge_slices(slices, 0.95, budget))
+        slices = [
+            own.model_copy(update={"scope": Scope(kind="slice", value=str(place))}) for place, own in enumerate(metrics)
+        ]
+        alarms += any(position_of(interval, budget) == "fail" for interval in widened_intervals(slices, 0.95))
     return alarms / nights

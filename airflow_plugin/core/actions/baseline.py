@@ -1,92 +1,114 @@
-"""Compare tonight's candidate with the model that the pipeline ships, by recording that model on tonight's data."""
+"""Compare tonight's candidate with the model that the pipeline ships, by recording that model on tonight's data.
+
+Data that is prepared in a new way can mean something else to that model, which then flatters any candidate. No list of
+settings could cover every such change, so it is told by its effect. Where there is no result here, the gate holds the
+candidate to what the promoted model scored on its own night.
+"""
 
 import contextlib
 
-from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.documents.dataset import Description, Preprocessing
+from airflow_plugin.core.artifacts.artifact import Artifact
 from airflow_plugin.core.documents.evaluation import Evaluation, SkippedBaselineSummary
+from airflow_plugin.core.documents.metric import Measurement
 from airflow_plugin.core.documents.promotion import Promotion
 from airflow_plugin.core.documents.recording import RecordingIndex
 from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.execution.runner import run_stage
-from airflow_plugin.core.history.changes import describe_differences
+from airflow_plugin.core.gate.budgets import like_the_default
+from airflow_plugin.core.history.origins import Ancestry
 from airflow_plugin.core.history.promotions import Ledger
-from airflow_plugin.core.specs.judging import BaselineSpec, EvaluateSpec, TaskSpec
+from airflow_plugin.core.specs.judging import DEFAULT_MAX_ACCURACY_DROP, BaselineSpec, EvaluateSpec, ScoringSpec
 from airflow_plugin.core.specs.recording import RecordSpec
+from airflow_plugin.core.tasks.intervals import unpaired_drop
 from airflow_plugin.core.wording.errors import InputError
-
-_STEPS = {"preset", "image_size", "resize", "fit", "pad_value", "channel_order", "divide_by", "mean", "std"}
-"""Another type, layout or number of channels is left out, since the model itself refuses it."""
+from airflow_plugin.core.wording.numbers import show
 
 
 def perform(spec: BaselineSpec, invocation: Invocation) -> Result:
-    promoted = _promoted_model(spec, invocation)
+    store, airflow_run = invocation.store, invocation.airflow_run
+    if (pipeline := spec.pipeline or airflow_run.dag_id) is None:
+        raise InputError("pipeline is required")
+    ledger = Ledger(store, pipeline)
+    promoted = ledger.latest(airflow_run.last_visible_date(airflow_run.night(spec.date)))
     if promoted is None:
         return _skip("no model was promoted before this night", invocation)
-    recording_artifact = invocation.store.open_in_this_store(spec.candidate, argument="candidate", kind="recording")
-    candidate = recording_artifact.read_document(RecordingIndex)
-    if candidate.model and candidate.model.digest == promoted.model_digest:
+    recording = store.open_in_this_store(spec.candidate, argument="candidate", kind="recording")
+    comparer = _Comparer(spec, recording, invocation)
+    if comparer.index.model and comparer.index.model.digest == promoted.model_digest:
         return _skip(f"the candidate is version {promoted.version} itself", invocation)
-
-    if changes := _changes_since(promoted, spec, candidate.dataset, invocation.store):
-        return _skip(f"version {promoted.version} was judged otherwise: {'; '.join(changes)}", invocation)
-
-    model = invocation.store.open_path(promoted.model)
-    # A delegate is code, which a stored file must not be able to name.
-    settings = {name: value for name, value in candidate.settings.items() if name != "delegate"}
     try:
-        recording = run_stage(RecordSpec.build({"model": model.uri, "dataset": spec.dataset, **settings}), invocation)
-        arguments = spec.model_dump(include={"candidate", "dataset", *TaskSpec.model_fields})
-        return run_stage(EvaluateSpec.build({"reference": recording.uri, **arguments}), invocation)
+        expected = comparer.record(store.open_path(promoted.model), spec.dataset)
+        result = comparer.evaluate(expected, spec.candidate, spec.dataset)
     except InputError as error:  # A model with new inputs or classes must still be able to ship.
         return _skip(
             f"version {promoted.version} cannot be run on tonight's data, or gives other outputs: {error}", invocation
         )
+    on_its_night = ledger.evaluation_of(promoted)
+    earlier = on_its_night.metric_by_labels if on_its_night else None
+    doubt = earlier and _why_it_may_flatter(result, earlier)
+    if doubt and not comparer.is_as_good_on_the_data_of(promoted):
+        return _skip(f"version {promoted.version} {doubt}, so its own night's result counts", invocation)
+    return result
 
 
-def _promoted_model(spec: BaselineSpec, invocation: Invocation) -> Promotion | None:
-    airflow_run = invocation.airflow_run
-    pipeline = spec.pipeline or airflow_run.dag_id
-    if pipeline is None:
-        raise InputError("pipeline is required")
-    up_to = airflow_run.last_visible_date(airflow_run.night(spec.date))
-    return Ledger(invocation.store, pipeline).latest(up_to)
+def _why_it_may_flatter(result: Result, earlier: Measurement) -> str | None:
+    """Tell whether the promoted model has fallen since its own night, and so hides a loss of the candidate's."""
+    evaluation = _evaluation_in(result)
+    tonight = evaluation.metric_by_labels
+    if tonight is None or tonight.title != earlier.title or tonight.reference is None or tonight.candidate is None:
+        return f"has no {earlier.title} tonight"
+    count = evaluation.independent_count
+    fall = unpaired_drop(earlier, tonight.reference, tonight.reference_error, count)
+    loss_by_stored_results = unpaired_drop(earlier, tonight.candidate, tonight.candidate_error, count).lower
+    if fall.lower <= 0 or _shown_loss(result, tonight) >= loss_by_stored_results:
+        return None
+    return (
+        f"scores {show(tonight.reference, tonight.unit)} tonight, where it had {show(earlier.candidate, earlier.unit)}"
+    )
 
 
-def _changes_since(promoted: Promotion, spec: BaselineSpec, data: Description, store: Store) -> list[str]:
-    """Name the changes under which the promoted model still runs, but scores worse, and so flatters any candidate."""
-    changes: list[str] = []
-    with contextlib.suppress(InputError):  # What it was judged on has been deleted by hand.
-        if evaluation := store.open_path(promoted.verdict).follow_inputs("evaluation"):
-            changes += _changes_in_reading(evaluation.read_document(Evaluation), spec)
-            if recording := evaluation.follow_inputs("candidate"):
-                changes += _changes_in_data(recording.read_document(RecordingIndex).dataset, data)
-    return changes
+class _Comparer:
+    def __init__(self, spec: BaselineSpec, recording: Artifact, invocation: Invocation) -> None:
+        self._spec, self._recording, self._invocation = spec, recording, invocation
+        self.index = recording.read_document(RecordingIndex)
+
+    def record(self, model: Artifact, dataset: str) -> str:
+        """Run a model as the candidate was run. A delegate is code, which a stored file must not be able to name."""
+        settings = self.index.settings | self._spec.model_dump(include={"delegate", "delegate_options"})
+        spec = RecordSpec.build({"model": model.uri, "dataset": dataset, **settings})
+        return str(run_stage(spec, self._invocation).uri)
+
+    def evaluate(self, reference: str, candidate: str, dataset: str) -> Result:
+        arguments = self._spec.model_dump(include=set(ScoringSpec.model_fields))
+        spec = EvaluateSpec.build({"reference": reference, "candidate": candidate, "dataset": dataset, **arguments})
+        return run_stage(spec, self._invocation)
+
+    def is_as_good_on_the_data_of(self, promoted: Promotion) -> bool:
+        """If it is, both models read that data alike, and tonight's is only harder."""
+        store = self._invocation.store
+        with contextlib.suppress(InputError):
+            verdict = store.open_path(promoted.verdict)
+            expected, dataset = (verdict.follow_inputs("evaluation", name) for name in ("candidate", "dataset"))
+            if expected and dataset and (model := Ancestry(store).model(self._recording.uri)):
+                result = self.evaluate(expected.uri, self.record(model, dataset.uri), dataset.uri)
+                evaluation = _evaluation_in(result)
+                if metric := evaluation.metric_by_labels:
+                    budget = like_the_default("", metric, DEFAULT_MAX_ACCURACY_DROP, evaluation)
+                    return _shown_loss(result, metric) <= budget.allowed
+        return False
 
 
-def _changes_in_reading(before: Evaluation, tonight: BaselineSpec) -> list[str]:
-    earlier = {
-        "task": before.task,
-        "scores_output": before.scores_output,
-        "decoder": before.task_settings.get("decoder"),
-    }
-    given = tonight.model_dump(include={name for name, value in earlier.items() if value}, exclude_none=True)
-    return describe_differences({name: earlier[name] for name in given}, given)
+def _evaluation_in(result: Result) -> Evaluation:
+    assert result.artifact
+    return result.artifact.read_document(Evaluation)
 
 
-def _changes_in_data(before: Description, tonight: Description) -> list[str]:
-    steps = [
-        (side.preprocessing or Preprocessing()).model_dump(include=_STEPS, exclude_none=True)
-        for side in (before, tonight)
-    ]
-    changes = describe_differences(*steps)
-    for what in ("classes", "features"):
-        earlier_places = {name: place for place, name in enumerate(getattr(before, what) or ())}
-        if any(earlier_places.get(name, place) != place for place, name in enumerate(getattr(tonight, what) or ())):
-            changes.append(f"the {what} are in another order")
-    return changes
+def _shown_loss(result: Result, metric: Measurement) -> float:
+    """Read it from the summary, since this process may have no SciPy to compute it with."""
+    interval = result.summary["metrics"][metric.name]["drop"]
+    return float(interval["lower"]) if interval else 0.0
 
 
 def _skip(reason: str, invocation: Invocation) -> Result:
-    invocation.reporter.note(f"no comparison: {reason}")
+    invocation.reporter.note(f"no comparison on the same samples: {reason}")
     return Result(SkippedBaselineSummary(reason=reason).to_json())

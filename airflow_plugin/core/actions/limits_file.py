@@ -7,12 +7,16 @@ from typing import TypeVar
 from airflow_plugin.core.artifacts.store import Store
 from airflow_plugin.core.documents import codes
 from airflow_plugin.core.documents.base import Json
-from airflow_plugin.core.specs.judging import GateSpec, ModelLimits
+from airflow_plugin.core.documents.evaluation import CLASSIFICATION
+from airflow_plugin.core.specs.judging import MAIN_METRICS, GateSpec, ModelLimits
+from airflow_plugin.core.specs.limit_types import OTHER_OUTPUTS
 from airflow_plugin.core.specs.parsing import parse_argument
 from airflow_plugin.core.wording.errors import InputError, quoted
 from airflow_plugin.core.wording.text_files import decode_text
 
 _SpecWithLimits = TypeVar("_SpecWithLimits", bound=ModelLimits)
+_OF_THE_MAIN_METRIC = {"max_accuracy_drop", "min_relative_accuracy"}
+_BY_METRIC = ("max_drop", "max_relative_drop")
 
 
 def read_limits(path: str | None, store: Store) -> Json:
@@ -34,10 +38,33 @@ def read_limits(path: str | None, store: Store) -> Json:
     return limits
 
 
-def with_limits(spec: _SpecWithLimits, limits: Json) -> _SpecWithLimits:
-    """Return the spec with each of the limits that it takes and was not given, and with no file left to read."""
+def with_limits(spec: _SpecWithLimits, limits: Json, task: str | None) -> _SpecWithLimits:
+    """Return the spec with those of the file's limits that it takes, and with no file left to read."""
     taken = {name: value for name, value in limits.items() if name in type(spec).model_fields}
-    return spec.build(taken | spec.model_dump(exclude_unset=True, exclude={"limits"}))
+    return spec.build(merge_limits(taken, spec.model_dump(exclude_unset=True, exclude={"limits"}), task))
+
+
+def merge_limits(in_the_file: Json, given: Json, task: str | None) -> Json:
+    """An argument replaces the file's limits on the same figure, under whichever name. All others add up."""
+    main = MAIN_METRICS.get(task or CLASSIFICATION)
+    given = {name: value for name, value in given.items() if value is not None}
+    kept = GateSpec.build({"evaluation": "any", **in_the_file}).model_dump(include=set(in_the_file))
+    given_metrics = {metric for name in _BY_METRIC for metric in given.get(name, ())}
+    if given.keys() & _OF_THE_MAIN_METRIC or "max_accuracy_drop" in given.get("ignore", ()):
+        given_metrics.add(main)
+    named = {*given, *given.get("ignore", ()), *given.get("fail_on", ())}
+    merged = dict(given)
+    for name, value in kept.items():
+        if isinstance(value, list):
+            merged[name] = [*(code for code in value if code not in named), *given.get(name, ())]
+        elif name in _BY_METRIC:
+            others = {metric: budget for metric, budget in value.items() if metric not in given_metrics}
+            merged[name] = others | given.get(name, {}) or None
+        elif isinstance(given.get(name), dict):
+            merged[name] = (value if isinstance(value, dict) else {OTHER_OUTPUTS: value}) | given[name]
+        elif name not in named and not (name in _OF_THE_MAIN_METRIC and main in given_metrics):
+            merged[name] = value
+    return merged
 
 
 def _check(limits: Json) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 from airflow_plugin.core.artifacts.artifact import Artifact
 from airflow_plugin.core.artifacts.mlflow_models import mlflow_client
 from airflow_plugin.core.documents.base import Summary
-from airflow_plugin.core.documents.verdict import Verdict
+from airflow_plugin.core.documents.verdict import JUNIT_FILE, MARKDOWN_FILE, REPORT_FILE, Verdict, file_to_send
 from airflow_plugin.core.execution.invocation import Invocation, Result
-from airflow_plugin.core.history.origins import find_candidate
+from airflow_plugin.core.history.origins import Ancestry
 from airflow_plugin.core.specs.keeping import MlflowSpec
 
 _PREFIX = "quantgate"
@@ -24,12 +24,14 @@ class MlflowSummary(Summary):
 def perform(spec: MlflowSpec, invocation: Invocation) -> Result:
     store = invocation.store
     artifact = store.open_in_this_store(spec.verdict, argument="verdict", kind="verdict")
-    model = find_candidate(store, artifact.manifest)
+    model = Ancestry(store).model(artifact.uri)
     with store.local_copy(artifact) as folder, mlflow_client("log the verdict to MLflow") as client:
         verdict = Verdict.read_from(folder)
         run_id = spec.mlflow_run_id or _own_run(client, spec.experiment, verdict, artifact)
         _log_figures(client, run_id, verdict)
-        client.log_artifacts(run_id, str(folder), _PREFIX)
+        for name in (REPORT_FILE, MARKDOWN_FILE, JUNIT_FILE, Verdict.FILE_NAME):
+            if (path := folder / file_to_send(name, store.settings.show_samples == "everywhere")).is_file():
+                client.log_artifact(run_id, str(path), _PREFIX)
         if model:
             with store.local_copy(model) as model_folder:
                 client.log_artifacts(run_id, str(Path(model_folder, "1")), f"{_PREFIX}/model")

@@ -4,8 +4,11 @@ from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.documents.promotion import PromoteSummary, Promotion
 from airflow_plugin.core.documents.verdict import Verdict
 from airflow_plugin.core.execution.invocation import Invocation, Result
+from airflow_plugin.core.gate.case import Case
+from airflow_plugin.core.gate.promoted import by_stored_results
 from airflow_plugin.core.history.dates import refuse_future_date
 from airflow_plugin.core.history.promotions import Ledger
+from airflow_plugin.core.specs.judging import GateSpec
 from airflow_plugin.core.specs.keeping import PromoteSpec
 from airflow_plugin.core.wording.errors import InputError
 
@@ -35,9 +38,12 @@ def perform(spec: PromoteSpec, invocation: Invocation) -> Result:
         run_id=invocation.airflow_run.run_id,
     )
     up_to = invocation.airflow_run.last_visible_date(verdict.night)
-    current, why_not_published = ledger.promote(
-        requested, lambda: _check_baseline(verdict, ledger.latest(up_to)), bool(spec.reinstate)
-    )
+
+    def check_baseline(last: Promotion | None) -> None:
+        _refuse_a_stale_comparison(verdict, ledger.latest(up_to))
+        _refuse_a_worse_model(verdict, GateSpec.build(verdict_artifact.manifest.spec), last, ledger)
+
+    current, why_not_published = ledger.promote(requested, check_baseline, bool(spec.reinstate))
     return _result(pipeline, ledger, current, why_not_published)
 
 
@@ -51,7 +57,7 @@ def _check_verdict(verdict: Verdict, model: ModelFacts, model_uri: str) -> None:
     refuse_future_date("the verdict's date", verdict.date)
 
 
-def _check_baseline(verdict: Verdict, standing: Promotion | None) -> None:
+def _refuse_a_stale_comparison(verdict: Verdict, standing: Promotion | None) -> None:
     """Refuse a verdict whose budget against the promoted model was held to another model than stands now."""
     if standing is None or verdict.provenance.settings.get("max_baseline_drop") is None:
         return
@@ -65,6 +71,17 @@ def _check_baseline(verdict: Verdict, standing: Promotion | None) -> None:
             f"version {standing.version} is promoted now, and the verdict's max_baseline_drop was not checked "
             "against it; compare with the promoted model and gate again"
         )
+
+
+def _refuse_a_worse_model(verdict: Verdict, limits: GateSpec, last: Promotion | None, ledger: Ledger) -> None:
+    """The gate could not hold the model to a version that came after it, or to one of another pipeline."""
+    was_held_to_it = verdict.promoted and last and verdict.promoted.model_digest == last.model_digest
+    if last is None or verdict.evaluation is None or was_held_to_it or limits.ignores("max_baseline_drop"):
+        return
+    if (earlier := ledger.evaluation_of(last)) and earlier.metric_by_labels:
+        check = by_stored_results(Case(limits), verdict.evaluation, earlier.metric_by_labels)
+        if check.status == "fail":
+            raise InputError(f"the verdict was not held to version {last.version}, so gate again. {check.detail}")
 
 
 def _result(pipeline: str, ledger: Ledger, current: Promotion | None, why_not_published: str | None) -> Result:

@@ -4,14 +4,14 @@ from airflow_plugin.core.actions.limits_file import read_limits, with_limits
 from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.execution.job import JobContext
 from airflow_plugin.core.execution.runner import run_stage
-from airflow_plugin.core.history.nights import History
+from airflow_plugin.core.history.promotions import Ledger
 from airflow_plugin.core.specs.repairing import RepairSpec
 
 
 def perform(spec: RepairSpec, invocation: Invocation) -> Result:
-    spec = with_limits(spec, read_limits(spec.limits, invocation.store))
+    spec = with_limits(spec, read_limits(spec.limits, invocation.store), spec.task)
     airflow_run, last_good = invocation.airflow_run, None
     if pipeline := spec.pipeline or airflow_run.dag_id:
         up_to = airflow_run.last_visible_date(airflow_run.night(spec.date))
-        last_good = History(invocation.store, pipeline).last_good(up_to)
+        last_good = Ledger(invocation.store, pipeline).last_good(up_to)
     return run_stage(spec, invocation, JobContext(last_recipe=last_good.provenance.recipe if last_good else None))

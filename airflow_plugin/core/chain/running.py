@@ -11,12 +11,13 @@ from airflow_plugin.core.actions.table import perform
 from airflow_plugin.core.chain.options import LIMITS_ON_LATENCY, OPTIONS
 from airflow_plugin.core.chain.steps import run_chain
 from airflow_plugin.core.delivery.destination import refuse_to_overwrite_an_input
-from airflow_plugin.core.execution.invocation import Invocation, Result
+from airflow_plugin.core.execution.invocation import AirflowRun, Invocation, Result
 from airflow_plugin.core.execution.launcher import OneProcessLauncher
 from airflow_plugin.core.execution.runner import write_out
 from airflow_plugin.core.formats.table import published_suffixes
+from airflow_plugin.core.history.nights import History
 from airflow_plugin.core.specs.base import Role, Spec
-from airflow_plugin.core.specs.judging import BaselineSpec, GateSpec
+from airflow_plugin.core.specs.judging import BaselineSpec, GateSpec, NightSpec
 from airflow_plugin.core.specs.parsing import parse_argument
 from airflow_plugin.core.specs.serving import LoadTestSpec
 from airflow_plugin.core.wording.errors import InputError, naming_arguments_as
@@ -41,6 +42,9 @@ def check(values: Mapping[str, Any], invocation: Invocation, outputs: Sequence[P
     """Run the whole chain. `outputs` are the files to write the verdict to, and the model too if it is accepted."""
     options = _given_options(values)
     _refuse_mistakes(options, invocation, outputs)
+    if "pipeline" in options:
+        date = AirflowRun().night(NightSpec.build({"date": options.get("date")}).date)
+        History(invocation.store, options["pipeline"]).begin_again(str(date), None, lambda night: True)
     with OneProcessLauncher(invocation.store.settings.python) as launcher:
         invocation = replace(invocation, launcher=launcher)
         steps = _StepsRunAtOnce(invocation, launcher, options)
@@ -71,7 +75,8 @@ class _StepsRunAtOnce:
         self.invocation.reporter.begin(name.rpartition(".")[2].replace("_", " "))
         with naming_arguments_as(_option_names(name, self.options)):
             spec = spec_class.build(arguments)
-            result = perform(spec, self.invocation)
+            earlier = [result.as_use(spec.COMMAND) for spec, result in self.done]
+            result = perform(spec, replace(self.invocation, earlier_stages=earlier))
         self.done.append((spec, result))
         return result.uri
 

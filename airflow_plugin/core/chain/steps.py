@@ -11,7 +11,7 @@ from airflow_plugin.core.chain import options as groups
 from airflow_plugin.core.environment.user_code import names_function
 from airflow_plugin.core.specs.base import Spec
 from airflow_plugin.core.specs.data import DatasetSpec, SampleSpec
-from airflow_plugin.core.specs.judging import BaselineSpec, EvaluateSpec, GateSpec, NightSpec, TaskSpec
+from airflow_plugin.core.specs.judging import BaselineSpec, EvaluateSpec, GateSpec
 from airflow_plugin.core.specs.models import ExportSpec, QuantizeSpec
 from airflow_plugin.core.specs.recording import RecordSpec
 from airflow_plugin.core.specs.repairing import RepairSpec
@@ -109,7 +109,7 @@ class _Chain:
         arguments = {"model": exported, "calibration": calibration, **self._given(groups.QUANTIZING)}
         if tuning is None:
             return self._step("quantize", QuantizeSpec, already_quantized=False, **arguments)
-        wanted = [*groups.SEARCHING, *groups.SCORING, *groups.GATING, "kernels", "provider"]
+        wanted = [*groups.SEARCHING, *groups.SCORING, *groups.GATING, *groups.RUNNING_THE_CANDIDATE]
         arguments |= self._given(name for name in wanted if name in RepairSpec.model_fields)
         arguments["fail_if_rejected"] = False  # The gate judges the closest model, so that there is a report.
         return self._step("quantize", RepairSpec, dataset=tuning, **arguments)
@@ -121,7 +121,7 @@ class _Chain:
         recording |= self._given(groups.RUNNING_THE_CANDIDATE)
         actual = self._step("quality.record_candidate", RecordSpec, model=candidate, **recording)
         compared = {"candidate": actual, "dataset": dataset}
-        scoring, task = self._given(groups.SCORING), self._given([*TaskSpec.model_fields, *NightSpec.model_fields])
+        scoring, task = self._given(groups.SCORING), self._given(BaselineSpec.model_fields.keys() - compared.keys())
         return (
             actual,
             self._step("quality.evaluate", EvaluateSpec, reference=expected, **compared, **scoring),

@@ -18,7 +18,8 @@ from airflow_plugin.core.data.source import Source
 from airflow_plugin.core.data.tensor_records import write_tensor_records
 from airflow_plugin.core.documents.compilation import TOSA_FILE
 from airflow_plugin.core.documents.digest import digest_json
-from airflow_plugin.core.documents.verdict import JUNIT_FILE, MARKDOWN_FILE, REPORT_FILE
+from airflow_plugin.core.documents.evaluation import Evaluation
+from airflow_plugin.core.documents.verdict import JUNIT_FILE, MARKDOWN_FILE, REPORT_FILE, file_to_send
 from airflow_plugin.core.environment.locks import locked
 from airflow_plugin.core.execution.job import Delivery
 from airflow_plugin.core.formats.finding import find_model
@@ -38,8 +39,12 @@ def deliver(delivery: Delivery) -> None:
         _write_outputs(open_recording(result).source, path, as_float=delivery.dequantize)
     elif kind == "model":
         _write_model(result, path)
+    elif kind == "evaluation" and not delivery.with_samples:
+        with _whole_or_nothing(path) as unfinished:
+            unfinished.write_bytes(Evaluation.read_from(result.path).without_samples().to_bytes())
     else:
         file_name = _FILES_BY_SUFFIX.get(path.suffix.lower(), f"{kind}.json")
+        file_name = file_to_send(file_name, delivery.with_samples) if kind == "verdict" else file_name
         with _whole_or_nothing(path) as unfinished:
             shutil.copyfile(result.path / file_name, unfinished)
 

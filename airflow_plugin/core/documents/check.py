@@ -8,13 +8,15 @@ from airflow_plugin.core.documents.metric import Interval
 from airflow_plugin.core.wording.numbers import Unit, show
 
 Status = Literal["pass", "fail", "inconclusive"]
+CheckStatus = Literal[Status, "unjudged"]
+"""A check that fails only on proof is unjudged where the samples show neither. That does not hold a model back."""
 
 
 class Check(Value):
     name: str
     """The argument that sets the limit, or the name of a check that always applies."""
     title: str
-    status: Status
+    status: CheckStatus
     value: float | None
     limit: float | None
     unit: Unit = "number"
@@ -25,6 +27,16 @@ class Check(Value):
     """The name of the metric whose drop from the float model it holds to a budget."""
     detail: str
     """One sentence that can stand as the verdict's reason."""
+    next_step: str | None = omitted_when(None)
+    """How to go on if a default check has failed something that was meant."""
+
+    @property
+    def holds_back(self) -> bool:
+        return self.status in ("fail", "inconclusive")
+
+    @property
+    def in_full(self) -> str:
+        return f"{self.detail} {self.next_step}" if self.next_step else self.detail
 
     @property
     def limit_in_words(self) -> str:
@@ -49,7 +61,8 @@ class Check(Value):
         )
 
     @classmethod
-    def of_condition(cls, name: str, title: str, problem: str | None) -> Self:
+    def of_condition(cls, name: str, title: str, problem: str | None, next_step: str | None = None) -> Self:
         """State a condition that has no figure. It fails if there is a problem."""
         status: Status = "fail" if problem else "pass"
-        return cls(name=name, title=title, status=status, value=None, limit=None, detail=problem or f"{title}.")
+        detail, next_step = (problem, next_step) if problem else (f"{title}.", None)
+        return cls(name=name, title=title, status=status, value=None, limit=None, detail=detail, next_step=next_step)

@@ -1,13 +1,19 @@
 """A classifier's results, under the names that stored evaluations and summaries were released with.
 
-Other modules read them as named metrics, through `Accuracy.metrics` and `AccuracySummary.metrics`.
+The gate reads none of these, but the evaluation's measurements.
 """
 
 from airflow_plugin.core.documents.base import Value, omitted_when
-from airflow_plugin.core.documents.metric import Interval, Metric, MetricLabel, MetricSummary, PairedDrops
+from airflow_plugin.core.documents.metric import Interval, MetricLabel, MetricSummary, PairedDrops
 
 TOP1 = MetricLabel(name="top1", title="top-1", unit="share")
 TOP5 = MetricLabel(name="top5", title="top-5", unit="share")
+CLASS_RECALL = MetricLabel(name="recall", title="recall", unit="share")
+CLASS_AGREEMENT = MetricLabel(name="agreement", title="agreement with the reference", unit="share", by_labels=False)
+FALSE_ANSWERS = MetricLabel(
+    name="false_answers", title="share of new mistakes among its answers", unit="share", higher_is_better=False
+)
+RIGHT_DECISIONS = MetricLabel(name="accuracy", title="accuracy", unit="share")
 
 
 class TopK(Value):
@@ -15,32 +21,6 @@ class TopK(Value):
 
     top1: float
     top5: float
-
-
-class ClassLoss(Value):
-    """A class of which the candidate lost more samples than it gained."""
-
-    label: int
-    name: str | None
-    samples: int
-    lost: int
-    gained: int
-    reference_right: int | None = omitted_when(None)
-    """How many of the samples the reference gets right. The first release did not store it."""
-    samples_per_group: float | None = omitted_when(None)
-    """With groups: how many of this class's samples count as one. Classes can differ much in that."""
-
-    @property
-    def drop(self) -> float:
-        """The fall in the class's recall."""
-        return (self.lost - self.gained) / self.samples
-
-    @property
-    def recalls(self) -> tuple[float, float] | None:
-        """The reference's recall and the candidate's."""
-        if self.reference_right is None:
-            return None
-        return self.reference_right / self.samples, (self.reference_right - self.lost + self.gained) / self.samples
 
 
 class Accuracy(Value):
@@ -51,29 +31,12 @@ class Accuracy(Value):
     gained: int
     """Samples that only the candidate gets right."""
     classes: int
-    chance: float
-    """What the reference would score if its answers were dealt to the samples at random."""
     labels_out_of_range: int
     top1_by_offset: dict[int, float]
     """The reference's top-1 if the key were added to every label."""
     top1_if_renumbered: float | None = omitted_when(None)
     """About what the reference would score with the classes in another order, where that is clearly more."""
-    class_losses: list[ClassLoss]
-    """Those that lost the most samples come first."""
     classes_in_data: int | None = omitted_when(None)
-    rare_classes: ClassLoss | None = omitted_when(None)
-    """The classes with too few samples to be judged one by one, taken together. Its label is the number of them."""
-    false_answers: list[ClassLoss] = omitted_when([])
-    """Classes that the candidate names wrongly more often. `samples` are its answers, and `lost` its new wrong ones."""
-
-    def metrics(self, count: int) -> list[Metric]:
-        drops = PairedDrops(
-            count=count, mean=(self.lost - self.gained) / count, lost_and_gained=(self.lost, self.gained)
-        )
-        top1 = TOP1.measured(self.reference.top1, self.candidate.top1, drops)
-        if self.classes <= 5:  # Every label is then among the five highest scores.
-            return [top1, TOP5.measured(None, None)]
-        return [top1, TOP5.measured(self.reference.top5, self.candidate.top5)]
 
     def summary(self, drop: Interval) -> "AccuracySummary":
         return AccuracySummary(

@@ -24,6 +24,7 @@ FINDINGS = frozenset(
 
 WARNINGS = frozenset(
     {
+        "barely_quantized",
         "busy_host",
         "class_drop",
         "class_order",
@@ -32,6 +33,7 @@ WARNINGS = frozenset(
         "different_data",
         "false_answers",
         "few_samples",
+        "integer_overflow",
         "label_offset",
         "labels_unused",
         "loose_budget",
@@ -40,6 +42,7 @@ WARNINGS = frozenset(
         "reference_near_chance",
         "repeated_outputs",
         "same_recording",
+        "simulated_int8",
         "slice_drop",
         "speed_only",
         "swapped_models",
@@ -49,7 +52,13 @@ WARNINGS = frozenset(
         "worst_sample",
     }
 )
-"""A code that is also a finding's is that finding, raised as a warning."""
+"""Some of these are a failed check where the evidence is plain, and a warning where it is not."""
+
+MISFIT_LABELS = frozenset({"class_order", "label_offset", "labels_out_of_range"})
+"""The findings that show the labels not to be the model's. Each fails the gate."""
+
+HOLDS = frozenset({"looser_gate", "rolled_back"})
+"""The warnings of a verdict that promotes nothing. No argument can name them."""
 
 ABOUT_THE_DATA = frozenset(
     {
@@ -66,10 +75,13 @@ ABOUT_THE_DATA = frozenset(
 )
 """These describe the samples and not the model, so a repair does not hold its trials to them."""
 
+DEFAULT_BUDGETS = frozenset({"max_accuracy_drop", "max_baseline_drop", "max_class_drop", "max_slice_drop"})
+"""The budgets that apply even if they are not given."""
+
 IGNORABLE = {
     "export": frozenset({"different_answers"}),
     "record": frozenset({"clipped_inputs"}),
-    "evaluate": frozenset({"different_data", "identical_samples"}),
-    "gate": WARNINGS | {"max_class_drop", "max_slice_drop"},
+    "evaluate": frozenset({"calibration_overlap", "different_data", "identical_samples"}),
+    "gate": WARNINGS | DEFAULT_BUDGETS | {"calibration_overlap", "synthetic_data"},
 }
 """What `ignore` can turn off in each command: default checks, and in the gate also warnings."""

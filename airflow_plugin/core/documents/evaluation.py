@@ -3,12 +3,17 @@
 docs/reference/evaluation.md defines each figure.
 """
 
+from typing import Any, Self, TypeVar
+
+from pydantic import model_validator
+
 from airflow_plugin.core.documents.base import Document, Json, Summary, Value, omitted_when
-from airflow_plugin.core.documents.classification import Accuracy, AccuracySummary, ClassLoss, Confidence, Flip
-from airflow_plugin.core.documents.metric import Interval, Metric, MetricSummary, PairedDrops
+from airflow_plugin.core.documents.classification import Accuracy, AccuracySummary, Confidence, Flip
+from airflow_plugin.core.documents.metric import Interval, Measurement, MetricLabel, MetricSummary, PairedDrops
 from airflow_plugin.core.documents.model import Calibration, ModelFacts
 from airflow_plugin.core.documents.recording import InputUse
-from airflow_plugin.core.documents.task_results import Chart, Example, JudgedSlice, SideMetric, Slice, ThresholdShift
+from airflow_plugin.core.documents.task_results import Chart, Example, JudgedSlice, ThresholdShift
+from airflow_plugin.core.documents.upgrade import upgrade_evaluation
 
 CLASSIFICATION = "classification"
 
@@ -116,6 +121,11 @@ class OwnMetricResult(Value):
         deviation = self.deviation or 0
         return PairedDrops(count=count, mean=self.drop, deviation=deviation, lost_and_gained=self.lost_and_gained)
 
+    def measurement(self, count: int) -> Measurement:
+        label = MetricLabel(name=self.name, title="metric of your own")
+        why_undefined = None if (drops := self.drops(count)) else self.why_missing(count)
+        return label.measured(self.reference, self.candidate, drops, why_undefined=why_undefined)
+
     def why_missing(self, count: int) -> str:
         which = f"{self.non_finite:,} of the {count:,}" if self.non_finite else "some"
         return f"it gave NaN or infinity for {which} samples"
@@ -129,6 +139,8 @@ class Finding(Value):
     evidence: str
     next_step: str
     keep_float: list[str] | None = None
+    samples: list[int | str] = omitted_when([])
+    """The ids of those that it is about. They stand apart from its words, which may be sent to others."""
 
 
 class FindingSummary(Finding):
@@ -139,15 +151,26 @@ class FindingSummary(Finding):
         return [FindingSummary(**dict(finding)) for finding in findings]
 
 
+_AnyFinding = TypeVar("_AnyFinding", bound=Finding)
+
+
+def findings_without_samples(findings: list[_AnyFinding]) -> list[_AnyFinding]:
+    return [finding.model_copy(update={"samples": []}) for finding in findings]
+
+
 class Evaluation(Document):
     FORMAT = "quantgate.evaluation"
     FILE_NAME = "evaluation.json"
-    VERSION = 2
+    VERSION = 3
 
     count: int
-    """The samples that the figures rest on, without their copies."""
+    """The samples that the figures rest on."""
     copies: int | None = omitted_when(None)
     """How many more were passed over as copies. None if that was not looked into."""
+    calibration_left_out: int = omitted_when(0)
+    """How many more were passed over since the candidate was calibrated on them."""
+    only_calibration_samples: bool = omitted_when(False)
+    """None would have been left, so the figures rest on those."""
     distinct_outputs: int | None = omitted_when(None)
     """Where the inputs are not known: how many different pairs of outputs there are."""
     labelled: bool
@@ -158,6 +181,9 @@ class Evaluation(Document):
     """False if the two recordings name different datasets, unless both models are known to have been fed alike."""
     different_samples: int = omitted_when(0)
     """How many samples are known to differ in content between the two recordings."""
+    identical_outputs: bool = omitted_when(False)
+    are_whole_numbers: bool = omitted_when(False)
+    """Whether both sides are the same to the last bit, and if so, whether they hold only such values as classes."""
     only_reference_is_quantized: bool = omitted_when(False)
     """As far as the models, or else the types of the outputs, tell. It suggests that the two were swapped."""
     settings: Json
@@ -174,14 +200,9 @@ class Evaluation(Document):
     task: str = omitted_when(CLASSIFICATION)
     task_settings: Json = omitted_when({})
     """The arguments that say how the task was judged, such as its threshold."""
-    task_metrics: list[Metric] = omitted_when([])
+    measurements: list[Measurement]
+    """The main metric of the whole set comes first."""
     groups: int | None = omitted_when(None)
-    samples_per_group: float = omitted_when(1)
-    """On average, where an anomaly detector's sample is all the windows that one score is averaged over."""
-    slices: list[Slice] = omitted_when([])
-    class_slices: list[Slice] = omitted_when([])
-    """Where the main metric is a mean over classes: each class's own."""
-    side_metrics: list[SideMetric] = omitted_when([])
     threshold: ThresholdShift | None = omitted_when(None)
     charts: list[Chart] = omitted_when([])
     examples: list[Example] = omitted_when([])
@@ -190,8 +211,7 @@ class Evaluation(Document):
     agreement: float | None = None
     confidence: Confidence | None = None
     accuracy: Accuracy | None = None
-    answer_losses: list[ClassLoss] = omitted_when([])
-    """With no labels: the classes that lost samples, where the reference's answers stand in for the labels."""
+    scores_are_probabilities: bool = omitted_when(False)
     metric: OwnMetricResult | None
     flips: list[Flip] = []
     layers: list[LayerError]
@@ -199,20 +219,49 @@ class Evaluation(Document):
     tuning_overlap: int = omitted_when(0)
     """How many of the samples a repair chose the candidate on."""
     findings: list[Finding] = []
+    are_samples_hidden: bool = omitted_when(False)
     left_out: list[str] = omitted_when([])
     """A sentence for each part of the diagnosis that the inputs did not allow."""
 
-    def oldest_version(self) -> int:
-        return 2 if self.task != CLASSIFICATION or self.groups or self.slices else 1
+    @model_validator(mode="before")
+    @classmethod
+    def _upgrade(cls, fields: Any) -> Any:
+        """A verdict holds its evaluations without their versions, so an older one is told by what it lacks."""
+        return upgrade_evaluation(fields) if isinstance(fields, dict) and "measurements" not in fields else fields
+
+    def without_samples(self) -> Self:
+        """Return a copy with no sample's picture, values or id. An id is often a file's name, or a person's number."""
+        shared = self.model_copy(update={"flips": [], "examples": []}).model_copy(deep=True)
+        shared.charts = [chart for chart in shared.charts if chart.joined]  # Each lone point is a sample.
+        shared.findings, shared.are_samples_hidden = findings_without_samples(shared.findings), True
+        for errors in shared.outputs.values():
+            errors.worst_samples = []
+            if errors.against_variation:
+                errors.against_variation.worst_sample_id = ""
+        for worst in shared.worst_cosines.values():
+            worst.id = ""
+        calibrated = shared.calibration.ranges.values() if shared.calibration else ()
+        for value_range in (*calibrated, *(use.range for use in shared.inputs.values())):
+            value_range.outliers = []
+        return shared
 
     @property
-    def count_with_copies(self) -> int:
-        return self.count + (self.copies or 0)
+    def total(self) -> int:
+        """The samples that were given, with those that were passed over."""
+        return self.count + (self.copies or 0) + self.calibration_left_out
 
     @property
-    def metrics(self) -> list[Metric]:
-        """The named metrics of any task. The first release stored only a classifier's `accuracy`."""
-        return self.task_metrics or (self.accuracy.metrics(self.count) if self.accuracy else [])
+    def metrics(self) -> list[Measurement]:
+        """The metrics of the whole set that a budget can name."""
+        return [found for found in self.measurements_of("whole") if not found.is_side]
+
+    def measurements_of(self, *kinds: str) -> list[Measurement]:
+        return [found for found in self.measurements if found.scope.kind in kinds]
+
+    @property
+    def metric_by_labels(self) -> Measurement | None:
+        """The first metric that can tell the better of any two models."""
+        return next((metric for metric in self.metrics if metric.by_labels), None)
 
     @property
     def independent_count(self) -> int:
@@ -220,7 +269,7 @@ class Evaluation(Document):
         return self.groups or self.count
 
     @property
-    def main_metric(self) -> Metric | None:
+    def main_metric(self) -> Measurement | None:
         """The metric that the gate's accuracy budgets apply to."""
         return next(iter(self.metrics), None)
 
@@ -258,6 +307,8 @@ class Sizes(Value):
 class EvaluationSummary(Summary):
     count: int
     distinct: int | None = None
+    judged: int | None = None
+    """The distinct samples that the candidate was not calibrated on, on which the figures rest."""
     groups: int | None = None
     task: str | None = None
     metrics: dict[str, MetricSummary] = {}

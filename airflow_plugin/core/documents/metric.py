@@ -1,5 +1,7 @@
 """Named metrics with intervals: all that the gate, the report, the history and the trend know of a task."""
 
+from typing import Any, Literal
+
 from airflow_plugin.core.documents.base import Value, omitted_when
 from airflow_plugin.core.wording.numbers import Unit
 
@@ -30,6 +32,8 @@ class PairedDrops(Value):
     """The degrees of freedom of that jackknife's `deviation`."""
     are_groups: bool = omitted_when(False)
     is_share: bool = omitted_when(False)
+    samples_per_group: float = omitted_when(1)
+    """Beside `lost_and_gained`, where samples are related: how many of them count as one."""
 
     @property
     def counted(self) -> str:
@@ -45,6 +49,8 @@ class MetricLabel(Value):
     """Its name within a sentence, such as "mean error"."""
     unit: Unit = "number"
     higher_is_better: bool = True
+    by_labels: bool = omitted_when(True)
+    """False for likeness to the reference, which cannot tell the better of two models that were trained apart."""
 
     @property
     def heading(self) -> str:
@@ -55,9 +61,12 @@ class MetricLabel(Value):
     def drop_unit(self) -> Unit:
         return "points" if self.unit == "share" else self.unit
 
-    def measured(self, reference: float | None, candidate: float | None, drops: PairedDrops | None = None) -> "Metric":
+    def measured(
+        self, reference: float | None, candidate: float | None, drops: PairedDrops | None = None, **more: Any
+    ) -> "Measurement":
         """Return this metric with both models' values."""
-        return Metric(**dict(self), reference=reference, candidate=candidate, drops=drops)
+        label = {name: getattr(self, name) for name in MetricLabel.model_fields}
+        return Measurement(**label, reference=reference, candidate=candidate, drops=drops, **more)
 
 
 class Metric(MetricLabel):
@@ -70,7 +79,33 @@ class Metric(MetricLabel):
     chance: float | None = omitted_when(None)
     """What a model that knows nothing would score, where the reference is held to that."""
     reference_error: float | None = omitted_when(None)
-    """The standard error of `reference`, beside `chance`."""
+    candidate_error: float | None = omitted_when(None)
+    """The standard errors of the two values, each by itself."""
+
+
+class Scope(Value, frozen=True):
+    """What a measurement is about: the whole set, a class, a slice of the samples, or a channel of the output."""
+
+    kind: Literal["whole", "class", "slice", "channel"] = "whole"
+    column: str = ""
+    value: str | None = None
+    """None where `column` is words for several at once, such as "the 12 rarest classes together"."""
+    samples: int = 0
+
+    @property
+    def title(self) -> str:
+        return self.column if self.value is None else f'{self.column} "{self.value}"'
+
+
+class Measurement(Metric):
+    """One metric in one scope. It is all that a task tells the gate's rules."""
+
+    scope: Scope = omitted_when(Scope())
+    is_side: bool = omitted_when(False)
+    """No budget can name it. It is watched for gross damage that the main metric is blind to."""
+    at_threshold: bool = omitted_when(False)
+    """It counts decisions, and so means nothing to someone who chooses the threshold afresh for each model."""
+    why_undefined: str | None = omitted_when(None)
 
 
 class MetricSummary(Metric):

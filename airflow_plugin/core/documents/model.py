@@ -14,6 +14,8 @@ class Structure(Value):
     """The mode of `quantize` that gives such a graph."""
     simulated_int8: bool = False
     """The integers are simulated in float, so the model's speed here says nothing about a device's."""
+    needs_vnni: bool = omitted_when(False)
+    """Its integer sums can overflow on an x86 processor without those instructions."""
     operators: int | None = None
     float_operators: list[str] | None = None
     float_weights: float | None = omitted_when(None)

@@ -95,12 +95,16 @@ class Change(Value):
     detail: str
 
 
+UNFINISHED = "unfinished"
+
+
 class Night(Document):
     FORMAT = "quantgate.night"
 
     pipeline: str
     date: str
     verdict: str
+    """Or UNFINISHED, in a night that stands for a later run of a date that had passed."""
     accepted: bool
     reason: str
     warnings: list[str] = omitted_when([])
@@ -112,6 +116,17 @@ class Night(Document):
     """The verdict's path within the store."""
     dag_id: str | None = None
     run_id: str | None = None
+    task: tuple[str, int] | None = omitted_when(None)
+    """The id and the map index of the gate's task."""
+
+    def begun_again(self, run_id: str | None) -> "Night":
+        """Return what takes this night's place while a later try at its date has given no verdict."""
+        run = f'The run "{run_id}"' if run_id else "A later check"
+        reason = f"{run} began this night again, and has given no verdict. It failed, or is still at work."
+        no_result = {"warnings": [], "figures": KeyFigures(), "changes": [], "artifact": ""}
+        return self.model_copy(
+            update={"verdict": UNFINISHED, "accepted": False, "reason": reason, "run_id": run_id, **no_result}
+        )
 
     @property
     def outcome(self) -> str:

@@ -50,9 +50,9 @@ class Recipe(Value):
 
     def __str__(self) -> str:
         """Return words such as "int8, without the calibration outliers, with conv2 and hidden in float"."""
-        return ", ".join(self._phrases())
+        return ", ".join(self.phrases())
 
-    def _phrases(self) -> Iterator[str]:
+    def phrases(self) -> Iterator[str]:
         yield self.mode
         if not self.per_channel:
             yield "one scale for each weight tensor"

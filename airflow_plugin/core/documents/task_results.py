@@ -2,15 +2,14 @@
 
 from airflow_plugin.core.documents.base import Value
 from airflow_plugin.core.documents.check import Status
-from airflow_plugin.core.documents.classification import ClassLoss
-from airflow_plugin.core.documents.metric import Interval, Metric, PairedDrops
+from airflow_plugin.core.documents.metric import Interval, PairedDrops
 
 CLASS_COLUMN = "class"
 """The name under which slices by class are asked for and listed."""
 
 
-class Slice(Value):
-    """The main metric on the samples that have one value in one column, or in one class."""
+class JudgedSlice(Value):
+    """The main metric in one slice or class, as summaries and reports list it."""
 
     column: str
     value: str
@@ -19,24 +18,24 @@ class Slice(Value):
     candidate: float | None
     drops: PairedDrops | None
     why_undefined: str | None = None
+    drop: Interval | None
+    """Widened for the number of slices. None where the slice is too small to have one."""
+    status: Status | None = None
 
     @property
     def title(self) -> str:
         return f'{self.column} "{self.value}"'
 
 
-class JudgedSlice(Slice):
-    drop: Interval | None
-    """Widened for the number of slices. None where the slice is too small to have one."""
-    status: Status | None = None
+class ClassLoss(Value):
+    """What became of the positive or the negative samples at a threshold."""
 
-
-class SideMetric(Value):
-    """A figure that no budget names, but whose fall shows damage that the main metric is blind to."""
-
-    where: str
-    """Such as `for camera "yard"`, or nothing for all samples."""
-    metric: Metric
+    label: int
+    name: str | None
+    samples: int
+    lost: int
+    gained: int
+    reference_right: int
 
 
 class Decisions(Value):

@@ -1,12 +1,14 @@
 """verdict.json: the gate's decision, with all that the report shows."""
 
 import datetime
+from typing import Self
 
 from airflow_plugin.core.documents.base import Document, Summary, Value, omitted_when
 from airflow_plugin.core.documents.check import Check, Status
 from airflow_plugin.core.documents.compilation import Compilation
-from airflow_plugin.core.documents.evaluation import Evaluation, FindingSummary
+from airflow_plugin.core.documents.evaluation import Evaluation, FindingSummary, findings_without_samples
 from airflow_plugin.core.documents.load_test import LoadTest
+from airflow_plugin.core.documents.metric import Measurement
 from airflow_plugin.core.documents.night import Change, KeyFigures, Night, Provenance, with_warning_count
 from airflow_plugin.core.documents.promotion import Promotion
 from airflow_plugin.core.documents.repair import Repair
@@ -15,12 +17,15 @@ REPORT_FILE = "report.html"
 """The page that lies beside a verdict or a comparison."""
 MARKDOWN_FILE = "report.md"
 JUNIT_FILE = "junit.xml"
+WITHOUT_SAMPLES = "without-samples"
+"""A folder beside those, with the page and the verdict as they may be sent elsewhere. The other two hold no sample."""
 
 
 class Origins(Value):
     """The user's own files from which the candidate and the data were made."""
 
     model: str | None = None
+    weights: str | None = omitted_when(None)
     data: str | None = None
     stored_candidate: str | None = omitted_when(None)
     """Where the store holds the candidate's own file."""
@@ -29,7 +34,7 @@ class Origins(Value):
 class Verdict(Document):
     FORMAT = "quantgate.verdict"
     FILE_NAME = "verdict.json"
-    VERSION = 2
+    VERSION = 3
 
     verdict: Status
     accepted: bool
@@ -41,12 +46,14 @@ class Verdict(Document):
     checks: list[Check]
     warnings: list[FindingSummary] = omitted_when([])
     not_promotable: str | None = omitted_when(None)
-    """Why an accepted verdict promotes nothing: it rests on limits that a run's parameters loosened."""
+    """Why an accepted verdict promotes nothing: it rests on limits or on data that a run's parameters chose."""
     figures: KeyFigures
     provenance: Provenance
     last_good: Night | None
     changes: list[Change]
     promoted: Promotion | None
+    promoted_metric: Measurement | None = omitted_when(None)
+    """What that model scored by the labels on its own night."""
     evaluation: Evaluation | None
     baseline_evaluation: Evaluation | None
     load_test: LoadTest | None
@@ -55,8 +62,13 @@ class Verdict(Document):
     origins: Origins = omitted_when(Origins())
     repair: Repair | None = omitted_when(None)
 
-    def oldest_version(self) -> int:
-        return max((part.oldest_version() for part in (self.evaluation, self.baseline_evaluation) if part), default=1)
+    def without_samples(self) -> Self:
+        evaluations = {
+            name: part.without_samples()
+            for name in ("evaluation", "baseline_evaluation")
+            if (part := getattr(self, name))
+        }
+        return self.model_copy(update=evaluations | {"warnings": findings_without_samples(self.warnings)})
 
     @property
     def night(self) -> datetime.date:
@@ -76,6 +88,8 @@ class Verdict(Document):
         outcome = with_warning_count("Pass", len(self.warnings))
         if self.evaluation is None:
             return f"{outcome}: only speed was checked"
+        if self.evaluation.candidate and self.evaluation.candidate.structure.simulated_int8:
+            return f"{outcome}: INT8 was only simulated"
         return f"{outcome}: look before you ship" if self.warnings else "Pass: good enough to ship"
 
     @property
@@ -107,6 +121,11 @@ class VerdictSummary(Summary):
     last_good_date: str | None
     synthetic: list[str]
 
+    def without_samples(self) -> Self:
+        return self.model_copy(
+            update={name: findings_without_samples(getattr(self, name)) for name in ("warnings", "findings")}
+        )
+
     @staticmethod
     def of(verdict: Verdict) -> "VerdictSummary":
         findings = verdict.evaluation.findings if verdict.evaluation else []
@@ -117,3 +136,8 @@ class VerdictSummary(Summary):
             last_good_date=verdict.last_good.date if verdict.last_good else None,
             synthetic=verdict.synthetic,
         )
+
+
+def file_to_send(name: str, with_samples: bool) -> str:
+    """Return the path, within a verdict's artifact, of the form of that file which may leave the store."""
+    return name if with_samples or name in (MARKDOWN_FILE, JUNIT_FILE) else f"{WITHOUT_SAMPLES}/{name}"

@@ -19,6 +19,8 @@ SETTING_DESCRIPTIONS = {
     "serving_conn_id": "Connection of a standing server on which StartServerOperator stages models by default.",
     "promoted": "Folder or URL under which promoted versions are published. Default: STORE/promoted.",
     "python": "The interpreter that runs the stages, where it is not that of Airflow or of the command.",
+    "show_samples": "Which reports hold samples' pictures and ids: store, for only those in the store and in Airflow's "
+    "pages; everywhere, for those that are written out or sent to MLflow too; or nowhere. Default: store.",
     "tools": "Folder of the tools that have environments of their own. Default: quantgate-tools in the venv.",
 }
 
@@ -35,6 +37,7 @@ class Settings:
     promoted: str | None
     python: str | None
     tools: Path
+    show_samples: str
 
     @classmethod
     def load(cls, configured: Callable[[str], str | None] = lambda _: None) -> "Settings":
@@ -49,6 +52,8 @@ class Settings:
             cache_bytes = int(float(get("cache_gb") or 20) * 1e9)
         except (ValueError, OverflowError):
             raise InputError(f'the setting cache_gb is "{get("cache_gb")}"; give a number') from None
+        if (show_samples := get("show_samples") or "store") not in ("store", "everywhere", "nowhere"):
+            raise InputError(f'the setting show_samples is "{show_samples}"; give store, everywhere or nowhere')
         return cls(
             home=home,
             store=get("store") or str(home / "store"),
@@ -60,4 +65,5 @@ class Settings:
             promoted=get("promoted"),
             python=get("python"),
             tools=Path(get("tools") or Path(sys.prefix, "quantgate-tools")).expanduser().absolute(),
+            show_samples=show_samples,
         )

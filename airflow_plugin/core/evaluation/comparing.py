@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from airflow_plugin.core.data.blocks import fingerprints_from_text
+from airflow_plugin.core.data.blocks import Array, fingerprints_from_text
 from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.model import Calibration, ModelFacts
 from airflow_plugin.core.evaluation.columns import CLASS_NAMES, Column, read_column
@@ -19,12 +19,13 @@ from airflow_plugin.core.evaluation.sample_content import (
     input_fingerprints,
     refuse_other_dataset,
 )
-from airflow_plugin.core.evaluation.scoring import add_metrics, add_slices, by_row_of_evidence
+from airflow_plugin.core.evaluation.scoring import by_row_of_evidence, measure, measure_slices
 from airflow_plugin.core.evaluation.tally import Tally
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.recording.reading import Recording
 from airflow_plugin.core.specs.judging import EvaluateSpec
-from airflow_plugin.core.tasks.metrics import GROUPS
+from airflow_plugin.core.tasks.metrics import RANK
+from airflow_plugin.core.tasks.resampling import rank_by_content
 from airflow_plugin.core.tasks.task import MisfitError
 from airflow_plugin.core.wording.errors import InputError, quoted
 
@@ -37,11 +38,16 @@ def compare_recordings(lineup: Lineup, calibration: Calibration | None, spec: Ev
         lineup.check_classes_of("the calibration set", calibration.classes)
     if lineup.dataset and "different_data" not in (spec.ignore or ()):
         refuse_other_dataset(lineup, job.inputs["dataset"].origin.digest)
-    tally = Tally(lineup, spec, job)
+    was_calibrated_on = _calibration_samples(calibration, lineup) if calibration else None
+    counts_those = was_calibrated_on is None or "calibration_overlap" in (spec.ignore or ())
+    tally = Tally(lineup, spec, job, None if counts_those else was_calibrated_on)
     columns = _columns_to_slice_by(lineup, tally, spec)
     try:
         tally.read_all_samples()
         evaluation = _assemble(lineup, tally, calibration, job)
+        if was_calibrated_on is not None:
+            evaluation.calibration_overlap = int(was_calibrated_on.sum())
+            evaluation.only_calibration_samples = bool(was_calibrated_on.all()) and not counts_those
         evaluation.task_settings = spec.model_dump(include=_TASK_SETTINGS, exclude_none=True)
         if tally.task:
             _add_task_results(evaluation, tally, lineup, columns, job)
@@ -53,7 +59,7 @@ def compare_recordings(lineup: Lineup, calibration: Calibration | None, spec: Ev
         add_pictures(evaluation.flips, lineup.dataset)
     evaluation.findings = diagnose(evaluation)
     evaluation.left_out += _diagnoses_left_out(lineup, evaluation)
-    if uncompared := [name for name in evaluation.outputs if not tally.compares(name)]:
+    if uncompared := [name for name in evaluation.outputs if name in tally.incomparable_outputs]:
         evaluation.left_out.append(
             f"The raw values of {quoted(uncompared)} are not compared, since their differences mean nothing."
         )
@@ -80,16 +86,21 @@ def _add_task_results(
     groups = None if tally.groups is None else by_row_of_evidence(tally.groups, paired, "group_by")
     if groups is not None and len(np.unique(groups)) == len(groups):
         groups = None  # Each row is a group of its own.
-    add_metrics(evaluation, task, paired, groups)
+    paired.reference[RANK] = rank_by_content(paired.reference, paired.candidate)
+    evaluation.measurements = list(measure(task, paired, groups, evaluation.classes))
     for name, column in columns.items():
         if column is None:
-            evaluation.slices += evaluation.class_slices
+            evaluation.measurements += [
+                found.model_copy(update={"scope": found.scope.model_copy(update={"kind": "slice"})})
+                for found in evaluation.measurements_of("class")
+                if not found.is_side
+            ]
         else:
             column = Column(column.values, by_row_of_evidence(column.places, paired, "slice_by"))
-            add_slices(evaluation, name, column, task, paired, groups)
-    for part in [part for part in evaluation.slices if part.why_undefined][:_UNDEFINED_SLICES_NOTED]:
-        job.note(f"{part.title} has no {task.metrics[0].label.title}, since {part.why_undefined}")
-    task.add_results(evaluation, paired.reference | ({} if groups is None else {GROUPS: groups}), paired.candidate)
+            evaluation.measurements += measure_slices(name, column, task, paired, groups)
+    for found in [found for found in evaluation.measurements if found.why_undefined][:_UNDEFINED_SLICES_NOTED]:
+        job.note(f"{found.scope.title} has no {found.title}, since {found.why_undefined}")
+    task.add_results(evaluation, paired.reference, paired.candidate)
     sample_rows = np.arange(tally.count) if tally.rows is None else tally.rows
     sample_rows = sample_rows if paired.first_rows is None else sample_rows[paired.first_rows]
     evaluation.examples = list(worst_examples(task, paired, lineup, sample_rows))
@@ -104,7 +115,11 @@ def _assemble(lineup: Lineup, tally: Tally, calibration: Calibration | None, job
     tuned_on = candidate.model.tuning_fingerprints if candidate.model else ""
     return Evaluation(
         count=tally.count,
-        copies=None if tally.rows is None else reference.source.total() - tally.count,
+        copies=tally.copies,
+        calibration_left_out=reference.source.total() - tally.count - (tally.copies or 0),
+        identical_outputs=tally.are_identical,
+        are_whole_numbers=tally.are_identical and tally.are_whole_numbers,
+        measurements=[],
         distinct_outputs=tally.distinct_outputs(),
         groups=None if tally.groups is None else len(np.unique(tally.groups)),
         labelled=lineup.labels is not None or lineup.targets is not None,
@@ -125,7 +140,7 @@ def _assemble(lineup: Lineup, tally: Tally, calibration: Calibration | None, job
         metric=tally.own_metric.result() if tally.own_metric else None,
         # Each recording traced its own first samples, which are the same ones only if the two are in step.
         layers=compare_layers(reference, candidate) if lineup.candidate_outputs.order is None else [],
-        calibration_overlap=_count_overlap(calibration, lineup) if calibration else None,
+        calibration_overlap=None,
         tuning_overlap=count_tuning_samples(lineup, fingerprints_from_text(tuned_on)) if tuned_on else 0,
     )
 
@@ -140,9 +155,10 @@ def _without_its_samples(model: ModelFacts | None) -> ModelFacts | None:
     return model.model_copy(update={"calibration": None, "tuning_fingerprints": ""}) if model else None
 
 
-def _count_overlap(calibration: Calibration, lineup: Lineup) -> int | None:
+def _calibration_samples(calibration: Calibration, lineup: Lineup) -> Array | None:
+    """Mark the samples that the candidate was calibrated on, if their inputs are known."""
     samples = input_fingerprints(lineup)
-    return None if samples is None else int(np.isin(samples, fingerprints_from_text(calibration.fingerprints)).sum())
+    return None if samples is None else np.isin(samples, fingerprints_from_text(calibration.fingerprints))
 
 
 def _diagnoses_left_out(lineup: Lineup, evaluation: Evaluation) -> Iterator[str]:

@@ -37,7 +37,9 @@ def worst_examples(task: Task, paired: Paired, lineup: Lineup, sample_rows: Arra
         views = [View(text=text) for text in (task.describe_label(before), *map(task.describe_answer, (before, after)))]
         image = picture_of(samples[row], lineup.dataset.source, _PICTURE_SIDE) if lineup.dataset else None
         if image and can_draw and (targets := samples[row].targets) is not None:
-            outputs = real_values(lineup.output_pairs, sides[0][row], sides[1][row], same_shapes=False)
+            outputs = real_values(
+                lineup.output_pairs, sides[0][row], sides[1][row], [*task.incomparable_outputs, *task.outputs_by_box]
+            )
             image = _enlarged(image.convert("RGB"))
             pictures = [
                 task.draw_label(image, targets[0]),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from airflow_plugin.core.data.survey import OUTLIER_FACTOR
+from airflow_plugin.core.documents.codes import MISFIT_LABELS
 from airflow_plugin.core.documents.dataset import ValueRange
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding, OutputErrors
 from airflow_plugin.core.evaluation.layer_advice import noisy_layer
@@ -23,8 +24,8 @@ def diagnose(evaluation: Evaluation) -> list[Finding]:
     return [
         *_different_data(evaluation),
         *_identical_samples(evaluation),
-        *task_of(evaluation).findings(evaluation),
-        *_reference_near_chance(evaluation),
+        *(own := task_of(evaluation).findings(evaluation)),
+        *(() if {finding.code for finding in own} & MISFIT_LABELS else _reference_near_chance(evaluation)),
         *_calibration_ranges(evaluation),
         *_synthetic_calibration(evaluation),
         *_clipped_inputs(evaluation),
@@ -36,13 +37,13 @@ def diagnose(evaluation: Evaluation) -> list[Finding]:
 
 
 def _reference_near_chance(evaluation: Evaluation) -> Iterator[Finding]:
-    if metric := next(filter(is_near_chance, evaluation.metrics), None):
+    if metric := next(filter(is_near_chance, evaluation.measurements), None):
         yield Finding(
             code="reference_near_chance",
             title="The float model is no better than guessing on this data",
             evidence=describe_chance(metric),
             next_step="Check that the preprocessing, the labels' units and the numbers of the classes are those that "
-            "the model was trained with, and that the samples are not too few to tell.",
+            "the model was trained with, that task names its kind, and that the samples are not too few to tell.",
         )
 
 
@@ -64,11 +65,11 @@ def _different_data(evaluation: Evaluation) -> Iterator[Finding]:
 
 
 def _identical_samples(evaluation: Evaluation) -> Iterator[Finding]:
-    if (evaluation.copies or 0) > _COPIES_SHARE * evaluation.count_with_copies:
+    if (evaluation.copies or 0) > _COPIES_SHARE * evaluation.total:
         yield Finding(
             code="identical_samples",
             title="Many samples are copies of others",
-            evidence=f"Only {evaluation.count:,} of the {evaluation.count_with_copies:,} are distinct, "
+            evidence=f"Only {evaluation.total - (evaluation.copies or 0):,} of the {evaluation.total:,} are distinct, "
             "and each counts once.",
             next_step="Check how the dataset was put together. A copy adds no evidence.",
         )
@@ -103,9 +104,10 @@ def _calibration_ranges(evaluation: Evaluation) -> Iterator[Finding]:
             yield Finding(
                 code="calibration_outlier",
                 title="An outlier in the calibration set stretched the range",
-                evidence=f"Sample {worst.id} reaches {worst.peak:.4g}, over {OUTLIER_FACTOR} times the "
+                evidence=f"One sample reaches {worst.peak:.4g}, over {OUTLIER_FACTOR} times the "
                 f"{calibrated.typical_peak:.4g} within which nine in ten stay. {evidence}",
-                next_step=f"Remove or mend the samples {quoted(item.id for item in calibrated.outliers)} in the pool.",
+                next_step="Remove or mend the outliers in the pool.",
+                samples=[item.id for item in calibrated.outliers],
             )
         elif used_span and (is_too_wide or is_too_narrow):
             yield Finding(
@@ -144,14 +146,15 @@ def _clipped_inputs(evaluation: Evaluation) -> Iterator[Finding]:
 
 
 def _integer_overflow(evaluation: Evaluation) -> Iterator[Finding]:
-    if evaluation.can_overflow:
+    if evaluation.can_overflow or (evaluation.candidate and evaluation.candidate.structure.needs_vnni):
+        where = "the processor that ran it" if evaluation.can_overflow else "other processors than the one that ran it"
         yield Finding(
             code="integer_overflow",
-            title="The model's integer sums can overflow on the processor that ran it",
+            title=f"The model's integer sums can overflow on {where}",
             evidence="Its weights are signed and use all 8 bits. On an x86 processor without VNNI, ONNX Runtime adds "
             "their products in 16 bits, which are too few.",
-            next_step="If the model will be served on processors with VNNI, check it on one. Otherwise let Quantgate "
-            "quantise the float model on a processor like this one, where it makes the weights unsigned.",
+            next_step="Check and serve it only on processors with VNNI, or let Quantgate quantise the float model, "
+            "which gives a file that is right on all.",
         )
 
 
@@ -199,7 +202,7 @@ def _calibration_overlap(evaluation: Evaluation) -> Iterator[Finding]:
         yield Finding(
             code="calibration_overlap",
             title="Calibration samples are also in the evaluation set",
-            evidence=f"{evaluation.calibration_overlap:,} of the {evaluation.count_with_copies:,} samples "
-            "were also calibrated on.",
+            evidence=f"{evaluation.calibration_overlap:,} of the {evaluation.total:,} samples "
+            f"were also calibrated on{', and are left out of every figure' * bool(evaluation.calibration_left_out)}.",
             next_step=f"Sample the calibration set with {_the_evaluation_dataset_as('exclude')}.",
         )

@@ -1,5 +1,6 @@
 """Deciding which of the candidate's outputs goes with each of the reference's, and reading both as real values."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from airflow_plugin.core.data.blocks import Array, Arrays, Block
@@ -48,16 +49,19 @@ def _is_raw(tensor: Tensor) -> bool:
 
 
 def real_values(
-    pairs: list[OutputPair], reference: Block, candidate: Block, same_shapes: bool = True
+    pairs: list[OutputPair], reference: Block, candidate: Block, any_shape: Collection[str] = ()
 ) -> tuple[Arrays, Arrays]:
-    """Return both blocks' outputs dequantised, and both under the reference's names."""
+    """Return both blocks' outputs dequantised, and both under the reference's names.
+
+    Only those in `any_shape` may differ in shape between the two.
+    """
     reference_values, candidate_values = {}, {}
     for pair in pairs:
         name = pair.reference.name
         reference_values[name] = _dequantized(reference, pair.reference)
         candidate_values[name] = _dequantized(candidate, pair.candidate)
         reference_shape, candidate_shape = reference_values[name].shape[1:], candidate_values[name].shape[1:]
-        if same_shapes and reference_shape != candidate_shape:
+        if name not in any_shape and reference_shape != candidate_shape:
             raise InputError(
                 f'each sample of "{name}" is {format_shape(reference_shape)} in reference, but '
                 f"{format_shape(candidate_shape)} in candidate; nothing is broadcast, so store both in one shape"

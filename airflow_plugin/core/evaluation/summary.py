@@ -1,5 +1,7 @@
 """An evaluation's summary: its main figures, without the lists that only the report shows."""
 
+import math
+
 from airflow_plugin.core.documents.evaluation import (
     Evaluation,
     EvaluationSummary,
@@ -10,10 +12,10 @@ from airflow_plugin.core.documents.evaluation import (
     SampleCosine,
     Sizes,
 )
-from airflow_plugin.core.documents.metric import Interval, Metric, MetricSummary
+from airflow_plugin.core.documents.metric import Interval, Measurement, Metric, MetricSummary
 from airflow_plugin.core.documents.model import ModelFacts
-from airflow_plugin.core.tasks.intervals import drop_interval, has_interval, share_interval
-from airflow_plugin.core.tasks.slices import judge_slices
+from airflow_plugin.core.documents.task_results import JudgedSlice
+from airflow_plugin.core.tasks.intervals import drop_interval, has_interval, share_interval, widened_intervals
 
 _SLICES_LISTED = 100
 _COLLAPSED_CHANNELS_LISTED = 20
@@ -28,13 +30,14 @@ def summarise_evaluation(evaluation: Evaluation) -> EvaluationSummary:
         )
         accuracy = evaluation.accuracy.summary(metrics[0].drop or unknown)
     return EvaluationSummary(
-        count=evaluation.count_with_copies,
-        distinct=None if evaluation.copies is None else evaluation.count,
+        count=evaluation.total,
+        distinct=None if evaluation.copies is None else evaluation.total - evaluation.copies,
+        judged=evaluation.count,
         accuracy=accuracy,
         groups=evaluation.groups,
         task=evaluation.task if metrics or evaluation.agreement is not None else None,
         metrics={metric.name: metric for metric in metrics},
-        slices=judge_slices(evaluation.slices, 0.95)[:_SLICES_LISTED],
+        slices=list_slices(evaluation.measurements_of("slice"), 0.95)[:_SLICES_LISTED],
         threshold=evaluation.threshold,
         agreement=evaluation.agreement,
         agreement_interval=None
@@ -53,6 +56,22 @@ def summarise_evaluation(evaluation: Evaluation) -> EvaluationSummary:
         findings=FindingSummary.of_each(evaluation.findings),
         left_out=evaluation.left_out,
     )
+
+
+def list_slices(measurements: list[Measurement], confidence: float) -> list[JudgedSlice]:
+    """Return each slice's or class's main metric, worst first by the loss that it is shown to have."""
+    listed = [
+        JudgedSlice(
+            **dict(found), column=found.scope.column, value=found.scope.value, samples=found.scope.samples, drop=drop
+        )
+        for found, drop in zip(measurements, widened_intervals(measurements, confidence), strict=True)
+        if found.scope.value is not None and not found.is_side
+    ]
+
+    def badness(part: JudgedSlice) -> tuple[float, float]:
+        return max(0, part.drop.lower if part.drop else 0), part.drops.mean if part.drops else -math.inf
+
+    return sorted(listed, key=badness, reverse=True)
 
 
 def _with_interval(metric: Metric) -> MetricSummary:

@@ -25,16 +25,20 @@ _VALUES_AT_ONCE = 1 << 16
 class Tally:
     """What has been gathered from the samples so far. Copies of a sample are passed over."""
 
-    def __init__(self, lineup: Lineup, spec: EvaluateSpec, job: Job) -> None:
+    def __init__(self, lineup: Lineup, spec: EvaluateSpec, job: Job, left_out: Array | None = None) -> None:
+        """`left_out` marks further rows to pass over, unless that would leave none."""
         self._lineup, self._job = lineup, job
         dataset = lineup.dataset.source if lineup.dataset else None
         windows = read_groups(lineup, dataset.description.window_column if dataset else None)
         groups = read_groups(lineup, spec.group_by) if spec.group_by else windows
         counts_copies = "identical_samples" in (spec.ignore or ())
         self.rows = None if counts_copies else first_of_each_sample(lineup, groups)
-        """The reference's rows that are judged. None stands for all, with no knowledge of which are copies."""
+        """The reference's rows that are judged. None stands for all."""
         self._output_hashes: list[Array] | None = [] if self.rows is None and not counts_copies else None
         self._reference = lineup.reference.source
+        self.copies = None if self.rows is None else self._reference.total() - len(self.rows)
+        if left_out is not None and left_out.any() and not left_out.all():
+            self.rows = np.flatnonzero(~left_out) if self.rows is None else self.rows[~left_out[self.rows]]
         self._some_rows = None  # Slicing by row numbers copies, so it is done only where a row is left out.
         if self.rows is not None and len(self.rows) < self._reference.total():
             self._some_rows, self._reference = self.rows, SomeRows(self._reference, self.rows)
@@ -43,19 +47,19 @@ class Tally:
         self.task = choose_task(setting)
         self.own_metric = OwnMetric(spec.metric, self.groups) if spec.metric else None
         limits = lineup.candidate.model.structure.output_limits if lineup.candidate.model else {}
+        self.incomparable_outputs = self.task.incomparable_outputs if self.task else ()
         self._errors = {
-            reference.name: ErrorSums(limits.get(candidate.name)) if self.compares(reference.name) else FiniteCheck()
-            for reference, candidate in lineup.output_pairs
+            before.name: FiniteCheck()
+            if before.name in self.incomparable_outputs
+            else ErrorSums(limits.get(after.name))
+            for before, after in lineup.output_pairs
         }
+        self.are_identical = self.are_whole_numbers = True
         self._evidence: tuple[list[Evidence], list[Evidence]] = [], []
         self.count = 0
 
     def _judged(self, column: Array | None) -> Array | None:
         return column if column is None or self._some_rows is None else column[self._some_rows]
-
-    def compares(self, output: str) -> bool:
-        """Tell whether this output's errors, value by value, mean anything."""
-        return self.task is None or self.task.values_are_comparable or self.task.output not in (None, output)
 
     def read_all_samples(self) -> None:
         lineup = self._lineup
@@ -70,12 +74,11 @@ class Tally:
             self._job.progress(self.count, self._reference.count)
 
     def _add(self, reference_block: Block, candidate_block: Block, inputs: Arrays, targets: Array | None) -> None:
-        same_shapes = self.task is None or self.task.values_are_comparable
-        reference, candidate = real_values(self._lineup.output_pairs, reference_block, candidate_block, same_shapes)
+        any_shape = [*self.incomparable_outputs, *(self.task.outputs_by_box if self.task else ())]
+        reference, candidate = real_values(self._lineup.output_pairs, reference_block, candidate_block, any_shape)
         rows = slice(self.count, self.count + len(reference_block))
         labels = targets if self._labels is None else self._labels[rows]
-        for name, errors in self._errors.items():
-            errors.add(reference_block.ids, reference[name], candidate[name])
+        self._add_errors(reference_block.ids, reference, candidate)
         if self.task:
             for evidence, outputs in zip(self._evidence, (reference, candidate), strict=True):
                 evidence.append(self.task.evidence(outputs, labels, inputs))
@@ -84,6 +87,23 @@ class Tally:
         if self._output_hashes is not None:
             self._output_hashes.append(fingerprint(reference_block.arrays) + fingerprint(candidate_block.arrays))
         self.count = rows.stop
+
+    def _add_errors(self, ids: Array, reference: Arrays, candidate: Arrays) -> None:
+        by_box = self.task.outputs_by_box if self.task else ()
+        for name, errors in self._errors.items():
+            if name not in by_box:
+                errors.add(ids, reference[name], candidate[name])
+            if self.are_identical:
+                self.are_identical = np.array_equal(reference[name], candidate[name])
+                self.are_whole_numbers = self.are_whole_numbers and np.array_equal(
+                    reference[name], np.rint(reference[name])
+                )
+        if self.task and by_box:
+            rows, places_before, places_after = self.task.pair_boxes(reference, candidate)
+            for name in by_box if len(rows) else ():
+                self._errors[name].add(
+                    ids[rows], reference[name][rows, places_before], candidate[name][rows, places_after]
+                )
 
     def take_evidence(self) -> Paired:
         """Return both models' evidence for all samples, and let go of its pieces."""

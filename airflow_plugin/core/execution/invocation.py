@@ -1,12 +1,13 @@
 """One use of a command or an operator: all that goes in beside its spec, and the result that comes back."""
 
 import datetime
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from airflow_plugin.core.artifacts.artifact import Artifact
 from airflow_plugin.core.artifacts.store import Store
+from airflow_plugin.core.documents.airflow_task import StageUse
 from airflow_plugin.core.documents.base import Json
 from airflow_plugin.core.documents.endpoint import Credentials
 from airflow_plugin.core.documents.manifest import InputOrigin
@@ -29,6 +30,8 @@ class AirflowRun:
     run_id: str | None = None
     date: datetime.date | None = None
     backfill: bool = False
+    task_id: str | None = None
+    map_index: int = -1
 
     def night(self, given: datetime.date | None) -> datetime.date:
         """Return the date that a verdict is filed under."""
@@ -55,6 +58,8 @@ class Invocation:
     """What those arguments would have been without the run's parameters, where that is known."""
     credentials: Credentials = field(default_factory=Credentials)
     airflow_run: AirflowRun = field(default_factory=AirflowRun)
+    earlier_stages: Sequence[StageUse] = ()
+    """Those of the same check. A task finds those of its run in the store."""
     output: Path | None = None
     """Where a command's `--output` wants a copy of the result."""
 
@@ -77,6 +82,10 @@ class Result:
     @property
     def uri(self) -> str | None:
         return self.artifact.uri if self.artifact else None
+
+    def as_use(self, command: str) -> StageUse:
+        path = self.artifact.path_in_store if self.artifact else None
+        return StageUse(command=command, artifact=path, inputs=dict(self.inputs))
 
     def to_json(self) -> Json:
         return {"uri": self.uri, "reused": self.reused, "summary": self.summary}

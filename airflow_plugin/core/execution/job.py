@@ -9,6 +9,7 @@ from pydantic import PrivateAttr
 from airflow_plugin.core.artifacts.inputs import LocalInput
 from airflow_plugin.core.documents.base import Json, Value
 from airflow_plugin.core.documents.endpoint import Credentials
+from airflow_plugin.core.documents.metric import Measurement
 from airflow_plugin.core.documents.night import Night
 from airflow_plugin.core.documents.promotion import Promotion
 from airflow_plugin.core.documents.recipe import Recipe
@@ -29,9 +30,16 @@ class JobContext(Value):
     origins: Origins = Origins()
     libraries: dict[str, str] = {}
     """For the gate: what its report calls the model and the data, and the libraries that the earlier stages ran on."""
+    promoted_metric: Measurement | None = None
+    withdrawn: list[str] = []
+    """For the gate: what that model scored on its own night, and the digests of the models that were rolled back."""
+    measuring_from_the_run: list[str] = []
     limits_from_the_run: list[str] = []
-    authors_limits: Json = {}
-    """For the gate: the limits that a run's parameters set, and the author's values of those, where they are known."""
+    """For the gate: the run's parameters that chose what was measured, and the limits that they set."""
+    authors_limits: Json | None = None
+    """For the gate: its arguments as the author would have had them, if all of those are known."""
+    keeps_samples: bool = True
+    """For the gate: whether its stored report may show samples."""
     repair: Repair | None = None
     """For the gate: the search that chose the candidate, if one did."""
     last_recipe: Recipe | None = None
@@ -111,6 +119,8 @@ class Delivery(Value):
     """The kind of artifact that it is. A model may also be a plain file."""
     path: Path
     dequantize: bool = False
+    with_samples: bool = False
+    """Whether a report may show samples."""
 
 
 class StageRequest(Value):

@@ -47,12 +47,15 @@ def run_stage(
                 if last_sighting and result.artifact:
                     last_sighting.keep(result.artifact, dict(result.inputs), listings)
             spec.check_result(result.summary)
-            if invocation.output and result.uri:
+            if invocation.output and spec.is_unfit_to_ship(result.summary):
+                invocation.reporter.note(f"{invocation.output} is not written; the closest model is at {result.uri}")
+            elif invocation.output and result.uri:
                 delivery = Delivery(
                     result=fetcher.fetch("result", result.uri),
                     kind=str(spec.KIND),
                     path=invocation.output.absolute(),
                     dequantize=getattr(spec, "dequantize", False),
+                    with_samples=invocation.store.settings.show_samples == "everywhere",
                 )
                 stage.send(StageRequest(delivery=delivery))
             return result
@@ -69,6 +72,7 @@ def write_out(kind: str, location: str, path: Path, invocation: Invocation) -> N
         InputFetcher(invocation.store, invocation.untrusted) as fetcher,
     ):
         delivery = Delivery(result=fetcher.fetch(kind, location), kind=kind, path=path.absolute())
+        delivery.with_samples = invocation.store.settings.show_samples == "everywhere"
         stage.send(StageRequest(delivery=delivery))
 
 

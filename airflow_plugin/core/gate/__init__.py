@@ -1,1 +1,1 @@
-"""Judging results against the user's limits. `judging.judge` is the way in. Each `*_checks` module has one subject."""
+"""Judging measurements against the user's limits. `rules.py` lists every rule, and its `judge` is the way in."""

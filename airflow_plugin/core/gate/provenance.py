@@ -7,7 +7,7 @@ from airflow_plugin.core.documents.load_test import LoadTest
 from airflow_plugin.core.documents.manifest import INSTRUCTIONS, Host
 from airflow_plugin.core.documents.night import Provenance
 from airflow_plugin.core.formats.table import format_named
-from airflow_plugin.core.gate.judging import CandidateResults
+from airflow_plugin.core.gate.case import Case
 from airflow_plugin.core.specs.judging import GateSpec
 
 _LIBRARIES = (
@@ -27,26 +27,24 @@ _LIBRARIES = (
 )
 
 
-def describe_provenance(
-    spec: GateSpec, results: CandidateResults, host: Host, stage_libraries: dict[str, str], load_data: str | None
-) -> Provenance:
+def describe_provenance(case: Case, host: Host, stage_libraries: dict[str, str], load_data: str | None) -> Provenance:
     """`load_data` is the digest of what the load test sent, which stands for the data where nothing was evaluated."""
-    limits = spec.model_dump(mode="json", include=set(spec.limit_names()), exclude_defaults=True)
+    limits = case.limits.model_dump(mode="json", include=set(GateSpec.limit_names()), exclude_defaults=True)
     libraries = {"quantgate": __version__} | {
         name: stage_libraries[name] for name in _LIBRARIES if name in stage_libraries
     }
     provenance = Provenance(settings=limits, libraries=libraries, host=host)
-    if results.evaluation:
-        _add_models_and_data(provenance, results.evaluation)
-    elif measured := results.load_test or results.compilation:  # `candidate` stays empty, so nothing can be promoted.
+    if case.evaluation:
+        _add_models_and_data(provenance, case.evaluation)
+    elif measured := case.load_test or case.compilation:  # `candidate` stays empty, so nothing can be promoted.
         provenance.model, provenance.data = measured.model_digest, load_data
-    if results.load_test:
-        provenance.settings |= _load_settings(results.load_test)
+    if case.load_test:
+        provenance.settings |= _load_settings(case.load_test)
     return provenance
 
 
 def _add_models_and_data(provenance: Provenance, evaluation: Evaluation) -> None:
-    provenance.data, provenance.data_note = evaluation.dataset_digest, f"{evaluation.count_with_copies:,} samples"
+    provenance.data, provenance.data_note = evaluation.dataset_digest, f"{evaluation.total:,} samples"
     provenance.settings |= evaluation.settings | evaluation.task_settings
     if reference := evaluation.reference:
         provenance.model = reference.digest  # Unless the candidate knows its own source.

@@ -1,7 +1,7 @@
 """Which result each task of a DAG's runs had, and which pipelines the DAG has gated. The web pages read both."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -9,7 +9,9 @@ from airflow_plugin.core.artifacts.locations import Location
 from airflow_plugin.core.artifacts.store import Store
 from airflow_plugin.core.documents.airflow_task import AirflowTaskResult
 from airflow_plugin.core.documents.digest import digest_json
-from airflow_plugin.core.execution.invocation import Result
+from airflow_plugin.core.documents.night import Night
+from airflow_plugin.core.execution.invocation import AirflowRun, Result
+from airflow_plugin.core.history.nights import History
 
 
 def _path_step(name: str) -> str:
@@ -45,15 +47,21 @@ class DagResults:
     def _file(self, run_id: str, task_id: str, map_index: int) -> Location:
         return self._folder / "runs" / _path_step(run_id) / f"{_path_step(task_id)}.{map_index}.json"
 
-    def add(self, attempt: TaskTry, command: str, result: Result, error: str | None = None) -> None:
+    def add(
+        self,
+        attempt: TaskTry,
+        command: str,
+        result: Result,
+        error: str | None = None,
+        from_the_run: Mapping[str, str] = {},
+    ) -> None:
         run_id, task_id, map_index, try_number = attempt
         document = AirflowTaskResult(
             task_id=task_id,
             map_index=map_index,
             try_number=try_number,
             error=error,
-            command=command,
-            artifact=result.artifact.path_in_store if result.artifact else None,
+            **dict(result.as_use(command)) | {"from_the_run": from_the_run},
             reused=result.reused,
             summary=result.summary,
         )
@@ -75,6 +83,22 @@ class DagResults:
 
     def pipelines(self) -> list[str]:
         return (self._folder / "pipelines").children()
+
+
+def begin_night_again(store: Store, run: AirflowRun, gate_ids: Collection[str]) -> None:
+    """Take back the passes that these gates gave on the run's date, since the given task is on the way to them."""
+
+    def is_ours(night: Night) -> bool:
+        if night.dag_id != run.dag_id or night.task is None:
+            return night.dag_id == run.dag_id
+        gate_id, map_index = night.task
+        if map_index == -1:
+            return gate_id in gate_ids
+        # Another run may map the gate over other pipelines, and would then never give this one a verdict.
+        return gate_id in gate_ids and night.run_id == run.run_id and run.map_index in (-1, map_index)
+
+    for pipeline in DagResults(store, str(run.dag_id)).pipelines():
+        History(store, pipeline).begin_again(str(run.date), run.run_id, is_ours)
 
 
 def _read(location: Location) -> AirflowTaskResult | None:

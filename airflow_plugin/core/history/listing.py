@@ -14,7 +14,7 @@ from airflow_plugin.core.wording.errors import InputError, quoted
 @dataclass(frozen=True)
 class ListedNight:
     night: Night
-    uri: str
+    uri: str | None
     """The verdict's artifact."""
     version: int | None
     rolled_back: bool
@@ -56,5 +56,7 @@ def list_nights(store: Store, pipeline: str, since: datetime.date | None, every_
         if version is None and night.accepted:
             version = version_by_date_and_model.get((night.date, night.provenance.candidate))
         rolled_back = version is not None and night.provenance.candidate in entries[-1].withdrawn
-        listed.append(ListedNight(night, (store.root / night.artifact).uri, version, rolled_back))
+        listed.append(
+            ListedNight(night, (store.root / night.artifact).uri if night.artifact else None, version, rolled_back)
+        )
     return listed

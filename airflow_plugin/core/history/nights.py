@@ -5,18 +5,18 @@ Such a file is a `Night`. A date has several if the gate ran several times, and 
 
 import functools
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from airflow_plugin.core.artifacts.artifact import new_attempt_name
 from airflow_plugin.core.artifacts.locations import Location
 from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.documents.night import Night
+from airflow_plugin.core.documents.night import UNFINISHED, Night
 from airflow_plugin.core.specs.base import NAME_PATTERN
 from airflow_plugin.core.wording.errors import InputError
 
-_FILE_NAME = re.compile(r"(?P<date>\d{4}-\d\d-\d\d)_[0-9T]+-[0-9a-f]+_(?P<outcome>accepted|rejected)\.json")
+_FILE_NAME = re.compile(r"(?P<date>\d{4}-\d\d-\d\d)_[0-9T]+-[0-9a-f]+_(?P<outcome>accepted|rejected|unfinished)\.json")
 """DATE_ATTEMPT_OUTCOME.json, where the attempt starts with the time, so that names sort in the order of the runs."""
 _CACHED_NIGHTS = 20_000
 _PARALLEL_READS = 16
@@ -43,7 +43,7 @@ def _read_night(location: Location) -> Night | None:
 class _NightFile(NamedTuple):
     name: str
     date: str
-    accepted: bool
+    outcome: str
 
 
 class History:
@@ -53,13 +53,21 @@ class History:
         self._folder = pipeline_folder(store.root / "history", pipeline)
 
     def add(self, night: Night) -> None:
-        outcome = "accepted" if night.accepted else "rejected"
+        outcome = "accepted" if night.accepted else UNFINISHED if night.verdict == UNFINISHED else "rejected"
         (self._folder / f"{night.date}_{new_attempt_name()}_{outcome}.json").write(night.to_bytes())
 
-    def last_good(self, last_date: str) -> Night | None:
-        """Return the latest accepted verdict of that date or an earlier one."""
-        accepted_files = [file for file in self._files() if file.accepted and file.date <= last_date]
-        return _read_night(self._folder / accepted_files[-1].name) if accepted_files else None
+    def begin_again(self, date: str, run_id: str | None, is_ours: Callable[[Night], bool]) -> None:
+        """Take back that date's pass until the run gives its own verdict. A run that dies could not do so later."""
+        last = [file for file in self._files() if file.date == date][-1:]
+        for night in self._read([file for file in last if file.outcome == "accepted"]):
+            if is_ours(night):
+                self.add(night.begun_again(run_id))
+
+    def last_good(self, last_date: str, could_ship: Callable[[Night], bool]) -> Night | None:
+        """Return the latest accepted verdict of that date or an earlier one whose model could be promoted."""
+        files = [file for file in reversed(self._files()) if file.outcome == "accepted" and file.date <= last_date]
+        nights = (_read_night(self._folder / file.name) for file in files)
+        return next((night for night in nights if night and could_ship(night)), None)
 
     def runs_on(self, date: str) -> list[Night]:
         """Return every run of that date, oldest first."""
@@ -84,8 +92,9 @@ class History:
         files = []
         for name in self._folder.children():
             if match := _FILE_NAME.fullmatch(name):
-                files.append(_NightFile(name=name, date=match["date"], accepted=match["outcome"] == "accepted"))
-        return files
+                files.append(_NightFile(name=name, date=match["date"], outcome=match["outcome"]))
+        last_by_date = {file.date: file for file in files}  # A later verdict has finished what an earlier file began.
+        return [file for file in files if file.outcome != UNFINISHED or file is last_by_date[file.date]]
 
     def _read(self, files: list[_NightFile]) -> list[Night]:
         locations = [self._folder / file.name for file in files]

@@ -13,12 +13,15 @@ from airflow_plugin.core.artifacts.listing import EXTRA_ASSETS
 from airflow_plugin.core.artifacts.locations import Location, RemoteLocation
 from airflow_plugin.core.artifacts.model_repository import version_folders
 from airflow_plugin.core.artifacts.store import Store
+from airflow_plugin.core.documents.codes import HOLDS
+from airflow_plugin.core.documents.evaluation import Evaluation
+from airflow_plugin.core.documents.night import Night
 from airflow_plugin.core.documents.promotion import Promotion
 from airflow_plugin.core.documents.verdict import Verdict
 from airflow_plugin.core.execution.invocation import Invocation, today_in_utc
 from airflow_plugin.core.formats.publishing import configure_triton, is_published, publish, ready_to_publish
 from airflow_plugin.core.history.dates import is_in_the_future
-from airflow_plugin.core.history.nights import pipeline_folder
+from airflow_plugin.core.history.nights import History, pipeline_folder
 from airflow_plugin.core.wording.errors import InputError
 from airflow_plugin.core.wording.options import switch
 
@@ -52,11 +55,11 @@ class Ledger:
         return next((date for date in dates if not is_in_the_future(date)), str(today_in_utc()))
 
     def promote(
-        self, requested: Promotion, check_baseline: Callable[[], None], reinstate: bool = False
+        self, requested: Promotion, check_baseline: Callable[[Promotion | None], None], reinstate: bool = False
     ) -> tuple[Promotion, str | None]:
         """Return the entry that now stands, and the reason if that is not a new version of the requested model.
 
-        `check_baseline` can refuse a new version. It is called again whenever another run has got in first.
+        `check_baseline` can refuse a new version after the given one. It is asked again if another run gets in first.
         """
         while True:
             next_number, last = self._finish_last_entry()
@@ -75,7 +78,7 @@ class Ledger:
                     return last, None if is_retry else why_no_new_version
                 entry.version, entry.new_version = last.version, False
             else:
-                check_baseline()
+                check_baseline(last)
                 entry.version = self._next_version(last)
             if self._claim(next_number, entry):
                 return entry, why_no_new_version
@@ -107,6 +110,25 @@ class Ledger:
             withdrawn.update(*(self._digests(old) for old in self.entries() if old.model_digest in entry.withdrawn))
         return withdrawn
 
+    def last_good(self, last_date: str) -> Night | None:
+        """Return the latest night as of that date that was promoted or could have been, and was not rolled back."""
+        standing = self.latest(last_date)
+
+        def could_ship(night: Night) -> bool:
+            if standing and night.artifact == standing.verdict:
+                return True
+            return HOLDS.isdisjoint(night.warnings) and night.provenance.candidate not in (
+                standing.withdrawn if standing else ()
+            )
+
+        return History(self._store, self._pipeline).last_good(last_date, could_ship)
+
+    def evaluation_of(self, entry: Promotion | None) -> Evaluation | None:
+        """Return what the entry's model was judged on, unless its version's folder was deleted and that was pruned."""
+        with contextlib.suppress(InputError):
+            return self._store.open_path(entry.verdict).read_document(Verdict).evaluation if entry else None
+        return None
+
     def _withdrawn_by_going_back(self, last: Promotion, target: Promotion) -> set[str]:
         """Withdraw every version after the target. Going back to a withdrawn one reinstates its float model too."""
         withdrawn = self.withdrawn(last)
@@ -115,11 +137,8 @@ class Ledger:
         return withdrawn.union(*map(self._digests, later)) - reinstated
 
     def _digests(self, entry: Promotion) -> set[str]:
-        float_digests = entry.float_digests
-        if float_digests is None:
-            with contextlib.suppress(InputError):  # Its version's folder was deleted, and then its verdict pruned.
-                float_digests = self._store.open_path(entry.verdict).read_document(Verdict).float_digests
-        return {entry.model_digest, *(float_digests or ())}
+        evaluation = self.evaluation_of(entry) if entry.float_digests is None else None
+        return {entry.model_digest, *(evaluation.float_digests if evaluation else entry.float_digests or ())}
 
     def _rollback_target(self, last: Promotion, to_version: int | None) -> Promotion | None:
         newest_first = [entry for entry in reversed(self.entries()) if entry.new_version]

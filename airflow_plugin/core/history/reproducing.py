@@ -7,8 +7,10 @@ from airflow_plugin.core.artifacts.artifact import Artifact
 from airflow_plugin.core.artifacts.mlflow_models import is_mlflow_uri
 from airflow_plugin.core.documents.base import Json, Value
 from airflow_plugin.core.documents.manifest import Manifest
+from airflow_plugin.core.documents.verdict import Verdict
 from airflow_plugin.core.environment.temporary import temporary_folder
 from airflow_plugin.core.execution.invocation import Invocation
+from airflow_plugin.core.execution.job import JobContext
 from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.history.lineage import lineage_differences
 from airflow_plugin.core.specs.table import stored_spec_class
@@ -71,7 +73,11 @@ class _Rebuilder:
                 else:
                     arguments[argument] = self.rebuild(source).uri
         self._invocation.reporter.note(f"running {manifest.command}")
-        result = run_stage(spec_class.build(arguments), self._invocation)
+        context = JobContext()
+        if manifest.kind == "verdict":  # The temporary store has no promotions.
+            verdict = original.read_document(Verdict)
+            context.promoted, context.promoted_metric = verdict.promoted, verdict.promoted_metric
+        result = run_stage(spec_class.build(arguments), self._invocation, context)
         assert result.artifact
         return result.artifact
 

@@ -59,6 +59,7 @@ class Bench:
         try:
             evaluation = self._tuning.evaluate(self.model(recipe))
             assert evaluation.candidate
+            evaluation.candidate.settings = {"keep_float": recipe.keep_float}
             refuse_if_nothing_is_quantized(evaluation.candidate.structure, recipe)
         except InputError as error:
             if not self.trials:

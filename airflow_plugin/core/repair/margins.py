@@ -7,8 +7,8 @@ from airflow_plugin.core.documents.check import Check
 from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.recipe import Recipe
 from airflow_plugin.core.documents.repair import Trial
-from airflow_plugin.core.gate.judging import CandidateResults, judge
-from airflow_plugin.core.gate.size_checks import size_checks
+from airflow_plugin.core.gate.case import Case
+from airflow_plugin.core.gate.rules import OF_QUALITY, OF_SIZE, judge
 from airflow_plugin.core.specs.judging import GateSpec
 from airflow_plugin.core.tasks.intervals import share_interval
 from airflow_plugin.core.wording.numbers import show
@@ -33,8 +33,7 @@ class _Loss(NamedTuple):
 
 
 def checks_of_quality(gate: GateSpec, evaluation: Evaluation) -> list[Check]:
-    of_size = list(size_checks(gate, evaluation))
-    return [check for check in judge(gate, CandidateResults(evaluation)).checks if check not in of_size]
+    return judge(Case(gate, evaluation), OF_QUALITY).checks
 
 
 def judge_trial(recipe: Recipe, gate: GateSpec, evaluation: Evaluation) -> Trial:
@@ -45,16 +44,17 @@ def judge_trial(recipe: Recipe, gate: GateSpec, evaluation: Evaluation) -> Trial
     failed = [check for check in checks if check.status == "fail"]
     is_over_budget = most_used is not None and most_used > 1
     structure = evaluation.candidate.structure
+    of_size = judge(Case(gate.model_copy(update={"fail_on": None}), evaluation), OF_SIZE).checks
     return Trial(
         recipe=recipe,
         size_bytes=evaluation.candidate.size_bytes,
         float_operators=len(structure.float_operators or ()),
         operators=structure.operators or 0,
-        passes_gate=all(check.status == "pass" for check in checks),
+        passes_gate=not any(check.holds_back for check in checks),
         is_good_enough=not (failed or is_over_budget),
         budget_used=most_used,
         outcome=_in_brief(tightest) if tightest and (is_over_budget or not failed) else (failed or checks)[0].detail,
-        broken_limit=next((check.detail for check in size_checks(gate, evaluation) if check.status == "fail"), None),
+        broken_limit=next((check.detail for check in of_size if check.holds_back), None),
     )
 
 

@@ -43,8 +43,10 @@ _TIMED_ROUNDS, _SECONDS_PER_TIMED_ROUND = 5, 0.05
 class TuningData:
     def __init__(self, float_model: ModelFile, spec: RepairSpec, job: Job) -> None:
         self._spec, self._job = spec, job
-        self.options = RuntimeOptions(spec.signature, kernels=spec.kernels, provider=spec.provider)
-        self._float_runtime = float_model.open(self.options)
+        self.options = RuntimeOptions(
+            spec.signature, 1, spec.kernels, spec.delegate, spec.delegate_options or {}, spec.provider
+        )
+        self._float_runtime = float_model.open(RuntimeOptions(spec.signature))  # As the gate's reference is run.
         self._source = self._decoded(open_dataset(job.inputs["dataset"], job.note, self._float_runtime.inputs))
         self.count = self._source.total()
         self._reference = self._record(float_model, self._float_runtime, self._new_folder())

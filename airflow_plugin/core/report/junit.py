@@ -13,17 +13,17 @@ def verdict_junit(summary: VerdictSummary) -> bytes:
     suite = ElementTree.SubElement(suites, "testsuite", name=name, errors="0")
     for check in summary.checks:
         # XML cannot hold control characters at all, so they are spelt out.
-        title, detail = printable(check.title.rstrip(",")), printable(check.detail)
+        title, detail = printable(check.title.rstrip(",")), printable(check.in_full)
         case = ElementTree.SubElement(suite, "testcase", classname=f"{name}.{printable(check.name)}", name=title)
         if check.status == "pass":
             ElementTree.SubElement(case, "system-out").text = detail
-        elif summary.accepted:
+        elif summary.accepted or not check.holds_back:
             ElementTree.SubElement(case, "skipped", message=detail)
         else:
             ElementTree.SubElement(case, "failure", message=detail, type=check.status).text = detail
     for count, path in {"tests": "testcase", "failures": "*/failure", "skipped": "*/skipped"}.items():
         suite.set(count, str(len(suite.findall(path))))
-    rows = summary_rows("gate", summary.to_json())
+    rows = summary_rows("gate", summary.without_samples().to_json())
     ElementTree.SubElement(suite, "system-out").text = "\n".join(f"{label}: {text}" for label, text in rows)
     ElementTree.indent(suites)
     return bytes(ElementTree.tostring(suites, encoding="utf-8", xml_declaration=True))

@@ -15,7 +15,7 @@ _WORD_JOINER = "\u2060"
 
 
 def verdict_markdown(summary: VerdictSummary) -> str:
-    return "\n".join(_lines(summary)) + "\n"
+    return "\n".join(_lines(summary.without_samples())) + "\n"
 
 
 def headline_markdown(headline: str, reason: str) -> str:

@@ -11,6 +11,7 @@ from airflow_plugin.core.documents.night import with_warning_count
 from airflow_plugin.core.documents.repair import RepairSummary
 from airflow_plugin.core.documents.task_results import JudgedSlice
 from airflow_plugin.core.documents.verdict import VerdictSummary
+from airflow_plugin.core.wording.errors import quoted
 from airflow_plugin.core.wording.numbers import show
 
 Row = tuple[str, str]
@@ -73,7 +74,8 @@ def _rows_by_key(summary: Json) -> Iterator[Row]:
 
 def _finding_rows(findings: Sequence[Finding], label: str = "finding") -> Iterator[Row]:
     for finding in findings:
-        yield label, f"{finding.title}. {finding.evidence} {finding.next_step} [{finding.code}]"
+        samples = f" See {quoted(finding.samples)}." if finding.samples else ""
+        yield label, f"{finding.title}. {finding.evidence}{samples} {finding.next_step} [{finding.code}]"
 
 
 def _verdict_rows(summary: VerdictSummary) -> Iterator[Row]:
@@ -96,7 +98,7 @@ def _verdict_rows(summary: VerdictSummary) -> Iterator[Row]:
         yield "serving", f"{latency}, {show(figures.samples_per_second, 'samples/s')}"
     for check in summary.checks:
         if check.status != "pass" and check.detail not in summary.reason:
-            yield check.status, check.detail
+            yield check.status, check.in_full
     if not summary.accepted:  # The reasons for a rejection come first.
         yield from _finding_rows(summary.warnings, "warning")
     yield from _finding_rows([finding for finding in summary.findings if finding not in summary.warnings])
@@ -112,8 +114,10 @@ def _verdict_rows(summary: VerdictSummary) -> Iterator[Row]:
 
 
 def _evaluation_rows(summary: EvaluationSummary) -> Iterator[Row]:
-    judged = summary.distinct or summary.count
-    copies = f", of which {judged:,} are distinct" if judged < summary.count else ""
+    distinct = summary.distinct or summary.count
+    judged = summary.judged or distinct
+    copies = f", of which {distinct:,} are distinct" if distinct < summary.count else ""
+    copies += f", and {judged:,} were not calibrated on" if judged < distinct else ""
     groups = f", in {summary.groups:,} groups" if summary.groups else ""
     yield "samples", f"{summary.count:,}{copies}{groups}" + (" (synthetic)" if summary.synthetic else "")
     if metrics := summary.listed_metrics:

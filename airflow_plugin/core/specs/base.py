@@ -141,6 +141,10 @@ class Spec(BaseModel):
     def check_result(self, summary: Json) -> None:
         """Refuse a result that is not what was asked for, in a way that its key does not show."""
 
+    def is_unfit_to_ship(self, summary: Json) -> bool:
+        """Tell whether the result is a model that must not replace the file that `--output` names."""
+        return False
+
     def failure_message(self, summary: Json) -> str | None:
         """Return why a result, although it is stored, should fail the task or the command."""
         return None

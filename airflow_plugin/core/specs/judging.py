@@ -1,7 +1,7 @@
 """Arguments of the stages that compare models and decide."""
 
 import datetime
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
@@ -10,17 +10,37 @@ from airflow_plugin.core.documents.base import Json
 from airflow_plugin.core.documents.comparison import ComparisonSummary
 from airflow_plugin.core.documents.verdict import VerdictSummary
 from airflow_plugin.core.specs.base import NAME_PATTERN, Input, OptionalInput, Role, Spec
-from airflow_plugin.core.specs.limit_types import Budget, Share, codes_among, for_all_or_by_output, ignorable_in
+from airflow_plugin.core.specs.limit_types import (
+    Budget,
+    LargestShare,
+    RelativeBudget,
+    SmallestShare,
+    codes_among,
+    for_all_or_by_output,
+    ignorable_in,
+)
+from airflow_plugin.core.specs.models import DELEGATE_HELP, DELEGATE_OPTIONS_HELP, Delegate, DelegateOptions
 
 DEFAULT_MAX_ACCURACY_DROP = 0.01
-DEFAULT_MAX_CLASS_DROP = 0.2
 _OutputLimit = float | dict[str, float] | None
 _BY_OUTPUT = "For each output: NAME=X,NAME=X, with * for the rest."
 
 
-TaskName = Literal[
-    "classification", "binary", "multilabel", "regression", "anomaly", "embedding", "segmentation", "detection"
-]  # fmt: skip
+MAIN_METRICS = {
+    "classification": "top1",
+    "binary": "auc",
+    "multilabel": "average_precision",
+    "regression": "rmse",
+    "anomaly": "auc",
+    "embedding": "neighbour_recall",
+    "segmentation": "miou",
+    "detection": "map",
+}
+"""Every task, with the metric that `max_accuracy_drop` is about. A scheduler cannot import the tasks themselves."""
+if TYPE_CHECKING:
+    TaskName = str
+else:
+    TaskName = Literal[tuple(MAIN_METRICS)]
 BUILT_IN_DECODERS = ("boxes", "tflite", "yolo")
 _TASKS_WITH_A_THRESHOLD = ("binary", "multilabel", "anomaly", "segmentation", "detection")
 
@@ -72,7 +92,7 @@ class EvaluateSpec(ScoringSpec):
     COMMAND = "evaluate"
     STAGE = "evaluate"
     KIND = "evaluation"
-    REVISION = 3
+    REVISION = 4
     LIBRARIES = ("numpy", "scipy", "pillow")
 
     reference: Input = Field(description="The float model's recording, or an .npz or .tfrec of outputs.")
@@ -87,8 +107,8 @@ class EvaluateSpec(ScoringSpec):
     )
     ignore: Annotated[list[str] | None, ignorable_in("evaluate")] = Field(
         None,
-        description="identical_samples counts every copy of a sample. different_data accepts a dataset that is not "
-        "what was recorded.",
+        description="identical_samples counts every copy of a sample, and calibration_overlap the samples that were "
+        "calibrated on. different_data accepts a dataset that is not what was recorded.",
     )
 
 
@@ -101,52 +121,57 @@ class NightSpec(Spec):
     date: datetime.date | None = Field(None, description="The night. Default: the run's date, or today in UTC.")
 
 
-class BaselineSpec(TaskSpec, NightSpec):
+class BaselineSpec(ScoringSpec, NightSpec):
     """Compare the candidate with the last promoted model, on tonight's data."""
 
     COMMAND = "baseline"
 
     candidate: Input = Field(description="The candidate's recording.")
     dataset: Input = Field(description="The dataset that the candidate was recorded on.")
+    delegate: Delegate = Field(None, description=DELEGATE_HELP)
+    delegate_options: DelegateOptions = Field(None, description=DELEGATE_OPTIONS_HELP)
 
 
 class ModelLimits(Spec):
     """The limits on a model's quality and size, which the gate checks and a repair aims for."""
 
     limits: Annotated[str | None, Role.INPUT, Role.AUTHOR] = Field(
-        None, description="A TOML file that holds any of the gate's limits. One that is given here too overrides it."
+        None,
+        description="A TOML file of the gate's limits. An argument replaces its limit on the same figure.",
     )
-    max_accuracy_drop: Share | None = Field(
+    max_accuracy_drop: LargestShare | None = Field(
         None,
         description="Largest drop in the main metric: 0.01 or 1% is one point of a classifier's top-1, and for any "
-        "other task 1% of the reference's value. Default: 1%, with labels and no other budget.",
+        "other task 1% of the reference's value. Default: 1%, unless another budget names that metric.",
     )
-    min_relative_accuracy: Share | None = Field(None, description="Share of the reference's main metric to keep: 99%.")
+    min_relative_accuracy: SmallestShare | None = Field(
+        None, description="Share of the reference's main metric to keep: 99%."
+    )
     max_drop: dict[str, Budget] | None = Field(
-        None, description="Largest drop of each metric, in its own unit, as NAME=X. It replaces max_accuracy_drop."
+        None,
+        description="Largest drop of each metric, as NAME=X, in its own unit. For an error, % is of the reference's.",
     )
-    max_relative_drop: dict[str, Budget] | None = Field(
+    max_relative_drop: dict[str, RelativeBudget] | None = Field(
         None, description="Largest drop of each metric, as a share of the reference's value: NAME=2%."
     )
     max_slice_drop: Budget | None = Field(
         None,
-        description="Fail if any slice's main metric is shown to fall by more, in its own unit. "
-        "Default: as for a class, or for an error 20% of the reference's.",
+        description="Fail if any slice's main metric is shown to fall by more, written as for max_drop. Default: 20%.",
     )
-    max_class_drop: Share | None = Field(
+    max_class_drop: LargestShare | None = Field(
         None,
-        description="Fail if any class's recall, or its own main metric, is shown to fall by more. "
-        "Default: with labels, 20%, or the budget of the whole model if that is larger.",
+        description="Fail if any class's recall or own main metric is shown to fall by more, or the error in one of a "
+        "regression's values to rise by that share. Default: 20%, or less for a weak class.",
     )
     max_metric_drop: NonNegativeFloat | None = Field(None, description="Largest drop in the mean of your own metric.")
     confidence: float = Field(0.95, ge=0.5, lt=1, description="Level of the two-sided intervals.")
     fail_on: Annotated[list[str] | None, codes_among(codes.FINDINGS | codes.WARNINGS)] = Field(
         None, description="Findings and warnings that fail the verdict, by their codes."
     )
-    min_reference_accuracy: Share | None = Field(
+    min_reference_accuracy: SmallestShare | None = Field(
         None, description="Lowest main metric of the reference. Default: clearly above chance."
     )
-    min_agreement: Share | None = Field(None, description="Lowest share of samples with the same top class.")
+    min_agreement: SmallestShare | None = Field(None, description="Lowest share of samples with the same top class.")
     max_absolute_error: Annotated[_OutputLimit, for_all_or_by_output(ge=0)] = Field(
         None, description=f"Largest error in any output. {_BY_OUTPUT}"
     )
@@ -172,6 +197,7 @@ class GateSpec(ModelLimits, NightSpec):
     COMMAND = "gate"
     STAGE = "gate"
     KIND = "verdict"
+    REVISION = 2
     LIBRARIES = ("numpy", "scipy")
     OUTPUT_SUFFIXES = (".html", ".md", ".xml", ".json")
 
@@ -179,7 +205,11 @@ class GateSpec(ModelLimits, NightSpec):
     load_test: OptionalInput = Field(None, description="The candidate's load test.")
     compilation: OptionalInput = Field(None, description="The candidate's NPU estimates.")
     baseline_evaluation: OptionalInput = Field(None, description="The candidate against the last promoted model.")
-    max_baseline_drop: Share | None = Field(None, description="As max_accuracy_drop, but from the last promoted model.")
+    max_baseline_drop: LargestShare | None = Field(
+        None,
+        description="As max_accuracy_drop, but from the promoted model. "
+        "Default: fail only if the candidate is shown to be worse than that by more than the main metric's budget.",
+    )
     allow_inconclusive: bool = Field(False, description="Let an inconclusive verdict succeed, and be promoted.")
     ignore: Annotated[list[str] | None, ignorable_in("gate")] = Field(
         None, description="Default checks and warnings to turn off, by their codes."
@@ -187,7 +217,7 @@ class GateSpec(ModelLimits, NightSpec):
     max_p50_ms: PositiveFloat | None = Field(None, description="Highest median latency.")
     max_p99_ms: PositiveFloat | None = Field(None, description="Highest 99th percentile latency.")
     min_samples_per_second: PositiveFloat | None = Field(None, description="Lowest throughput.")
-    max_error_rate: Share | None = Field(None, description="Highest share of failed requests. Default: 0.")
+    max_error_rate: LargestShare | None = Field(None, description="Highest share of failed requests. Default: 0.")
     max_latency_ratio: PositiveFloat | None = Field(
         None, description="Highest median latency, divided by the baseline's."
     )
@@ -213,7 +243,7 @@ class GateSpec(ModelLimits, NightSpec):
 
     @model_validator(mode="after")
     def _ignore_only_what_is_not_asked_for(self) -> Self:
-        limits = [name for name in ("max_class_drop", "max_slice_drop") if getattr(self, name) is not None]
+        limits = [name for name in codes.DEFAULT_BUDGETS if getattr(self, name) is not None]
         asked_for = {*(self.fail_on or ()), *limits}
         if both := sorted(asked_for.intersection(self.ignore or ())):
             raise ValueError(f"{both[0]} is both asked for and in ignore; leave one out")

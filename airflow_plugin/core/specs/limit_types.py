@@ -3,7 +3,7 @@
 import decimal
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, WrapValidator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter, WrapValidator
 
 from airflow_plugin.core.documents import codes
 from airflow_plugin.core.specs.parsing import parse_argument
@@ -21,12 +21,56 @@ def _read_percentage(value: object) -> object:
     return value
 
 
+_AMOUNT: TypeAdapter[float] = TypeAdapter(
+    Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_read_percentage)]
+)
+
+
+def amount_of(budget: float | str) -> float:
+    return _AMOUNT.validate_python(budget)
+
+
+def why_it_allows_everything(share: float | str) -> str:
+    """Complete "X is VALUE, but", for a share of 1 or more. Without its sign, it was surely meant as a percentage."""
+    suggestion = f"; write {share:g}% if that was meant" if isinstance(share, float) and share < 100 else ""
+    return f"that is {100 * amount_of(share):g}%, which nothing could exceed{suggestion}"
+
+
+def _as_written(value: object) -> float | str:
+    amount = _AMOUNT.validate_python(value)
+    return f"{100 * amount:.12g}%" if str(value).strip().endswith("%") else amount
+
+
+def _largest_share(value: object) -> float:
+    if amount_of(budget := _as_written(value)) >= 1:
+        raise ValueError(why_it_allows_everything(budget))
+    return amount_of(budget)
+
+
+def _share_of_the_reference(value: object) -> float | str:
+    """An error can more than double, so 100% and more are taken if they are written so."""
+    if isinstance(budget := _as_written(value), float) and budget >= 1:
+        raise ValueError(f"that is {100 * budget:g}%; write that, or {budget:g}% if it was meant")
+    return budget
+
+
+def _smallest_share(value: object) -> float:
+    if (share := amount_of(written := _as_written(value))) == 0:
+        raise ValueError("nothing could fall below that; leave it out")
+    if share > 1:
+        suggestion = f"; write {share:g}% if that was meant" if written == share <= 100 else ""
+        raise ValueError(f"that is {100 * share:g}%, which nothing could reach{suggestion}")
+    return share
+
+
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_read_percentage)]
-"""A number from 0 to 1, which may be written as `0.01` or as `1%`."""
+LargestShare = Annotated[float, PlainValidator(_largest_share)]
+SmallestShare = Annotated[float, PlainValidator(_smallest_share)]
+"""A number from 0 to 1, written as `0.01` or as `1%`. The last two refuse a limit that nothing could break."""
 
-
-Budget = Annotated[float, Field(ge=0), BeforeValidator(_read_percentage)]
-"""A drop in a metric's own unit, which for an error can be above 1."""
+Budget = Annotated[float | str, PlainValidator(_as_written)]
+"""A drop in a metric's own unit, or a percentage, which stays text: of an error, it is a share of the reference's."""
+RelativeBudget = Annotated[float | str, PlainValidator(_share_of_the_reference)]
 
 
 def for_all_or_by_output(**bounds: Any) -> WrapValidator:

@@ -22,6 +22,10 @@ Kernels = Literal["xnnpack", "builtin", "reference"]
 KERNELS_HELP = "LiteRT's kernel set. INT8 results differ between them."
 Provider = Annotated[str | None, Role.AUTHOR]
 PROVIDER_HELP = "ONNX Runtime's execution provider for an .onnx, such as CUDA. Default: CPU."
+Delegate = Annotated[str | None, Role.AUTHOR]
+DELEGATE_HELP = "Path of an external delegate library."
+DelegateOptions = Annotated[dict[str, str] | None, Role.AUTHOR]
+DELEGATE_OPTIONS_HELP = "The delegate's options, as KEY=VALUE."
 WEIGHTS_HELP = "A .safetensors file or state dict for a PyTorch function."
 SIGNATURE_HELP = "Signature to use. Default: serving_default, or the only one."
 INPUT_MAP_HELP = "Which array feeds which input, as INPUT=ARRAY, where names do not tell."

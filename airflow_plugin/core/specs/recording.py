@@ -9,11 +9,15 @@ from airflow_plugin.core.documents.matching import FedParts
 from airflow_plugin.core.specs.base import Input, OptionalInput, Role, Spec
 from airflow_plugin.core.specs.limit_types import ignorable_in
 from airflow_plugin.core.specs.models import (
+    DELEGATE_HELP,
+    DELEGATE_OPTIONS_HELP,
     INPUT_MAP_HELP,
     KERNELS_HELP,
     PROVIDER_HELP,
     SIGNATURE_HELP,
     WEIGHTS_HELP,
+    Delegate,
+    DelegateOptions,
     Kernels,
     Provider,
 )
@@ -49,10 +53,8 @@ class RecordSpec(Spec):
     )
     kernels: Kernels = Field("xnnpack", description=KERNELS_HELP)
     provider: Provider = Field(None, description=PROVIDER_HELP)
-    delegate: Annotated[str | None, Role.AUTHOR] = Field(None, description="Path of an external delegate library.")
-    delegate_options: Annotated[dict[str, str] | None, Role.AUTHOR] = Field(
-        None, description="The delegate's options, as KEY=VALUE."
-    )
+    delegate: Delegate = Field(None, description=DELEGATE_HELP)
+    delegate_options: DelegateOptions = Field(None, description=DELEGATE_OPTIONS_HELP)
     signature: str | None = Field(None, description=SIGNATURE_HELP)
     input_map: dict[str, str] | None = Field(None, description=INPUT_MAP_HELP)
     weights: OptionalInput = Field(None, description=WEIGHTS_HELP)

@@ -10,7 +10,17 @@ from airflow_plugin.core.documents.repair import RepairSummary
 from airflow_plugin.core.specs.base import Input, Role, Spec
 from airflow_plugin.core.specs.judging import EvaluateSpec, GateSpec, ModelLimits, NightSpec, ScoringSpec
 from airflow_plugin.core.specs.limit_types import ignorable_in
-from airflow_plugin.core.specs.models import KERNELS_HELP, PROVIDER_HELP, Kernels, Provider, QuantizingSpec
+from airflow_plugin.core.specs.models import (
+    DELEGATE_HELP,
+    DELEGATE_OPTIONS_HELP,
+    KERNELS_HELP,
+    PROVIDER_HELP,
+    Delegate,
+    DelegateOptions,
+    Kernels,
+    Provider,
+    QuantizingSpec,
+)
 
 
 class RepairSwitch(Spec):
@@ -24,7 +34,7 @@ class RepairSpec(RepairSwitch, QuantizingSpec, ScoringSpec, ModelLimits, NightSp
 
     COMMAND = "repair"
     STAGE = "repair"
-    REVISION = 3
+    REVISION = 4
     LIBRARIES = (*QuantizingSpec.LIBRARIES, "scipy")
 
     model: Input = Field(description="A float model.")
@@ -34,6 +44,8 @@ class RepairSpec(RepairSwitch, QuantizingSpec, ScoringSpec, ModelLimits, NightSp
     allow_int16: bool = Field(True, description="Try 16-bit activations, which are small, but slow on a CPU.")
     kernels: Kernels = Field("xnnpack", description=KERNELS_HELP)
     provider: Provider = Field(None, description=PROVIDER_HELP)
+    delegate: Delegate = Field(None, description=DELEGATE_HELP)
+    delegate_options: DelegateOptions = Field(None, description=DELEGATE_OPTIONS_HELP)
     max_trials: PositiveInt = Field(30, description="Most models to measure on all of the tuning data.")
     max_seconds: PositiveFloat = Field(3600, description="The time after which nothing new is tried.")
     ignore: Annotated[list[str] | None, ignorable_in("evaluate", "gate")] = Field(
@@ -63,6 +75,9 @@ class RepairSpec(RepairSwitch, QuantizingSpec, ScoringSpec, ModelLimits, NightSp
         # The night only tells where to find an earlier recipe. With the same inputs, last night's result still holds.
         settings = super().deciding_settings()
         return {name: value for name, value in settings.items() if name not in NightSpec.model_fields}
+
+    def is_unfit_to_ship(self, summary: Json) -> bool:
+        return not summary["within_budget"]
 
     def failure_message(self, summary: Json) -> str | None:
         repair = RepairSummary.model_validate(summary)

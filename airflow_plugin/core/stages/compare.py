@@ -1,12 +1,14 @@
 """Put several verdicts side by side, and name the smallest model that passes."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from airflow_plugin.core.artifacts.inputs import LocalInput
 from airflow_plugin.core.documents.base import Json
 from airflow_plugin.core.documents.comparison import ComparedModel, Comparison, ComparisonSummary
 from airflow_plugin.core.documents.evaluation import FindingSummary
-from airflow_plugin.core.documents.model import Calibration
+from airflow_plugin.core.documents.model import Calibration, ModelFacts
+from airflow_plugin.core.documents.recipe import Recipe
 from airflow_plugin.core.documents.verdict import REPORT_FILE, Verdict
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.report.pages import comparison_page
@@ -21,6 +23,11 @@ def run(spec: CompareSpec, job: Job) -> ComparisonSummary:
         raise InputError("the verdicts rest on different evaluation data, so they cannot be compared")
     if len({verdict.evaluation.task for _, verdict in verdicts if verdict.evaluation}) > 1:
         raise InputError("the verdicts are of different tasks, so they cannot be compared")
+    if len({verdict.provenance.reference for _, verdict in verdicts}) > 1:
+        raise InputError(
+            "the verdicts are about different float models, so a small drop does not show the better model"
+        )
+    _make_names_distinct(models)
     warnings = list(_different_limits([verdict for _, verdict in verdicts]))
     comparison = Comparison(smallest_passing=None, warnings=warnings, models=models)
     if winner := comparison.winner:
@@ -55,7 +62,7 @@ def _describe(item: LocalInput, verdict: Verdict) -> ComparedModel:
     if evaluation is None or evaluation.candidate is None:
         raise InputError(f"{item.argument}: this verdict has no evaluation of a model, so it has no size to compare")
     return ComparedModel(
-        name=_name_by_settings(evaluation.candidate.settings, evaluation.calibration),
+        name=_name_by_settings(evaluation.candidate, evaluation.calibration),
         uri=item.origin.uri,
         model_digest=evaluation.candidate.digest,
         model_file=verdict.origins.stored_candidate,
@@ -68,14 +75,25 @@ def _describe(item: LocalInput, verdict: Verdict) -> ComparedModel:
     )
 
 
-def _name_by_settings(settings: Json, calibration: Calibration | None) -> str:
-    """Return a name such as "int8, 200 samples, logits in float"."""
-    parts = [settings.get("mode", "as given")]
-    if calibration:
-        parts.append(f"{calibration.count:,} samples")
-    if settings.get("keep_float"):
-        parts.append(f"{', '.join(settings['keep_float'])} in float")
-    return ", ".join(parts)
+def _name_by_settings(model: ModelFacts, calibration: Calibration | None) -> str:
+    """Return a name such as "int8, 200 samples, with logits in float"."""
+    settings = model.settings
+    if "mode" not in settings:
+        return "as given"
+    recipe = model.recipe or Recipe(**{name: settings[name] for name in settings.keys() & Recipe.model_fields.keys()})
+    mode, *details = recipe.phrases()
+    interface = [] if settings.get("interface", "float32") == "float32" else [f"{settings['interface']} interface"]
+    return ", ".join([mode, *([f"{calibration.count:,} samples"] if calibration else []), *details, *interface])
+
+
+def _make_names_distinct(models: list[ComparedModel]) -> None:
+    """Tell those with the same settings apart by their files, and several verdicts of one file by their places."""
+    digests, rows = [model.model_digest[:8] for model in models], [f"row {row + 1}" for row in range(len(models))]
+    for distinctions in (digests, rows):
+        uses = Counter(model.name for model in models)
+        for model, distinction in zip(models, distinctions, strict=True):
+            if uses[model.name] > 1:
+                model.name += f" ({distinction})"
 
 
 def _size_then_quality(model: ComparedModel) -> tuple[float, float, float]:

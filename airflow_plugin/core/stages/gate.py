@@ -4,37 +4,53 @@ from dataclasses import replace
 
 from airflow_plugin.core.documents.base import DocumentType
 from airflow_plugin.core.documents.compilation import Compilation
-from airflow_plugin.core.documents.evaluation import Evaluation, FindingSummary
+from airflow_plugin.core.documents.evaluation import Evaluation, Finding, FindingSummary
 from airflow_plugin.core.documents.load_test import LoadTest
 from airflow_plugin.core.documents.manifest import Host
 from airflow_plugin.core.documents.night import Night, Provenance
-from airflow_plugin.core.documents.promotion import Promotion
-from airflow_plugin.core.documents.verdict import JUNIT_FILE, MARKDOWN_FILE, REPORT_FILE, Verdict, VerdictSummary
+from airflow_plugin.core.documents.verdict import (
+    JUNIT_FILE,
+    MARKDOWN_FILE,
+    REPORT_FILE,
+    WITHOUT_SAMPLES,
+    Verdict,
+    VerdictSummary,
+)
 from airflow_plugin.core.environment.host import describe_host
 from airflow_plugin.core.execution.invocation import today_in_utc
 from airflow_plugin.core.execution.job import Job, JobContext
-from airflow_plugin.core.gate.authors_limits import looser_gate_warning, why_not_promotable
-from airflow_plugin.core.gate.judging import CandidateResults, judge
+from airflow_plugin.core.gate.case import Case
 from airflow_plugin.core.gate.key_figures import key_figures
 from airflow_plugin.core.gate.provenance import describe_provenance
+from airflow_plugin.core.gate.rules import judge
+from airflow_plugin.core.gate.triggers import looser_gate_warning, why_not_promotable
 from airflow_plugin.core.history.changes import what_changed
 from airflow_plugin.core.report.junit import verdict_junit
 from airflow_plugin.core.report.markdown import verdict_markdown
-from airflow_plugin.core.report.pages import verdict_page
+from airflow_plugin.core.report.pages import VerdictPage
 from airflow_plugin.core.specs.judging import GateSpec
 from airflow_plugin.core.wording.errors import InputError
-from airflow_plugin.core.wording.options import option
+from airflow_plugin.core.wording.options import option, switch
+
+_ROLLED_BACK = Finding(
+    code="rolled_back",
+    title="This model is withdrawn, so it is not promoted",
+    evidence="A version made from its float model was rolled back.",
+    next_step=f"To ship it all the same, promote with {switch('reinstate')}.",
+)
 
 
 def run(spec: GateSpec, job: Job) -> VerdictSummary:
-    promoted = job.context.promoted
-    results = _with_checked_baseline(_read_results(job), promoted, job)
-    _refuse_tuning_samples(results)
-    decision = judge(spec, results, promoted)
-    not_promotable = why_not_promotable(spec, results, job.context) if decision.accepted else None
-    warnings = [looser_gate_warning(not_promotable), *decision.warnings] if not_promotable else decision.warnings
-    provenance = describe_provenance(spec, results, _measuring_host(job), job.context.libraries, _load_data(job))
-    last_good = _night_to_compare_with(provenance, job.context)
+    context = job.context
+    case = _with_checked_baseline(_read_case(spec, job), job)
+    _refuse_tuning_samples(case)
+    decision = judge(case)
+    not_promotable = why_not_promotable(case, context) if decision.accepted else None
+    holds = [looser_gate_warning(not_promotable)] if not_promotable else []
+    if decision.accepted and _is_withdrawn(case, context):
+        holds.append(_ROLLED_BACK)
+    provenance = describe_provenance(case, _measuring_host(job), context.libraries, _load_data(job))
+    last_good = _night_to_compare_with(provenance, context)
     verdict = Verdict(
         verdict=decision.status,
         accepted=decision.accepted,
@@ -43,70 +59,85 @@ def run(spec: GateSpec, job: Job) -> VerdictSummary:
         date=str(spec.date or today_in_utc()),
         confidence=spec.confidence,
         checks=decision.checks,
-        warnings=FindingSummary.of_each(warnings),
+        warnings=FindingSummary.of_each([*holds, *decision.warnings]),
         not_promotable=not_promotable,
-        figures=key_figures(results, decision.checks, spec.confidence),
+        figures=key_figures(case, decision.checks),
         provenance=provenance,
         last_good=last_good,
         changes=what_changed(last_good.provenance, provenance) if last_good else [],
-        promoted=promoted,
-        evaluation=results.evaluation,
-        baseline_evaluation=results.baseline_evaluation,
-        load_test=results.load_test,
-        compilation=results.compilation,
+        promoted=case.promoted,
+        promoted_metric=case.promoted_metric,
+        evaluation=case.evaluation,
+        baseline_evaluation=case.baseline_evaluation,
+        load_test=case.load_test,
+        compilation=case.compilation,
         inputs={name: item.origin.uri for name, item in job.inputs.items()},
-        origins=job.context.origins,
-        repair=job.context.repair,
+        origins=context.origins,
+        repair=context.repair,
     )
+    shared = verdict.without_samples()
+    verdict = verdict if context.keeps_samples else shared
+    page = VerdictPage(verdict, spec)
+    for form, folder in ((verdict, job.output), (shared, job.output / WITHOUT_SAMPLES)):
+        folder.mkdir(exist_ok=True)
+        form.write_into(folder)
+        (folder / REPORT_FILE).write_text(page.of(form), encoding="utf-8")
     summary = VerdictSummary.of(verdict)
-    verdict.write_into(job.output)
-    (job.output / REPORT_FILE).write_text(verdict_page(verdict), encoding="utf-8")
     (job.output / MARKDOWN_FILE).write_text(verdict_markdown(summary), encoding="utf-8")
     (job.output / JUNIT_FILE).write_bytes(verdict_junit(summary))
     return summary
 
 
-def _read_results(job: Job) -> CandidateResults:
+def _read_case(spec: GateSpec, job: Job) -> Case:
     def read(argument: str, kind: type[DocumentType]) -> DocumentType | None:
         return job.inputs[argument].read_document(kind) if argument in job.inputs else None
 
-    return CandidateResults(
+    return Case(
+        limits=spec,
         evaluation=read("evaluation", Evaluation),
         baseline_evaluation=read("baseline_evaluation", Evaluation),
         load_test=read("load_test", LoadTest),
         compilation=read("compilation", Compilation),
+        promoted=job.context.promoted,
+        promoted_metric=job.context.promoted_metric,
     )
 
 
-def _refuse_tuning_samples(results: CandidateResults) -> None:
+def _refuse_tuning_samples(case: Case) -> None:
     for argument in ("evaluation", "baseline_evaluation"):
-        evaluation = getattr(results, argument)
+        evaluation = getattr(case, argument)
         if evaluation and evaluation.tuning_overlap:
             raise InputError(
-                f"{argument}: {evaluation.tuning_overlap:,} of its {evaluation.count_with_copies:,} samples are tuning "
+                f"{argument}: at least {evaluation.tuning_overlap:,} of its {evaluation.total:,} samples are tuning "
                 "data on which a repair chose this model, so they would flatter it. Evaluate on other samples, or "
                 f"prepare the dataset once with {option('split', 'tuning')} and once with "
                 f"{option('split', 'evaluation')}"
             )
 
 
-def _with_checked_baseline(results: CandidateResults, promoted: Promotion | None, job: Job) -> CandidateResults:
+def _with_checked_baseline(case: Case, job: Job) -> Case:
     """Refuse a baseline evaluation of another candidate, and leave out one against a model no longer promoted."""
-    baseline = results.baseline_evaluation
+    baseline, promoted = case.baseline_evaluation, case.promoted
     if baseline is None:
-        return results
-    if baseline.candidate and baseline.candidate.digest != results.candidate_digest:
+        return case
+    if baseline.candidate and baseline.candidate.digest != case.candidate_digest:
         raise InputError("baseline_evaluation is about another candidate than evaluation")
-    if results.evaluation and baseline.task != results.evaluation.task:
+    if case.evaluation and baseline.task != case.evaluation.task:
         raise InputError(f"baseline_evaluation is of the task {baseline.task}; give it the task of evaluation")
     if (
         promoted
         and baseline.reference
-        and promoted.model_digest not in (results.candidate_digest, baseline.reference.digest)
+        and promoted.model_digest not in (case.candidate_digest, baseline.reference.digest)
     ):
         job.note(f"baseline_evaluation is not against the promoted version {promoted.version}, so it is left out")
-        return replace(results, baseline_evaluation=None)
-    return results
+        return replace(case, baseline_evaluation=None)
+    return case
+
+
+def _is_withdrawn(case: Case, context: JobContext) -> bool:
+    if case.evaluation is None or case.promoted is None or case.promoted.model_digest == case.candidate_digest:
+        return False
+    return not {case.candidate_digest, *case.evaluation.float_digests}.isdisjoint(context.withdrawn)
 
 
 def _night_to_compare_with(provenance: Provenance, context: JobContext) -> Night | None:

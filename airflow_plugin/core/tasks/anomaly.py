@@ -26,6 +26,7 @@ class Anomaly(ScoringTask):
     name = "anomaly"
     metrics = (AUC, PARTIAL_AUC)
     needs_inputs = True
+    has_natural_threshold = False
 
     def __init__(self, setting: TaskSetting) -> None:
         super().__init__(setting)

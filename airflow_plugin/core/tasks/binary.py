@@ -1,24 +1,27 @@
 """Models that give each sample one score, which is high for a positive: a wake word, a fraud or a defect."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from airflow_plugin.core.data.blocks import Array, Arrays
-from airflow_plugin.core.documents.check import Check
-from airflow_plugin.core.documents.evaluation import Evaluation, Finding
+from airflow_plugin.core.documents.evaluation import Evaluation
+from airflow_plugin.core.documents.metric import Measurement
 from airflow_plugin.core.documents.task_results import Chart, Series
-from airflow_plugin.core.specs.judging import GateSpec
 from airflow_plugin.core.tasks.class_scores import are_probabilities, vector_length
+from airflow_plugin.core.tasks.decisions import measure_classes
 from airflow_plugin.core.tasks.metrics import Evidence, MetricDefinition
 from airflow_plugin.core.tasks.ranking import AUC, AVERAGE_PRECISION, Ranking, ranking_scores
-from airflow_plugin.core.tasks.task import MisfitError, Task, TaskSetting
+from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting
 from airflow_plugin.core.tasks.thresholds import (
     F1,
     PRECISION,
     RECALL,
+    at_threshold,
+    best_balanced_accuracy,
     decisions_at,
-    threshold_checks,
+    right_decisions,
     threshold_shift,
-    threshold_warnings,
 )
 from airflow_plugin.core.wording.numbers import show
 
@@ -28,8 +31,9 @@ _CURVE_POINTS = 200
 class ScoringTask(Task):
     """What `binary` and `anomaly` share. Their evidence holds `score` and `is_positive`."""
 
-    side_metrics = (RECALL, PRECISION)
+    decision_metrics = (RECALL, PRECISION)
     why_undefined = "its samples are all of one class"
+    has_natural_threshold = True
 
     def __init__(self, setting: TaskSetting) -> None:
         labels = setting.class_numbers("0 or 1 for each sample")
@@ -38,6 +42,13 @@ class ScoringTask(Task):
         self.setting, self.threshold = setting, setting.spec.threshold
         if setting.class_names and len(setting.class_names) == 2:
             setting.note(f'"{setting.class_names[1]}" is the positive class; a classes file sets the order')
+
+    def more_measurements(self, paired: Paired, groups: Array | None) -> Iterator[Measurement]:
+        yield from best_balanced_accuracy(paired.reference)
+        decisions = paired.reference["is_positive"], paired.reference["fires"], paired.candidate["fires"]
+        yield from at_threshold(measure_classes(*decisions, ("negative", "positive").__getitem__, groups))
+        if self.has_natural_threshold or self.setting.spec.threshold is not None:
+            yield from at_threshold([right_decisions(paired, groups)])
 
     def add_results(self, evaluation: Evaluation, reference: Evidence, candidate: Evidence) -> None:
         if self.threshold is not None:
@@ -62,14 +73,6 @@ class ScoringTask(Task):
 
     def describe_answer(self, evidence: Evidence) -> str:
         return f"score {show(float(evidence['score']))}"
-
-    @staticmethod
-    def sanity_checks(evaluation: Evaluation, spec: GateSpec) -> list[Check]:
-        return threshold_checks(evaluation, spec)
-
-    @staticmethod
-    def warnings(evaluation: Evaluation, spec: GateSpec) -> list[Finding]:
-        return threshold_warnings(evaluation, spec)
 
 
 class Binary(ScoringTask):

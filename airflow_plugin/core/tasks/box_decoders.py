@@ -1,6 +1,7 @@
 """From one image's outputs to its detections: rows of x1, y1, x2, y2, score and class."""
 
-from collections.abc import Callable
+from collections import UserDict
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +18,12 @@ _YOLO_MIN_SCORE, _YOLO_SUPPRESSED_ABOVE_IOU, _YOLO_MAX_CANDIDATES, _YOLO_MAX_BOX
 
 class Decoder(NamedTuple):
     decode: Callable[[Arrays], Array]
+    reads: Collection[str]
+    """The outputs that it looks at."""
     has_own_units: bool = False
     """Its format fixes the units of its boxes, so they are converted to the labels'."""
     has_slots: bool = True
     """Its outputs are, or may be, lists of boxes, whose order means nothing."""
-    only_output: str | None = None
-    """The one output that it reads, where that is known."""
 
 
 def choose_decoder(setting: TaskSetting, first_outputs: list[Arrays]) -> Decoder:
@@ -32,7 +33,7 @@ def choose_decoder(setting: TaskSetting, first_outputs: list[Arrays]) -> Decoder
     if name is None:
         outputs = setting.reference.description.tensors
         name = "tflite" if len(outputs) == 4 else "boxes"  # A raw head has too many look-alikes to be guessed.
-    return built_in[name](setting, first_outputs) if name in built_in else _own(name)
+    return built_in[name](setting, first_outputs) if name in built_in else _own(name, first_outputs)
 
 
 def _has_columns(tensor: Tensor, count: int) -> bool:
@@ -42,7 +43,7 @@ def _has_columns(tensor: Tensor, count: int) -> bool:
 def _boxes(setting: TaskSetting, first_outputs: list[Arrays]) -> Decoder:
     needs = "an output of [boxes, 6], or decoder set to tflite, yolo or module:function"
     name = setting.find_output(needs, lambda tensor: _has_columns(tensor, 6)).name
-    return Decoder(lambda outputs: outputs[name].reshape(-1, 6), only_output=name)
+    return Decoder(lambda outputs: outputs[name].reshape(-1, 6), [name])
 
 
 def _tflite(setting: TaskSetting, first_outputs: list[Arrays]) -> Decoder:
@@ -68,7 +69,7 @@ def _tflite(setting: TaskSetting, first_outputs: list[Arrays]) -> Decoder:
         corners = filled(outputs, boxes[0], 4)[:, [1, 0, 3, 2]]  # It gives y before x.
         return np.hstack([corners, filled(outputs, scores), filled(outputs, classes)])
 
-    return Decoder(decode, has_own_units=True)
+    return Decoder(decode, [*boxes, *counts, *lists], has_own_units=True)
 
 
 def _yolo(setting: TaskSetting, first_outputs: list[Arrays]) -> Decoder:
@@ -89,7 +90,7 @@ def _yolo(setting: TaskSetting, first_outputs: list[Arrays]) -> Decoder:
         centres, sizes, classes = head[:2, anchors].T, head[2:4, anchors].T, head[4:, anchors].argmax(axis=0)
         return _suppress(np.column_stack([centres - sizes / 2, centres + sizes / 2, scores[anchors], classes]))
 
-    return Decoder(decode, has_own_units=True, has_slots=False, only_output=name)
+    return Decoder(decode, [name], has_own_units=True, has_slots=False)
 
 
 def _suppress(surest_first: Array) -> Array:
@@ -102,10 +103,22 @@ def _suppress(surest_first: Array) -> Array:
     return np.array(kept).reshape(-1, 6)
 
 
-def _own(name: str) -> Decoder:
+class _WatchedOutputs(UserDict[str, Array]):
+    """Notes which outputs a user's decoder takes, so that the others are judged by themselves."""
+
+    def __init__(self, outputs: Arrays, taken: set[str]) -> None:
+        super().__init__(outputs)
+        self._taken = taken
+
+    def __getitem__(self, name: str) -> Array:
+        self._taken.add(name)
+        return super().__getitem__(name)
+
+
+def _own(name: str, first_outputs: list[Arrays]) -> Decoder:
     function = load_function(name)
 
-    def decode(outputs: Arrays) -> Array:
+    def decode(outputs: Mapping[str, Array]) -> Array:
         result = function(outputs)
         try:
             rows = np.asarray(result, np.float64)
@@ -115,4 +128,8 @@ def _own(name: str) -> Decoder:
             raise InputError(f'"{name}" returned {result!r:.60}, but rows of x1, y1, x2, y2, score, class are needed')
         return rows.reshape(-1, 6)
 
-    return Decoder(decode)
+    taken: set[str] = set()
+    for outputs in first_outputs:
+        if len(outputs) > 1:
+            decode(_WatchedOutputs(outputs, taken))
+    return Decoder(decode, taken or list(first_outputs[0]))

@@ -1,24 +1,28 @@
 """Models that find objects. Their boxes are matched to the labelled ones, and never compared slot by slot."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from PIL import Image, ImageDraw
 
 from airflow_plugin.core.data.blocks import Array, Arrays, row_count, slice_arrays
 from airflow_plugin.core.data.placement import BOXES_IN_PIXELS, are_shares, image_size_of
-from airflow_plugin.core.documents.classification import class_name
-from airflow_plugin.core.documents.evaluation import Evaluation
-from airflow_plugin.core.documents.metric import MetricLabel
-from airflow_plugin.core.documents.tensor import format_shape
+from airflow_plugin.core.documents.classification import CLASS_RECALL, class_name
+from airflow_plugin.core.documents.metric import Measurement, MetricLabel, Scope
+from airflow_plugin.core.documents.task_results import CLASS_COLUMN
+from airflow_plugin.core.documents.tensor import Tensor, format_shape
 from airflow_plugin.core.tasks.box_decoders import choose_decoder
-from airflow_plugin.core.tasks.box_matching import OVERLAPS, MeanAveragePrecision, match_boxes
-from airflow_plugin.core.tasks.metrics import Evidence
+from airflow_plugin.core.tasks.box_matching import OVERLAPS, MeanAveragePrecision, match_boxes, overlaps
+from airflow_plugin.core.tasks.metrics import Evidence, RatioOf
+from airflow_plugin.core.tasks.resampling import compare_metric
 from airflow_plugin.core.tasks.segmentation import class_colour
 from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting
-from airflow_plugin.core.tasks.thresholds import POOLED_PRECISION, POOLED_RECALL
-from airflow_plugin.core.wording.errors import quoted
+from airflow_plugin.core.tasks.thresholds import POOLED_PRECISION, POOLED_RECALL, at_threshold
 
 _MAP = MeanAveragePrecision(MetricLabel(name="map", title="mAP", unit="share"), len(OVERLAPS))
 _MAP50 = MeanAveragePrecision(MetricLabel(name="map50", title="mAP at IoU 0.5", unit="share"), 1)
+_CLASS_RECALL = RatioOf(CLASS_RECALL, "found", "boxes", "boxes")
+_SAME_BOX_FROM_IOU = 0.8
 _NEEDS = "boxes as [samples, boxes, 5]: class, x1, y1, x2, y2"
 _MAX_CLASSES = 100_000
 _DEFAULT_SURE_SCORE = 0.3
@@ -28,7 +32,7 @@ _DEFAULT_SURE_SCORE = 0.3
 class Detection(Task):
     name = "detection"
     metrics = (_MAP, _MAP50)
-    side_metrics = (POOLED_RECALL, POOLED_PRECISION)
+    decision_metrics = (POOLED_RECALL, POOLED_PRECISION)
     class_counts = "boxes"
     why_undefined = "it has no labelled box"
 
@@ -36,9 +40,11 @@ class Detection(Task):
         labelled = np.concatenate(list(map(_labelled_boxes, setting.first_labels(_NEEDS))))
         first_outputs = setting.first_outputs()
         self._decoder = choose_decoder(setting, first_outputs)
-        self.values_are_comparable, self._names = not self._decoder.has_slots, setting.class_names
-        if self.values_are_comparable:  # Beside a list, other outputs may have a row for each box, in any order.
-            self.output = self._decoder.only_output
+        self._names = setting.class_names
+        if self._decoder.has_slots:
+            self._sort_outputs_beside_the_list(setting.reference.description.tensors, first_outputs)
+        else:
+            (self.output,) = self._decoder.reads
         self._sure_score = _DEFAULT_SURE_SCORE if setting.spec.threshold is None else setting.spec.threshold
         self._image_size = next(filter(None, (image_size_of(array.shape) for array in setting.inputs)), None)
         self._are_placed = setting.target is not None and setting.target.name == BOXES_IN_PIXELS
@@ -47,6 +53,30 @@ class Detection(Task):
         detected = np.concatenate(list(map(self._detections, first_outputs)))
         if len(detected) and (len(labelled) or self._are_placed):
             self._agree_on_units(detected, setting)
+
+    def _sort_outputs_beside_the_list(self, tensors: list[Tensor], first_outputs: list[Arrays]) -> None:
+        """Find how each output that the decoder does not read, such as key points, can be compared."""
+        lists = [tensor for tensor in tensors if tensor.name in self._decoder.reads and len(tensor.shape or ()) == 2]
+        self._list = next((tensor.name for tensor in lists if tensor.shape and tensor.shape[1] in (4, 5, 6)), "")
+        incomparable, by_box = list(self._decoder.reads), []
+        for tensor in (tensor for tensor in tensors if tensor.name not in self._decoder.reads):
+            samples = [(outputs[tensor.name], outputs.get(self._list)) for outputs in first_outputs]
+            if all(boxes is not None and values.shape[:1] == boxes.shape[:1] for values, boxes in samples):
+                by_box.append(tensor.name)
+            elif -1 in (tensor.shape or ()) or all(values.size == 1 and values % 1 == 0 for values, _ in samples):
+                incomparable.append(tensor.name)  # It counts the boxes, or its size does.
+        self.incomparable_outputs, self.outputs_by_box = incomparable, by_box
+
+    def pair_boxes(self, reference: Arrays, candidate: Arrays) -> tuple[Array, Array, Array]:
+        pairs = []
+        for row, (before, after) in enumerate(zip(reference[self._list], candidate[self._list], strict=True)):
+            overlap = overlaps(before, after)
+            if before.shape[1] == 6:
+                overlap *= (before[:, 4:5] >= self._sure_score) & (np.rint(before[:, 5:]) == np.rint(after[:, 5]))
+            twins = np.flatnonzero(overlap.max(axis=1, initial=0) >= _SAME_BOX_FROM_IOU)
+            pairs += [(row, place, overlap[place].argmax()) for place in twins]
+        rows, places_before, places_after = np.array(pairs, int).reshape(-1, 3).T
+        return rows, places_before, places_after
 
     def _agree_on_units(self, detected: Array, setting: TaskSetting) -> None:
         if are_shares(detected[:, :4]) == self._labels_are_shares:
@@ -86,12 +116,20 @@ class Detection(Task):
         for side in (reference, candidate):
             found, false = np.array(list(map(self._found_and_false, side["matches"]))).T
             side.update(boxes=boxes, positive_count=boxes.sum(axis=1), hit_count=found, answer_count=found + false)
+            side["found"] = np.array([self._found_by_class(matches, class_count) for matches in side["matches"]])
         return Paired(reference, candidate)
 
-    def add_results(self, evaluation: Evaluation, reference: Evidence, candidate: Evidence) -> None:
-        read = self._decoder.only_output
-        if read and self.output is None and (others := [name for name in evaluation.outputs if name != read]):
-            evaluation.left_out.append(f'The decoder reads only "{read}", so nothing judges {quoted(others)}.')
+    def more_measurements(self, paired: Paired, groups: Array | None) -> Iterator[Measurement]:
+        """An mAP is untouched if scores shrink until nothing is found, so the answers at the threshold count too."""
+        images = np.count_nonzero(paired.reference["boxes"], axis=0).tolist()
+        for label, found in compare_metric(_CLASS_RECALL, paired.reference, paired.candidate, groups).by_class.items():
+            name = class_name(self._names, label) or str(label)
+            found.scope = Scope(kind="class", column=CLASS_COLUMN, value=name, samples=images[label])
+            yield from at_threshold([found])
+        for definition in self.decision_metrics:
+            found = compare_metric(definition, paired.reference, paired.candidate, groups).overall
+            found.scope = Scope(kind="class", column="all classes together", samples=len(paired.reference["boxes"]))
+            yield from at_threshold([found])
 
     def chance(self, reference: Evidence) -> dict[str, float]:
         return {_MAP50.label.name: 0}
@@ -99,6 +137,10 @@ class Detection(Task):
     def _found_and_false(self, matches: Array) -> tuple[int, int]:
         sure = matches[matches["score"] >= self._sure_score]
         return int((sure["found"] & 1).sum()), int((~(sure["found"] | sure["excused"]) & 1).sum())
+
+    def _found_by_class(self, matches: Array, class_count: int) -> Array:
+        is_found = (matches["score"] >= self._sure_score) & (matches["found"] & 1 > 0)
+        return np.bincount(matches["label"][is_found], minlength=class_count).astype(np.int32)
 
     def damage(self, reference: Evidence, candidate: Evidence) -> Array:
         """A box that is no longer found counts twice as much as a new false one."""

@@ -24,7 +24,9 @@ class _MeanOverNeighbours(MeanOf):
         return None
 
 
-_RECALL = _MeanOverNeighbours(MetricLabel(name="neighbour_recall", title="neighbour recall", unit="share"), "kept")
+_RECALL = _MeanOverNeighbours(
+    MetricLabel(name="neighbour_recall", title="neighbour recall", unit="share", by_labels=False), "kept"
+)
 _TOP1 = _MeanOverNeighbours(MetricLabel(name="top1", title="nearest neighbour's top-1", unit="share"), "is_right")
 
 

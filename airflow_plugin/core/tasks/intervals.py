@@ -1,13 +1,16 @@
-"""Confidence intervals for the drop from one model to another. Both saw the same samples, so every interval is paired.
+"""Confidence intervals for the drop from one model to another. Where both saw the same samples, they are paired.
 
 SciPy is imported where it is used, since it is slow to import and most evaluations need only a part of it.
 """
 
 import bisect
+import functools
 import math
 import statistics
+from collections import Counter
+from collections.abc import Sequence
 
-from airflow_plugin.core.documents.metric import Interval, PairedDrops
+from airflow_plugin.core.documents.metric import Interval, Measurement, Metric, PairedDrops
 
 _STEPS = 10**13
 _SEARCH_GROWTH = 1.05
@@ -27,8 +30,27 @@ def drop_interval(drops: PairedDrops, confidence: float = 0.95, count: int | Non
         return guarded_interval(drops, count, confidence)
     if drops.lost_and_gained is None:
         return student_interval(drops.mean, drops.deviation, count, confidence)
-    lost, gained = (samples * count / drops.count for samples in drops.lost_and_gained)
-    return tango_interval(lost, gained, count, confidence)
+    lost, gained = (samples * count / drops.count / drops.samples_per_group for samples in drops.lost_and_gained)
+    return tango_interval(lost, gained, count / drops.samples_per_group, confidence)
+
+
+def widened_intervals(measurements: Sequence[Measurement], confidence: float) -> list[Interval | None]:
+    """Return intervals of which, for each metric, all hold at once (Bonferroni's correction)."""
+    testable = [found.drops if has_interval(found.drops) else None for found in measurements]
+    names = Counter(found.name for found, drops in zip(measurements, testable, strict=True) if drops)
+    level = 1 - (1 - confidence) / max(names.values(), default=1)
+    return [drop_interval(drops, level) if drops else None for drops in testable]
+
+
+def unpaired_drop(earlier: Metric, value: float, error: float | None, count: int, confidence: float = 0.95) -> Interval:
+    """Return the drop from an earlier candidate's value to one that was measured on other samples."""
+    assert earlier.candidate is not None
+    errors = [earlier.candidate_error or earlier.reference_error or 0, error or 0]
+    if earlier.unit == "share":  # A perfect score on a few samples has no spread, and is no certainty.
+        errors += [2 / count, 2 / earlier.drops.count if earlier.drops else 0]
+    margin = statistics.NormalDist().inv_cdf(0.5 + confidence / 2) * math.hypot(*errors)
+    drop = (earlier.candidate - value) * (1 if earlier.higher_is_better else -1)
+    return Interval(estimate=drop, lower=drop - margin, upper=drop + margin)
 
 
 def tango_interval(lost: float, gained: float, count: float, confidence: float = 0.95) -> Interval:
@@ -41,6 +63,7 @@ def tango_interval(lost: float, gained: float, count: float, confidence: float =
     )
 
 
+@functools.lru_cache(maxsize=4096)  # Among a thousand classes, most have the same few counts.
 def _tango_upper_end(lost: float, gained: float, count: float, z: float) -> float:
     """Return the upper end of Tango's interval.
 

@@ -13,8 +13,8 @@ from airflow_plugin.core.documents.metric import MetricLabel
 
 Evidence = Arrays
 """What a task keeps of one model's outputs: small named arrays, with one row for each sample."""
-GROUPS = "groups"
-"""Where samples are grouped, `add_results` finds each one's group under this name in the reference's evidence."""
+RANK = "rank"
+"""In the reference's evidence: each row's place in an order that follows from its content alone."""
 
 Measure = Callable[[Array], Array]
 """From a mask of the samples that count to the figure of each class, or to one figure. NaN is an undefined one."""

@@ -1,15 +1,27 @@
 """Models that score each of several classes by itself, so that a sample can have any number of them."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.documents.classification import class_name
+from airflow_plugin.core.documents.metric import Measurement
 from airflow_plugin.core.runtimes.quantization import dequantize
 from airflow_plugin.core.tasks.class_scores import vector_length
+from airflow_plugin.core.tasks.decisions import measure_classes, with_the_rarest_together
 from airflow_plugin.core.tasks.metrics import Evidence
 from airflow_plugin.core.tasks.ranking import AUC, AVERAGE_PRECISION, ranking_scores
-from airflow_plugin.core.tasks.task import MisfitError, Task, TaskSetting
-from airflow_plugin.core.tasks.thresholds import F1, POOLED_PRECISION, PRECISION, RECALL, decisions_at
+from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting
+from airflow_plugin.core.tasks.thresholds import (
+    F1,
+    POOLED_PRECISION,
+    RECALL,
+    at_threshold,
+    best_balanced_accuracy,
+    decisions_at,
+    right_decisions,
+)
 
 _NEEDS = "0 or 1 for each class"
 _NAMES_LISTED = 6
@@ -18,7 +30,7 @@ _NAMES_LISTED = 6
 class Multilabel(Task):
     name = "multilabel"
     metrics = (AVERAGE_PRECISION, AUC, F1)
-    side_metrics = (RECALL, PRECISION, POOLED_PRECISION)
+    decision_metrics = (RECALL, POOLED_PRECISION)
     class_counts = "is_positive"
 
     def __init__(self, setting: TaskSetting) -> None:
@@ -54,6 +66,18 @@ class Multilabel(Task):
 
     def chance(self, reference: Evidence) -> dict[str, float]:
         return {AUC.label.name: 0.5}
+
+    def more_measurements(self, paired: Paired, groups: Array | None) -> Iterator[Measurement]:
+        yield from best_balanced_accuracy(paired.reference)
+        classes: list[Measurement] = []
+        decisions = paired.reference["is_positive"], paired.reference["fires"], paired.candidate["fires"]
+        for label in range(self._classes):
+            names = {1: class_name(self._names, label) or str(label)}
+            is_positive, before, after = (flags[:, label] for flags in decisions)
+            rows = is_positive | before | after  # No other sample counts for the class, and most are such.
+            own_groups = None if groups is None else groups[rows]
+            classes += measure_classes(is_positive[rows], before[rows], after[rows], names.get, own_groups)
+        yield from at_threshold([*with_the_rarest_together(classes), right_decisions(paired, groups)])
 
     def damage(self, reference: Evidence, candidate: Evidence) -> Array:
         before, after = ((side["fires"] != side["is_positive"]).sum(axis=1) for side in (reference, candidate))

@@ -1,16 +1,18 @@
 """Models that give values, such as a price, a depth map or the coordinates of landmarks."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.documents.evaluation import Evaluation
-from airflow_plugin.core.documents.metric import MetricLabel
+from airflow_plugin.core.documents.metric import Measurement, MetricLabel, Scope
 from airflow_plugin.core.documents.task_results import Chart, Series
 from airflow_plugin.core.documents.tensor import format_shape, shapes_fit
 from airflow_plugin.core.tasks.metrics import Evidence, MeanOf
-from airflow_plugin.core.tasks.task import MisfitError, Task, TaskSetting
+from airflow_plugin.core.tasks.resampling import compare_metric
+from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting
 from airflow_plugin.core.wording.numbers import show
 
 _RMSE = MeanOf(MetricLabel(name="rmse", title="RMSE", higher_is_better=False), "squared_error", root=True)
@@ -37,8 +39,8 @@ class Regression(Task):
         self._label_sums: Array | None = np.zeros(math.prod(shape))
         """For each value of a label. None once the labels have turned out to differ in size."""
         self._label_count = 0
-        if 1 < math.prod(shape) <= _MAX_VALUES_WATCHED and -1 not in ((setting.target and setting.target.shape) or ()):
-            self.side_metrics = (_RMSE_BY_VALUE,)  # A large value's error would hide the loss of a small one.
+        has_one_size = -1 not in ((setting.target and setting.target.shape) or ())
+        self._watches_each_value = has_one_size and 1 < math.prod(shape) <= _MAX_VALUES_WATCHED
 
     def evidence(self, outputs: Arrays, labels: Array | None, inputs: Arrays) -> Evidence:
         assert labels is not None and self.output
@@ -56,7 +58,7 @@ class Regression(Task):
         worst = np.abs(errors).argmax(axis=1)
         return {
             "squared_error": np.square(errors).mean(axis=1),
-            **({"squared_errors": np.square(errors)} if self.side_metrics else {}),
+            **({"squared_errors": np.square(errors)} if self._watches_each_value else {}),
             "absolute_error": np.abs(errors).mean(axis=1),
             "label_square": np.square(truths).mean(axis=1),
             "label": truths[rows, worst],  # Of a sample's values, the report shows the one that is furthest off.
@@ -67,6 +69,14 @@ class Regression(Task):
         """Return the error of a model that always gives the labels' mean."""
         mean = np.zeros(1) if self._label_sums is None else self._label_sums / self._label_count
         return {_RMSE.label.name: math.sqrt(max(0, reference["label_square"].mean() - np.square(mean).mean()))}
+
+    def more_measurements(self, paired: Paired, groups: Array | None) -> Iterator[Measurement]:
+        """A large value's error would hide the loss of a small one."""
+        if self._watches_each_value:
+            by_value = compare_metric(_RMSE_BY_VALUE, paired.reference, paired.candidate, groups).by_class
+            for place, found in by_value.items():
+                scope = Scope(kind="channel", column="value", value=str(place), samples=self._label_count)
+                yield found.model_copy(update={"scope": scope, "is_side": True})
 
     def add_results(self, evaluation: Evaluation, reference: Evidence, candidate: Evidence) -> None:
         count = len(reference["label"])

@@ -9,19 +9,30 @@ from typing import NamedTuple
 import numpy as np
 
 from airflow_plugin.core.data.blocks import Array, row_count
-from airflow_plugin.core.documents.metric import Metric, PairedDrops
-from airflow_plugin.core.tasks.metrics import Evidence, MetricDefinition, finite_or_none, mean_over_classes
+from airflow_plugin.core.documents.metric import Measurement, PairedDrops
+from airflow_plugin.core.tasks.metrics import RANK, Evidence, MetricDefinition, finite_or_none, mean_over_classes
 
 _MAX_FOLDS = 50
 """With more, an interval would be under 3% narrower."""
 
 
 class ComparedMetric(NamedTuple):
-    overall: Metric
-    by_class: dict[int, Metric]
+    overall: Measurement
+    by_class: dict[int, Measurement]
     """Each class that the labels hold, if the metric is a mean over several."""
-    reference_error: float
-    """The standard error of the reference's own value."""
+
+
+def rank_by_content(reference: Evidence, candidate: Evidence) -> Array:
+    """Rank the rows so that their order, the numbers of the classes and the units do not decide their folds."""
+    keys = []
+    for array in (array for side in (reference, candidate) for array in side.values()):
+        if array.dtype.kind == "f" or (array.dtype.kind == "i" and array.ndim > 1):
+            keys.append(array.reshape(len(array), -1).max(axis=1))
+        elif array.dtype == object and array[0].dtype.names:  # A detector's boxes.
+            keys.append(np.array([boxes["score"].sum() for boxes in array]))
+    ranks = np.arange(row_count(reference))
+    ranks[np.lexsort(keys[::-1]) if keys else ranks] = ranks.copy()
+    return ranks
 
 
 def compare_metric(
@@ -31,13 +42,13 @@ def compare_metric(
     before, after = definition.hits(reference), definition.hits(candidate)
     if before is not None and after is not None and groups is None:
         return _compare_hits(definition, before, after)
-    units = np.arange(row_count(reference)) if groups is None else np.unique(groups, return_inverse=True)[1]
+    units = _units(reference.get(RANK, np.arange(row_count(reference))), groups)
     reference_figures, candidate_figures = (_leave_out(definition, side, units) for side in (reference, candidate))
     drops = (reference_figures - candidate_figures) * (1 if definition.label.higher_is_better else -1)
     stakes = [definition.dependence * stake for stake in definition.stakes(reference)]
     is_defined = ~np.isnan(reference_figures[0, :-1])
 
-    def compared(column: int, column_stakes: list[Array]) -> Metric:
+    def compared(column: int, column_stakes: list[Array]) -> Measurement:
         paired = _paired_drops(drops[:, column], [np.bincount(units, stake) for stake in column_stakes])
         if paired:
             paired.deviation *= definition.dependence
@@ -46,18 +57,30 @@ def compare_metric(
         return definition.label.measured(next(values), next(values), paired)
 
     classes = np.flatnonzero(is_defined).tolist() if len(is_defined) > 1 else []
-    return ComparedMetric(
-        overall=compared(-1, [stake[:, is_defined].sum(axis=1) / max(1, is_defined.sum()) for stake in stakes]),
-        by_class={label: compared(label, [stake[:, label] for stake in stakes]) for label in classes},
-        reference_error=math.sqrt(np.square(_influences(reference_figures[1:, -1])).sum()),
+    overall = compared(-1, [stake[:, is_defined].sum(axis=1) / max(1, is_defined.sum()) for stake in stakes])
+    overall.reference_error, overall.candidate_error = (
+        finite_or_none(math.sqrt(np.square(_influences(figures[1:, -1])).sum()))
+        for figures in (reference_figures, candidate_figures)
     )
+    return ComparedMetric(overall, {label: compared(label, [stake[:, label] for stake in stakes]) for label in classes})
+
+
+def _units(ranks: Array, groups: Array | None) -> Array:
+    """Number what is independent, each sample or each group, from 0 in the order of the ranks."""
+    if groups is not None:
+        places = np.unique(groups, return_inverse=True)[1]
+        lowest = np.full(places.max() + 1, ranks.max())
+        np.minimum.at(lowest, places, ranks)
+        ranks = lowest[places]
+    return ranks if groups is None and ranks.max() < len(ranks) else np.unique(ranks, return_inverse=True)[1]
 
 
 def _compare_hits(definition: MetricDefinition, before: Array, after: Array) -> ComparedMetric:
     count, lost, gained = len(before), int((before & ~after).sum()), int((after & ~before).sum())
     drops = PairedDrops(count=count, mean=(lost - gained) / count, lost_and_gained=(lost, gained))
     metric = definition.label.measured(before.mean(), after.mean(), drops)
-    return ComparedMetric(metric, {}, before.std() / math.sqrt(count))
+    metric.reference_error, metric.candidate_error = (float(side.std()) / math.sqrt(count) for side in (before, after))
+    return ComparedMetric(metric, {})
 
 
 def _leave_out(definition: MetricDefinition, evidence: Evidence, units: Array) -> Array:

@@ -59,7 +59,7 @@ class Segmentation(Task):
             channels = None if self._threshold is None else 2
         self._channels = channels
         self._classes = channels or max(IGNORED_PIXEL, len(setting.class_names or ()))
-        self.values_are_comparable = channels is not None
+        self.incomparable_outputs = [output.name] if channels is None else []
 
     def _answers(self, outputs: Arrays, mask_shape: tuple[int, ...]) -> Array:
         """Return each pixel's class, at the masks' size."""

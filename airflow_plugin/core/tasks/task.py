@@ -1,7 +1,7 @@
-"""The interface of a task: a kind of model, with the metrics that judge it."""
+"""The interface of a task: a kind of model, with the metrics that measure it. A task never sees a budget."""
 
 import abc
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -10,11 +10,11 @@ from PIL import Image
 
 from airflow_plugin.core.data.blocks import Array, Arrays, row_count, single_samples
 from airflow_plugin.core.data.source import Source
-from airflow_plugin.core.documents.check import Check
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding
+from airflow_plugin.core.documents.metric import Measurement
 from airflow_plugin.core.documents.tensor import Tensor, format_shape
 from airflow_plugin.core.runtimes.quantization import dequantize
-from airflow_plugin.core.specs.judging import EvaluateSpec, GateSpec
+from airflow_plugin.core.specs.judging import EvaluateSpec
 from airflow_plugin.core.tasks.metrics import Evidence, MetricDefinition
 from airflow_plugin.core.wording.errors import InputError, quoted
 
@@ -95,7 +95,7 @@ class Paired(NamedTuple):
 
 
 class Task(abc.ABC):
-    """One instance judges one pair of models. The static methods later read its result from a stored evaluation.
+    """One instance measures one pair of models. The static methods later read its result from a stored evaluation.
 
     Only `__init__`, `evidence` and the first two attributes are required.
     """
@@ -103,8 +103,8 @@ class Task(abc.ABC):
     name: ClassVar[str]
     metrics: tuple[MetricDefinition, ...]
     """The first is the main one, which is gated by default."""
-    side_metrics: tuple[MetricDefinition, ...] = ()
-    """Figures that are only watched for gross damage, in all samples, each class and each slice."""
+    decision_metrics: tuple[MetricDefinition, ...] = ()
+    """Where the main metric sees only a ranking: the figures at the threshold that are watched in each slice."""
     class_counts: ClassVar[str | None] = None
     """Where the main metric is a mean over classes: the array of the evidence that counts each in a sample's label."""
     needs_inputs: ClassVar[bool] = False
@@ -114,8 +114,10 @@ class Task(abc.ABC):
     """The one output that it reads. None stands for all."""
     probability_outputs: Collection[str] = ()
     """Outputs in which a channel may rightly be near 0 for every sample, and so has not collapsed."""
-    values_are_comparable = True
-    """False for class numbers and lists of boxes, whose differences value by value mean nothing."""
+    incomparable_outputs: Collection[str] = ()
+    """Class numbers and lists of boxes, whose differences value by value mean nothing."""
+    outputs_by_box: Collection[str] = ()
+    """Outputs with a row for each box in a list, which are compared once `pair_boxes` has lined them up."""
 
     @abc.abstractmethod
     def __init__(self, setting: TaskSetting) -> None:
@@ -125,6 +127,10 @@ class Task(abc.ABC):
     def evidence(self, outputs: Arrays, labels: Array | None, inputs: Arrays) -> Evidence:
         """Reduce a batch of one model's outputs, which are dequantised already, to what the metrics need."""
 
+    def pair_boxes(self, reference: Arrays, candidate: Arrays) -> tuple[Array, Array, Array]:
+        """Return, for each box that both models found in a batch, its sample's row and its place in each list."""
+        raise NotImplementedError
+
     def combine(self, reference: Evidence, candidate: Evidence, windows: Array | None) -> Paired:
         """Do what needs all samples at once. `windows` numbers the file, or else the group, that each is a part of."""
         return Paired(reference, candidate)
@@ -132,6 +138,10 @@ class Task(abc.ABC):
     def chance(self, reference: Evidence) -> dict[str, float]:
         """Return what a model that knows nothing would score, by metric. The reference must clearly beat it."""
         return {}
+
+    def more_measurements(self, paired: Paired, groups: Array | None) -> Iterable[Measurement]:
+        """Measure what the main metric is blind to. The gate's rules judge each by its scope."""
+        return ()
 
     def add_results(self, evaluation: Evaluation, reference: Evidence, candidate: Evidence) -> None:  # noqa: B027
         """Add what the report shows beyond the metrics, which the evaluation holds already."""
@@ -155,12 +165,7 @@ class Task(abc.ABC):
         return None
 
     @staticmethod
-    def sanity_checks(evaluation: Evaluation, spec: GateSpec) -> list[Check]:
-        """Return the task's own checks, such as those that the reference must pass for a drop to mean anything."""
-        return []
-
-    @staticmethod
-    def warnings(evaluation: Evaluation, spec: GateSpec) -> list[Finding]:
+    def warnings(evaluation: Evaluation) -> list[Finding]:
         """Return the reasons to doubt a pass that only this task can see."""
         return []
 

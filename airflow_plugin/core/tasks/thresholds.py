@@ -1,29 +1,27 @@
 """What a model decides at a threshold, and where the candidate's threshold would have to lie to decide the same."""
 
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 
 from airflow_plugin.core.data.blocks import Array
-from airflow_plugin.core.documents.check import Check
-from airflow_plugin.core.documents.classification import ClassLoss
-from airflow_plugin.core.documents.evaluation import Evaluation, Finding
-from airflow_plugin.core.documents.metric import MetricLabel
-from airflow_plugin.core.documents.task_results import Decisions, ThresholdShift
-from airflow_plugin.core.specs.judging import GateSpec
-from airflow_plugin.core.tasks.class_recall import check_class_recall, shown_drop, usual_group_size
-from airflow_plugin.core.tasks.metrics import GROUPS, Evidence, RatioOf
+from airflow_plugin.core.documents.classification import CLASS_RECALL, RIGHT_DECISIONS
+from airflow_plugin.core.documents.metric import Measurement, MetricLabel
+from airflow_plugin.core.documents.task_results import ClassLoss, Decisions, ThresholdShift
+from airflow_plugin.core.tasks.decisions import balanced_accuracy
+from airflow_plugin.core.tasks.metrics import RANK, Evidence, MeanOf, RatioOf
 from airflow_plugin.core.tasks.ranking import Ranking
-from airflow_plugin.core.wording.numbers import show
+from airflow_plugin.core.tasks.resampling import compare_metric
+from airflow_plugin.core.tasks.task import Paired
 
-RECALL = RatioOf(MetricLabel(name="recall", title="recall", unit="share"), "is_hit", "is_positive", "is_positive")
+RECALL = RatioOf(CLASS_RECALL, "is_hit", "is_positive", "is_positive")
 PRECISION = RatioOf(MetricLabel(name="precision", title="precision", unit="share"), "is_hit", "fires", "is_positive")
 F1 = RatioOf(MetricLabel(name="f1", title="F1", unit="share"), "is_hit", "f1_weight", "is_positive")
 
 POOLED_RECALL = RatioOf(RECALL.label, "hit_count", "positive_count", "positive_count")
 POOLED_PRECISION = RatioOf(PRECISION.label, "hit_count", "answer_count", "positive_count")
 """These two count over all classes at once, and so also see answers in a class that no label has."""
-
-_MOVED_BEYOND_SHARE = 0.01
-"""A threshold has moved once its misses, or its false alarms, are shown to rise by this share of their class."""
+_RIGHT_DECISIONS = MeanOf(RIGHT_DECISIONS, "decided_rightly")
 
 
 def decisions_at(threshold: float, scores: Array, is_positive: Array) -> Evidence:
@@ -31,8 +29,36 @@ def decisions_at(threshold: float, scores: Array, is_positive: Array) -> Evidenc
     return {"fires": fires, "is_hit": fires & is_positive, "f1_weight": (fires.astype(np.float32) + is_positive) / 2}
 
 
+def at_threshold(measurements: Iterable[Measurement]) -> Iterator[Measurement]:
+    return (found.model_copy(update={"is_side": True, "at_threshold": True}) for found in measurements)
+
+
+def right_decisions(paired: Paired, groups: Array | None) -> Measurement:
+    """Measure the share of all decisions that are right, which for two classes is a classifier's main metric."""
+    sides = []
+    for side in (paired.reference, paired.candidate):
+        is_right = (side["fires"] == side["is_positive"]).reshape(len(side["fires"]), -1)
+        sides.append({"decided_rightly": is_right[:, 0] if is_right.shape[1] == 1 else is_right.mean(axis=1)})
+    return compare_metric(_RIGHT_DECISIONS, sides[0] | {RANK: paired.reference[RANK]}, sides[1], groups).overall
+
+
+def best_balanced_accuracy(reference: Evidence) -> Iterator[Measurement]:
+    """Measure the reference at each class's best threshold, since its own threshold need not be known."""
+    scores, flags = (reference[name].reshape(len(reference[name]), -1).T for name in ("score", "is_positive"))
+    recalls, sizes = [], []
+    for positives, negatives in (
+        Ranking(*pair).counts(np.ones(len(pair[0]), bool)) for pair in zip(scores, flags, strict=True)
+    ):
+        if positives[-1] and negatives[-1]:
+            best = np.argmax(positives / positives[-1] - negatives / negatives[-1])
+            recalls += [positives[best] / positives[-1], 1 - negatives[best] / negatives[-1]]
+            sizes += [positives[-1], negatives[-1]]
+    if recalls:
+        yield balanced_accuracy(np.array(recalls), np.array(sizes), chance=0.5)
+
+
 def threshold_shift(threshold: float, is_given: bool, reference: Evidence, candidate: Evidence) -> ThresholdShift:
-    is_positive, groups = reference["is_positive"], reference.get(GROUPS)
+    is_positive = reference["is_positive"]
 
     def decisions(scores: Array, level: float) -> Decisions:
         fires = scores >= level
@@ -55,7 +81,6 @@ def threshold_shift(threshold: float, is_given: bool, reference: Evidence, candi
                 lost=(rows & was_right & ~is_right).sum(),
                 gained=(rows & is_right & ~was_right).sum(),
                 reference_right=(rows & was_right).sum(),
-                samples_per_group=None if groups is None else usual_group_size(groups[rows]),
             )
             for label, name, rows in ((0, "negative", ~is_positive), (1, "positive", is_positive))
         ],
@@ -84,39 +109,3 @@ def _shortest_between(lowest: float, highest: float) -> float:
     middle = lowest / 2 + highest / 2
     rounded = (float(f"{middle:.{digits}g}") for digits in range(1, 18))
     return next((value for value in rounded if abs(value - middle) < (highest - lowest) / 4), highest)
-
-
-def threshold_checks(evaluation: Evaluation, spec: GateSpec) -> list[Check]:
-    """Hold the recall of positives and of negatives to a class's budget, at a threshold that the user relies on."""
-    shift = evaluation.threshold
-    if shift is None or spec.ignores("max_class_drop") or not (shift.is_given or spec.max_class_drop is not None):
-        return []
-    check = check_class_recall(shift.classes, len(shift.classes), spec, evaluation.samples_per_group)
-    if check.status == "fail":
-        check.detail = f"At the threshold {shift.reference.threshold!r}, t{check.detail[1:]}"
-    return [check]
-
-
-def threshold_warnings(evaluation: Evaluation, spec: GateSpec) -> list[Finding]:
-    shift = evaluation.threshold
-    if shift is None:
-        return []
-
-    def has_risen(loss: ClassLoss) -> bool:
-        rise = shown_drop(loss, 1 - (1 - spec.confidence) / 2, evaluation.samples_per_group)
-        mistakes_before = 1 - (loss.reference_right or 0) / loss.samples
-        return rise > min(_MOVED_BEYOND_SHARE, mistakes_before / 2)  # Rare false alarms matter once they multiply.
-
-    if not any(map(has_risen, shift.classes)):
-        return []
-    before, after, restored = shift.reference, shift.candidate, shift.restored
-    return [
-        Finding(
-            code="threshold_moved",
-            title=f"The threshold {before.threshold!r} no longer gives the same decisions",
-            evidence=f"False alarms went from {show(before.false_alarms, 'count')} to "
-            f"{show(after.false_alarms, 'count')}, and misses from {before.misses:,} to {after.misses:,}.",
-            next_step=f"With the threshold {restored.threshold!r}, the candidate has {restored.false_alarms:,} false "
-            f"alarms and {restored.misses:,} misses. It was chosen on these samples, so check it on others.",
-        )
-    ]

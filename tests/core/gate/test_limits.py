@@ -4,10 +4,13 @@ import json
 
 import pytest
 
+from airflow_plugin.core.documents.classification import TOP1
 from airflow_plugin.core.documents.compilation import Compilation
 from airflow_plugin.core.documents.evaluation import Evaluation, OwnMetricResult
 from airflow_plugin.core.documents.load_test import BaselineLoad, Distribution, LoadTest
-from airflow_plugin.core.gate.judging import CandidateResults, judge
+from airflow_plugin.core.documents.metric import PairedDrops
+from airflow_plugin.core.gate.case import Case
+from airflow_plugin.core.gate.rules import judge
 from airflow_plugin.core.specs.judging import GateSpec
 from tests.support.documents import ROOT
 
@@ -41,7 +44,7 @@ INTERVALS = {
     # A mean of 3 with a deviation of 2, and 1.975 as Student's t for 160 degrees of freedom.
     "max_metric_drop": (3 - 1.975 * 2 / 161**0.5, 3 + 1.975 * 2 / 161**0.5),
 }
-LENIENT = {"max_accuracy_drop": 1, "max_error_rate": 1, "max_cpu_operators": 99}
+LENIENT = {"max_accuracy_drop": 0.9, "max_baseline_drop": 0.9, "max_error_rate": 1, "max_cpu_operators": 99}
 """For the limits that apply even when they are not set."""
 
 
@@ -54,9 +57,8 @@ def stored_document(document_class):
 def known_evaluation(count, lost, gained):
     evaluation = stored_document(Evaluation)
     evaluation.count, evaluation.agreement = count, FIGURES["min_agreement"]
-    accuracy = evaluation.accuracy
-    accuracy.lost, accuracy.gained, accuracy.chance = lost, gained, 0.1
-    accuracy.reference.top1, accuracy.candidate.top1 = 0.9, 0.9 - (lost - gained) / count
+    drops = PairedDrops(count=count, mean=(lost - gained) / count, lost_and_gained=(lost, gained))
+    evaluation.measurements = [TOP1.measured(0.9, 0.9 - drops.mean, drops)]
     for errors in evaluation.outputs.values():
         errors.max_absolute_error = FIGURES["max_absolute_error"]
         errors.mean_absolute_error = FIGURES["max_mean_absolute_error"]
@@ -88,7 +90,7 @@ def known_compilation(model_digest):
 @pytest.fixture(scope="module")
 def results():
     evaluation = known_evaluation(count=161, lost=16, gained=6)
-    return CandidateResults(
+    return dict(
         evaluation=evaluation,
         baseline_evaluation=known_evaluation(count=100, lost=0, gained=0),
         load_test=known_load_test(evaluation.candidate.digest),
@@ -98,7 +100,7 @@ def results():
 
 def decide(results, **limits):
     """Return the verdict, and the names of the checks that did not pass."""
-    decision = judge(GateSpec.build({"evaluation": "given", **LENIENT, **limits}), results)
+    decision = judge(Case(GateSpec.build({"evaluation": "given", **LENIENT, **limits}), **results))
     return decision.status, {check.name for check in decision.checks if check.status != "pass"}
 
 
@@ -131,7 +133,7 @@ def test_a_drop_is_judged_by_the_ends_of_its_interval(results, limit):
 
 @pytest.mark.parametrize("limit", [*FIGURES, *INTERVALS, "max_class_drop"])
 def test_a_limit_with_no_figure_to_judge_fails(limit):
-    decision = judge(GateSpec.build({"evaluation": "given", limit: 1}), CandidateResults())
+    decision = judge(Case(GateSpec.build({"evaluation": "given", limit: FIGURES.get(limit, 0.1)})))
     assert decision.status == "fail"
     assert limit in [check.name for check in decision.checks if check.status == "fail"]
 

@@ -1,18 +1,15 @@
 """The class check's false alarms, in a seeded simulation. docs/reference/evaluation.md states the rate."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
+from airflow_plugin.core.documents.classification import TOP1
+from airflow_plugin.core.documents.evaluation import Evaluation
+from airflow_plugin.core.gate import scopes
+from airflow_plugin.core.gate.case import Case
+from airflow_plugin.core.gate.rules import judge
 from airflow_plugin.core.specs.judging import GateSpec
-from airflow_plugin.core.tasks.class_recall import (
-    check_class_recall,
-    class_warnings,
-    count_class_losses,
-    count_false_answers,
-    pool_rare_classes,
-)
+from airflow_plugin.core.tasks.decisions import measure_classes, share_kept, with_the_rarest_together
 
 STATED_RATE = 0.025
 SPEC = GateSpec.build({"evaluation": "given"})
@@ -25,16 +22,11 @@ def alarms(random, classes, samples_per_class, loss_rates, gain_rates):
     lost, gained = draw < loss_rates[labels], draw > 1 - gain_rates[labels]
     confused_with = (labels + 1) % classes  # All of a class's mistakes go to one other, which is the hardest case.
     reference, candidate = (np.where(is_wrong, confused_with, labels) for is_wrong in (gained, lost))
-    accuracy = SimpleNamespace(
-        class_losses=count_class_losses(labels, ~gained, ~lost, None),
-        rare_classes=pool_rare_classes(labels, ~gained, ~lost),
-        false_answers=count_false_answers(labels, reference, candidate, None),
-        classes=classes,
-        classes_in_data=classes,
-        lost=lost.sum(),
-    )
-    warnings = list(class_warnings(SimpleNamespace(accuracy=accuracy, count=len(labels), samples_per_group=1), SPEC))
-    return check_class_recall(accuracy.class_losses, classes, SPEC).status == "fail", bool(warnings)
+    by_class = with_the_rarest_together(list(measure_classes(labels, reference, candidate, str, None)))
+    whole = TOP1.measured(1 - gained.mean(), 1 - lost.mean(), share_kept(TOP1, ~gained, ~lost, None, "").drops)
+    evaluation = Evaluation.model_construct(measurements=[whole, *by_class], labelled=True, count=len(labels), copies=0)
+    decision = judge(Case(SPEC, evaluation), [scopes.classes])
+    return decision.status == "fail", bool(decision.warnings)
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,17 @@
 """Can the load test be believed, and was the candidate fast enough in it?"""
 
-from collections.abc import Iterator
-
 from airflow_plugin.core.documents.check import Check
-from airflow_plugin.core.documents.evaluation import Evaluation
+from airflow_plugin.core.documents.evaluation import Finding
 from airflow_plugin.core.documents.load_test import LoadTest
-from airflow_plugin.core.gate.limits import Figure, check_limits, check_same_model
+from airflow_plugin.core.gate.case import Case, Figure, Outcomes, check_limits, check_same_model
 from airflow_plugin.core.specs.judging import GateSpec
 
 _NO_TEST = "no load test was given"
 _ERROR_RATE = "The share of failed requests"
 
 
-def serving_checks(spec: GateSpec, test: LoadTest | None, evaluation: Evaluation | None) -> Iterator[Check]:
+def serving(case: Case) -> Outcomes:
+    spec, test, evaluation = case.limits, case.load_test, case.evaluation
     if test is None:
         yield from check_limits(spec, [Figure("max_error_rate", _ERROR_RATE, None, "share"), *_speeds(None)], _NO_TEST)
         return
@@ -24,6 +23,13 @@ def serving_checks(spec: GateSpec, test: LoadTest | None, evaluation: Evaluation
     error_rate = test.figures.failed / max(1, test.figures.sent)
     yield Check.of_limit("max_error_rate", _ERROR_RATE, error_rate, spec.max_error_rate or 0, "share")
     yield from check_limits(spec, _speeds(test), "the load test did not measure it")
+    if test.resources.was_disturbed and limits_speed(spec):
+        yield Finding(
+            code="busy_host",
+            title="The load test shared its machine",
+            evidence=f"Other work kept {test.resources.other_cpu_share:.0%} of the processors busy meanwhile.",
+            next_step="Run it at a quiet hour, or on a worker of its own.",
+        )
 
 
 def limits_speed(spec: GateSpec) -> bool:

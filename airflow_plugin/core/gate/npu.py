@@ -1,16 +1,13 @@
 """Does the candidate fit the NPU that it was compiled for?"""
 
-from collections.abc import Iterator
-
 from airflow_plugin.core.documents.check import Check
-from airflow_plugin.core.documents.compilation import Compilation, Estimates
-from airflow_plugin.core.documents.evaluation import Evaluation
+from airflow_plugin.core.documents.compilation import Estimates
 from airflow_plugin.core.formats.table import format_named
-from airflow_plugin.core.gate.limits import Figure, check_limits, check_same_model
-from airflow_plugin.core.specs.judging import GateSpec
+from airflow_plugin.core.gate.case import Case, Figure, Outcomes, check_limits, check_same_model
 
 
-def npu_checks(spec: GateSpec, compilation: Compilation | None, evaluation: Evaluation | None) -> Iterator[Check]:
+def npu(case: Case) -> Outcomes:
+    spec, compilation, evaluation = case.limits, case.compilation, case.evaluation
     if compilation and evaluation and evaluation.candidate:
         is_same = format_named(compilation.model_format).is_compilation_of(compilation, evaluation.candidate)
         if is_same is not None:  # Not every format can tell.
