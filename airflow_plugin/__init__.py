@@ -1,3 +1,3 @@
 """Quantgate: is the quantised model still good enough to ship, and if not, what changed?"""
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"

@@ -1,4 +1,4 @@
-"""Quantise a PyTorch model every night, and promote the `.pt2` or the `.onnx` if it is good enough to ship.
+"""Quantise a PyTorch model every night, and promote the `.onnx` if it is good enough to ship.
 
 Paths are relative to the first configured root, and `{date}` in a path is the run's date.
 
@@ -39,7 +39,7 @@ PARAMS = {
     "slice_by": Param(None, "Columns whose values are each judged too.", type=TEXT, section="Task"),
     "group_by": Param(None, "A column that marks samples that belong together.", type=TEXT, section="Task"),
     "format": Param(
-        "pt2", "An .onnx runs real INT8, and a .pt2 simulates it.", enum=["pt2", "onnx"], section="Quantisation"
+        "onnx", "An .onnx runs real INT8, and a .pt2 simulates it.", enum=["onnx", "pt2"], section="Quantisation"
     ),
     "calibration_count": Param(200, "Samples to calibrate on.", type="integer", minimum=1, section="Quantisation"),
     "keep_float": Param(None, "Layers to leave in float, with commas between.", type=TEXT, section="Quantisation"),
@@ -50,18 +50,11 @@ PARAMS = {
         section="Quantisation",
     ),
     "max_accuracy_drop": Param(
-        0.01,
-        "0.01 is a point of top-1, or 1% of any other metric.",
-        type="number",
-        minimum=0,
-        maximum=1,
-        section="Gate",
+        None, "Empty is 1%: a point of top-1, or 1% of another metric.", type=TEXT, section="Gate"
     ),
     "max_drop": Param(None, "Budgets by metric, such as auc=0.005,recall=2%.", type=TEXT, section="Gate"),
-    "max_slice_drop": Param(None, "How far one slice's metric may fall.", type=NUMBER, minimum=0, section="Gate"),
-    "max_class_drop": Param(
-        None, "How far one class's recall may fall. Empty is 0.2.", type=NUMBER, minimum=0, maximum=1, section="Gate"
-    ),
+    "max_slice_drop": Param(None, "How far one slice may fall. Empty is 20%.", type=TEXT, section="Gate"),
+    "max_class_drop": Param(None, "How far one class may fall. Empty is 20%.", type=TEXT, section="Gate"),
     "fail_on": Param(None, "Codes of warnings and findings that fail the night.", type=TEXT, section="Gate"),
     "ignore": Param(None, "Codes of warnings and default checks to turn off.", type=TEXT, section="Gate"),
     "allow_inconclusive": Param(False, "Promote when the samples are too few to tell.", type="boolean", section="Gate"),

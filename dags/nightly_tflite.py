@@ -57,21 +57,12 @@ PARAMS = {
         section="Quantisation",
     ),
     "max_accuracy_drop": Param(
-        0.01,
-        "0.01 is a point of top-1, or 1% of any other metric.",
-        type="number",
-        minimum=0,
-        maximum=1,
-        section="Gate",
+        None, "Empty is 1%: a point of top-1, or 1% of another metric.", type=TEXT, section="Gate"
     ),
     "max_drop": Param(None, "Budgets by metric, such as auc=0.005,recall=2%.", type=TEXT, section="Gate"),
-    "max_slice_drop": Param(None, "How far one slice's metric may fall.", type=NUMBER, minimum=0, section="Gate"),
-    "min_reference_accuracy": Param(
-        None, "The score that the float model should have.", type=NUMBER, maximum=1, section="Gate"
-    ),
-    "max_class_drop": Param(
-        None, "How far one class's recall may fall. Empty is 0.2.", type=NUMBER, minimum=0, maximum=1, section="Gate"
-    ),
+    "max_slice_drop": Param(None, "How far one slice may fall. Empty is 20%.", type=TEXT, section="Gate"),
+    "min_reference_accuracy": Param(None, "The score that the float model should have.", type=TEXT, section="Gate"),
+    "max_class_drop": Param(None, "How far one class may fall. Empty is 20%.", type=TEXT, section="Gate"),
     "fail_on": Param(None, "Codes of warnings and findings that fail the night.", type=TEXT, section="Gate"),
     "ignore": Param(None, "Codes of warnings and default checks to turn off.", type=TEXT, section="Gate"),
     "allow_inconclusive": Param(False, "Promote when the samples are too few to tell.", type="boolean", section="Gate"),

@@ -48,12 +48,7 @@ PARAMS = {
         "20,200", "Sizes to try for int8 and int16.", type="string", pattern=r"^\d+(, ?\d+)*$", section="Sweep"
     ),
     "max_accuracy_drop": Param(
-        0.01,
-        "0.01 is a point of top-1, or 1% of any other metric.",
-        type="number",
-        minimum=0,
-        maximum=1,
-        section="Gate",
+        None, "Empty is 1%: a point of top-1, or 1% of another metric.", type=TEXT, section="Gate"
     ),
     "max_drop": Param(None, "Budgets by metric, such as auc=0.005,recall=2%.", type=TEXT, section="Gate"),
 }

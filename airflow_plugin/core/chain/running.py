@@ -10,7 +10,7 @@ from airflow_plugin.core.actions.limits_file import read_limits
 from airflow_plugin.core.actions.table import perform
 from airflow_plugin.core.chain.options import LIMITS_ON_LATENCY, OPTIONS
 from airflow_plugin.core.chain.steps import run_chain
-from airflow_plugin.core.delivery.destination import refuse_to_overwrite_an_input
+from airflow_plugin.core.delivery.destination import format_asked_for_by, refuse_to_overwrite_an_input
 from airflow_plugin.core.execution.invocation import AirflowRun, Invocation, Result
 from airflow_plugin.core.execution.launcher import OneProcessLauncher
 from airflow_plugin.core.execution.runner import write_out
@@ -41,6 +41,8 @@ class FinishedCheck:
 def check(values: Mapping[str, Any], invocation: Invocation, outputs: Sequence[Path]) -> FinishedCheck:
     """Run the whole chain. `outputs` are the files to write the verdict to, and the model too if it is accepted."""
     options = _given_options(values)
+    if "candidate" not in options and (asked_for := format_asked_for_by(outputs)):
+        options.setdefault("format", asked_for)
     _refuse_mistakes(options, invocation, outputs)
     if "pipeline" in options:
         date = AirflowRun().night(NightSpec.build({"date": options.get("date")}).date)

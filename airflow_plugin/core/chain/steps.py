@@ -74,7 +74,8 @@ class _Chain:
         """Return the model as its framework runs it, and the same in float in the candidate's format."""
         shared = {"dataset": examples, **self._given(["signature", "ignore"])}
         exported = self._step("export", ExportSpec, format="native", **self._given(["model", "weights"]), **shared)
-        target = self._options.get("format", "auto")
+        is_pytorch = names_function(model := str(self._options["model"])) or model.endswith(".pt2")
+        target = self._options.get("format", "native" if is_pytorch and "candidate" in self._options else "auto")
         return exported, self._step("export_float", ExportSpec, model=exported, format=target, **shared)
 
     def _prepare_data(self, model: Any) -> tuple[Any, Any]:

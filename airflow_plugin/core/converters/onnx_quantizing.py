@@ -19,7 +19,6 @@ from airflow_plugin.core.documents.recipe import Recipe
 from airflow_plugin.core.runtimes.onnx_graph import OnnxGraph
 from airflow_plugin.core.runtimes.onnx_layers import ACTIVATIONS
 from airflow_plugin.core.runtimes.onnx_reading import LARGEST_SINGLE_FILE_BYTES, read_model, read_model_with_weights
-from airflow_plugin.core.runtimes.onnx_session import signed_weights_overflow
 from airflow_plugin.core.runtimes.onnx_wiring import branches_of, with_inner_nodes
 from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line, quoted
 
@@ -80,8 +79,8 @@ class QuantizableOnnx:
     def save_quantized(self, recipe: Recipe, path: Path) -> None:
         if recipe.int16_layers:
             raise InputError("the recipe has layers with 16-bit activations, which only a .tflite can have")
-        # Unsigned weights are right on every processor, but signed ones are faster on those where they are right.
-        needs_unsigned_weights = recipe.mode != "int16" and signed_weights_overflow()
+        # With 8-bit activations, the sums of signed weights overflow on an x86 processor without VNNI.
+        needs_unsigned_weights = recipe.mode != "int16"
         shared = {
             "per_channel": recipe.per_channel,
             "weight_type": quantization.QuantType.QUInt8 if needs_unsigned_weights else quantization.QuantType.QInt8,

@@ -15,7 +15,7 @@ from flatbuffers import flexbuffers
 from airflow_plugin.core.wording.errors import quoted
 
 _WEIGHT_ALIGNMENT_BYTES = 16
-_METADATA_NAME = b"TFLITE_METADATA"
+_METADATA_NAME = "TFLITE_METADATA"
 
 
 def carry_over_metadata(source: Path, quantized: Path, interface: str, note: Callable[[str], None]) -> None:
@@ -44,10 +44,14 @@ def add_legacy_signature(tflite: Path, name: str, signature_def: bytes) -> None:
         table.Key(name)
         # The server reads a string, and the builder's own method for those takes only text.
         table._WriteBlob(signature_def, append_zero=True, type_=flexbuffers.Type.STRING)
+    add_metadata(tflite, "signature_defs_metadata", bytes(table.Finish()))
+
+
+def add_metadata(tflite: Path, name: str, value: bytes) -> None:
     content = tflite.read_bytes()
     model = unpacked(content)
-    model.buffers.append(schema.BufferT(data=np.frombuffer(bytes(table.Finish()), np.uint8)))
-    entry = schema.MetadataT(name="signature_defs_metadata", buffer=len(model.buffers) - 1)
+    model.buffers.append(schema.BufferT(data=np.frombuffer(value, np.uint8)))
+    entry = schema.MetadataT(name=name, buffer=len(model.buffers) - 1)
     model.metadata = [*(model.metadata or []), entry]
     tflite.write_bytes(packed(model, len(content)))
     _append_files_of(content, tflite)
@@ -77,9 +81,16 @@ def packed(model: Any, size: int) -> bytes:
     return bytes(builder.Output())
 
 
-def _has_metadata(tflite: Path) -> bool:
+def read_metadata(tflite: Path, name: str) -> bytes | None:
     model = schema.Model.GetRootAs(tflite.read_bytes())
-    return any(model.Metadata(index).Name() == _METADATA_NAME for index in range(model.MetadataLength()))
+    for entry in map(model.Metadata, range(model.MetadataLength())):
+        if entry.Name() == name.encode():
+            return bytes(model.Buffers(entry.Buffer()).DataAsNumpy())
+    return None
+
+
+def _has_metadata(tflite: Path) -> bool:
+    return read_metadata(tflite, _METADATA_NAME) is not None
 
 
 def with_plain_constants(tflite: bytes) -> bytes:

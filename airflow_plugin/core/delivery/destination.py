@@ -1,11 +1,12 @@
 """Checking `--output` before any work is done, so that an hour's result is not refused at its last step."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from airflow_plugin.core.formats.table import format_named, published_suffixes
 from airflow_plugin.core.specs.base import Spec
+from airflow_plugin.core.specs.models import QUANTIZED_FORMATS
 from airflow_plugin.core.specs.table import SPECS
 from airflow_plugin.core.wording.errors import InputError
 
@@ -22,6 +23,12 @@ def check_destination(spec: Spec, path: Path) -> None:
         raise InputError(f'output is "{path}"; it must {choices}')
     if suffix != _FOLDER:
         refuse_to_overwrite_an_input(path, spec.inputs())
+
+
+def format_asked_for_by(outputs: Iterable[Path]) -> str | None:
+    """Return the format to quantise to, if an output's name tells it."""
+    names = [path.suffix.lower().removeprefix(".") for path in outputs]
+    return next((name for name in names if name in QUANTIZED_FORMATS), None)
 
 
 def refuse_to_overwrite_an_input(path: Path, inputs: Mapping[str, str]) -> None:

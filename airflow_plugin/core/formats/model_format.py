@@ -1,6 +1,7 @@
 """The interface of a model format, and a model on disk in one of them."""
 
 import abc
+import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ if TYPE_CHECKING:  # These import NumPy, which a command's parent process does w
     from airflow_plugin.core.runtimes.runtime import Runtime, RuntimeOptions
 
 WARMUP_FILE = "tf_serving_warmup_requests"
+TUNING_MARK = "quantgate_tuned_on"
+_HASH, _HASHES_IN_A_MARK = re.compile("[0-9a-f]{16}"), 32
 
 
 @dataclass(frozen=True)
@@ -146,6 +149,13 @@ class ModelFormat(abc.ABC):
         """Prepare to quantise the model to one of `quantizes_to`."""
         raise NotImplementedError
 
+    def write_tuning_mark(self, path: Path, mark: str) -> None:
+        """Store the mark in the file, without changing what it computes. A format that is quantised to needs this."""
+        raise NotImplementedError
+
+    def read_tuning_mark(self, path: Path) -> str:
+        return ""
+
     def compile_to_tosa(self, model: "ModelFile", destination: Path, job: Job) -> None:
         raise InputError(f"model is a {self.name}; quantise it to an INT8 .tflite first")
 
@@ -210,6 +220,19 @@ class ModelFile:
 
     def files(self) -> dict[str, Path]:
         return self.format.files(self.path)
+
+    def mark_as_tuned_on(self, fingerprints: str, recipe: Recipe) -> None:
+        """Have the file itself tell what a repair chose it on, wherever it is copied to.
+
+        The lowest hashes are a random few of the samples, which show any large overlap and keep the file small.
+        The default recipe was chosen on nothing, and its file stays the one that `quantize` makes.
+        """
+        lowest = sorted(_HASH.findall(fingerprints))[:_HASHES_IN_A_MARK]
+        if lowest and recipe != Recipe():
+            self.format.write_tuning_mark(self.path, "".join(lowest))
+
+    def tuned_on(self) -> str:
+        return "".join(_HASH.findall(self.format.read_tuning_mark(self.path)))
 
     def digest(self) -> str:
         """Digest all that is published, except for the warm-up request, which Quantgate writes itself."""

@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING
 from airflow_plugin.core.artifacts.onnx_files import data_files_beside, starts_as_onnx
 from airflow_plugin.core.documents.recipe import Recipe
 from airflow_plugin.core.execution.job import Job
-from airflow_plugin.core.formats.model_format import FileClues, ModelFile, ModelFormat, Quantizer, Quantizing
+from airflow_plugin.core.formats.model_format import (
+    TUNING_MARK,
+    FileClues,
+    ModelFile,
+    ModelFormat,
+    Quantizer,
+    Quantizing,
+)
 from airflow_plugin.core.specs.base import ONNX_FORMAT
 from airflow_plugin.core.specs.models import ExportSpec
 
@@ -48,6 +55,18 @@ class OnnxFormat(ModelFormat):
 
     def quantizer(self, model: ModelFile, request: Quantizing) -> Quantizer:
         return _OnnxQuantizer(model, request)
+
+    def write_tuning_mark(self, path: Path, mark: str) -> None:
+        from airflow_plugin.core.runtimes.onnx_reading import read_model
+
+        model = read_model(path)
+        model.metadata_props.add(key=TUNING_MARK, value=mark)
+        path.write_bytes(model.SerializeToString())
+
+    def read_tuning_mark(self, path: Path) -> str:
+        from airflow_plugin.core.runtimes.onnx_reading import read_model
+
+        return "".join(entry.value for entry in read_model(path).metadata_props if entry.key == TUNING_MARK)
 
 
 class _OnnxQuantizer(Quantizer):

@@ -1,6 +1,7 @@
 """PyTorch's .pt2 file, a program from `torch.export`. A model given as `module:function` becomes one first."""
 
 import posixpath
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -11,7 +12,14 @@ from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.documents.recipe import Recipe
 from airflow_plugin.core.environment.extras import require_modules
 from airflow_plugin.core.execution.job import Job
-from airflow_plugin.core.formats.model_format import FileClues, ModelFile, ModelFormat, Quantizer, Quantizing
+from airflow_plugin.core.formats.model_format import (
+    TUNING_MARK,
+    FileClues,
+    ModelFile,
+    ModelFormat,
+    Quantizer,
+    Quantizing,
+)
 from airflow_plugin.core.formats.onnx import ONNX
 from airflow_plugin.core.formats.tflite import TFLITE
 from airflow_plugin.core.specs.models import ExportSpec
@@ -30,7 +38,7 @@ class Pt2Format(ModelFormat):
     published_file = "model.pt2"
     runs_code_when_loaded = True
     exports_to = ("pt2", "tflite", "onnx")
-    quantizes_to = ("pt2", "tflite", "onnx")
+    quantizes_to = ("onnx", "tflite", "pt2")  # The first is the default, and a .pt2 only simulates INT8.
 
     def recognises(self, clues: FileClues) -> bool:
         names = set(map(posixpath.basename, clues.zip_members))
@@ -88,6 +96,14 @@ class Pt2Format(ModelFormat):
         in_float = ModelFile(TFLITE, job.scratch / "float.tflite")
         convert_with_tool("litert-torch", runtime, [next(iter(request.samples))], None, in_float.path, job)
         return TFLITE.quantizer(in_float, replace(request, runtime=in_float.open()))
+
+    def write_tuning_mark(self, path: Path, mark: str) -> None:
+        with zipfile.ZipFile(path, "a") as archive:
+            archive.comment = f"{TUNING_MARK} {mark}".encode()
+
+    def read_tuning_mark(self, path: Path) -> str:
+        with zipfile.ZipFile(path) as archive:
+            return archive.comment.decode("latin-1").partition(TUNING_MARK)[2]
 
     def compile_to_tosa(self, model: ModelFile, destination: Path, job: Job) -> None:
         runtime = cast("TorchRuntime", model.open())

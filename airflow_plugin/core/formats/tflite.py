@@ -4,7 +4,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from airflow_plugin.core.execution.job import Job
-from airflow_plugin.core.formats.model_format import FileClues, ModelFile, ModelFormat, Quantizer, Quantizing
+from airflow_plugin.core.formats.model_format import (
+    TUNING_MARK,
+    FileClues,
+    ModelFile,
+    ModelFormat,
+    Quantizer,
+    Quantizing,
+)
 from airflow_plugin.core.specs.models import ExportSpec
 from airflow_plugin.core.wording.errors import InputError
 
@@ -39,6 +46,16 @@ class TfliteFormat(ModelFormat):
         from airflow_plugin.core.formats.tflite_quantizers import FloatTfliteQuantizer
 
         return FloatTfliteQuantizer(model, request)
+
+    def write_tuning_mark(self, path: Path, mark: str) -> None:
+        from airflow_plugin.core.converters.tflite_edits import add_metadata
+
+        add_metadata(path, TUNING_MARK, mark.encode())
+
+    def read_tuning_mark(self, path: Path) -> str:
+        from airflow_plugin.core.converters.tflite_edits import read_metadata
+
+        return (read_metadata(path, TUNING_MARK) or b"").decode("latin-1")
 
     def save(self, content: bytes, folder: Path) -> ModelFile:
         """Write a converter's result into the folder."""

@@ -21,8 +21,10 @@ class FloatModel:
         self.source = find_or_build_model(spec.model, job, "calibration")
         self.file = self.source.format.runnable(self.source, job, loop_batch_size=1)
         self._runtime = self.file.open(RuntimeOptions(spec.signature))
-        self._target = format_named(spec.format or self.file.format.default_quantized_format)
-        self.is_quantized_already = self._runtime.structure().quantized and self._target is self.file.format
+        own, is_quantized = self.file.format, self._runtime.structure().quantized
+        stays = is_quantized and own.name in own.quantizes_to
+        self._target = format_named(spec.format or (own.name if stays else own.default_quantized_format))
+        self.is_quantized_already = is_quantized and self._target is own
 
     @property
     def modes(self) -> tuple[str, ...]:

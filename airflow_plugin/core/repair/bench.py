@@ -47,6 +47,8 @@ class Bench:
     def model(self, recipe: Recipe) -> ModelFile:
         if recipe not in self._models:
             self._models[recipe] = self._quantizer.quantize(recipe, Path(tempfile.mkdtemp(dir=self._job.scratch)))
+            # It is marked before it is measured, so that its size is the final one.
+            self._models[recipe].mark_as_tuned_on(self._tuning.fingerprints, recipe)
         return self._models[recipe]
 
     def trial(self, recipe: Recipe) -> Trial | None:

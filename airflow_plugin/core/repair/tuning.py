@@ -2,11 +2,12 @@
 
 import tempfile
 import time
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from airflow_plugin.core.data.blocks import Array, Arrays, fingerprint, single_samples
+from airflow_plugin.core.data.blocks import Arrays, fingerprint, fingerprints_as_text, single_samples
 from airflow_plugin.core.data.images import ImageSource
 from airflow_plugin.core.data.opening import open_dataset
 from airflow_plugin.core.data.parts import PartsSource
@@ -54,10 +55,11 @@ class TuningData:
         probe_count = min(self.count, max(_MIN_PROBE_SAMPLES, min(_MAX_PROBE_SAMPLES, wanted)))
         self._probe_blocks = list(self._source.read(np.arange(probe_count) * self.count // probe_count))
 
-    def fingerprints(self) -> Array:
-        """Return each sample's hash as its source held it and as it is stored."""
+    @cached_property
+    def fingerprints(self) -> str:
+        """Each sample's hash as its source held it and as it is stored."""
         hashes = [(block.source_fingerprints(), fingerprint(block.arrays)) for block in self._source.read()]
-        return np.unique(np.concatenate([part for pair in hashes for part in pair]))
+        return fingerprints_as_text(np.unique(np.concatenate([part for pair in hashes for part in pair])))
 
     def evaluate(self, model: ModelFile) -> Evaluation:
         with tempfile.TemporaryDirectory(dir=self._job.scratch) as folder:

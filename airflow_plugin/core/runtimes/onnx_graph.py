@@ -1,7 +1,7 @@
 """What an ONNX graph tells of its model: how much of it is quantised, its ranges, and what its outputs come from."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,19 @@ from airflow_plugin.core.runtimes.onnx_layers import (
     find_layers,
 )
 from airflow_plugin.core.runtimes.onnx_reading import read_values
-from airflow_plugin.core.runtimes.onnx_wiring import DEQUANTIZE, QUANTIZE, Wiring, branches_of, with_inner_nodes
+from airflow_plugin.core.runtimes.onnx_wiring import (
+    DEQUANTIZE,
+    QUANTIZE,
+    Wiring,
+    branches_of,
+    first_output,
+    with_inner_nodes,
+)
 
 _JOINING_OR_SCORING = {"Concat", "Sigmoid", "Softmax", "Tanh", *ACTIVATIONS}
 _CHOOSING_HOW_MANY = ("NonMaxSuppression", "NonZero", "Compress", "Unique")
+_LARGEST_SAFE_WEIGHT = 64
+"""Two products of such a weight with 255 still fit into 16 bits."""
 
 
 class OnnxGraph:
@@ -42,14 +51,21 @@ class OnnxGraph:
     def quantizes_as_it_runs(self) -> bool:
         return any(node.op_type.startswith("DynamicQuantize") for node in with_inner_nodes(self.nodes))
 
-    def structure(self) -> Structure:
+    def structure(self, computed_in_float: Collection[str]) -> Structure:
+        """`computed_in_float` are the tensors that the runtime computes in float, whatever the file asks for."""
         layers = [layer for graph in self._with_branches() for layer in graph.layers]
+        in_float = [
+            layer
+            for layer in layers
+            if not layer.is_quantized or any(first_output(node) in computed_in_float for node in layer.nodes)
+        ]
         mode = self._mode()
         return Structure(
             quantized=mode is not None,
             mode=mode,
+            needs_vnni=self.needs_vnni(),
             operators=len(layers),
-            float_operators=[f"{layer.operator} ({layer.name})" for layer in layers if not layer.is_quantized],
+            float_operators=[f"{layer.operator} ({layer.name})" for layer in in_float],
             float_weights=self.share_of_weights(*FLOAT_TYPES),
             input_limits=self._limits_by_name(
                 {value.name: self.first_conversion(value.name) for value in self._graph.input}
@@ -63,18 +79,18 @@ class OnnxGraph:
         of_these_types = sum(math.prod(tensor.dims) for tensor in weights if tensor.data_type in data_types)
         return of_these_types / sum(math.prod(tensor.dims) for tensor in weights) if weights else None
 
-    def largest_signed_weight(self) -> int:
-        """Return the largest magnitude among the INT8 weights that are multiplied by 8-bit activations."""
+    def needs_vnni(self) -> bool:
+        """Tell whether 8-bit activations are multiplied by signed weights that use all of their bits."""
         if self._mode() != "int8" and not self.quantizes_as_it_runs:
-            return 0
-        largest = 0
+            return False
         for graph in self._with_branches():
             inputs = [name for layer in graph.layers if layer.operator != "Gather" for name in layer.nodes[0].input]
             for tensor in graph._wiring.weights_among(inputs):
                 if tensor.data_type == onnx.TensorProto.INT8:
                     values = read_values(tensor, self._folder)
-                    largest = max(largest, int(values.max()), -int(values.min()))
-        return largest
+                    if max(int(values.max()), -int(values.min())) > _LARGEST_SAFE_WEIGHT:
+                        return True
+        return False
 
     def ways_out(self) -> set[str]:
         """Return the outputs, and each tensor that becomes one by being moved, joined or turned into scores."""

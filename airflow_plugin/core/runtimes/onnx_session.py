@@ -14,8 +14,10 @@ from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.documents.model import Structure
 from airflow_plugin.core.documents.recording import Layer
 from airflow_plugin.core.documents.tensor import Tensor
+from airflow_plugin.core.environment.temporary import temporary_folder
 from airflow_plugin.core.runtimes.onnx_graph import OnnxGraph
 from airflow_plugin.core.runtimes.onnx_reading import LARGEST_SINGLE_FILE_BYTES, read_model, read_model_with_weights
+from airflow_plugin.core.runtimes.onnx_wiring import DEQUANTIZE, QUANTIZE, with_inner_nodes
 from airflow_plugin.core.runtimes.runtime import DEFAULT_SIGNATURE, ModelError, Runtime, RuntimeOptions
 from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line, quoted
 
@@ -25,8 +27,6 @@ _UNKNOWN_OPERATOR = re.compile(
     r"No Op registered for (\w+)|([\w.]*:\w+)\(-?\d+\) is not a registered|implementation for (\w+)"
 )
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
-_LARGEST_SAFE_WEIGHT = 64
-"""Two products of such a weight with 255 still fit into 16 bits."""
 
 onnxruntime.disable_telemetry_events()
 
@@ -80,13 +80,26 @@ class OnnxRuntime(Runtime):
         return _run(self._session, self._output_names, inputs)
 
     def structure(self) -> Structure:
-        return self.graph.structure()
+        return self._structure
+
+    @cached_property
+    def _structure(self) -> Structure:
+        return self.graph.structure(computed_in_float=self._computed_from_dequantized_values())
+
+    def _computed_from_dequantized_values(self) -> set[str]:
+        """Return the outputs of the nodes for which the runtime has no integer kernel, as its own graph shows."""
+        if not any(node.op_type == DEQUANTIZE for node in with_inner_nodes(self.graph.nodes)):
+            return set()
+        with temporary_folder() as folder:
+            _open_session(str(self._path), RuntimeOptions(), optimized=folder / "model.onnx")
+            nodes = list(with_inner_nodes(read_model(folder / "model.onnx").graph.node))
+        dequantized = {node.output[0] for node in nodes if node.op_type == DEQUANTIZE}
+        readers = [node for node in nodes if node.op_type != QUANTIZE and dequantized.intersection(node.input)]
+        return {name for node in readers for name in node.output}
 
     def can_overflow(self) -> bool:
         runs_on_the_processor = _full_name_of(self._options.provider) == _CPU
-        if not (runs_on_the_processor and signed_weights_overflow()):
-            return False
-        return self.graph.largest_signed_weight() > _LARGEST_SAFE_WEIGHT
+        return runs_on_the_processor and signed_weights_overflow() and self.graph.needs_vnni()
 
     def trace(self, inputs: Arrays) -> Iterator[tuple[Layer, Array]]:
         layers = self.graph.comparable_layers
@@ -138,13 +151,19 @@ def signed_weights_overflow() -> bool:
     return not np.array_equal(sums, activations.astype(np.int32) @ weights)
 
 
-def _open_session(model: str | bytes, options: RuntimeOptions, is_for_tracing: bool = False) -> Any:
+def _open_session(
+    model: str | bytes, options: RuntimeOptions, is_for_tracing: bool = False, optimized: Path | None = None
+) -> Any:
     provider = _full_name_of(options.provider)
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = options.threads, _ONLY_FATAL_MESSAGES
     settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if is_for_tracing:  # The higher levels move a layer's range back to an earlier one, even if that is an output.
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    if optimized:  # The highest level changes only layouts, and those depend on the processor.
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        settings.optimized_model_filepath = str(optimized)
+        settings.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
     try:
         session = onnxruntime.InferenceSession(model, settings, [provider], enable_fallback=False)
     except MemoryError:

@@ -47,7 +47,8 @@ def package_model(model: ModelFile, source: ModelFile, signature: str | None, jo
     if earlier and earlier.digest == facts.digest:  # It passed through unchanged, so how it was quantised still holds.
         facts.settings, facts.calibration = earlier.settings, earlier.calibration
         facts.possible_modes, facts.recipe = earlier.possible_modes, earlier.recipe
-    facts.tuning_fingerprints = earlier.tuning_fingerprints if earlier else ""
+    if earlier and earlier.tuning_fingerprints:  # The file itself holds only a few of them.
+        facts.tuning_fingerprints = earlier.tuning_fingerprints
     return facts
 
 

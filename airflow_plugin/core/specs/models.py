@@ -18,6 +18,7 @@ _IMAGE_LIBRARIES = ("pillow", "simplejpeg", "opencv-python-headless")
 _ExportedFormat = Literal["saved_model", "tflite", "pt2", "onnx"]
 _RELATIVE_FORMATS = ("native", "auto")
 _QuantizedFormat = Literal["tflite", "pt2", "onnx"]
+QUANTIZED_FORMATS = typing.get_args(_QuantizedFormat)
 Kernels = Literal["xnnpack", "builtin", "reference"]
 KERNELS_HELP = "LiteRT's kernel set. INT8 results differ between them."
 Provider = Annotated[str | None, Role.AUTHOR]
@@ -36,7 +37,7 @@ class ExportSpec(Spec):
 
     COMMAND = "export"
     STAGE = "export"
-    REVISION = 3
+    REVISION = 4
     KIND = "model"
     LIBRARIES = (*_FRAMEWORKS, *_IMAGE_LIBRARIES)
     TOOLS = ("litert-torch",)
@@ -89,7 +90,7 @@ class QuantizingSpec(Spec):
     keep_float: list[str] | None = Field(None, description="Layers to leave in float, as the report names them.")
     per_channel: bool = Field(True, description="One weight scale per output channel, not per tensor.")
     format: _QuantizedFormat | None = Field(
-        None, description="Default: tflite for TensorFlow, otherwise the model's own."
+        None, description="Default: tflite for TensorFlow and onnx for PyTorch, whose pt2 only simulates INT8."
     )
     signature: str | None = Field(None, description=SIGNATURE_HELP)
     input_map: dict[str, str] | None = Field(None, description=INPUT_MAP_HELP)
@@ -114,7 +115,7 @@ class QuantizingSpec(Spec):
         return Recipe(mode=self.mode, per_channel=self.per_channel, keep_float=tuple(self.keep_float or ()))
 
     def output_formats(self) -> tuple[str, ...]:
-        return typing.get_args(_QuantizedFormat)
+        return QUANTIZED_FORMATS
 
 
 class QuantizeSpec(QuantizingSpec):
@@ -122,7 +123,7 @@ class QuantizeSpec(QuantizingSpec):
 
     COMMAND = "quantize"
     STAGE = "quantize"
-    REVISION = 4
+    REVISION = 5
 
     recipe: OptionalInput = Field(
         None, description="A repaired model's URI, or its recipe.json, in place of mode, keep_float and per_channel."

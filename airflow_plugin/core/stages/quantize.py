@@ -19,7 +19,7 @@ def run(spec: QuantizeSpec, job: Job) -> QuantizeSummary:
     if model.is_quantized_already:
         facts = _take_as_it_is(model, spec, job)
     else:
-        facts = _quantize(model, given.recipe if given else spec.plain_recipe(), job)
+        facts = _quantize(model, given or RecipeFile(recipe=spec.plain_recipe()), job)
     if given:
         facts.recipe, facts.tuning_fingerprints = given.recipe, given.tuning_fingerprints
         given.write_into(job.output)
@@ -35,10 +35,13 @@ def _take_as_it_is(model: FloatModel, spec: QuantizeSpec, job: Job) -> ModelFact
     return package_model(model.file, model.source, spec.signature, job)
 
 
-def _quantize(model: FloatModel, recipe: Recipe, job: Job) -> ModelFacts:
+def _quantize(model: FloatModel, chosen: RecipeFile, job: Job) -> ModelFacts:
+    recipe = chosen.recipe
     model.check_recipe(recipe)
     samples = model.calibration_set() if _needs_calibration(model, recipe, job) else None
-    return model.package(model.quantizer(samples).quantize(recipe, job.scratch), recipe, samples)
+    quantized = model.quantizer(samples).quantize(recipe, job.scratch)
+    quantized.mark_as_tuned_on(chosen.tuning_fingerprints, recipe)
+    return model.package(quantized, recipe, samples)
 
 
 def _needs_calibration(model: FloatModel, recipe: Recipe, job: Job) -> bool:

@@ -1,6 +1,5 @@
 """Search for the cheapest quantised model that stays within the gate's budgets on the tuning data."""
 
-from airflow_plugin.core.data.blocks import fingerprints_as_text
 from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.documents.recipe import RecipeFile
 from airflow_plugin.core.documents.repair import RepairSummary, Trial
@@ -73,7 +72,7 @@ def _search(bench: Bench, plain: Trial, choices: Choices, job: Job) -> Trial | N
 
 def _store_with_recipe(facts: ModelFacts, chosen: Trial, plain: Trial, tuning: TuningData, job: Job) -> None:
     facts.recipe = None if chosen is plain else chosen.recipe
-    facts.tuning_fingerprints = fingerprints_as_text(tuning.fingerprints())
+    facts.tuning_fingerprints = tuning.fingerprints
     facts.write_into(job.output)
     RecipeFile(recipe=chosen.recipe, tuning_fingerprints=facts.tuning_fingerprints).write_into(job.output)
 
