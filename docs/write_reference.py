@@ -32,6 +32,8 @@ Every command takes `--store`, and `--json`, with which a stage prints `{"uri", 
 
 def kind_of(field):
     kind = value_type(field.annotation)
+    if kind == float | str:
+        return "number"
     if typing.get_origin(kind) is typing.Literal:
         return ", ".join(f"`{choice}`" for choice in typing.get_args(kind))
     names = {str: "text", int: "integer", float: "number", bool: "yes or no", dict: "map"}

@@ -10,14 +10,12 @@ from airflow_plugin.cli.arguments import add_options, add_python_option, add_reu
 from airflow_plugin.cli.commands import Commands
 from airflow_plugin.core.actions.table import perform
 from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.delivery.destination import format_asked_for_by
 from airflow_plugin.core.execution.invocation import Invocation
 from airflow_plugin.core.execution.job import JobContext
 from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.serving import lease
 from airflow_plugin.core.serving.keeper import LOG_FILE
 from airflow_plugin.core.specs.keeping import MlflowSpec, PruneSpec
-from airflow_plugin.core.specs.models import QuantizingSpec
 from airflow_plugin.core.specs.serving import ServeSpec
 from airflow_plugin.core.specs.table import SPECS
 from airflow_plugin.core.wording.errors import QuantgateError
@@ -40,8 +38,6 @@ def register(commands: Commands) -> None:
 
 def run_command(arguments: argparse.Namespace, store: Store) -> int:
     spec = spec_from(arguments, SPECS[arguments.subcommand])
-    if isinstance(spec, QuantizingSpec) and arguments.output and not spec.format:
-        spec = spec.model_copy(update={"format": format_asked_for_by([arguments.output])})
     reporter = terminal.new_reporter(arguments.verbose)
     invocation = Invocation(store, reporter, reuse=arguments.reuse, output=arguments.output)
     if isinstance(spec, ServeSpec):

@@ -74,7 +74,7 @@ class StageOperator(BaseOperator):
         for name, value in self._as_written.items():
             setattr(self, name, storable(value))
         for name, key in trust.parameter_names(self._as_written).items():
-            if value_type(self.SPEC.model_fields[name].annotation) is float and self.get_dag():
+            if value_type(self.SPEC.model_fields[name].annotation) in (float, float | str) and self.get_dag():
                 as_text_field(self.dag, key)
 
     def execute(self, context: "Context") -> Any:

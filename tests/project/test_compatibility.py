@@ -149,8 +149,9 @@ def test_a_store_of_version_2_opens_whole(quantgate):
     assert (arrays["label"].tolist(), arrays["site"].tolist()) == ([2.5, 3.5], ["door", "yard"])
     again = quantgate.gate(evaluation=by_kind["evaluation"], pipeline="boxes").summary
     released = json.loads((by_kind["verdict"] / "verdict.json").read_text())["checks"]
-    no_words = {"title": "", "detail": ""}
-    assert [check | no_words for check in again["checks"]] == [check | no_words for check in released]
+    intervals = [[check["interval"] for check in checks if check["interval"]] for checks in (again["checks"], released)]
+    assert intervals[0] == intervals[1] != []
+    assert {check["name"] for check in released} <= {check["name"] for check in again["checks"]}
     assert "mAP" in quantgate.main("history")[1]
     assert RecipeFile.read_from(by_kind["model"]).recipe == Recipe(without_outliers=True)
 

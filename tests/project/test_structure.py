@@ -24,6 +24,7 @@ def test_only_the_classification_task_and_released_names_know_top_1():
         "core/tasks/score_warnings.py",
         "core/tasks/embedding.py",  # It has a metric of that name.
         "core/documents/classification.py",  # The stored `accuracy`.
+        "core/documents/upgrade.py",
         "core/documents/night.py",  # The stored `reference_top1` and `candidate_top1`.
         "core/specs/judging.py",  # The help of the gate's options.
     }

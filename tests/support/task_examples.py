@@ -25,6 +25,7 @@ def example(task, count=4000):
         outputs, x = random.normal(3 * np.eye(3)[label]), random.random(label.shape)
     else:
         label, outputs = random_scene(random, count, 3, 4, 2)
+        outputs[..., 4] -= random.uniform(0, 0.01, outputs.shape[:2])  # COCO ranks equal scores in the images' order.
         label, x = label[..., :5], random.random((count, 8, 8))
     noise = 1e-4 * random.normal(size=outputs.shape) * (np.arange(6) == 4 if task == "detection" else 1)
     return outputs, outputs + noise / (10 if task == "detection" else 1), {"x": x, "label": label}

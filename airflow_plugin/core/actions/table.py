@@ -15,13 +15,14 @@ from airflow_plugin.core.actions import (
     serve,
     stop,
 )
-from airflow_plugin.core.delivery.destination import check_destination
+from airflow_plugin.core.delivery.destination import check_destination, format_asked_for_by
 from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.specs.base import Spec
 from airflow_plugin.core.specs.data import DatasetSpec
 from airflow_plugin.core.specs.judging import BaselineSpec, GateSpec
 from airflow_plugin.core.specs.keeping import MlflowSpec, PromoteSpec, PruneSpec, RollbackSpec
+from airflow_plugin.core.specs.models import QuantizingSpec
 from airflow_plugin.core.specs.repairing import RepairSpec
 from airflow_plugin.core.specs.serving import ServeSpec, StopSpec
 
@@ -44,5 +45,7 @@ ACTIONS: dict[type[Spec], Action] = {
 def perform(spec: Spec, invocation: Invocation) -> Result:
     if invocation.output:
         check_destination(spec, invocation.output)
+        if isinstance(spec, QuantizingSpec) and not spec.format:
+            spec = spec.model_copy(update={"format": format_asked_for_by([invocation.output])})
     action = ACTIONS.get(type(spec), run_stage)
     return action(spec, invocation)

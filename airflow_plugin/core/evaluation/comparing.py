@@ -86,7 +86,12 @@ def _add_task_results(
     groups = None if tally.groups is None else by_row_of_evidence(tally.groups, paired, "group_by")
     if groups is not None and len(np.unique(groups)) == len(groups):
         groups = None  # Each row is a group of its own.
-    paired.reference[RANK] = rank_by_content(paired.reference, paired.candidate)
+    sample_rows = np.arange(tally.count) if tally.rows is None else tally.rows
+    sample_rows = sample_rows if paired.first_rows is None else sample_rows[paired.first_rows]
+    inputs = input_fingerprints(lineup)
+    paired.reference[RANK] = rank_by_content(
+        paired.reference, paired.candidate, None if inputs is None else inputs[sample_rows]
+    )
     evaluation.measurements = list(measure(task, paired, groups, evaluation.classes))
     for name, column in columns.items():
         if column is None:
@@ -101,8 +106,6 @@ def _add_task_results(
     for found in [found for found in evaluation.measurements if found.why_undefined][:_UNDEFINED_SLICES_NOTED]:
         job.note(f"{found.scope.title} has no {found.title}, since {found.why_undefined}")
     task.add_results(evaluation, paired.reference, paired.candidate)
-    sample_rows = np.arange(tally.count) if tally.rows is None else tally.rows
-    sample_rows = sample_rows if paired.first_rows is None else sample_rows[paired.first_rows]
     evaluation.examples = list(worst_examples(task, paired, lineup, sample_rows))
 
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:  # These import NumPy, which a command's parent process does w
 
 WARMUP_FILE = "tf_serving_warmup_requests"
 TUNING_MARK = "quantgate_tuned_on"
-_HASH, _HASHES_IN_A_MARK = re.compile("[0-9a-f]{16}"), 32
+_HASH, _HASHES_IN_A_MARK = re.compile("[0-9a-f]{16}"), 16
 
 
 @dataclass(frozen=True)

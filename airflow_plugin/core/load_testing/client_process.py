@@ -14,7 +14,7 @@ from airflow_plugin.core.documents.endpoint import Credentials, Endpoint
 from airflow_plugin.core.load_testing.answers import AnswerChecker
 from airflow_plugin.core.load_testing.channels import AsynchronousChannel, BlockingChannel
 from airflow_plugin.core.load_testing.event_loop import EventLoopClients
-from airflow_plugin.core.load_testing.measurement import Measurement
+from airflow_plugin.core.load_testing.measurement import Timings
 from airflow_plugin.core.load_testing.threaded import MAX_THREADED_CLIENTS, ThreadedClients
 from airflow_plugin.core.load_testing.traffic import Traffic
 from airflow_plugin.core.load_testing.window import Window, Workload
@@ -49,12 +49,12 @@ class LoadClient:
         self._threads = ThreadedClients(lambda: BlockingChannel(*destination))
         self._event_loop = EventLoopClients(lambda: AsynchronousChannel(*destination))
 
-    def carry_out(self, order: ClientOrder) -> Measurement:
+    def carry_out(self, order: ClientOrder) -> Timings:
         traffic = order.traffic
         sender = self._threads if 0 < traffic.synchronous_clients <= MAX_THREADED_CLIENTS else self._event_loop
         if order.start is None:
             sender.connect(traffic)
-            return Measurement()
+            return Timings()
         window = Window(self._workload, traffic, order.start)
         sender.send(window)
         return window.result()

@@ -9,7 +9,7 @@ import psutil
 
 from airflow_plugin.core.environment.processes import GuardedProcess, describe_exit, module_command
 from airflow_plugin.core.load_testing import client_process
-from airflow_plugin.core.load_testing.measurement import Measurement
+from airflow_plugin.core.load_testing.measurement import Timings
 from airflow_plugin.core.load_testing.traffic import Traffic
 from airflow_plugin.core.wording.errors import QuantgateError
 
@@ -31,13 +31,13 @@ class LoadClients:
             self._processes.append(cleanup.enter_context(process))
             process.send_line(setup.model_copy(update={"process_index": index}).model_dump_json())
 
-    def measure(self, traffic: Traffic) -> Measurement:
+    def measure(self, traffic: Traffic) -> Timings:
         """Have all clients connect, and then start at one instant, each with its share of the traffic."""
         processes = self._processes[: traffic.concurrency]  # A sweep may have fewer clients than there are processes.
         _order(processes, traffic, start=None)
         before, machine_before = self._server_usage(), _machine_seconds()
         start = time.monotonic() + 0.02 + 0.002 * len(processes)  # By then the order has reached each of them.
-        measured = Measurement.of_processes(_order(processes, traffic, start))
+        measured = Timings.of_processes(_order(processes, traffic, start))
         if after := self._server_usage():
             measured.server_cpu_seconds = after.cpu_seconds - before.cpu_seconds if before else None
             measured.server_memory_bytes = after.memory_bytes
@@ -65,16 +65,16 @@ def _machine_seconds() -> tuple[float, float]:
     return busy, busy + times.idle + times.iowait + times.irq + times.softirq
 
 
-def _order(processes: list[GuardedProcess], traffic: Traffic, start: float | None) -> list[Measurement]:
+def _order(processes: list[GuardedProcess], traffic: Traffic, start: float | None) -> list[Timings]:
     for index, process in enumerate(processes):
         order = client_process.ClientOrder(traffic=traffic.share(index, len(processes)), start=start)
         process.send_line(order.model_dump_json())
     return [_read_answer(guarded.process) for guarded in processes]
 
 
-def _read_answer(process: subprocess.Popen[bytes]) -> Measurement:
+def _read_answer(process: subprocess.Popen[bytes]) -> Timings:
     assert process.stdout
     line = process.stdout.readline()
     if not line.endswith(b"\n"):
         raise QuantgateError(f"a load client {describe_exit(process.wait())}")
-    return Measurement.model_validate_json(line)
+    return Timings.model_validate_json(line)

@@ -5,7 +5,7 @@ import time
 import grpc
 
 from airflow_plugin.core.load_testing.answers import AnswerChecker
-from airflow_plugin.core.load_testing.measurement import IntervalCounts, Measurement
+from airflow_plugin.core.load_testing.measurement import IntervalCounts, Timings
 from airflow_plugin.core.serving.client import describe_failure
 
 _BUFFERED_VALUES = 512
@@ -14,7 +14,7 @@ _BUFFERED_VALUES = 512
 class RequestCounter:
     def __init__(self, start: float, interval_seconds: float, checker: AnswerChecker | None) -> None:
         self._start, self._interval_seconds, self._checker = start, interval_seconds, checker
-        self._measured = Measurement()
+        self._measured = Timings()
         self._latencies_ms: list[float] = []
         self._lags_ms: list[float] = []
         self._interval = 0
@@ -41,7 +41,7 @@ class RequestCounter:
     def count_lag(self, seconds: float) -> None:
         self._lags_ms.append(seconds * 1000)
 
-    def result(self) -> Measurement:
+    def result(self) -> Timings:
         self._empty_buffers()
         self._measured.answers_checked = self._measured.latency_ms.count if self._checker else 0
         return self._measured

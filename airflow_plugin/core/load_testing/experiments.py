@@ -7,7 +7,7 @@ from collections.abc import Callable
 from airflow_plugin.core.documents.load_test import BaselineLoad, LoadFigures, RateSearch, SearchStep
 from airflow_plugin.core.load_testing.clients import LoadClients
 from airflow_plugin.core.load_testing.figures import MIN_REQUESTS_FOR_P99, load_figures
-from airflow_plugin.core.load_testing.measurement import Measurement
+from airflow_plugin.core.load_testing.measurement import Timings
 from airflow_plugin.core.load_testing.traffic import Traffic
 
 _PAIRS_OF_WINDOWS = 6
@@ -21,26 +21,26 @@ _SPARE_REQUESTS = 0.3
 
 def alternate(
     model: LoadClients, baseline: LoadClients, traffic: Traffic, batch_size: int
-) -> tuple[Measurement, BaselineLoad]:
+) -> tuple[Timings, BaselineLoad]:
     """Measure both in short windows in the order AB BA AB, so that the machine's drift falls on both alike."""
     pairs = min(_PAIRS_OF_WINDOWS, traffic.requests or _PAIRS_OF_WINDOWS)
-    windows: dict[LoadClients, list[Measurement]] = {model: [], baseline: []}
+    windows: dict[LoadClients, list[Timings]] = {model: [], baseline: []}
     for number in range(pairs):
         for clients in (baseline, model) if number % 2 else (model, baseline):
             windows[clients].append(clients.measure(_one_window(traffic, number, pairs)))
 
-    def median_ratio(figure: Callable[[Measurement], float | None]) -> float | None:
+    def median_ratio(figure: Callable[[Timings], float | None]) -> float | None:
         values = zip(map(figure, windows[model]), map(figure, windows[baseline]), strict=True)
         ratios = [of_model / of_baseline for of_model, of_baseline in values if of_model and of_baseline]
         return statistics.median(ratios) if len(ratios) == pairs else None
 
     comparison = BaselineLoad(
-        figures=load_figures(Measurement.of_windows(windows[baseline]), traffic, batch_size),
+        figures=load_figures(Timings.of_windows(windows[baseline]), traffic, batch_size),
         latency_ratio=median_ratio(lambda window: window.latency_ms.percentile(50)),
         throughput_ratio=None if traffic.rate else median_ratio(_throughput),  # An open loop's is only its rate.
         windows=pairs,
     )
-    return Measurement.of_windows(windows[model]), comparison
+    return Timings.of_windows(windows[model]), comparison
 
 
 def _one_window(traffic: Traffic, number: int, count: int) -> Traffic:
@@ -52,7 +52,7 @@ def _one_window(traffic: Traffic, number: int, count: int) -> Traffic:
     return window
 
 
-def _throughput(window: Measurement) -> float | None:
+def _throughput(window: Timings) -> float | None:
     return window.latency_ms.count / window.seconds if window.seconds else None
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from airflow_plugin.core.documents.load_test import LoadFigures, Resources, SeriesPoint
-from airflow_plugin.core.load_testing.measurement import IntervalCounts, Measurement
+from airflow_plugin.core.load_testing.measurement import IntervalCounts, Timings
 from airflow_plugin.core.load_testing.traffic import Traffic
 
 MIN_REQUESTS_FOR_P99 = 100
@@ -12,7 +12,7 @@ _MAX_MEDIAN_LAG_MS, _MAX_P99_LAG_MS = 5, 50
 _MAX_SERIES_POINTS = 120
 
 
-def load_figures(measured: Measurement, traffic: Traffic, batch_size: int) -> LoadFigures:
+def load_figures(measured: Timings, traffic: Traffic, batch_size: int) -> LoadFigures:
     completed, reasons = measured.latency_ms.count, list(_reasons_to_doubt(measured))
     per_second = completed / measured.seconds if measured.seconds else 0.0
     return LoadFigures(
@@ -35,7 +35,7 @@ def load_figures(measured: Measurement, traffic: Traffic, batch_size: int) -> Lo
     )
 
 
-def _reasons_to_doubt(measured: Measurement) -> Iterator[str]:
+def _reasons_to_doubt(measured: Timings) -> Iterator[str]:
     median_lag_ms, p99_lag_ms = measured.lag_ms.percentile(50) or 0, measured.lag_ms.percentile(99) or 0
     if measured.unsent or median_lag_ms > _MAX_MEDIAN_LAG_MS or p99_lag_ms > _MAX_P99_LAG_MS:
         gave_up = f", and {measured.unsent:,} were never sent" if measured.unsent else ""
@@ -54,7 +54,7 @@ def _reasons_to_doubt(measured: Measurement) -> Iterator[str]:
         )
 
 
-def time_series(measured: Measurement, interval_seconds: float) -> list[SeriesPoint]:
+def time_series(measured: Timings, interval_seconds: float) -> list[SeriesPoint]:
     """Return the series with no gaps, since an interval with no answer is what a stall looks like."""
     intervals = max(measured.series, default=-1) + 1
     intervals_per_point = max(1, math.ceil(intervals / _MAX_SERIES_POINTS))
@@ -74,7 +74,7 @@ def time_series(measured: Measurement, interval_seconds: float) -> list[SeriesPo
     return points
 
 
-def resources_used(measured: Measurement) -> Resources:
+def resources_used(measured: Timings) -> Resources:
     seconds = measured.seconds or math.inf
     return Resources(
         client_cpu_cores=measured.cpu_seconds / seconds,

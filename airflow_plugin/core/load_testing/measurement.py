@@ -21,7 +21,7 @@ class IntervalCounts(Value):
         self.highest_ms = max(self.highest_ms, other.highest_ms)
 
 
-class Measurement(Value):
+class Timings(Value):
     latency_ms: Histogram = Histogram()
     """The latencies of the requests that succeeded."""
     lag_ms: Histogram = Histogram()
@@ -51,9 +51,9 @@ class Measurement(Value):
         self.series.setdefault(interval, IntervalCounts()).add(counts)
 
     @staticmethod
-    def of_processes(parts: Sequence["Measurement"]) -> "Measurement":
+    def of_processes(parts: Sequence["Timings"]) -> "Timings":
         """Combine the measurements of clients that ran at the same time."""
-        whole = Measurement(
+        whole = Timings(
             seconds=max(part.seconds for part in parts), memory_bytes=sum(part.memory_bytes for part in parts)
         )
         for part in parts:
@@ -61,9 +61,9 @@ class Measurement(Value):
         return whole
 
     @staticmethod
-    def of_windows(parts: Sequence["Measurement"]) -> "Measurement":
+    def of_windows(parts: Sequence["Timings"]) -> "Timings":
         """Combine the measurements of windows that followed one another."""
-        whole = Measurement(
+        whole = Timings(
             seconds=sum(part.seconds for part in parts), memory_bytes=max(part.memory_bytes for part in parts)
         )
         for part in parts:
@@ -75,7 +75,7 @@ class Measurement(Value):
         whole.server_memory_bytes = parts[-1].server_memory_bytes
         return whole
 
-    def _add_counts(self, part: "Measurement", first_interval: int) -> None:
+    def _add_counts(self, part: "Timings", first_interval: int) -> None:
         self.latency_ms.merge(part.latency_ms)
         self.lag_ms.merge(part.lag_ms)
         self.sent += part.sent

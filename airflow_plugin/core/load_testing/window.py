@@ -13,7 +13,7 @@ import psutil
 
 from airflow_plugin.core.load_testing.answers import AnswerChecker
 from airflow_plugin.core.load_testing.counting import RequestCounter
-from airflow_plugin.core.load_testing.measurement import Measurement
+from airflow_plugin.core.load_testing.measurement import Timings
 from airflow_plugin.core.load_testing.traffic import Traffic
 
 RECONNECT_SECONDS = 0.1
@@ -86,7 +86,7 @@ class Window:
         planned = self.traffic.requests or round(rate * (self.traffic.duration_seconds or 0))
         self._unsent = max(1, planned - self._sent)
 
-    def result(self) -> Measurement:
+    def result(self) -> Timings:
         end = self._counter.last_end
         if self.traffic.rate:  # An open loop lasts at least until the last request's turn is over.
             end = max(end, min(self._end, self.start + self._sent / self.traffic.rate))

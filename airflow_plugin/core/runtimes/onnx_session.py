@@ -16,6 +16,7 @@ from airflow_plugin.core.documents.recording import Layer
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.environment.temporary import temporary_folder
 from airflow_plugin.core.runtimes.onnx_graph import OnnxGraph
+from airflow_plugin.core.runtimes.onnx_layers import ONLY_MOVING_VALUES
 from airflow_plugin.core.runtimes.onnx_reading import LARGEST_SINGLE_FILE_BYTES, read_model, read_model_with_weights
 from airflow_plugin.core.runtimes.onnx_wiring import DEQUANTIZE, QUANTIZE, with_inner_nodes
 from airflow_plugin.core.runtimes.runtime import DEFAULT_SIGNATURE, ModelError, Runtime, RuntimeOptions
@@ -94,8 +95,8 @@ class OnnxRuntime(Runtime):
             _open_session(str(self._path), RuntimeOptions(), optimized=folder / "model.onnx")
             nodes = list(with_inner_nodes(read_model(folder / "model.onnx").graph.node))
         dequantized = {node.output[0] for node in nodes if node.op_type == DEQUANTIZE}
-        readers = [node for node in nodes if node.op_type != QUANTIZE and dequantized.intersection(node.input)]
-        return {name for node in readers for name in node.output}
+        computing = [node for node in nodes if node.op_type not in (QUANTIZE, *ONLY_MOVING_VALUES)]
+        return {name for node in computing if dequantized.intersection(node.input) for name in node.output}
 
     def can_overflow(self) -> bool:
         runs_on_the_processor = _full_name_of(self._options.provider) == _CPU

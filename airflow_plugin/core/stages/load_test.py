@@ -7,7 +7,7 @@ from airflow_plugin.core.documents.load_test import LoadFigures, LoadTest, LoadT
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.load_testing.experiments import alternate, measure_at, search_highest_rate
 from airflow_plugin.core.load_testing.figures import load_figures, resources_used, time_series
-from airflow_plugin.core.load_testing.measurement import Measurement
+from airflow_plugin.core.load_testing.measurement import Timings
 from airflow_plugin.core.load_testing.subject import Subject, prepare_baseline, prepare_model
 from airflow_plugin.core.load_testing.traffic import Traffic
 from airflow_plugin.core.recording.reading import Recording, open_recording
@@ -51,7 +51,7 @@ def run(spec: LoadTestSpec, job: Job) -> LoadTestSummary:
 
 
 def _describe(
-    subject: Subject, measured: Measurement, traffic: Traffic, recording: Recording | None, spec: LoadTestSpec
+    subject: Subject, measured: Timings, traffic: Traffic, recording: Recording | None, spec: LoadTestSpec
 ) -> LoadTest:
     digest = subject.endpoint.model_digest
     if not digest and recording and recording.model and measured.answers_checked and not measured.wrong_answers:

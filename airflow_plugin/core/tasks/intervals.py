@@ -7,7 +7,6 @@ import bisect
 import functools
 import math
 import statistics
-from collections import Counter
 from collections.abc import Sequence
 
 from airflow_plugin.core.documents.metric import Interval, Measurement, Metric, PairedDrops
@@ -35,10 +34,9 @@ def drop_interval(drops: PairedDrops, confidence: float = 0.95, count: int | Non
 
 
 def widened_intervals(measurements: Sequence[Measurement], confidence: float) -> list[Interval | None]:
-    """Return intervals of which, for each metric, all hold at once (Bonferroni's correction)."""
+    """Return intervals that all hold at once (Bonferroni's correction)."""
     testable = [found.drops if has_interval(found.drops) else None for found in measurements]
-    names = Counter(found.name for found, drops in zip(measurements, testable, strict=True) if drops)
-    level = 1 - (1 - confidence) / max(names.values(), default=1)
+    level = 1 - (1 - confidence) / max(1, sum(drops is not None for drops in testable))
     return [drop_interval(drops, level) if drops else None for drops in testable]
 
 

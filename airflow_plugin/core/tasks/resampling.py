@@ -22,14 +22,18 @@ class ComparedMetric(NamedTuple):
     """Each class that the labels hold, if the metric is a mean over several."""
 
 
-def rank_by_content(reference: Evidence, candidate: Evidence) -> Array:
-    """Rank the rows so that their order, the numbers of the classes and the units do not decide their folds."""
+def rank_by_content(reference: Evidence, candidate: Evidence, inputs: Array | None) -> Array:
+    """Rank the rows so that their order, the numbers of the classes and the units do not decide their folds.
+
+    `inputs` is a hash of each row's input, which tells rows with the same evidence apart.
+    """
     keys = []
     for array in (array for side in (reference, candidate) for array in side.values()):
         if array.dtype.kind == "f" or (array.dtype.kind == "i" and array.ndim > 1):
             keys.append(array.reshape(len(array), -1).max(axis=1))
         elif array.dtype == object and array[0].dtype.names:  # A detector's boxes.
             keys.append(np.array([boxes["score"].sum() for boxes in array]))
+    keys += [] if inputs is None else [inputs]
     ranks = np.arange(row_count(reference))
     ranks[np.lexsort(keys[::-1]) if keys else ranks] = ranks.copy()
     return ranks

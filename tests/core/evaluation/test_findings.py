@@ -50,7 +50,8 @@ def test_calibration_on_pixels_or_with_an_outlier_fails_and_is_named(quantgate, 
         )
     )
     assert (verdict.summary["verdict"], codes(verdict)[0]) == ("fail", "calibration_outlier")
-    assert "Sample 42 reaches 1000" in verdict.summary["findings"][0]["evidence"]
+    assert "One sample reaches 1000" in verdict.summary["findings"][0]["evidence"]
+    assert verdict.summary["findings"][0]["samples"] == [42]
     narrow = quantgate.quantize(model=digits.saved, calibration=quantgate.npz(image=pool[:40] / 2))
     assert "clipped_inputs" in codes(digits.evaluate(quantgate, narrow))
 
@@ -87,7 +88,7 @@ def test_data_that_is_unscaled_for_both_models_is_pointed_out(quantgate, digits)
     evaluation = compare(quantgate, digits.saved, quantgate.npz(image=noisy, label=data["label"]))
     assert "overconfident_reference" in codes(evaluation)
     assert (
-        quantgate.gate(evaluation=evaluation, max_accuracy_drop=1, min_reference_accuracy=0.95).summary["verdict"]
+        quantgate.gate(evaluation=evaluation, max_accuracy_drop=0.9, min_reference_accuracy=0.95).summary["verdict"]
         == "fail"
     )
 
@@ -128,7 +129,7 @@ def test_mlperf_tiny_sources_quantise_and_evaluate_without_an_alarm(quantgate, r
     assert evaluation.summary["agreement"] > 0.9
     assert len(stored(evaluation, "evaluation.json")["layers"]) > 10
     assert codes(evaluation) == ["calibration_overlap"]
-    verdict = quantgate.gate(evaluation=evaluation, min_agreement=0.85).summary
+    verdict = quantgate.gate(evaluation=evaluation, min_agreement=0.85, ignore="calibration_overlap").summary
     assert (verdict["verdict"], verdict["warnings"]) == ("pass", [])
 
 

@@ -11,7 +11,7 @@ def hit(outputs, inputs, label):
 def test_an_own_metric_of_hits_and_misses_needs_enough_samples_too(quantgate):
     evaluation = evaluate(quantgate, np.eye(20), np.eye(20), np.arange(20), metric=f"{__name__}:hit")
     assert (
-        quantgate.gate(evaluation=evaluation, max_accuracy_drop=1, max_metric_drop=0.01).summary["verdict"]
+        quantgate.gate(evaluation=evaluation, max_accuracy_drop=0.9, max_metric_drop=0.01).summary["verdict"]
         == "inconclusive"
     )
 

@@ -8,6 +8,7 @@ from tests.support.running import refused
 pytestmark = pytest.mark.slow
 
 X, OTHER = np.random.default_rng(0).normal(size=(2, 200, 4)).astype("f")
+LIMITS = {"min_sqnr_db": 30, "ignore": "barely_quantized"}
 
 
 def recordings(quantgate, zoo, first, second):
@@ -37,25 +38,24 @@ def test_the_same_samples_in_another_form_are_accepted_with_no_warning(quantgate
     )
     both = recordings(quantgate, zoo, prepared, records) | {"reference": sharded}
     for dataset in (source, prepared, records, quantgate.npz("plain", x=X)):
-        verdict = quantgate.gate(evaluation=quantgate.evaluate(**both, dataset=dataset), min_sqnr_db=30).summary
+        verdict = quantgate.gate(evaluation=quantgate.evaluate(**both, dataset=dataset), **LIMITS).summary
         assert (verdict["verdict"], verdict["warnings"], verdict["findings"]) == ("pass", [], [])
 
 
 def test_recordings_of_different_content_never_pass(quantgate, zoo):
     nearly = quantgate.npz("nearly", x=X + 1e-4)
     evaluation = quantgate.evaluate(**recordings(quantgate, zoo, quantgate.npz(x=X), nearly))
-    verdict = quantgate.gate(evaluation=evaluation, min_sqnr_db=30, allow_inconclusive=True).summary
-    assert (verdict["verdict"], verdict["reason"]) == (
-        "fail",
-        "The two models were recorded on different data: 200 samples differ.",
-    )
-    assert quantgate.gate(evaluation=evaluation, min_sqnr_db=30, ignore="different_data").summary["accepted"]
+    verdict = quantgate.gate(evaluation=evaluation, **LIMITS, allow_inconclusive=True).summary
+    assert verdict["reason"].startswith("The two models were recorded on different data: 200 samples differ.")
+    assert quantgate.gate(evaluation=evaluation, min_sqnr_db=30, ignore="different_data,barely_quantized").summary[
+        "accepted"
+    ]
 
 
 def test_one_source_under_two_preprocessings_is_a_warning(quantgate, zoo):
     source = quantgate.npz(x=X)
     both = recordings(quantgate, zoo, source, quantgate.dataset(source=source, divide_by=1.0001))
-    verdict = quantgate.gate(evaluation=quantgate.evaluate(**both), min_sqnr_db=30).summary
+    verdict = quantgate.gate(evaluation=quantgate.evaluate(**both), **LIMITS).summary
     assert (verdict["verdict"], [warning["code"] for warning in verdict["warnings"]]) == ("pass", ["different_data"])
 
 
@@ -67,9 +67,9 @@ def test_recordings_tell_copies_and_calibration_samples_with_no_dataset(quantgat
     assert (summary["count"], summary["distinct"], summary["calibration_overlap"]) == (500, 10, 100)
 
 
-def test_swapped_models_are_a_warning_and_the_report_names_its_model_and_data(quantgate, digits):
+def test_swapped_models_fail_and_the_report_names_its_model_and_data(quantgate, digits):
     swapped = quantgate.evaluate(reference=digits.candidate, candidate=digits.reference)
-    assert [item["code"] for item in quantgate.gate(evaluation=swapped).summary["warnings"]] == ["swapped_models"]
+    assert quantgate.gate(evaluation=swapped).summary["reason"].startswith("The reference is quantised itself")
     evaluation = digits.quantgate.evaluate(reference=digits.reference, candidate=digits.candidate)
     verdict = digits.quantgate.gate(evaluation=evaluation, output=quantgate.folder / "report.html").summary
     header = (quantgate.folder / "report.html").read_text().partition("</header>")[0]

@@ -44,9 +44,9 @@ def test_several_inputs_and_nested_outputs_run_in_eval_mode(quantgate):
         assert list(actual) == ["logits", "more.0", "more.1.doubled"]
         np.testing.assert_allclose(actual["logits"], expected, atol=1e-6)
         np.testing.assert_array_equal(actual["more.0"], A - B)
-    errors = evaluate_models(quantgate, source, quantgate.quantize(model=source, calibration=data), data).summary[
-        "outputs"
-    ]
+    errors = evaluate_models(
+        quantgate, source, quantgate.quantize(model=source, calibration=data, format="pt2"), data
+    ).summary["outputs"]
     assert len(errors) == 3
     assert 20 < errors["logits"]["sqnr_db"] < 80
 
@@ -84,11 +84,14 @@ def test_int8_goes_through_every_stage_and_says_that_it_is_simulated(quantgate, 
     test = quantgate.load_test(model=candidate, dataset=data, recording=recording, requests=100)
     verdict = quantgate.gate(evaluation=evaluation, load_test=test)
     assert (verdict.summary["verdict"], verdict.summary["findings"]) == ("pass", [])
+    assert "simulated" in verdict.summary["headline"]
     assert "simulated in float" in Path(verdict.uri, "report.html").read_text()
     assert quantgate.quantize(model=quantgate.folder / "int8.pt2").summary["digest"] == candidate.summary["digest"]
     with refused("cannot load a PyTorch model"):
         quantgate.serve(model=candidate, server="tensorflow_serving")
-    kept = quantgate.quantize(model=reference, calibration=calibration, keep_float="hidden", per_channel=False)
+    kept = quantgate.quantize(
+        model=reference, calibration=calibration, keep_float="hidden", per_channel=False, format="pt2"
+    )
     assert kept.summary["float_operators"] == ["linear (hidden)"]
 
 
@@ -166,7 +169,7 @@ def test_pretrained_resnet_18_on_real_photos(quantgate, reference_data):
     calibration = quantgate.sample(dataset=everything, count=100)
     others = quantgate.sample(dataset=everything, count=400, exclude=calibration)
     summary = evaluate_models(
-        quantgate, reference, quantgate.quantize(model=reference, calibration=calibration), others
+        quantgate, reference, quantgate.quantize(model=reference, calibration=calibration, format="pt2"), others
     ).summary
     assert summary["agreement"] >= 0.93
     assert summary["size"]["ratio"] <= 0.3
@@ -181,7 +184,7 @@ def test_mobilenet_v2_with_random_weights_reaches_a_verdict_and_a_tosa_file(quan
     images = np.random.default_rng(0).normal(size=(8, 3, 96, 96)).astype("f")
     data = quantgate.npz(image=images)
     reference = quantgate.export(model=f"{networks.__name__}:mobilenet_v2", dataset=data, format="pt2")
-    candidate = quantgate.quantize(model=reference, calibration=data)
+    candidate = quantgate.quantize(model=reference, calibration=data, format="pt2")
     evaluation = evaluate_models(quantgate, reference, candidate, data)
     compiled = quantgate.compile(model=reference, calibration=data, output=quantgate.folder / "model.tosa")
 
@@ -204,14 +207,14 @@ def test_mobilenet_v2_with_random_weights_reaches_a_verdict_and_a_tosa_file(quan
 def test_a_recurrent_layer_that_stays_in_float_is_listed_with_its_share_of_the_weights(quantgate):
     data = quantgate.npz(x=np.random.default_rng(0).normal(size=(40, 5, 12)).astype("f"))
     reference = quantgate.export(model="tests.support.networks:Recurrent", dataset=data, format="pt2")
-    candidate = quantgate.quantize(model=reference, calibration=data)
+    candidate = quantgate.quantize(model=reference, calibration=data, format="pt2")
     in_the_gru, in_the_head = 3 * 64 * (12 + 64), 64 * 4
     assert candidate.summary["float_operators"] == ["gru (gru)"]
     assert candidate.summary["float_weights"] == pytest.approx(in_the_gru / (in_the_gru + in_the_head))
     evaluation = evaluate_models(quantgate, reference, candidate, data)
     assert quantgate.gate(evaluation=evaluation, min_sqnr_db=10, max_float_operators=0).summary["verdict"] == "fail"
     with refused("nothing was quantised", "gru (gru)"):
-        quantgate.quantize(model="tests.support.networks:only_recurrent", calibration=data)
+        quantgate.quantize(model="tests.support.networks:only_recurrent", calibration=data, format="pt2")
 
 
 def test_a_module_that_exports_otherwise_than_it_runs_is_refused(quantgate):

@@ -16,7 +16,7 @@ def scores_for(answers, classes=10):
 
 
 def not_passed(verdict):
-    return {check["name"] for check in verdict["checks"] if check["status"] != "pass"}
+    return {check["name"] for check in verdict["checks"] if check["status"] in ("fail", "inconclusive")}
 
 
 def codes(verdict):
@@ -29,7 +29,7 @@ def test_a_wake_word_that_never_fires_fails(quantgate):
     evaluation = evaluate(quantgate, reference[:, None], np.minimum(reference, 0.3)[:, None], label)
     verdict = quantgate.gate(evaluation=evaluation).summary
     assert (verdict["verdict"], not_passed(verdict)) == ("fail", {"max_class_drop"})
-    assert "class 1 fell from 80.00% to 0.00%, on 100 samples" in verdict["reason"]
+    assert 'class "1", the recall went from 80.00% to 0.00% on 100 samples' in verdict["reason"]
     assert quantgate.gate(evaluation=evaluation, max_class_drop="85%").summary["verdict"] == "pass"
     assert quantgate.gate(evaluation=evaluation, max_accuracy_drop="50%").summary["verdict"] == "fail"
     assert codes(quantgate.gate(evaluation=evaluation, max_accuracy_drop="85%").summary) == ["loose_budget"]
@@ -52,7 +52,7 @@ def test_a_rare_class_that_vanishes_fails_by_name_even_if_larger_classes_lose_mo
     )
     verdict = quantgate.gate(evaluation=evaluation, max_accuracy_drop="2%").summary
     assert not_passed(verdict) == {"max_class_drop"}
-    assert 'class "siren" fell from 100.00% to 0.00%, on 50 samples' in verdict["reason"]
+    assert 'class "siren", the recall went from 100.00% to 0.00% on 50 samples' in verdict["reason"]
 
 
 def test_a_class_that_vanishes_from_too_few_samples_to_measure_is_a_warning(quantgate):
@@ -62,10 +62,10 @@ def test_a_class_that_vanishes_from_too_few_samples_to_measure_is_a_warning(quan
     assert (verdict["verdict"], codes(verdict)) == ("pass", ["class_drop"])
 
 
-def test_without_labels_a_class_that_vanishes_is_a_warning(quantgate):
+def test_without_labels_a_class_that_vanishes_fails(quantgate):
     answers = np.concatenate([np.zeros(50, int), 1 + np.arange(9950) % 9])
     evaluation = evaluate(quantgate, np.eye(10)[answers], np.eye(10)[np.maximum(answers, 1)])
-    assert "class_drop" in codes(quantgate.gate(evaluation=evaluation, min_agreement="99%").summary)
+    assert not_passed(quantgate.gate(evaluation=evaluation, min_agreement="99%").summary) == {"max_class_drop"}
 
 
 def three_outputs():
@@ -190,7 +190,7 @@ def first_value(outputs, inputs, label):
 @pytest.mark.parametrize(("count", "verdict"), [(1, "inconclusive"), (2, "inconclusive"), (30, "pass")])
 def test_an_own_metric_on_a_few_samples_is_inconclusive(quantgate, count, verdict):
     values = RANDOM.normal(size=(count, 1))
-    evaluation = evaluate(quantgate, values, values, metric=f"{__name__}:first_value")
+    evaluation = evaluate(quantgate, values, values + 1e-6, metric=f"{__name__}:first_value")
     assert quantgate.gate(evaluation=evaluation, max_metric_drop=0.1).summary["verdict"] == verdict
 
 
@@ -231,7 +231,7 @@ def test_no_drop_can_show_against_a_promoted_model_that_is_broken_on_tonights_da
     assert (not_passed(verdict), "on tonight's data" in verdict["reason"]) == ({"max_baseline_drop"}, True)
 
 
-def test_a_detectors_output_that_its_decoder_does_not_read_is_not_taken_for_judged(quantgate):
+def test_a_detectors_output_that_its_decoder_does_not_read_is_judged_too(quantgate):
     corners = RANDOM.uniform(0, 50, (400, 1, 2))
     label = np.dstack([np.zeros((400, 1)), corners, corners + 30])
     boxes, head = np.dstack([label[..., 1:], np.ones((400, 1)), label[..., :1]]), np.zeros((400, 5, 8))
@@ -243,12 +243,14 @@ def test_a_detectors_output_that_its_decoder_does_not_read_is_not_taken_for_judg
         return evaluate(quantgate, *sides, label, task="detection", decoder=decoder)
 
     assert "collapsed_output" in not_passed(quantgate.gate(evaluation=with_dead_masks(head, "yolo")).summary)
-    assert 'nothing judges "masks"' in " ".join(with_dead_masks(boxes, "boxes").summary["left_out"])
+    assert "collapsed_output" in not_passed(quantgate.gate(evaluation=with_dead_masks(boxes, "boxes")).summary)
 
 
-def test_a_budget_that_lets_an_error_multiply_is_pointed_out(quantgate):
+def test_a_percentage_of_an_error_is_a_share_of_the_references(quantgate):
     label = RANDOM.uniform(0, 0.1, (2000, 1))
     reference = label + 0.003 * RANDOM.normal(size=label.shape)
     evaluation = evaluate(quantgate, reference, 5 * reference - 4 * label, label, task="regression")
-    warnings = quantgate.gate(evaluation=evaluation, max_drop="rmse=2%").summary["warnings"]
-    assert ["--max-relative-drop rmse=2%" in warning["next_step"] for warning in warnings] == [True]
+    assert "max_drop" in not_passed(quantgate.gate(evaluation=evaluation, max_drop="rmse=2%").summary)
+    assert codes(quantgate.gate(evaluation=evaluation, max_drop="rmse=0.02").summary) == ["loose_budget"]
+    with refused("min_reference_accuracy cannot apply to the RMSE"):
+        quantgate.gate(evaluation=evaluation, min_reference_accuracy=0.5)

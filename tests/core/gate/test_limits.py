@@ -44,7 +44,7 @@ INTERVALS = {
     # A mean of 3 with a deviation of 2, and 1.975 as Student's t for 160 degrees of freedom.
     "max_metric_drop": (3 - 1.975 * 2 / 161**0.5, 3 + 1.975 * 2 / 161**0.5),
 }
-LENIENT = {"max_accuracy_drop": 0.9, "max_baseline_drop": 0.9, "max_error_rate": 1, "max_cpu_operators": 99}
+LENIENT = {"max_accuracy_drop": 0.9, "max_baseline_drop": 0.9, "max_error_rate": 0.9, "max_cpu_operators": 99}
 """For the limits that apply even when they are not set."""
 
 
@@ -90,12 +90,12 @@ def known_compilation(model_digest):
 @pytest.fixture(scope="module")
 def results():
     evaluation = known_evaluation(count=161, lost=16, gained=6)
-    return dict(
-        evaluation=evaluation,
-        baseline_evaluation=known_evaluation(count=100, lost=0, gained=0),
-        load_test=known_load_test(evaluation.candidate.digest),
-        compilation=known_compilation(evaluation.candidate.digest),
-    )
+    return {
+        "evaluation": evaluation,
+        "baseline_evaluation": known_evaluation(count=100, lost=0, gained=0),
+        "load_test": known_load_test(evaluation.candidate.digest),
+        "compilation": known_compilation(evaluation.candidate.digest),
+    }
 
 
 def decide(results, **limits):

@@ -23,7 +23,7 @@ def gate(quantgate):
 def test_a_file_gives_the_verdict_of_the_same_arguments(quantgate, gate, encoding):
     from_file = gate(LIMITS.replace("\n", "\r\n").encode(encoding))
     evaluation = from_file.inputs["evaluation"].uri
-    given = quantgate.gate(evaluation=evaluation, min_sqnr_db=90, ignore="few_samples", max_drop="top1=0.05")
+    given = quantgate.gate(evaluation=evaluation, min_sqnr_db=90, ignore="few_samples", max_drop="top1=5%")
     assert from_file.summary == given.summary
     assert from_file.summary["verdict"] == "fail"
 

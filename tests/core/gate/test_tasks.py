@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from airflow_plugin.core.specs.judging import TaskName
+from airflow_plugin.core.specs.judging import MAIN_METRICS
 from airflow_plugin.core.tasks.table import TASKS
 from tests.support.outputs import evaluate
 from tests.support.running import refused
@@ -28,8 +28,12 @@ def codes(verdict):
     return [warning["code"] for warning in verdict.summary["warnings"]]
 
 
-def test_the_argument_offers_every_task():
-    assert set(TaskName.__args__) == set(TASKS)
+def failed_checks(verdict):
+    return [check["name"] for check in verdict.summary["checks"] if check["status"] == "fail"]
+
+
+def test_the_argument_offers_every_task_and_knows_its_main_metric():
+    assert {name: task.metrics[0].label.name for name, task in TASKS.items()} == MAIN_METRICS
 
 
 @pytest.mark.parametrize("task", NEW_TASKS)
@@ -61,7 +65,7 @@ def test_a_reference_that_knows_nothing_never_passes(quantgate, task):
     useless = np.ones_like(reference) if task == "embedding" else RANDOM.permutation(reference)
     if task == "anomaly":
         useless = RANDOM.normal(arrays["x"])
-    evaluation = evaluate_example(quantgate, useless, useless, arrays, task=task)
+    evaluation = evaluate_example(quantgate, useless, useless * (1 + 1e-6), arrays, task=task)
     verdict = quantgate.gate(evaluation=evaluation, allow_inconclusive=True).summary
     assert not verdict["accepted"]
     assert "not clearly better than chance" in verdict["reason"]
@@ -72,8 +76,15 @@ def test_budgets_are_by_name_in_a_metrics_own_unit_or_as_a_share_of_the_referenc
     errors = 10 * RANDOM.choice([-1, 1], label.shape)
     evaluation = evaluate(quantgate, label + errors, label + 1.2 * errors, label, task="regression")
     outcomes = {
-        "fail": [{}, {"max_drop": "rmse=1.9"}, {"max_relative_drop": "rmse=50%,mae=19%"}, {"max_accuracy_drop": "19%"}],
-        "pass": [{"max_drop": "mae=2.1"}, {"max_relative_drop": {"rmse": 0.21}, "max_accuracy_drop": 0.01}],
+        "fail": [
+            {},
+            {"max_drop": "rmse=1.9"},
+            {"max_relative_drop": "rmse=50%,mae=19%"},
+            {"max_accuracy_drop": "19%"},
+            {"max_drop": "mae=2.1"},
+            {"max_relative_drop": {"rmse": 0.21}, "max_accuracy_drop": 0.01},
+        ],
+        "pass": [{"max_drop": "mae=2.1", "ignore": "max_accuracy_drop"}, {"max_relative_drop": {"rmse": 0.21}}],
     }
     for verdict, all_limits in outcomes.items():
         assert {quantgate.gate(evaluation=evaluation, **limits).summary["verdict"] for limits in all_limits} == {
@@ -106,7 +117,7 @@ def test_an_autoencoder_and_an_embedder_are_not_taken_for_classifiers(quantgate)
     evaluation = evaluate(quantgate, vectors, vectors * 1.001, np.arange(100) % 5)
     assert "--task embedding" in evaluation.summary["notes"][0]
     verdict = quantgate.gate(evaluation=evaluation, min_cosine=0.999)
-    assert (codes(verdict), "top class" in report_of(verdict)) == (["labels_unused"], False)
+    assert (failed_checks(verdict), "top class" in report_of(verdict)) == (["labels_unused"], False)
 
 
 def scores_that_shift():
@@ -122,12 +133,10 @@ def test_a_threshold_that_moved_is_reported_with_the_one_that_restores_it(quantg
     assert shift["candidate"]["misses"] == np.sum(candidate[label == 1] < 0.5) > 10 * shift["reference"]["misses"]
     assert shift["restored"] == shift["reference"] | {"threshold": pytest.approx(0.35, abs=0.001)}
     verdict = quantgate.gate(evaluation=evaluation)
-    assert (verdict.summary["verdict"], codes(verdict)) == ("pass", ["threshold_moved"])
+    assert "threshold_moved" in failed_checks(verdict)
     assert "ROC curves" in report_of(verdict)
-    relied_on = evaluate(quantgate, reference, candidate, label, task="binary", threshold=0.5)
-    assert (
-        'At the threshold 0.5, the recall of class "positive" fell'
-        in quantgate.gate(evaluation=relied_on).summary["reason"]
+    assert "With the threshold 0.35" in report_of(
+        quantgate.gate(evaluation=evaluation, max_accuracy_drop="18%", max_class_drop="40%")
     )
 
 
@@ -140,7 +149,7 @@ def test_a_loss_on_one_camera_is_caught_by_its_slice_while_the_mean_passes(quant
     warned = quantgate.gate(evaluation=evaluation)
     assert (warned.summary["verdict"], codes(warned)) == ("pass", ["slice_drop"])
     failed = quantgate.gate(evaluation=evaluation, max_slice_drop="5%")
-    assert [check["name"] for check in failed.summary["checks"] if check["status"] != "pass"] == ["max_slice_drop"]
+    assert failed_checks(failed) == ["max_slice_drop"]
     assert failed.summary["reason"].startswith('For camera "<i>7", the top-1 went from')
     assert "<i>7" not in Path(failed.uri, "report.html").read_text()
 
@@ -211,21 +220,20 @@ def blind_camera():
         ("binary", blind_camera, {"slice_by": "camera"}),
     ],
 )
-def test_lost_decisions_that_leave_the_ranking_whole_warn_and_fail_at_a_named_threshold(quantgate, task, make, more):
-    data, budget = make(), {"max_accuracy_drop": "10%"}
-    warned = quantgate.gate(evaluation=evaluate_example(quantgate, *data, task=task, **more), **budget)
-    assert (warned.summary["verdict"], "threshold_moved" in codes(warned)) == ("pass", True)
-    named = evaluate_example(quantgate, *data, task=task, threshold=2 if task == "anomaly" else 0.5, **more)
-    failed = quantgate.gate(evaluation=named, **budget).summary
-    assert (failed["verdict"], "t the threshold" in failed["reason"]) == ("fail", True)
+def test_lost_decisions_that_leave_the_ranking_whole_fail_unless_the_threshold_is_chosen_afresh(
+    quantgate, task, make, more
+):
+    evaluation, budget = evaluate_example(quantgate, *make(), task=task, **more), {"max_accuracy_drop": "10%"}
+    failed = quantgate.gate(evaluation=evaluation, **budget).summary
+    assert (failed["verdict"], "at the threshold" in failed["reason"]) == ("fail", True)
+    assert quantgate.gate(evaluation=evaluation, ignore="threshold_moved", **budget).summary["verdict"] == "pass"
 
 
 def test_a_large_value_does_not_hide_the_loss_of_a_small_one(quantgate):
     label = RANDOM.normal(0, [1e5, 1], (6000, 2))
     reference = RANDOM.normal(label, [1e4, 0.05])
     evaluation = evaluate(quantgate, reference, RANDOM.normal(reference, [0, 0.45]), label, task="regression")
-    (warning,) = quantgate.gate(evaluation=evaluation).summary["warnings"]
-    assert warning["evidence"].startswith('The RMSE for value "1" went from 0.0')
+    assert quantgate.gate(evaluation=evaluation).summary["reason"].startswith('For value "1", the RMSE went from 0.0')
 
 
 def test_labels_whose_order_makes_normal_the_positive_class_are_pointed_out(quantgate):

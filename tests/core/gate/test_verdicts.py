@@ -16,7 +16,7 @@ def test_too_few_samples_are_inconclusive(quantgate):
     evaluation = paired(quantgate, 300, 5, 2)
     verdict = quantgate.gate(evaluation=evaluation, max_accuracy_drop=0.01).summary
     assert (verdict["verdict"], verdict["accepted"]) == ("inconclusive", False)
-    needed = verdict["checks"][-1]["samples_needed"]
+    needed = next(check["samples_needed"] for check in verdict["checks"] if check["name"] == "max_accuracy_drop")
     assert needed == pytest.approx(1.96**2 * (7 / 300) / 0.005**2, rel=0.2)
     assert f"{needed:,} samples" in verdict["reason"]
     assert quantgate.main("gate", "--evaluation", evaluation)[0] == 1
@@ -31,7 +31,8 @@ def test_non_finite_outputs_are_counted_and_never_pass(quantgate, bad):
     evaluation = evaluate(quantgate, reference, candidate, np.arange(2000) % 10)
     assert evaluation.summary["outputs"]["y"]["non_finite"] == 1
     assert (
-        quantgate.gate(evaluation=evaluation, max_accuracy_drop=1, allow_inconclusive=True).summary["verdict"] == "fail"
+        quantgate.gate(evaluation=evaluation, max_accuracy_drop=0.9, allow_inconclusive=True).summary["verdict"]
+        == "fail"
     )
     assert evaluate(quantgate, [[1.0]], [[bad]]).summary["outputs"]["y"]["sqnr_db"] is None
 

@@ -38,7 +38,7 @@ def with_rare_classes(sizes):
 
 def false_wakes():
     label = with_rare_classes([100])
-    return answering(label), answering(np.where(np.arange(10_000) < 160, 0, label)), label
+    return answering(label), answering(np.where(np.arange(10_000) < 140, 0, label)), label
 
 
 def lost_second_choices():
@@ -53,15 +53,13 @@ def segmenter_that_loses_a_class():
     return reference, reference - [0, 0, 0.3]
 
 
-SAME = scores()
 RARE = with_rare_classes([2, 2])
 LARGE = RANDOM.normal(1000, 3, (1000, 1))
 VECTORS = RANDOM.normal(2, 1, (1000, 4, 8))
 IS_EARLY = np.arange(1000)[:, None, None] < 2
 ONE_CLASS = np.zeros(5000, int)
 CASES = {
-    "swapped_models": ((scores(wrong=300), scores(), LABEL), {}),
-    "same_recording": ((SAME, SAME, LABEL), {}),
+    "same_recording: whole numbers": ((np.eye(10)[LABEL], np.eye(10)[LABEL], LABEL), {}),
     "loose_budget": ((scores(), scores(wrong=500), LABEL), {"max_accuracy_drop": 0.2}),
     "missing_classes": ((scores(ONE_CLASS), scores(ONE_CLASS), ONE_CLASS), {}),
     "few_samples": ((scores()[:10], scores()[:10]), {"min_agreement": 0.99}),
@@ -115,12 +113,12 @@ def test_a_limit_in_the_outputs_own_unit_settles_how_noisy_it_may_be(quantgate):
 
 
 def test_warnings_stand_right_below_the_headline_everywhere(quantgate):
-    evaluation = evaluate(quantgate, SAME, SAME, LABEL)
-    status, text = quantgate.main("gate", "--evaluation", evaluation, "--max-accuracy-drop", "1", "--pipeline", "p")
+    evaluation = evaluate(quantgate, np.eye(10)[LABEL], np.eye(10)[LABEL], LABEL)
+    status, text = quantgate.main("gate", "--evaluation", evaluation, "--max-accuracy-drop", "25%", "--pipeline", "p")
     lines = text.splitlines()
     assert (status, lines[0].split()) == (0, ["verdict", "PASS", "with", "2", "warnings"])
     assert [line.split()[0] for line in lines[1:3]] == ["warning", "warning"]
-    assert "`--max-accuracy-drop 0.01` (in a DAG, `max_accuracy_drop=0.01`)" in lines[2]
+    assert '`--max-accuracy-drop 1%` (in a DAG, `max_accuracy_drop="1%"`)' in lines[2]
     page = html.unescape(Path(re.search(r"report +(\S+)", text)[1]).read_text())
     assert re.search(r'<h1>Pass with 2 warnings[^<]*</h1>\s*<ul class="warnings">', page)
     assert "good enough to ship" not in page
@@ -142,10 +140,13 @@ def test_a_finding_can_fail_the_verdict(quantgate):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"fail_on": "few_sample"}, '"few_sample" is not one of busy_host'),
-        ({"ignore": "finite_outputs"}, '"finite_outputs" is not one of busy_host'),
+        ({"fail_on": "few_sample"}, '"few_sample" is not one of barely'),
+        ({"ignore": "finite_outputs"}, '"finite_outputs" is not one of barely'),
         ({"ignore": "few_samples", "fail_on": "few_samples"}, "both asked for and in ignore"),
-        ({"max_accuracy_drop": "150%"}, "less than or equal to 1"),
+        ({"max_accuracy_drop": "150%"}, "which nothing could exceed"),
+        ({"max_accuracy_drop": 1}, "write 1% if that was meant"),
+        ({"max_class_drop": "5"}, "write 5% if that was meant"),
+        ({"min_agreement": 99}, "write 99% if that was meant"),
         ({"max_accuracy_drop": "one%"}, "max_accuracy_drop is 'one%'"),
     ],
 )
@@ -196,6 +197,6 @@ def test_a_comparison_shows_each_budget_and_warns_if_they_differ(quantgate):
 def test_every_code_in_the_source_can_be_named_and_is_documented():
     source = "".join(path.read_text() for path in ROOT.glob("airflow_plugin/core/**/*.py"))
     raised = set(re.findall(r'\bcode="(\w+)"', source))
-    assert raised - {"different_budgets", "looser_gate"} == codes.FINDINGS | codes.WARNINGS
+    assert raised - {"different_budgets", *codes.HOLDS} == codes.FINDINGS | codes.WARNINGS
     manual = (ROOT / "docs/reference/evaluation.md").read_text()
     assert [code for code in raised.union(*codes.IGNORABLE.values()) if f"`{code}`" not in manual] == []

@@ -138,7 +138,7 @@ def test_a_verdict_promoted_into_another_pipeline_leaves_the_history_readable(qu
 
 
 def test_a_model_that_passes_only_a_triggers_looser_gate_is_reported_and_not_promoted(quantgate, digits, variants):
-    triggered = {"max_accuracy_drop": 1, "untrusted": ["max_accuracy_drop"]}
+    triggered = {"max_accuracy_drop": "99%", "ignore": "max_class_drop", "untrusted": ["max_accuracy_drop"]}
     by_the_author = {"authors_values": {"max_accuracy_drop": 0.05}}
     model, verdict = night(quantgate, digits, digits.on_pixels(quantgate), 1, **triggered, **by_the_author)
     assert (verdict.summary["verdict"], verdict.summary["warnings"][0]["code"]) == ("pass", "looser_gate")

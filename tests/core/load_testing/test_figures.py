@@ -4,7 +4,7 @@ import pytest
 from airflow_plugin.core.load_testing.experiments import search_highest_rate
 from airflow_plugin.core.load_testing.figures import load_figures
 from airflow_plugin.core.load_testing.histogram import Histogram
-from airflow_plugin.core.load_testing.measurement import Measurement
+from airflow_plugin.core.load_testing.measurement import Timings
 from airflow_plugin.core.load_testing.traffic import Traffic
 
 pytestmark = pytest.mark.slow
@@ -34,7 +34,7 @@ def test_the_search_finds_the_rate_of_a_known_queue(start):
     """A queue that serves 1,000 a second has a p99 of ln(100) / (1000 − rate), which is 20 ms at 770."""
 
     def at_rate(rate):
-        actual = Measurement(seconds=1)
+        actual = Timings(seconds=1)
         actual.latency_ms.extend([1000 * np.log(100) / max(1, 1000 - rate)] * 100)
         return load_figures(actual, Traffic(rate=rate, timeout_seconds=1), 1)
 

@@ -158,7 +158,7 @@ def test_what_no_repair_can_help_is_refused_by_its_cause(quantgate, digits, hard
         quantgate.repair(**hard | {"model": digits.int8})
     with refused("even the float model fails", "has no labels"):
         quantgate.repair(**hard | {"dataset": quantgate.npz(image=pool["image"])})
-    with refused("even the float model fails", "near chance"):
+    with refused("even the float model fails", "better than chance"):
         quantgate.repair(**hard | {"dataset": quantgate.npz(image=pool["image"], label=np.roll(pool["label"], 1))})
 
 

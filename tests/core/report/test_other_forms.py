@@ -39,8 +39,9 @@ def test_markup_in_a_name_stays_text(quantgate, name):
     assert name.replace("\x07", "\\x07") in junit.find(".//failure[@type='fail']").text
 
 
-@pytest.mark.parametrize(("allowed", "failures", "skipped"), [(False, "1", "0"), (True, "0", "1")])
+@pytest.mark.parametrize(("allowed", "failures", "skipped"), [(False, "1", "1"), (True, "0", "2")])
 def test_junit_fails_exactly_when_the_model_may_not_ship(quantgate, allowed, failures, skipped):
+    """The check of the classes cannot tell, and is skipped either way."""
     markdown, junit = files_of(quantgate, allow_inconclusive=allowed)
     suite = junit.find("testsuite")
     assert (suite.get("failures"), suite.get("skipped")) == (failures, skipped)

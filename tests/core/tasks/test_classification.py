@@ -22,7 +22,7 @@ def test_labels_off_by_one_never_pass(quantgate):
     scores = np.eye(10, dtype="f")[label + 1]
     verdict = quantgate.gate(evaluation=evaluate(quantgate, scores, scores, label)).summary
     assert (verdict["verdict"], verdict["figures"]["drop"]) == ("fail", 0)
-    assert "near chance" in verdict["reason"]
+    assert "off by one" in verdict["reason"]
     assert "label_offset changed by +1" in verdict["findings"][0]["next_step"]
 
 
@@ -32,8 +32,8 @@ def test_a_reference_that_always_names_the_commonest_class_is_at_chance(quantgat
         assert quantgate.gate(evaluation=evaluate(quantgate, scores, scores, label)).summary["verdict"] == verdict
 
 
-@pytest.mark.parametrize(("order", "warnings"), [(range(10), []), ([0, 1, 2, 7, 3, 4, 9, 5, 8, 6], ["class_order"])])
-def test_classes_that_are_numbered_in_another_order_than_the_models_are_warned_of(quantgate, order, warnings):
+@pytest.mark.parametrize(("order", "failed"), [(range(10), []), ([0, 1, 2, 7, 3, 4, 9, 5, 8, 6], ["class_order"])])
+def test_classes_that_are_numbered_in_another_order_than_the_models_fail(quantgate, order, failed):
     random = np.random.default_rng(0)
     classes = np.arange(2000) % 10
     scores = (3 * np.eye(10)[classes] + random.normal(size=(2000, 10))).astype("f")
@@ -43,4 +43,4 @@ def test_classes_that_are_numbered_in_another_order_than_the_models_are_warned_o
         dataset=quantgate.npz(x=scores[:, :2], label=np.array(order)[classes]),
     )
     verdict = quantgate.gate(evaluation=evaluation).summary
-    assert (verdict["verdict"], [warning["code"] for warning in verdict["warnings"]]) == ("pass", warnings)
+    assert [check["name"] for check in verdict["checks"] if check["status"] == "fail"] == failed
