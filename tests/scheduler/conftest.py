@@ -13,7 +13,7 @@ from tests.support.zoo import tflite_of
 def site(tmp_path_factory, digits, zoo):
     site = Site(tmp_path_factory.mktemp("site"))
     site.add_demo(digits)
-    site.add_copy_of_nightly("backfilled")
+    site.add_copy_of_nightly("backfilled", "{date}")
     site.add_copy_of_nightly("repaired", is_scheduled=False)
     for name, path in {"heavy": zoo.heavy(), "int8": tflite_of(digits.int8), "float": tflite_of(digits.float)}.items():
         shutil.copy(path, site.data / f"{name}.tflite")

@@ -15,13 +15,11 @@ pytestmark = pytest.mark.slow
 
 def backfill(site, first_day, last_day, **more_parameters):
     words = commands(ROOT / "docs/how-to/run-every-night.md", "airflow")[1]
-    files = {"model": "model.keras", "evaluation_data": "evaluation.npz", "calibration_data": "pool.npz"}
-    parameters = {name: f"{{date}}/{file}" for name, file in files.items()} | {"max_accuracy_drop": 0.02}
     options = {
         "--dag-id": "backfilled",
         "--from-date": f"2026-03-0{first_day}",
         "--to-date": f"2026-03-0{last_day}",
-        "--dag-run-conf": json.dumps(parameters | more_parameters),
+        "--dag-run-conf": json.dumps({"max_accuracy_drop": 0.02} | more_parameters),
     }
     for option, value in options.items():
         words[words.index(option) + 1] = value
@@ -59,7 +57,7 @@ def test_a_backfill_reads_each_days_files_and_a_second_one_reuses_every_derived_
     assert Path(bad.xcom("gate", "return_value"), "report.html").is_file()
     assert is_gone(bad.xcom("serving.start_server", "return_value"))
 
-    redone = backfill(site, 2, 2, max_accuracy_drop=1)[1]
+    redone = backfill(site, 2, 2, max_accuracy_drop="99%", ignore="max_class_drop")[1]
     assert (redone.xcom("gate")["verdict"], redone.recomputed()) == ("pass", ["gate", "load-test"])
     assert (redone.wait(), redone.xcom("promote")["published"]) == ("success", False)
     assert "under the author's limits the verdict is fail" in redone.xcom("promote")["reason"]

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -24,10 +25,13 @@ def test_the_other_example_dags_run_on_their_defaults_and_can_follow_an_asset(si
     followed = wait_for(lambda: site.runs("nightly_pytorch", run_type="asset_triggered"), 60, 1)[0]
     assert followed.succeeds()
     assert followed.xcom("gate")["verdict"] == "pass"
-    as_onnx = site.trigger("nightly_pytorch", format="onnx")
-    assert as_onnx.succeeds()
-    assert Path(as_onnx.xcom("promote", "return_value"), "model.onnx").is_file()
-    assert as_onnx.xcom("load_test")["baseline"]["latency_ratio"] > 0
+    assert Path(followed.xcom("promote", "return_value"), "model.onnx").is_file()
+    assert followed.xcom("load_test")["baseline"]["latency_ratio"] > 0
+    shutil.copy(site.data / "demo/evaluation.npz", site.data / "chosen.npz")
+    chosen = site.trigger("nightly_pytorch", evaluation_data="chosen.npz")
+    assert chosen.succeeds()
+    assert (chosen.xcom("gate")["verdict"], chosen.xcom("promote")["published"]) == ("pass", False)
+    assert '"evaluation_data", and so chose what was measured' in chosen.xcom("promote")["reason"]
 
     sweep = site.trigger("quantization_sweep", modes=["int8", "float16"])
     assert sweep.succeeds()

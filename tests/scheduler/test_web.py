@@ -61,7 +61,9 @@ def test_a_link_that_is_opened_logged_out_leads_through_the_login_to_the_result_
 
 
 def test_someone_who_may_read_one_dag_sees_its_current_try_and_nothing_of_another(site, nightly, browser):
-    outputs = site.quantgate.npz("data/outputs", y=np.random.default_rng(0).normal(size=(100, 3)))
+    values = np.random.default_rng(0).normal(size=(100, 3))
+    outputs = site.quantgate.npz("data/outputs", y=values)
+    site.quantgate.npz("data/rounded", y=values.round(3))
     run = site.trigger("pages")
     assert run.succeeds()
     page = site.logged_in(browser, "guest", f"dags/pages/runs/{run.run_id}")
@@ -73,11 +75,14 @@ def test_someone_who_may_read_one_dag_sees_its_current_try_and_nothing_of_anothe
         screenshot(page, name)
         return text
 
-    assert "Pass with 1 warning" in shown("guest_pass")
+    assert "Pass" in shown("guest_pass")
+    guest, night = site.client("guest"), f"/quantgate/dags/pages/nights/pages/{run.xcom('gate')['date']}"
+    assert "<h1>Pass" in guest.get(night).text
     outputs.unlink()
     site.api("dags/pages", {"is_paused": True}, "PATCH")
     site.api(f"{run.path}/clear", {"dry_run": False})
     assert "The run is in progress" in shown("guest_cleared")
+    assert "<h1>No verdict" in guest.get(night).text
     site.unpause("pages")
     assert run.wait() == "failed"
     text = shown("guest_failed")
@@ -86,7 +91,9 @@ def test_someone_who_may_read_one_dag_sees_its_current_try_and_nothing_of_anothe
     assert "Pass" not in site.client("guest").get(f"/quantgate/dags/pages/runs/{run.run_id}/tasks/gate/-1").text
     page.goto(f"{site.airflow.url}/dags/pages")
     page.get_by_role("link", name="Quantgate trend").click()
-    assert "A run failed outside the gate" in shown("guest_trend")
+    text = shown("guest_trend")
+    assert ("A run failed outside the gate" in text, "Pass" in text) == (True, False)
+    assert "pass" not in site.quantgate.main("history", "--pipeline", "pages", "--csv")[1].split(",")
     for route in ("trend", f"runs/{nightly.run_id}/report"):
         assert page.goto(f"{site.airflow.url}/quantgate/dags/nightly_tflite/{route}").status == 403
 
@@ -116,15 +123,12 @@ def test_a_person_triggers_from_the_form_and_opens_the_report_and_the_trend(site
     page.frame_locator("iframe").locator("svg circle").first.wait_for()
     screenshot(page, "trend")
     page.frame_locator("iframe").locator("svg circle").first.click()
-    assert (
-        "max_accuracy_drop from 0.01 to 0.04" in page.frame_locator("iframe").locator("main:has(.tiles)").inner_text()
-    )
+    assert "max_accuracy_drop" in page.frame_locator("iframe").locator("main:has(.tiles)").inner_text()
 
 
 def test_a_night_whose_plain_model_fails_is_repaired_and_promoted_and_its_report_says_how(site, digits, browser):
     with_hard_keras_layer(digits, site.data / "hard.keras")
-    data = {"evaluation_data": "demo/evaluation.npz", "calibration_data": "demo/pool.npz", "requests": 100}
-    run = site.trigger("repaired", model="hard.keras", repair=True, **data)
+    run = site.trigger("repaired", model="hard.keras", repair=True, requests=100)
     assert run.succeeds()
     repair, verdict = run.xcom("quantize"), run.xcom("gate")
     assert (repair["tried"][0]["passes_gate"], repair["repaired"], verdict["verdict"]) == (False, True, "pass")

@@ -41,10 +41,10 @@ class Site:
             path.write_text(source)
         shutil.copy(Path(__file__).with_name("trial_dags.py"), self.airflow.dags)
 
-    def add_copy_of_nightly(self, dag_id, is_scheduled=True):
-        """The copy has a history of its own, and no data for its defaults, so its scheduled run promotes nothing."""
+    def add_copy_of_nightly(self, dag_id, folder="demo", is_scheduled=True):
+        """The copy has a history of its own, and its defaults name the files in that folder."""
         source = (self.airflow.dags / "nightly_tflite.py").read_text()
-        copy = source.replace('"nightly_tflite"', f'"{dag_id}"').replace('"demo/', '"absent/')
+        copy = source.replace('"nightly_tflite"', f'"{dag_id}"').replace('"demo/', f'"{folder}/')
         (self.airflow.dags / f"{dag_id}.py").write_text(copy if is_scheduled else _never_scheduled(copy))
 
     def add_demo(self, digits):

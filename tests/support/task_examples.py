@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from tests.support.coco import random_scene
-
 
 def example(task, count=4000):
     """Return the reference's outputs, the candidate's, and the arrays."""
@@ -24,9 +22,12 @@ def example(task, count=4000):
         label = np.kron(random.integers(3, size=(count, 2, 2)), np.ones((4, 4), "u1"))
         outputs, x = random.normal(3 * np.eye(3)[label]), random.random(label.shape)
     else:
-        label, outputs = random_scene(random, count, 3, 4, 2)
-        outputs[..., 4] -= random.uniform(0, 0.01, outputs.shape[:2])  # COCO ranks equal scores in the images' order.
-        label, x = label[..., :5], random.random((count, 8, 8))
+        corners = random.uniform(0, 80, (count, 2, 2))
+        label = np.dstack(
+            [random.integers(3, size=(count, 2)), corners, corners + random.uniform(20, 40, corners.shape)]
+        )
+        outputs = np.dstack([random.normal(label[..., 1:]), random.uniform(0.2, 1, (count, 2)), label[..., 0]])
+        x = random.random((count, 8, 8))
     noise = 1e-4 * random.normal(size=outputs.shape) * (np.arange(6) == 4 if task == "detection" else 1)
     return outputs, outputs + noise / (10 if task == "detection" else 1), {"x": x, "label": label}
 

@@ -125,7 +125,7 @@ with DAG("roll_back"):
 
 with DAG("pages", params={"outputs": "outputs.npz"}) as dag:
     evaluation = EvaluateQuantizationOperator(
-        task_id="evaluate", reference="{{ params.outputs }}", candidate="outputs.npz"
+        task_id="evaluate", reference="{{ params.outputs }}", candidate="rounded.npz"
     )
     QualityGateOperator(task_id="gate", evaluation=evaluation.output, min_sqnr_db=30)
 

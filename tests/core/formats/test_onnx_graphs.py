@@ -9,7 +9,7 @@ from onnx import helper
 from airflow_plugin.core.converters import onnx_quantizing
 from tests.support import onnx_graphs as graphs
 from tests.support.onnx_graphs import WIDTH, normal
-from tests.support.onnx_models import bare_session_outputs, onnx_of, value
+from tests.support.onnx_models import bare_session_outputs, onnx_of, save, value
 from tests.support.running import evaluate_models, refused, stored
 
 pytestmark = pytest.mark.slow
@@ -115,6 +115,16 @@ def test_an_lstm_in_mode_dynamic_does_not_overflow_and_is_traced(quantgate, path
     evaluation = stored(evaluate_models(quantgate, model, candidate, quantgate.npz(x=x)), "evaluation.json")
     assert [layer["name"] for layer in evaluation["layers"]] == ["state"]
     assert "integer_overflow" not in [finding["code"] for finding in evaluation["findings"]]
+
+
+def test_an_lstm_that_stays_in_float_fails_and_the_mode_that_reaches_it_is_named(quantgate, path):
+    model, pool = graphs.last_state_of_an_lstm(path, with_a_head=True), quantgate.npz("pool", x=ROWS[:10])
+    evaluation = evaluate_models(
+        quantgate, model, quantgate.quantize(model=model, calibration=pool), quantgate.npz(x=ROWS)
+    )
+    verdict = quantgate.gate(evaluation=evaluation, min_sqnr_db=10).summary
+    assert (verdict["verdict"], "barely quantised" in verdict["reason"]) == ("fail", True)
+    assert "`--mode dynamic`" in verdict["reason"]
 
 
 def test_layers_in_branches_are_quantised_in_mode_dynamic_and_are_counted(quantgate, path, tmp_path):
@@ -229,3 +239,15 @@ def test_a_model_too_large_for_one_file_is_edited_beside_its_data(quantgate, pat
     candidate = quantgate.quantize(model=model, calibration=quantgate.npz(x=x), **arguments)
     assert len(list(onnx_of(candidate).parent.iterdir())) > 1
     assert relative_error(model, candidate, x) < 0.04
+
+
+def test_a_layer_that_the_runtime_has_no_integer_kernel_for_counts_as_float(quantgate, path):
+    nodes = [
+        helper.make_node("Conv", ["x", "w"], ["mixed"], "mix"),
+        helper.make_node("ConvTranspose", ["mixed", "w"], ["y"], "up"),
+    ]
+    random = np.random.default_rng(0)
+    ends = [value("x", "n", 4, 5, 5)], [value("y", "n", 4, 5, 5)]
+    model = save(path, nodes, *ends, {"w": random.normal(size=(4, 4, 2, 2)).astype("f")})
+    candidate = quantgate.quantize(model=model, calibration=quantgate.npz(x=random.random((9, 4, 5, 5), "f")))
+    assert candidate.summary["float_operators"] == ["ConvTranspose (up)"]

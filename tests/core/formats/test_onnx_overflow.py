@@ -1,6 +1,7 @@
 """Without VNNI, an x86 processor's INT8 sums overflow. NumPy and a bare session tell where they do."""
 
 import numpy as np
+import onnx
 import pytest
 from onnx import helper
 from onnxruntime import quantization
@@ -32,14 +33,19 @@ def finding_codes(quantgate, model, candidate):
 
 
 @pytest.mark.parametrize("mode", ["int8", "dynamic"])
-def test_a_model_that_is_quantised_here_does_not_overflow_here(quantgate, model, mode):
+def test_a_model_does_not_overflow_whichever_processor_quantised_it(quantgate, model, mode):
     candidate = quantgate.quantize(model=model, calibration=quantgate.npz("pool", x=ROWS), mode=mode)
+    weights = [tensor for tensor in onnx.load(onnx_of(candidate)).graph.initializer if tensor.dims == [32, 16]]
+    assert [tensor.data_type for tensor in weights] == [onnx.TensorProto.UINT8]
     assert is_right(onnx_of(candidate))
     assert "integer_overflow" not in finding_codes(quantgate, model, candidate)
 
 
 @pytest.mark.parametrize("has_seven_bits", [False, True])
-def test_anothers_signed_weights_get_a_finding_just_where_they_overflow(quantgate, model, tmp_path, has_seven_bits):
+def test_anothers_signed_weights_get_a_finding_on_any_processor_if_they_can_overflow(
+    quantgate, model, tmp_path, has_seven_bits
+):
     candidate = tmp_path / "signed.onnx"
     quantization.quantize_dynamic(model, candidate, reduce_range=has_seven_bits)
-    assert ("integer_overflow" in finding_codes(quantgate, model, candidate)) == (not is_right(candidate))
+    assert ("integer_overflow" in finding_codes(quantgate, model, candidate)) == (not has_seven_bits)
+    assert is_right(candidate) or not has_seven_bits

@@ -9,8 +9,8 @@ LIMITS = '# Agreed with the café team\nmin_sqnr_db = 90\nignore = ["few_samples
 
 @pytest.fixture
 def gate(quantgate):
-    label = np.arange(300) % 3
-    evaluation = evaluate(quantgate, np.eye(3)[label], np.eye(3)[label] + 0.01, label)
+    label = np.arange(300) % 6
+    evaluation = evaluate(quantgate, np.eye(6)[label], np.eye(6)[label] + 0.01, label)
 
     def run(content, **arguments):
         (quantgate.folder / "limits.toml").write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -59,3 +59,18 @@ def test_a_run_cannot_choose_the_file_nor_loosen_its_limits_and_still_promote(ga
 def test_a_file_that_would_guard_less_than_it_says_is_refused(gate, content, message):
     with refused("limits.toml", message):
         gate(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "budgets"),
+    [
+        ('max_drop = {top1 = "10%"}', {"max_accuracy_drop": "1%"}, [0.01]),
+        ('max_accuracy_drop = "1%"', {"max_drop": "top1=10%"}, [0.1]),
+        ('max_drop = {top1 = "2%"}', {"max_drop": "top5=10%"}, [0.02, 0.1]),
+        ('max_relative_drop = {top5 = "10%"}', {}, [0.01, 0.1]),
+    ],
+)
+def test_an_argument_replaces_only_the_files_budget_for_the_same_metric(gate, content, arguments, budgets):
+    assert (
+        sorted(check["limit"] for check in gate(content, **arguments).summary["checks"] if check["interval"]) == budgets
+    )

@@ -135,9 +135,8 @@ def test_a_threshold_that_moved_is_reported_with_the_one_that_restores_it(quantg
     verdict = quantgate.gate(evaluation=evaluation)
     assert "threshold_moved" in failed_checks(verdict)
     assert "ROC curves" in report_of(verdict)
-    assert "With the threshold 0.35" in report_of(
-        quantgate.gate(evaluation=evaluation, max_accuracy_drop="18%", max_class_drop="40%")
-    )
+    allowed = quantgate.gate(evaluation=evaluation, max_accuracy_drop="18%", max_class_drop="40%")
+    assert f"With the threshold {shift['restored']['threshold']}" in allowed.summary["warnings"][0]["next_step"]
 
 
 def test_a_loss_on_one_camera_is_caught_by_its_slice_while_the_mean_passes(quantgate):

@@ -196,7 +196,7 @@ def test_a_comparison_shows_each_budget_and_warns_if_they_differ(quantgate):
 
 def test_every_code_in_the_source_can_be_named_and_is_documented():
     source = "".join(path.read_text() for path in ROOT.glob("airflow_plugin/core/**/*.py"))
-    raised = set(re.findall(r'\bcode="(\w+)"', source))
-    assert raised - {"different_budgets", *codes.HOLDS} == codes.FINDINGS | codes.WARNINGS
+    raised = set(re.findall(r'\b(?:code=|_unsound\()"(\w+)"', source))
+    assert raised - {"different_budgets", "synthetic_data", *codes.HOLDS} == codes.FINDINGS | codes.WARNINGS
     manual = (ROOT / "docs/reference/evaluation.md").read_text()
     assert [code for code in raised.union(*codes.IGNORABLE.values()) if f"`{code}`" not in manual] == []

@@ -1,56 +1,71 @@
-"""The comparison with the promoted model counts only if tonight's data means to that model what it did before."""
+"""A model must not replace a better one, however tonight's data is prepared. All limits are the defaults."""
 
 import numpy as np
 import pytest
-from onnx import helper
 
-from airflow_plugin import api
-from tests.support.onnx_models import save, value
-from tests.support.running import in_process
+from tests.support.pipelines import WEIGHTS, WORSE, Pipeline, samples
+from tests.support.running import refused
 
 pytestmark = pytest.mark.slow
-RANDOM = np.random.default_rng(0)
-WEIGHTS, NOISE = RANDOM.normal(size=(2, 16, 4)).astype("f")
-X = RANDOM.normal(size=(600, 16)).astype("f")
+A_LITTLE_DIFFERENT = WEIGHTS + np.random.default_rng(1).normal(0, 0.05, WEIGHTS.shape)
 
 
 @pytest.fixture
-def night(quantgate):
-    """Each night's model overwrites the last one's file. The first night's is nearly perfect, and is promoted."""
+def pipeline(quantgate):
+    pipeline = Pipeline(quantgate)
+    assert pipeline.ship(WEIGHTS)["version"] == 1
+    return pipeline
+
+
+def held_back_by(result):
+    return {check["name"] for check in result.summary["checks"] if check["status"] in ("fail", "inconclusive")}
+
+
+def test_a_worse_model_fails_and_says_how_to_ship_it_on_purpose(pipeline):
+    result = pipeline.check(WORSE)
+    assert (held_back_by(result), result.summary["figures"]["baseline_drop"] > 0.1) == ({"max_baseline_drop"}, True)
+    budget = result.reason.partition("`--max-baseline-drop ")[2].partition("`")[0]
+    assert pipeline.ship(WORSE, max_baseline_drop=budget)["version"] == 2
+
+
+def test_a_model_that_is_a_little_different_is_promoted_and_its_verdict_can_be_reproduced(quantgate, pipeline):
+    assert pipeline.ship(A_LITTLE_DIFFERENT)["version"] == 2
+    assert quantgate.main("reproduce", "p")[0] == 0
+
+
+@pytest.mark.parametrize(("weights", "checks"), [(WORSE, {"max_baseline_drop"}), (A_LITTLE_DIFFERENT, set())])
+@pytest.mark.parametrize("change", ["classes", "features"])
+def test_a_new_preparation_neither_hides_a_loss_nor_holds_a_good_model_back(
+    quantgate, pipeline, change, weights, checks
+):
+    """The classes or the features come in another order, and no setting tells of it."""
+    files = {}
+    for seed, name in enumerate(pipeline.files, 1):
+        data = samples(2000, seed)
+        changed = {"label": 3 - data["label"]} if change == "classes" else {"x": data["x"][:, ::-1]}
+        files[name] = quantgate.npz(name, **data | changed)
+    assert held_back_by(pipeline.check(weights[:, ::-1] if change == "classes" else weights[::-1], **files)) == checks
+
+
+def test_a_verdict_from_outside_the_pipeline_cannot_replace_a_better_model(quantgate, pipeline):
+    result = pipeline.check(WORSE, pipeline=None)
+    with refused("was not held to version 1"):
+        quantgate.promote(model=result.model, verdict=result.uri, pipeline="p")
+
+
+def test_a_report_names_the_files_of_its_own_run_and_not_those_of_an_earlier_copy(quantgate, pipeline):
     folder = quantgate.folder
-    data = quantgate.npz(x=X, label=np.array(list("abcd"))[(X @ WEIGHTS).argmax(axis=1)])
-
-    def check(day, weights, classes="abcd", **options):
-        (folder / "classes.txt").write_text("\n".join(classes))
-        nodes, ends = [helper.make_node("MatMul", ["x", "w"], ["y"])], ([value("x", "n", 16)], [value("y", "n", 4)])
-        files = {"model": save(folder / "model.onnx", nodes, *ends, {"w": weights}), "classes": folder / "classes.txt"}
-        limits = {"max_accuracy_drop": "9%", "max_baseline_drop": "9%", "pipeline": "p", "date": f"2026-03-0{day}"}
-        with in_process():
-            return api.check(**files, dataset=data, mode="dynamic", store=quantgate.root, **limits, **options)
-
-    first = check(1, WEIGHTS)
-    quantgate.promote(model=first.model, verdict=first.uri)
-    return check
+    for name in ("model.onnx", "evaluation.npz"):
+        (folder / f"my_{name}").write_bytes((folder / name).read_bytes())
+    page = pipeline.check(WEIGHTS, model=folder / "my_model.onnx", dataset=folder / "my_evaluation.npz").html
+    header = page.partition("</header>")[0]
+    assert ("my_model.onnx" in header, "my_evaluation.npz" in header) == (True, True)
 
 
-def against_the_promoted_model(result):
-    (check,) = [check for check in result.summary["checks"] if check["name"] == "max_baseline_drop"]
-    return check["status"], result.summary["figures"]["baseline_drop"]
-
-
-def test_a_worse_model_does_not_pass_because_the_promoted_one_meets_other_classes_or_scaling(night):
-    worse = WEIGHTS + NOISE / 2
-    status, drop = against_the_promoted_model(night(2, worse))
-    assert (status, drop > 0.2) == ("fail", True)
-    assert against_the_promoted_model(night(3, worse[:, ::-1].copy(), classes="dcba")) == ("fail", None)
-    assert against_the_promoted_model(night(4, worse, mean=3)) == ("fail", None)
-
-
-def test_a_verdict_is_reproduced_though_the_promoted_models_source_was_overwritten(quantgate, night):
-    second = night(2, WEIGHTS + NOISE / 100)
-    assert against_the_promoted_model(second)[0] == "pass"
-    assert quantgate.main("reproduce", second.uri)[0] == 0
-
-
-def test_the_promoted_model_is_not_read_as_another_task(quantgate, night):
-    assert against_the_promoted_model(night(2, WEIGHTS + NOISE / 100, task="embedding")) == ("fail", None)
+def test_a_pass_is_taken_back_once_a_later_run_of_its_date_fails_before_its_gate(quantgate, pipeline):
+    with refused("absent.npz"):
+        pipeline.check(WEIGHTS, date="2026-03-01", dataset=quantgate.folder / "absent.npz")
+    for words in (["history"], ["history", "--csv"], ["history", "--json"], ["show", "p"]):
+        assert "pass" not in quantgate.main(*words)[1].lower().replace("the pass", "")
+    assert pipeline.check(WEIGHTS, date="2026-03-01").accepted
+    assert "PASS" in quantgate.main("show", "p")[1]

@@ -145,6 +145,7 @@ def test_a_model_that_passes_only_a_triggers_looser_gate_is_reported_and_not_pro
     held = quantgate.promote(model=model, verdict=verdict).summary
     assert (held["published"], held["version"], (quantgate.root / "promoted").exists()) == (False, None, False)
     assert "under the author's limits the verdict is fail" in held["reason"]
+    assert night(quantgate, digits, variants[0], 2)[1].summary["last_good_date"] is None
     with refused("allow_looser_gate is for the DAG's author"):
         quantgate.promote(model=model, verdict=verdict, allow_looser_gate=True, untrusted=["allow_looser_gate"])
     assert quantgate.promote(model=model, verdict=verdict, allow_looser_gate=True).summary["published"]

@@ -49,6 +49,8 @@ def test_a_delegate_is_loaded_with_its_options_by_every_worker(quantgate, zoo):
     assert not quantgate.record(**values, delegate_options=f"log={log}").reused
     with refused("cannot load the delegate", "the option log is required"):
         quantgate.record(**values)
+    with refused("cannot load the delegate", "the option log is required"):  # A search runs as its gate will.
+        quantgate.repair(model=zoo.dense(), calibration=values["dataset"], dataset=values["dataset"], delegate=library)
 
 
 def test_a_model_that_the_default_delegate_refuses_gets_the_kernel_option(quantgate, zoo):
