@@ -154,15 +154,17 @@ def in_float16(path):
     return on_rows(path, [node("Gemm", ["x", "w"], ["y"])], {"w": matrix(0).astype("e")}, dtype="float16")
 
 
-def last_state_of_an_lstm(path):
+def last_state_of_an_lstm(path, with_a_head=False):
     """Its weights are all near the top of their range, so that every sum that can overflow does."""
     nodes = [
         node("Unsqueeze", ["x", "axes"], ["steps"]),
         node("LSTM", ["steps", "w", "r"], ["", "state"], hidden_size=WIDTH),
-        node("Squeeze", ["state", "axes"], ["y"]),
+        node("Squeeze", ["state", "axes"], ["last" if with_a_head else "y"]),
+        *[node("MatMul", ["last", "head"], ["y"])] * with_a_head,
     ]
+    head = {"head": normal(WIDTH, WIDTH)} if with_a_head else {}
     weights = np.random.default_rng(0).uniform(0.08, 0.1, (2, 1, 4 * WIDTH, WIDTH)).astype("f")
-    return on_rows(path, nodes, {"w": weights[0], "r": weights[1], "axes": np.array([0])})
+    return on_rows(path, nodes, {"w": weights[0], "r": weights[1], "axes": np.array([0]), **head})
 
 
 def embedding_of_a_year(path):

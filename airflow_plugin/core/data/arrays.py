@@ -16,6 +16,9 @@ from airflow_plugin.core.wording.errors import InputError, quoted
 
 ID_ARRAY = "sample_id"
 
+WINDOW_ARRAY = "window_of"
+"""The column of an .npz that names the file from which each sample was cut."""
+
 
 class ArraySource(SequentialSource):
     """Arrays with one row for each sample. Class numbers, ids and columns are small, and are held in memory."""
@@ -43,6 +46,7 @@ class ArraySource(SequentialSource):
             classes=classes,
             target=_describe("label", self._targets) if self._targets else None,
             columns=columns,
+            window_column=WINDOW_ARRAY if WINDOW_ARRAY in columns else None,
         )
 
     def ids(self) -> Array:

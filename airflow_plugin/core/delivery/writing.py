@@ -11,6 +11,7 @@ from pathlib import Path
 
 from airflow_plugin.core.artifacts.inputs import LocalInput
 from airflow_plugin.core.artifacts.locations import Location
+from airflow_plugin.core.data.arrays import WINDOW_ARRAY
 from airflow_plugin.core.data.blocks import Arrays, Block
 from airflow_plugin.core.data.opening import open_dataset
 from airflow_plugin.core.data.parts import write_npz_member
@@ -121,6 +122,9 @@ def _write_samples(source: Source, path: Path, convert: Callable[[Block], Block]
 
     with _whole_or_nothing(path) as unfinished, zipfile.ZipFile(unfinished, "w") as archive:
         for name in next(read_columns()):  # A zip file takes its members one after another, so each needs a pass.
-            write_npz_member(archive, name, source.total(), (columns[name] for columns in read_columns()))
-        for name, texts in source.whole_catalog().columns.items() if source.description.columns else ():
+            write_npz_member(archive, name, source.total(), (arrays[name] for arrays in read_columns()))
+        columns = dict(source.whole_catalog().columns) if source.description.columns else {}
+        if source.description.window_column:
+            columns[WINDOW_ARRAY] = columns[source.description.window_column]
+        for name, texts in columns.items():
             write_npz_member(archive, name, len(texts), [texts])

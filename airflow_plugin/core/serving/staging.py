@@ -10,6 +10,7 @@ from airflow_plugin.core.documents.endpoint import Credentials
 from airflow_plugin.core.formats.model_format import ModelFile
 from airflow_plugin.core.formats.publishing import configure_triton, publish
 from airflow_plugin.core.wording.errors import InputError
+from airflow_plugin.core.wording.options import option
 
 _EXPIRY_PREFIX = "quantgate-expiry-of-"
 """Of a file beside each staged version, which a server passes over. Only a version that has one is ever removed."""
@@ -23,6 +24,16 @@ def standing_model_folder(store: Store, credentials: Credentials, name: str) -> 
     return store.locate(credentials.repository) / name
 
 
+def refuse_a_folder_in_use(model_folder: Location) -> None:
+    """A server answers with its highest version, so a staged one would take the place of a model in production."""
+    names = set(model_folder.children())
+    if others := sorted(name for name in names if name.isdigit() and _EXPIRY_PREFIX + name not in names):
+        raise InputError(
+            f"{model_folder.uri} holds version {others[-1]}, which Quantgate did not stage, so production may read it; "
+            f"choose the name to stage under with {option('name', 'NAME')}"
+        )
+
+
 def stage_version(model: ModelFile, model_folder: Location, lease_seconds: float) -> int:
     """Publish the model under a new number, and return that number. Versions that nobody took off go first."""
     _remove_expired(model_folder)
@@ -32,9 +43,9 @@ def stage_version(model: ModelFile, model_folder: Location, lease_seconds: float
         highest = max(version_folders(model_folder), default=0)
         version = max(time.time_ns() // 1_000_000, highest + 1)
         with contextlib.suppress(FileExistsError):  # Another run took that number.
-            publish(model, model_folder / str(version))
             expiry = time.time() + max(lease_seconds, _MIN_STAGED_SECONDS)
-            (model_folder / f"{_EXPIRY_PREFIX}{version}").write(f"{expiry:.0f}".encode())
+            (model_folder / f"{_EXPIRY_PREFIX}{version}").write(f"{expiry:.0f}".encode(), exclusive=True)
+            publish(model, model_folder / str(version))
             return version
 
 

@@ -254,3 +254,15 @@ def test_a_percentage_of_an_error_is_a_share_of_the_references(quantgate):
     assert codes(quantgate.gate(evaluation=evaluation, max_drop="rmse=0.02").summary) == ["loose_budget"]
     with refused("min_reference_accuracy cannot apply to the RMSE"):
         quantgate.gate(evaluation=evaluation, min_reference_accuracy=0.5)
+
+
+def forty_windows(row):
+    return [{"x": np.array([float(row["x"]), place])} for place in range(40)]
+
+
+def test_windows_are_still_one_piece_of_evidence_after_a_dataset_is_written_out(quantgate):
+    table, written = quantgate.folder / "clips.csv", quantgate.folder / "windows.npz"
+    table.write_text("x,label\n" + "".join(f"{row},{row % 10}\n" for row in range(20)))
+    quantgate.dataset(source=table, preprocess=f"{__name__}:forty_windows", workers=1, output=written)
+    sides = {side: quantgate.npz(side, y=scores_for(np.load(written)["label"])) for side in ("reference", "candidate")}
+    assert quantgate.evaluate(**sides, dataset=written).summary["groups"] == 20

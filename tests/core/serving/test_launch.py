@@ -95,3 +95,10 @@ def test_the_signature_is_stored_as_tensorflows_own_reader_expects_it(tmp_path, 
     names = {graph.tensors[index].name.decode() for index in graph.outputs}
     assert {info.name for info in SignatureDef.FromString(stored).outputs.values()} == names
     np.testing.assert_array_equal(bare_outputs(tmp_path / "model.tflite", X), bare_outputs(path, X))
+
+
+def test_no_model_is_staged_by_default_where_production_may_read_it(quantgate, zoo, tmp_path):
+    (tmp_path / "models/model/7").mkdir(parents=True)
+    credentials = Credentials(target=f"unix:{tmp_path}/absent", repository=str(tmp_path / "models"))
+    with refused("holds version 7, which Quantgate did not stage", "--name NAME"):
+        quantgate.serve(model=zoo.dense(), conn_id="c", credentials=credentials, startup_timeout_seconds=1)
