@@ -53,9 +53,11 @@ def print_history(arguments: argparse.Namespace, store: Store) -> int:
 def _print_tables(listed: list[ListedNight]) -> None:
     """Print one table for each metric, since pipelines of different tasks cannot share a column."""
     rows_by_metric: dict[str, list[list[str]]] = {}
+    latest_metric: dict[str, str] = {}  # A night with no figures stays among its pipeline's others.
     for item in listed:
-        main = item.night.figures.main_metric
-        rows_by_metric.setdefault("metric" if main.reference is None else main.title, []).append(_table_row(item))
+        if (main := item.night.figures.main_metric).reference is not None:
+            latest_metric[item.night.pipeline] = main.title
+        rows_by_metric.setdefault(latest_metric.get(item.night.pipeline, "metric"), []).append(_table_row(item))
     for metric, rows in (rows_by_metric or {"metric": []}).items():
         terminal.print_table(["pipeline", "date", "verdict", metric, "drop", "size", "p99", "version", "changed"], rows)
 

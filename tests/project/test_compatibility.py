@@ -168,3 +168,19 @@ def test_a_store_of_release_0_3_opens_whole(quantgate):
     assert quantgate.arrays("dataset", source=dataset)["label"].tolist() == [0, 0, 1]
     np.testing.assert_allclose(quantgate.arrays("record", model=model, dataset=dataset)["y"][:, 0], [10, 20, 30], 1e-6)
     np.testing.assert_allclose(quantgate.arrays("join", shards=[recording])["y"][:, 0], [10, 20, 30], 1e-6)
+
+
+def test_a_store_of_release_0_4_opens_whole(quantgate):
+    """A classifier of two classes was promoted twice and rolled back. Its second night was then begun again."""
+    shutil.copytree(TESTS / "store_v4", quantgate.root)
+    assert all(quantgate.main("show", path)[0] == 0 for path in quantgate.artifacts())
+    nights = json.loads(quantgate.main("history", "--json")[1])["nights"]
+    assert [night["verdict"] for night in nights] == ["pass", "unfinished"]
+    assert quantgate.main("history")[1].count("verdict") == 1
+    verdict = max(quantgate.artifacts("verdict"), key=lambda path: path.name)
+    released = json.loads((verdict / "verdict.json").read_text())
+    assert released["format_version"] == 3
+    evaluation = quantgate.store.open(str(verdict)).follow_inputs("evaluation").uri
+    again = quantgate.gate(evaluation=evaluation, max_accuracy_drop="15%", pipeline="example").summary
+    assert (again["figures"]["drop"], again["figures"]["samples"]) == (0, 60)
+    assert "rolled_back" in [warning["code"] for warning in again["warnings"]]

@@ -95,7 +95,7 @@ def write_labelled_photos(folder, task, labels):
         return
     coco = {
         "images": [{"id": name, "file_name": name, "width": 128, "height": 128} for name in names],
-        "categories": [{"id": 1, "name": "cat"}, {"id": 5, "name": "van"}],
+        "categories": [{"id": 1, "name": "cat"}, {"id": 5, "name": "van"}, {"id": 9, "name": "dog"}],
         "annotations": [
             {"image_id": name, "category_id": 1 + 4 * label, "bbox": [x1, y1, x2 - x1, y2 - y1]}
             for name, boxes in zip(names, labels.astype(int).tolist(), strict=True)

@@ -127,4 +127,5 @@ def _write_samples(source: Source, path: Path, convert: Callable[[Block], Block]
         if source.description.window_column:
             columns[WINDOW_ARRAY] = columns[source.description.window_column]
         for name, texts in columns.items():
-            write_npz_member(archive, name, len(texts), [texts])
+            is_taken = f"{name}.npy" in archive.namelist()  # A function may name an array after a table's column.
+            write_npz_member(archive, f"{name}_column" if is_taken else name, len(texts), [texts])

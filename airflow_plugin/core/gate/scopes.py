@@ -4,7 +4,7 @@ These rules fail a model only where a loss is shown, since few datasets could sh
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from airflow_plugin.core.documents.check import Check, Status
@@ -34,10 +34,13 @@ class Judged(NamedTuple):
     allowed: float
 
     @property
-    def status(self) -> Status:
+    def has_too_little_to_lose(self) -> bool:
         before = self.found.reference
-        has_too_little_to_lose = self.found.higher_is_better and before is not None and before <= self.allowed
-        return "pass" if has_too_little_to_lose else position_of(self.interval, self.allowed)
+        return self.found.higher_is_better and before is not None and before <= self.allowed
+
+    @property
+    def status(self) -> Status:
+        return "pass" if self.has_too_little_to_lose else position_of(self.interval, self.allowed)
 
     @property
     def shown(self) -> float:
@@ -93,24 +96,30 @@ def _allowed(found: Measurement, limits: GateSpec, main: Budget) -> float:
 
 
 def check_worst(name: str, kind: str, judged: list[Judged], way_on: str | None = None) -> Check:
-    worst, count = judged[0], len({item.found.scope for item in judged})
+    worst, losses = judged[0], [item for item in judged if _is_a_loss(item.found)]
     title = f"No {kind} is shown to lose more than it may"
     check = Check.of_condition(name, title, None)
     check.limit, check.unit = worst.allowed, worst.found.drop_unit
     if worst.status == "fail":
         check.status, check.value = "fail", worst.shown
         check.detail = f"{worst.fall()} At most {show(worst.allowed, check.unit)} may be lost."
-        if others := len({item.found.scope for item in judged if item.status == "fail"}) - 1:
-            check.detail += f" The same goes for {others:,} more of the {count:,}."
+        if others := _count_named(
+            item for item in judged if item.status == "fail" and item.found.scope.title != worst.found.scope.title
+        ):
+            check.detail += f" The same goes for {others:,} more."
         check.next_step = way_on or _how_to_allow(name, worst)
-    elif unknown := {item.found.scope for item in judged if item.status != "pass" and _is_a_loss(item.found)}:
+    elif unknown := [item for item in losses if item.status != "pass"]:
         check.status = "unjudged"
-        check.detail = (
-            f"The samples are too few to tell whether a {kind} loses too much, for {len(unknown):,} of {count:,}."
-        )
+        how_many = f", for {_count_named(unknown):,} of {_count_named(losses):,}" if _count_named(unknown) else ""
+        check.detail = f"The samples are too few to tell whether a {kind} loses too much{how_many}."
     else:
         check.value = max(0, worst.found.drops.mean if worst.found.drops else 0)
     return check
+
+
+def _count_named(judged: Iterable[Judged]) -> int:
+    """Count each class or slice once, and not the groups of them that are judged together."""
+    return len({item.found.scope.title for item in judged if item.found.scope.value is not None})
 
 
 def _is_a_loss(found: Measurement) -> bool:

@@ -165,7 +165,7 @@ def test_a_class_that_neither_model_finds_is_not_shown_as_passing(quantgate):
     blind = np.where(label == 2, 0, label)
     page = report_of(quantgate.gate(evaluation=evaluate(quantgate, blind, blind, label, task="segmentation")))
     (row,) = re.findall(r"<tr><td>2</td><td>(.*?)</td>", page, re.DOTALL)
-    assert "nothing to lose" in row
+    assert "too little to lose" in row
 
 
 def test_a_missing_column_and_a_slice_with_one_class_are_named(quantgate):

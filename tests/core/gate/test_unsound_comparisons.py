@@ -42,7 +42,10 @@ def recorded_on(quantgate, data):
     model = linear_model(quantgate.folder / "model.onnx", WEIGHTS)
     candidate = quantgate.quantize(model=model, calibration=quantgate.npz("pool", **samples(500, seed=1)))
     return evaluate_models(
-        quantgate, model, candidate, data or quantgate.dataset(synthetic="uniform", count=500, model=model)
+        quantgate,
+        model,
+        candidate,
+        data or quantgate.dataset(synthetic="uniform", value_range="-3,3", count=500, model=model),
     )
 
 
