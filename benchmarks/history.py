@@ -3,7 +3,6 @@
 from unittest import mock
 
 from airflow_plugin.core.artifacts.locations import Location
-from airflow_plugin.core.history.nights import History
 from airflow_plugin.core.history.promotions import Ledger
 from benchmarks.measuring import report, seconds
 from tests.support.airflow_site import Site
@@ -13,8 +12,9 @@ from tests.support.made_up_nights import DAG, fill
 def run(folder):
     site = Site(folder)
     fill(store := site.quantgate.store, 3650)
+    ledger = Ledger(store, DAG)
     with mock.patch.object(Location, "read", autospec=True, side_effect=Location.read) as read:
-        took = seconds(lambda: (History(store, DAG).last_good("2021-06-01"), Ledger(store, DAG).latest("2021-06-01")))
+        took = seconds(lambda: (ledger.last_good("2021-06-01"), ledger.latest("2021-06-01")))
     report(
         f"finding the last good run and the promoted model reads {read.call_count} small files "
         f"and no manifest, in {took:.3f} s"

@@ -48,6 +48,14 @@ def quantgate(*words, memory=False, keep=False):
     return Measured(seconds, peak / 1e6, result["summary"], result["uri"])
 
 
+def repair_into(path, *words):
+    """The closest trial is measured too where nothing fits, although `--output` would not write it."""
+    measured = quantgate("repair", *words, "--no-fail-if-rejected", keep=True)
+    shutil.copyfile(Path(measured.uri, "1", f"model{path.suffix}"), path)
+    forget_everything()
+    return measured
+
+
 def forget_everything():
     """Empty the store, and the digests that are remembered of the inputs."""
     shutil.rmtree(os.environ["QUANTGATE_STORE"], ignore_errors=True)

@@ -10,7 +10,7 @@ import onnx
 import onnxruntime
 
 from airflow_plugin.core.environment.host import usable_cores
-from benchmarks.measuring import DATA, ROOT, in_turn, middle, quantgate, ratio, report, rival, seconds
+from benchmarks.measuring import DATA, ROOT, in_turn, middle, quantgate, ratio, repair_into, report, rival, seconds
 from benchmarks.nncf_detector import SIDE, labelled_by, mean_average_precision, samples
 from benchmarks.recording import cached
 from tests.support.real_models import DETECTOR_STEPS
@@ -72,9 +72,9 @@ def detector_split(folder, arrays, seed):
     for path, rows in zip(parts, np.split(np.random.default_rng(seed).permutation(128), [32, 80]), strict=True):
         np.savez(path, **{name: array[rows] for name, array in arrays.items()})
     task = ["--task", "detection", "--decoder", "tests.support.own_code:fastest_det"]
-    budget = ["--max-relative-drop", f"map={RELATIVE_BUDGET}", "--no-fail-if-rejected"]
+    budget = ["--max-relative-drop", f"map={RELATIVE_BUDGET}"]
     given = ["--model", DETECTOR, "--calibration", calibration, "--dataset", tuning]
-    own = quantgate("repair", *given, *task, *budget, "--output", folder / "own.onnx")
+    own = repair_into(folder / "own.onnx", *given, *task, *budget)
     script = [rival("nncf-onnx", install_nncf) / "bin/python", "-m", "benchmarks.nncf_detector"]
     command = [*script, DETECTOR, calibration, tuning, str(RELATIVE_BUDGET), folder / "nncf.onnx"]
     without_telemetry = os.environ | {"CI": "true", "NNCF_CI": "1"}

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from airflow_plugin.core.runtimes.tflite_graph import TfliteGraph
-from benchmarks.measuring import DATA, in_turn, middle, quantgate, ratio, report, rival
+from benchmarks.measuring import DATA, in_turn, middle, quantgate, ratio, repair_into, report, rival
 from tests.support.faults import photo_crops, with_hard_layers
 from tests.support.running import Quantgate, bare_outputs
 
@@ -47,8 +47,8 @@ def beside_nncf(title, model, parts, budget):
     quantgate("quantize", *given, "--output", plain)
 
     def own():
-        search = ["--dataset", tuning, "--group-by", "photo", "--max-accuracy-drop", budget, "--no-fail-if-rejected"]
-        results["own"] = quantgate("repair", *given, *search, "--output", repaired)
+        search = ["--dataset", tuning, "--group-by", "photo", "--max-accuracy-drop", budget]
+        results["own"] = repair_into(repaired, *given, *search)
         return results["own"].seconds
 
     def nncf():
@@ -104,7 +104,7 @@ def resnet_50(folder):
 def deep_network(model, parts, budget=0.05):
     (calibration, tuning, held_out), repaired = parts, model.with_name("repaired.tflite")
     given = ["--model", model, "--calibration", calibration, "--dataset", tuning, "--max-accuracy-drop", budget]
-    measured = quantgate("repair", *given, "--output", repaired)
+    measured = repair_into(repaired, *given)
     summary = measured.summary
     report(f"ResNet-50 with 2 hard layers, plain: {summary['tried'][0]['outcome']}")
     report(
@@ -119,14 +119,14 @@ def seeded_splits(folder, budget=0.05):
     crops = photo_crops(DATA, model, side=32, divide_by=1, crops_per_photo=6)
     calibration = store.npz("calibration", x=crops["x"][:150])
     others = store.npz("others", **{name: array[150:] for name, array in crops.items()})
-    tuning, held_out, repaired = folder / "tuning.npz", folder / "held_out.npz", folder / "repaired.tflite"
+    tuning, held_out = folder / "tuning.npz", folder / "held_out.npz"
     drops, verdicts = [], []
     for seed in range(SPLITS):
         for side, path in (("tuning", tuning), ("evaluation", held_out)):
             store.dataset(source=others, split=side, group_by="photo", tuning_share=0.5, seed=seed, output=path)
         given = {"group_by": "photo", "max_accuracy_drop": budget}
-        repair = store.repair(model=model, calibration=calibration, dataset=tuning, output=repaired, **given)
-        drops.append(held_out_drop(model, repaired, held_out))
+        repair = store.repair(model=model, calibration=calibration, dataset=tuning, **given)
+        drops.append(held_out_drop(model, Path(repair.uri, "1", "model.tflite"), held_out))
         reference, candidate = (store.record(model=side, dataset=held_out) for side in (model, repair))
         evaluation = store.evaluate(reference=reference, candidate=candidate, dataset=held_out, group_by="photo")
         verdicts.append(store.gate(evaluation=evaluation, max_accuracy_drop=budget).summary["verdict"])
