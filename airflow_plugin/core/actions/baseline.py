@@ -10,11 +10,11 @@ import contextlib
 from airflow_plugin.core.artifacts.artifact import Artifact
 from airflow_plugin.core.documents.evaluation import Evaluation, SkippedBaselineSummary
 from airflow_plugin.core.documents.metric import Measurement
-from airflow_plugin.core.documents.promotion import Promotion
 from airflow_plugin.core.documents.recording import RecordingIndex
 from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.gate.budgets import like_the_default
+from airflow_plugin.core.gate.own_night import in_the_unit_of
 from airflow_plugin.core.history.origins import Ancestry
 from airflow_plugin.core.history.promotions import Ledger
 from airflow_plugin.core.specs.judging import DEFAULT_MAX_ACCURACY_DROP, BaselineSpec, EvaluateSpec, ScoringSpec
@@ -43,10 +43,9 @@ def perform(spec: BaselineSpec, invocation: Invocation) -> Result:
         return _skip(
             f"version {promoted.version} cannot be run on tonight's data, or gives other outputs: {error}", invocation
         )
-    on_its_night = ledger.evaluation_of(promoted)
-    earlier = on_its_night.metric_by_labels if on_its_night else None
-    doubt = earlier and _why_it_may_flatter(result, earlier)
-    if doubt and not comparer.is_as_good_on_the_data_of(promoted):
+    own_night = ledger.own_night(promoted)
+    doubt = own_night and own_night.metric and _why_it_may_flatter(result, own_night.metric)
+    if doubt and not comparer.is_as_good_on_the_data_of(ledger.own_verdict(promoted)):
         return _skip(f"version {promoted.version} {doubt}, so its own night's result counts", invocation)
     return result
 
@@ -56,7 +55,8 @@ def _why_it_may_flatter(result: Result, earlier: Measurement) -> str | None:
     evaluation = _evaluation_in(result)
     tonight = evaluation.metric_by_labels
     if tonight is None or tonight.title != earlier.title or tonight.reference is None or tonight.candidate is None:
-        return f"has no {earlier.title} tonight"
+        return None if _is_shown_to_be_worse(result) else f"has no {earlier.title} tonight"
+    earlier = in_the_unit_of(tonight, earlier)
     count = evaluation.independent_count
     fall = unpaired_drop(earlier, tonight.reference, tonight.reference_error, count)
     loss_by_stored_results = unpaired_drop(earlier, tonight.candidate, tonight.candidate_error, count).lower
@@ -83,24 +83,28 @@ class _Comparer:
         spec = EvaluateSpec.build({"reference": reference, "candidate": candidate, "dataset": dataset, **arguments})
         return run_stage(spec, self._invocation)
 
-    def is_as_good_on_the_data_of(self, promoted: Promotion) -> bool:
+    def is_as_good_on_the_data_of(self, own_verdict: str) -> bool:
         """If it is, both models read that data alike, and tonight's is only harder."""
         store = self._invocation.store
         with contextlib.suppress(InputError):
-            verdict = store.open_path(promoted.verdict)
+            verdict = store.open_path(own_verdict)
             expected, dataset = (verdict.follow_inputs("evaluation", name) for name in ("candidate", "dataset"))
             if expected and dataset and (model := Ancestry(store).model(self._recording.uri)):
                 result = self.evaluate(expected.uri, self.record(model, dataset.uri), dataset.uri)
-                evaluation = _evaluation_in(result)
-                if metric := evaluation.metric_by_labels:
-                    budget = like_the_default("", metric, DEFAULT_MAX_ACCURACY_DROP, evaluation)
-                    return _shown_loss(result, metric) <= budget.allowed
+                return bool(_evaluation_in(result).metric_by_labels) and not _is_shown_to_be_worse(result)
         return False
 
 
 def _evaluation_in(result: Result) -> Evaluation:
     assert result.artifact
     return result.artifact.read_document(Evaluation)
+
+
+def _is_shown_to_be_worse(result: Result) -> bool:
+    evaluation = _evaluation_in(result)
+    if (metric := evaluation.metric_by_labels) is None:
+        return False
+    return _shown_loss(result, metric) > like_the_default("", metric, DEFAULT_MAX_ACCURACY_DROP, evaluation).allowed
 
 
 def _shown_loss(result: Result, metric: Measurement) -> float:

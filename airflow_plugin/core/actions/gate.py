@@ -77,8 +77,7 @@ def _task_of(evaluation: str | None, store: Store) -> str | None:
 def _add_the_past(context: JobContext, ledger: Ledger, date: datetime.date, airflow_run: AirflowRun) -> None:
     up_to = airflow_run.last_visible_date(date)
     context.promoted, context.withdrawn = ledger.latest(up_to), sorted(ledger.withdrawn(ledger.latest(up_to)))
-    evaluation = ledger.evaluation_of(context.promoted)
-    context.promoted_metric = evaluation.metric_by_labels if evaluation else None
+    context.own_night = ledger.own_night(context.promoted)
     context.last_good = context.last_good_before = ledger.last_good(up_to)
     if context.last_good and context.last_good.date == str(date):
         context.last_good_before = ledger.last_good(str(date - datetime.timedelta(days=1)))

@@ -4,8 +4,7 @@ from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.documents.promotion import PromoteSummary, Promotion
 from airflow_plugin.core.documents.verdict import Verdict
 from airflow_plugin.core.execution.invocation import Invocation, Result
-from airflow_plugin.core.gate.case import Case
-from airflow_plugin.core.gate.promoted import by_stored_results
+from airflow_plugin.core.gate.own_night import by_stored_results
 from airflow_plugin.core.history.dates import refuse_future_date
 from airflow_plugin.core.history.promotions import Ledger
 from airflow_plugin.core.specs.judging import GateSpec
@@ -62,10 +61,9 @@ def _refuse_a_stale_comparison(verdict: Verdict, standing: Promotion | None) -> 
     if standing is None or verdict.provenance.settings.get("max_baseline_drop") is None:
         return
     baseline = verdict.baseline_evaluation
-    if baseline and baseline.reference is None:  # Plain files do not tell which model it was.
-        compared_with = verdict.promoted.model_digest if verdict.promoted else None
-    else:
-        compared_with = baseline.reference.digest if baseline and baseline.reference else None
+    compared_with = verdict.promoted.model_digest if verdict.promoted else None  # By plain files, or stored results.
+    if baseline and baseline.reference:
+        compared_with = baseline.reference.digest
     if standing.model_digest not in (compared_with, verdict.provenance.candidate):
         raise InputError(
             f"version {standing.version} is promoted now, and the verdict's max_baseline_drop was not checked "
@@ -78,8 +76,7 @@ def _refuse_a_worse_model(verdict: Verdict, limits: GateSpec, last: Promotion | 
     was_held_to_it = verdict.promoted and last and verdict.promoted.model_digest == last.model_digest
     if last is None or verdict.evaluation is None or was_held_to_it or limits.ignores("max_baseline_drop"):
         return
-    if (earlier := ledger.evaluation_of(last)) and earlier.metric_by_labels:
-        check = by_stored_results(Case(limits), verdict.evaluation, earlier.metric_by_labels)
+    for check in by_stored_results(limits, verdict.evaluation, ledger.own_night(last)):
         if check.status == "fail":
             raise InputError(f"the verdict was not held to version {last.version}, so gate again. {check.detail}")
 

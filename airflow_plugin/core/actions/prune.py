@@ -112,7 +112,7 @@ class _Pruning:
             for entry in entries:
                 may_be_served = entry.new_version and (is_published_elsewhere or entry.version in published)
                 if may_be_served or entry is entries[-1]:
-                    yield from (entry.model, entry.verdict)
+                    yield from (entry.model, entry.verdict, entry.first_verdict or entry.verdict)
 
     def _is_recent(self, path: str) -> bool:
         location = self.store.root / path

@@ -276,7 +276,8 @@ class Evaluation(Document):
     @property
     def float_digests(self) -> list[str]:
         """The float model as its file was given, and as it was exported, which stays the same if it is saved again."""
-        digests = {self.reference.source_digest, self.reference.digest} if self.reference else set()
+        model = self.reference
+        digests = {model.source_digest, model.digest, model.structure.content_digest} if model else set()
         if self.candidate:
             digests = {*digests, self.candidate.source_digest} - {self.candidate.digest}
         return sorted(filter(None, digests))

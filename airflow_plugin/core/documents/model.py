@@ -16,6 +16,8 @@ class Structure(Value):
     """The integers are simulated in float, so the model's speed here says nothing about a device's."""
     needs_vnni: bool = omitted_when(False)
     """Its integer sums can overflow on an x86 processor without those instructions."""
+    content_digest: str | None = omitted_when(None)
+    """Of a float model's operators and constants, where its file also holds such things as the date of its export."""
     operators: int | None = None
     float_operators: list[str] | None = None
     float_weights: float | None = omitted_when(None)

@@ -8,9 +8,8 @@ from airflow_plugin.core.documents.check import Check, Status
 from airflow_plugin.core.documents.compilation import Compilation
 from airflow_plugin.core.documents.evaluation import Evaluation, FindingSummary, findings_without_samples
 from airflow_plugin.core.documents.load_test import LoadTest
-from airflow_plugin.core.documents.metric import Measurement
 from airflow_plugin.core.documents.night import Change, KeyFigures, Night, Provenance, with_warning_count
-from airflow_plugin.core.documents.promotion import Promotion
+from airflow_plugin.core.documents.promotion import OwnNight, Promotion
 from airflow_plugin.core.documents.repair import Repair
 
 REPORT_FILE = "report.html"
@@ -52,7 +51,7 @@ class Verdict(Document):
     last_good: Night | None
     changes: list[Change]
     promoted: Promotion | None
-    promoted_metric: Measurement | None = omitted_when(None)
+    own_night: OwnNight | None = omitted_when(None)
     """What that model scored by the labels on its own night."""
     evaluation: Evaluation | None
     baseline_evaluation: Evaluation | None

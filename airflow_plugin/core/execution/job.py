@@ -9,9 +9,8 @@ from pydantic import PrivateAttr
 from airflow_plugin.core.artifacts.inputs import LocalInput
 from airflow_plugin.core.documents.base import Json, Value
 from airflow_plugin.core.documents.endpoint import Credentials
-from airflow_plugin.core.documents.metric import Measurement
 from airflow_plugin.core.documents.night import Night
-from airflow_plugin.core.documents.promotion import Promotion
+from airflow_plugin.core.documents.promotion import OwnNight, Promotion
 from airflow_plugin.core.documents.recipe import Recipe
 from airflow_plugin.core.documents.repair import Repair
 from airflow_plugin.core.documents.verdict import Origins
@@ -30,7 +29,7 @@ class JobContext(Value):
     origins: Origins = Origins()
     libraries: dict[str, str] = {}
     """For the gate: what its report calls the model and the data, and the libraries that the earlier stages ran on."""
-    promoted_metric: Measurement | None = None
+    own_night: OwnNight | None = None
     withdrawn: list[str] = []
     """For the gate: what that model scored on its own night, and the digests of the models that were rolled back."""
     measuring_from_the_run: list[str] = []

@@ -101,9 +101,13 @@ def _named_metric(argument: str, name: str, evaluation: Evaluation | None) -> Me
 def metrics(case: Case) -> Outcomes:
     for budget in all_budgets(case.limits, case.evaluation):
         metric = budget.metric
-        title = f"The {metric.title} {'drop' if metric.higher_is_better else 'increase'}"
+        title = title_of_a_loss(metric)
         check = check_budget(budget, title, case.limits, why_no_metric(case.evaluation, NO_EVALUATION))
         yield check.model_copy(update={"metric": metric.name})
+
+
+def title_of_a_loss(metric: Measurement) -> str:
+    return f"The {metric.title} {'drop' if metric.higher_is_better else 'increase'}"
 
 
 def own_metric(case: Case) -> Outcomes:

@@ -8,8 +8,7 @@ from airflow_plugin.core.documents.check import Check
 from airflow_plugin.core.documents.compilation import Compilation
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding
 from airflow_plugin.core.documents.load_test import LoadTest
-from airflow_plugin.core.documents.metric import Measurement
-from airflow_plugin.core.documents.promotion import Promotion
+from airflow_plugin.core.documents.promotion import OwnNight, Promotion
 from airflow_plugin.core.specs.judging import GateSpec
 from airflow_plugin.core.wording.numbers import Unit
 from airflow_plugin.core.wording.options import option
@@ -28,8 +27,7 @@ class Case:
     load_test: LoadTest | None = None
     compilation: Compilation | None = None
     promoted: Promotion | None = None
-    promoted_metric: Measurement | None = None
-    """What the promoted model scored by the labels on its own night, as the candidate there."""
+    own_night: OwnNight | None = None
 
     @property
     def candidate_digest(self) -> str | None:

@@ -70,7 +70,7 @@ def judge(case: Case, rules: Sequence[Rule] = RULES) -> Decision:
         warnings = [warning for warning in warnings if warning.code not in failed | _DETAILS_OF_A_FAILURE]
     status, reason = _outcome(checks)
     accepted = status == "pass" or (status == "inconclusive" and limits.allow_inconclusive)
-    return Decision(status, accepted, " ".join([reason, *_caveats(case)]), checks, warnings)
+    return Decision(status, accepted, " ".join([reason, *_caveats(case, checks)]), checks, warnings)
 
 
 def _fail_on_checks(limits: GateSpec, checks: list[Check], raised: list[Finding]) -> list[Check]:
@@ -95,7 +95,7 @@ def _outcome(checks: list[Check]) -> tuple[Status, str]:
     return "pass", f"{main_detail} {f'All {passed} checks pass.' if passed == len(checks) else counts}".strip()
 
 
-def _caveats(case: Case) -> Iterator[str]:
+def _caveats(case: Case, checks: list[Check]) -> Iterator[str]:
     evaluation = case.evaluation
     if evaluation is None:
         yield "Only speed was checked."
@@ -105,5 +105,8 @@ def _caveats(case: Case) -> Iterator[str]:
             + ["were not calibrated on"] * bool(evaluation.calibration_left_out)
         )
         yield f"Of the {evaluation.total:,} samples, {evaluation.count:,} {counted}, and only those count."
+    if case.limits.max_baseline_drop is not None:  # Whoever allows a loss should be told how large it is.
+        allowed = (check for check in checks if check.name == "max_baseline_drop" and check.status == "pass")
+        yield from (check.detail for check in allowed if check.interval and check.interval.lower > 0)
     if case.limits.ignore:
         yield f"Turned off: {', '.join(case.limits.ignore)}."

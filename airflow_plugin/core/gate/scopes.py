@@ -68,11 +68,15 @@ def judge_scopes(limits: GateSpec, evaluation: Evaluation, *kinds: str) -> list[
         # With no labels, any vector could pass for class scores.
         and (evaluation.labelled or evaluation.task != CLASSIFICATION or relies_on_answers)
     ]
+    intervals = widened_intervals(measurements, limits.confidence)
+    return with_their_budgets(zip(measurements, intervals, strict=True), limits, evaluation)
+
+
+def with_their_budgets(
+    drops: Iterable[tuple[Measurement, Interval | None]], limits: GateSpec, evaluation: Evaluation
+) -> list[Judged]:
     main = strictest_budget(limits, evaluation)
-    judged = [
-        Judged(found, interval, _allowed(found, limits, main))
-        for found, interval in zip(measurements, widened_intervals(measurements, limits.confidence), strict=True)
-    ]
+    judged = [Judged(found, interval, _allowed(found, limits, main)) for found, interval in drops]
     return sorted(
         judged,
         key=lambda item: (item.status == "fail", item.found.higher_is_better, item.shown / (item.allowed or 1)),
@@ -139,7 +143,7 @@ def classes(case: Case) -> Outcomes:
     judged = judge_scopes(limits, evaluation, "class", "channel") if evaluation else []
     if evaluation and judged:
         yield check_worst("max_class_drop", judged[0].found.scope.kind, judged)
-        yield from _suspect_class(judged, evaluation, limits.confidence)
+        yield from suspect_class(judged, evaluation, limits.confidence)
     elif (
         evaluation
         and evaluation.metrics
@@ -152,7 +156,7 @@ def classes(case: Case) -> Outcomes:
         yield from check_limits(limits, [figure], "it takes classes and labels" if evaluation else NO_EVALUATION)
 
 
-def _suspect_class(judged: list[Judged], evaluation: Evaluation, confidence: float) -> Iterator[Finding]:
+def suspect_class(judged: list[Judged], evaluation: Evaluation, confidence: float) -> Iterator[Finding]:
     """Warn of a class that fell beyond its budget, and further than chance explains, on too few samples for proof."""
     from scipy.special import bdtrc
 
@@ -210,15 +214,20 @@ def slices(case: Case) -> Outcomes:
         )
 
 
+def judge_decisions(limits: GateSpec, evaluation: Evaluation, allowed: float) -> list[Judged]:
+    """Return the share of all decisions at the threshold that are right, if the task has one and it is gated."""
+    judged = [] if limits.ignores("max_accuracy_drop") else judge_scopes(limits, evaluation, "whole")
+    return [item._replace(allowed=allowed) for item in judged if item.found.at_threshold]
+
+
 def threshold(case: Case) -> Outcomes:
     """An AUC sees only the order of the scores, so the decisions are held to its budget too, as a classifier's are."""
     limits, evaluation = case.limits, case.evaluation
     if evaluation is None or limits.ignores("threshold_moved"):
         return
     share = overall_share(limits)
-    judged = [item for item in judge_scopes(limits, evaluation, "whole") if item.found.at_threshold]
-    if judged and not limits.ignores("max_accuracy_drop"):
-        check = check_worst("threshold_moved", "threshold", [judged[0]._replace(allowed=share)])
+    if judged := judge_decisions(limits, evaluation, share):
+        check = check_worst("threshold_moved", "threshold", judged)
         check.title = "The decisions at the threshold are not shown to lose more than the main metric may"
         if check.status == "unjudged":
             check.detail = "The samples are too few to tell whether the decisions at the threshold lose too much."

@@ -16,7 +16,7 @@ from airflow_plugin.core.artifacts.store import Store
 from airflow_plugin.core.documents.codes import HOLDS
 from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.night import Night
-from airflow_plugin.core.documents.promotion import Promotion
+from airflow_plugin.core.documents.promotion import OwnNight, Promotion
 from airflow_plugin.core.documents.verdict import Verdict
 from airflow_plugin.core.execution.invocation import Invocation, today_in_utc
 from airflow_plugin.core.formats.publishing import configure_triton, is_published, publish, ready_to_publish
@@ -69,6 +69,7 @@ class Ledger:
             if last and last.model_digest != requested.model_digest and withdrawn & self._digests(requested):
                 return last, WITHDRAWN
             entry = requested.model_copy(update={"withdrawn": sorted(withdrawn)})
+            entry.first_verdict = self._first_verdict(requested, last)
             why_no_new_version = None
             if last and last.model_digest == requested.model_digest:
                 why_no_new_version = f"version {last.version} is this very model"
@@ -123,11 +124,28 @@ class Ledger:
 
         return History(self._store, self._pipeline).last_good(last_date, could_ship)
 
-    def evaluation_of(self, entry: Promotion | None) -> Evaluation | None:
-        """Return what the entry's model was judged on, unless its version's folder was deleted and that was pruned."""
+    def own_verdict(self, entry: Promotion) -> str:
+        """Return the path of the verdict that sets the bar for the entry's successor."""
+        return (
+            entry.first_verdict if entry.first_verdict and self._evaluation_in(entry.first_verdict) else entry.verdict
+        )
+
+    def own_night(self, entry: Promotion | None) -> OwnNight | None:
+        evaluation = self._evaluation_in(self.own_verdict(entry)) if entry else None
+        return OwnNight.of(evaluation) if evaluation else None
+
+    def _evaluation_in(self, verdict: str) -> Evaluation | None:
+        """There is none if its version's folder was deleted, and the verdict was then pruned."""
         with contextlib.suppress(InputError):
-            return self._store.open_path(entry.verdict).read_document(Verdict).evaluation if entry else None
+            return self._store.open_path(verdict).read_document(Verdict).evaluation
         return None
+
+    def _first_verdict(self, requested: Promotion, last: Promotion | None) -> str | None:
+        """Keep the bar where it is, unless the float model is new, or is now judged by another metric."""
+        if last is None or self._digests(last).isdisjoint(self._digests(requested)):
+            return None
+        before, now = (night and night.metric for night in map(self.own_night, (last, requested)))
+        return self.own_verdict(last) if before and (not now or now.title == before.title) else None
 
     def _withdrawn_by_going_back(self, last: Promotion, target: Promotion) -> set[str]:
         """Withdraw every version after the target. Going back to a withdrawn one reinstates its float model too."""
@@ -137,7 +155,7 @@ class Ledger:
         return withdrawn.union(*map(self._digests, later)) - reinstated
 
     def _digests(self, entry: Promotion) -> set[str]:
-        evaluation = self.evaluation_of(entry) if entry.float_digests is None else None
+        evaluation = self._evaluation_in(entry.verdict) if entry.float_digests is None else None
         return {entry.model_digest, *(evaluation.float_digests if evaluation else entry.float_digests or ())}
 
     def _rollback_target(self, last: Promotion, to_version: int | None) -> Promotion | None:

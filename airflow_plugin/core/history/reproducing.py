@@ -76,7 +76,7 @@ class _Rebuilder:
         context = JobContext()
         if manifest.kind == "verdict":  # The temporary store has no promotions.
             verdict = original.read_document(Verdict)
-            context.promoted, context.promoted_metric = verdict.promoted, verdict.promoted_metric
+            context.promoted, context.own_night = verdict.promoted, verdict.own_night
         result = run_stage(spec_class.build(arguments), self._invocation, context)
         assert result.artifact
         return result.artifact

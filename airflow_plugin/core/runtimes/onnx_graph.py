@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 import onnx
+from blake3 import blake3
 
+from airflow_plugin.core.documents.digest import digest_json
 from airflow_plugin.core.documents.model import Structure
 from airflow_plugin.core.runtimes.onnx_layers import (
     ACTIVATIONS,
@@ -64,6 +66,7 @@ class OnnxGraph:
             quantized=mode is not None,
             mode=mode,
             needs_vnni=self.needs_vnni(),
+            content_digest=None if mode else self._content_digest(),
             operators=len(layers),
             float_operators=[f"{layer.operator} ({layer.name})" for layer in in_float],
             float_weights=self.share_of_weights(*FLOAT_TYPES),
@@ -158,6 +161,19 @@ class OnnxGraph:
             return None
         scale, zero_point, dtype = quantization
         return (np.iinfo(dtype).min - zero_point) * scale, (np.iinfo(dtype).max - zero_point) * scale
+
+    def _content_digest(self) -> str:
+        graphs = list(self._with_branches())
+        constants = (
+            read_values(tensor, self._folder) for graph in graphs for tensor in graph._wiring.constants.values()
+        )
+        values = sorted(blake3(array.tobytes()).hexdigest() for array in constants if array.dtype != object)
+        operators = [
+            [node.op_type, *(str(entry) for entry in node.attribute if entry.type not in (entry.TENSOR, entry.GRAPH))]
+            for graph in graphs
+            for node in graph.nodes
+        ]
+        return digest_json([operators, values])
 
     def _limits_by_name(self, conversions: dict[str, Any]) -> dict[str, tuple[float, float]]:
         return {name: limits for name in sorted(conversions) if (limits := self.limits(conversions[name]))}

@@ -66,7 +66,7 @@ def run(spec: GateSpec, job: Job) -> VerdictSummary:
         last_good=last_good,
         changes=what_changed(last_good.provenance, provenance) if last_good else [],
         promoted=case.promoted,
-        promoted_metric=case.promoted_metric,
+        own_night=case.own_night,
         evaluation=case.evaluation,
         baseline_evaluation=case.baseline_evaluation,
         load_test=case.load_test,
@@ -99,7 +99,7 @@ def _read_case(spec: GateSpec, job: Job) -> Case:
         load_test=read("load_test", LoadTest),
         compilation=read("compilation", Compilation),
         promoted=job.context.promoted,
-        promoted_metric=job.context.promoted_metric,
+        own_night=job.context.own_night,
     )
 
 

@@ -51,6 +51,20 @@ def unpaired_drop(earlier: Metric, value: float, error: float | None, count: int
     return Interval(estimate=drop, lower=drop - margin, upper=drop + margin)
 
 
+def unpaired_drop_of_a_share(before: tuple[float, float], after: tuple[float, float], confidence: float) -> Interval:
+    """Return Newcombe's (1998) interval for the drop between two shares, each given with its number of samples."""
+    z = statistics.NormalDist().inv_cdf(0.5 + confidence / 2)
+
+    def reach_down_and_up(share: float, count: float) -> tuple[float, float]:  # To the ends of Wilson's interval.
+        centre = (share * count + z * z / 2) / (count + z * z)
+        half_width = z * math.sqrt(share * (1 - share) * count + z * z / 4) / (count + z * z)
+        return share - centre + half_width, centre + half_width - share
+
+    (down, up), (after_down, after_up) = reach_down_and_up(*before), reach_down_and_up(*after)
+    drop = before[0] - after[0]
+    return Interval(estimate=drop, lower=drop - math.hypot(down, after_up), upper=drop + math.hypot(up, after_down))
+
+
 def tango_interval(lost: float, gained: float, count: float, confidence: float = 0.95) -> Interval:
     """Return Tango's (1998) score interval for paired proportions. It holds with few disagreements, or none."""
     z = statistics.NormalDist().inv_cdf(0.5 + confidence / 2)

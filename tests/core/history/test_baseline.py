@@ -69,3 +69,24 @@ def test_a_pass_is_taken_back_once_a_later_run_of_its_date_fails_before_its_gate
         assert "pass" not in quantgate.main(*words)[1].lower().replace("the pass", "")
     assert pipeline.check(WEIGHTS, date="2026-03-01").accepted
     assert "PASS" in quantgate.main("show", "p")[1]
+
+
+def test_a_night_of_bad_labels_does_not_lower_the_bar_and_the_way_on_leads_to_a_promotion(quantgate, pipeline):
+    data = samples(2000, seed=2)
+    wrong = quantgate.npz("wrong", **data | {"label": np.where(np.arange(2000) < 700, 0, data["label"])})
+    assert pipeline.ship(WEIGHTS, dataset=wrong, seed=1)["version"] == 2
+    with_a_fifth_class = np.column_stack([WORSE, np.zeros(32)])  # So the two cannot be compared on the same samples.
+    assert held_back_by(pipeline.check(with_a_fifth_class)) == {"max_baseline_drop"}
+    assert pipeline.ship(with_a_fifth_class, max_baseline_drop="30%")["version"] == 3
+
+
+def test_labels_in_a_smaller_unit_do_not_hide_a_worse_regression(quantgate):
+    pipeline, weights = Pipeline(quantgate), WEIGHTS[:, :1]
+    x, noise = np.random.default_rng(0).normal(size=(2, 4000, 32)).astype("f")
+    label = x @ weights + 5 * noise[:, :1]
+
+    def in_unit(factor):
+        return {"task": "regression", "mode": "dynamic", "dataset": quantgate.npz(x=x, label=factor * label)}
+
+    assert pipeline.ship(weights, **in_unit(1))["published"]
+    assert held_back_by(pipeline.check(0.62 * 0.5 * weights, **in_unit(0.62))) == {"max_baseline_drop"}

@@ -2,6 +2,7 @@
 
 import json
 
+import onnx
 import pytest
 
 from tests.support.pipelines import WEIGHTS, Pipeline
@@ -43,3 +44,11 @@ def test_a_person_reinstates_a_float_model_by_promoting_it_or_by_going_back_to_i
     quantgate.main("rollback", "--pipeline", "p", "--to-version", 1)
     quantgate.main("rollback", "--pipeline", "p", "--to-version", 4)
     assert pipeline.ship(SECOND, seed=3)["published"]
+
+
+def test_a_float_model_that_was_rolled_back_does_not_return_when_it_is_exported_again(quantgate, pipeline):
+    quantgate.main("rollback", "--pipeline", "p")
+    exported = onnx.load(quantgate.folder / "model.onnx")
+    exported.metadata_props.add(key="date", value="2026-03-03")
+    onnx.save(exported, quantgate.folder / "again.onnx")
+    assert "rolled back" in pipeline.ship(SECOND, model=quantgate.folder / "again.onnx")["reason"]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from airflow_plugin.core.tasks.intervals import student_interval, tango_interval
+from airflow_plugin.core.tasks.intervals import student_interval, tango_interval, unpaired_drop_of_a_share
 
 
 def test_the_interval_matches_a_published_example():
@@ -30,3 +30,9 @@ def test_false_passes_stay_at_the_stated_level(count, gain):
     passes = np.array([tango_interval(*outcome, count).upper <= 0.01 for outcome in outcomes.tolist()])
     assert times[passes].sum() / 10_000 <= 0.03
     assert count < 5000 or times[passes].sum() / 10_000 >= 0.015
+
+
+def test_the_drop_between_two_independent_shares_has_newcombes_published_interval():
+    """Example (a) of Statistics in Medicine 17 (1998), 873, by method 10."""
+    interval = unpaired_drop_of_a_share((56 / 70, 70), (48 / 80, 80), 0.95)
+    assert (interval.lower, interval.upper) == pytest.approx((0.0524, 0.3339), abs=1e-4)
