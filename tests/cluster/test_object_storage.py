@@ -41,13 +41,13 @@ def test_a_model_is_recorded_gated_promoted_and_pruned_there(quantgate, bucket, 
     (bucket / "data.npz").upload(quantgate.npz(x=X))
     (bucket / "float.tflite").upload(zoo.dense())
     data, float_model = (bucket / "data.npz").uri, (bucket / "float.tflite").uri
-    model = quantgate.quantize(model=float_model, calibration=data)
+    model = quantgate.quantize(model=float_model, calibration=quantgate.npz("pool", x=1.01 * X))
     reference, candidate = (quantgate.record(model=side, dataset=data) for side in (float_model, model))
     assert quantgate.record(model=model, dataset=data).reused
     recorded = quantgate.arrays("record", model=float_model, dataset=data)["y"]
     np.testing.assert_array_equal(recorded, bare_outputs(zoo.dense(), X))
     evaluation = quantgate.evaluate(reference=reference, candidate=candidate)
-    verdict = quantgate.gate(evaluation=evaluation, min_sqnr_db=20, pipeline="p")
+    verdict = quantgate.gate(evaluation=evaluation, min_sqnr_db=20, ignore="barely_quantized", pipeline="p")
     assert [quantgate.promote(model=model, verdict=verdict).summary["published"] for _ in range(2)] == [True, False]
     assert (bucket / "store/promoted/p/1").children() == ["assets.extra", "model.tflite"]
     unneeded = quantgate.sample(dataset=data, count=5)

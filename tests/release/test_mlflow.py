@@ -97,7 +97,7 @@ def test_a_verdict_is_logged_once_with_its_figures_report_and_model(quantgate, c
     assert run.data.metrics["quantgate.candidate_top1"] == verdict.summary["figures"]["candidate_top1"]
     logged = Path(client.download_artifacts(first, "quantgate", str(tmp_path)))
     assert (logged / "model/model.tflite").read_bytes() == tflite_of(digits.int8).read_bytes()
-    assert (logged / "report.html").read_bytes() == Path(verdict.uri, "report.html").read_bytes()
+    assert (logged / "report.html").read_bytes() == Path(verdict.uri, "without-samples/report.html").read_bytes()
 
     quantgate.log_to_mlflow(verdict=verdict, mlflow_run_id=training_run)
     assert client.get_run(training_run).data.metrics["quantgate.accepted"] == 1

@@ -13,7 +13,7 @@ from airflow_plugin.core.wording.errors import InputError
 from airflow_plugin.core.wording.options import option
 
 _EXPIRY_PREFIX = "quantgate-expiry-of-"
-"""Of a file beside each staged version, which a server passes over. Only a version that has one is ever removed."""
+"""Of a file beside each staged version, which a server passes over. Only a version with a time in it is removed."""
 _MIN_STAGED_SECONDS = 86400
 """Nothing renews a staged version's time, as a load test does a lease, so it is long enough for any run."""
 
@@ -30,7 +30,8 @@ def refuse_a_folder_in_use(model_folder: Location) -> None:
     if others := sorted(name for name in names if name.isdigit() and _EXPIRY_PREFIX + name not in names):
         raise InputError(
             f"{model_folder.uri} holds version {others[-1]}, which Quantgate did not stage, so production may read it; "
-            f"choose the name to stage under with {option('name', 'NAME')}"
+            f"stage under another name with {option('name', 'NAME')}, or if that version is only a placeholder, "
+            f"put an empty file {_EXPIRY_PREFIX}{others[-1]} beside it"
         )
 
 

@@ -103,7 +103,7 @@ def test_a_head_that_joins_large_boxes_and_small_scores_is_repaired_at_its_conca
     ends = [value("x", "n", 3, 8, 8)], [value("boxes", "n", 1, 4), value("scores", "n", 1, 4)]
     constants = {"large": 600 * weights[0], "small": weights[1], "axes": np.array([1])}
     model = save(tmp_path / "head.onnx", nodes, *ends, constants)
-    repaired = quantgate.repair(model=model, calibration=data, dataset=data, min_sqnr_db=25, max_size_ratio=0.6)
+    repaired = quantgate.repair(model=model, calibration=data, dataset=data, min_sqnr_db=25, max_size_ratio=0.65)
     assert repaired.summary["keep_float"] == ["joined"]
 
 

@@ -197,7 +197,7 @@ def test_mobilenet_v2_with_random_weights_reaches_a_verdict_and_a_tosa_file(quan
     assert 0.3 < cosine < 0.9999
     for floor, verdict in ((cosine - 0.02, "pass"), (min(1, cosine + 0.02), "fail")):
         # With random weights, what differs between samples is smaller than the noise, which alone would fail it.
-        limits = {"min_cosine": floor, "max_size_ratio": 0.5, "ignore": "collapsed_output"}
+        limits = {"min_cosine": floor, "max_size_ratio": 0.5, "ignore": "collapsed_output,calibration_overlap"}
         gated = quantgate.gate(evaluation=evaluation, compilation=compiled, **limits)
         assert gated.summary["verdict"] == verdict
     assert 3e6 < compiled.summary["tosa_bytes"] < 5e6

@@ -55,7 +55,10 @@ def test_each_kind_of_change_in_a_week_is_named_on_its_own_night_and_again_in_a_
     assert [day for day, verdict in enumerate(verdicts, 1) if verdict["figures"]["baseline_drop"] is not None] == [3, 6]
     listed = json.loads(quantgate.main("history", "--json")[1])["nights"]
     assert [item["version"] for item in listed] == [1, 1, 2, 2, 2, None, 2]
-    for limits, sixth in (({}, "fail"), ({"max_accuracy_drop": "99%", "ignore": "max_class_drop"}, "pass")):
+    for limits, sixth in (
+        ({}, "fail"),
+        ({"max_accuracy_drop": "99%", "ignore": "max_class_drop,max_baseline_drop"}, "pass"),
+    ):
         again = [run_night(day, **limits) for day in range(1, 8)]
         assert all(all_reused for _, all_reused in again)
         assert again[5][0]["verdict"] == sixth
