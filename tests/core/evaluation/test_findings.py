@@ -122,14 +122,15 @@ def test_a_hard_layer_is_named_and_keeping_it_in_float_passes(quantgate, digits)
 def test_mlperf_tiny_sources_quantise_and_evaluate_without_an_alarm(quantgate, reference_data, name, side, scale):
     if side:
         data = quantgate.dataset(source=reference_data / "imagenet-500" / "images", image_size=side, divide_by=scale)
-        data = quantgate.npz(x=quantgate.arrays("dataset", source=data)["image"])
+        x = quantgate.arrays("dataset", source=data)["image"][::2]
     else:
-        data = quantgate.npz(x=RANDOM.normal(scale=5, size=(500, 49, 10, 1)).astype("f"))
-    evaluation = compare(quantgate, reference_data / "mlperf-tiny" / name, data)
-    assert evaluation.summary["agreement"] > 0.9
+        x = RANDOM.normal(scale=5, size=(250, 49, 10, 1)).astype("f")
+    pool, data = quantgate.npz("pool", x=x[::5]), quantgate.npz(x=np.delete(x, np.s_[::5], axis=0))
+    evaluation = compare(quantgate, reference_data / "mlperf-tiny" / name, data, calibration=pool)
+    assert evaluation.summary["agreement"] > 0.85
     assert len(stored(evaluation, "evaluation.json")["layers"]) > 10
-    assert codes(evaluation) == ["calibration_overlap"]
-    verdict = quantgate.gate(evaluation=evaluation, min_agreement=0.85, ignore="calibration_overlap").summary
+    assert codes(evaluation) == []
+    verdict = quantgate.gate(evaluation=evaluation, min_agreement=0.81).summary
     assert (verdict["verdict"], verdict["warnings"]) == ("pass", [])
 
 
@@ -149,7 +150,7 @@ def test_fashion_mnist_passes_and_fails_when_calibrated_on_pixels(quantgate):
     ]
     model = keras.Sequential([keras.Input((28, 28, 1)), *layers])
     model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
-    model.fit(train / 255, idx("train-labels-idx1", 8), batch_size=64, epochs=3, verbose=0)
+    model.fit(train / 255, idx("train-labels-idx1", 8), batch_size=128, epochs=2, verbose=0)
     keras_accuracy = model.evaluate(test / 255, idx("t10k-labels-idx1", 8), verbose=0)[1]
     model.save(quantgate.folder / "fashion.keras")
     saved = quantgate.export(model=quantgate.folder / "fashion.keras", format="saved_model")

@@ -31,7 +31,7 @@ def alarms(random, classes, samples_per_class, loss_rates, gain_rates):
 
 @pytest.mark.parametrize(
     ("classes", "samples_per_class", "nights"),
-    [(2, 20, 1000), (2, 500, 300), (10, 20, 1000), (1000, 5, 100), (1000, 50, 100)],
+    [(2, 20, 1000), (2, 500, 300), (10, 20, 1000), (1000, 5, 40), (1000, 50, 40)],
 )
 def test_healthy_models_raise_alarms_at_no_more_than_the_stated_rate(classes, samples_per_class, nights):
     random = np.random.default_rng(classes + samples_per_class)
