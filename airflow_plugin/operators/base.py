@@ -20,7 +20,7 @@ from airflow_plugin.core.specs.parsing import value_type
 from airflow_plugin.core.wording.errors import InputError, QuantgateError, from_os_error, with_argument_names
 from airflow_plugin.links import ResultLink
 from airflow_plugin.operators import trust
-from airflow_plugin.operators.parameters import as_text_field, storable
+from airflow_plugin.operators.parameters import as_text_field, refuse_beyond_its_bounds, storable
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -73,9 +73,12 @@ class StageOperator(BaseOperator):
         self._as_written = {name: arguments[name] for name in self.SPEC.model_fields}
         for name, value in self._as_written.items():
             setattr(self, name, storable(value))
-        for name, key in trust.parameter_names(self._as_written).items():
-            if value_type(self.SPEC.model_fields[name].annotation) in (float, float | str) and self.get_dag():
-                as_text_field(self.dag, key)
+        for key in self._parameters_for_fractions().values() if self.get_dag() else ():
+            as_text_field(self.dag, key)
+
+    def _parameters_for_fractions(self) -> dict[str, str]:
+        names, fields = trust.parameter_names(self._as_written), self.SPEC.model_fields
+        return {name: key for name, key in names.items() if value_type(fields[name].annotation) in (float, float | str)}
 
     def execute(self, context: "Context") -> Any:
         try:
@@ -139,6 +142,8 @@ class StageOperator(BaseOperator):
         untrusted -= set(self.trusted_arguments)
         airflow_run = describe_run(self, run, attempt.map_index)
         spec = self._build_spec(rendered, store, airflow_run)
+        for name, key in self._parameters_for_fractions().items():
+            refuse_beyond_its_bounds(self, key, getattr(spec, name, None) if rendered[name] else None)
         refuse_untrusted(spec, untrusted, store)  # A run must not choose which connection is read.
 
         self._named_inputs = spec.inputs()

@@ -1,8 +1,19 @@
 """A DAG's parameters, in a form that every supported Airflow can store, and that its trigger form reads rightly."""
 
+import operator
 from typing import Any
 
 from airflow.sdk.definitions.param import DagParam
+
+from airflow_plugin.core.specs.limit_types import amount_of
+from airflow_plugin.core.wording.errors import InputError
+
+_BOUNDS = {
+    "minimum": operator.ge,
+    "maximum": operator.le,
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+}
 
 
 class _StorableDagParam(DagParam):
@@ -37,3 +48,13 @@ def as_text_field(dag: Any, key: str) -> None:
             types = schema.get("type", ["null"])
             may_be_empty = ["null"] * ("null" in types)
             schema.update(type=[*may_be_empty, "string", "number"], examples=schema.get("examples", []))
+
+
+def refuse_beyond_its_bounds(task: Any, key: str, value: float | str | None) -> None:
+    """A schema's bounds do not apply to text, so hold the number that was typed to them."""
+    schema = task.params.get_param(key).schema if value is not None and key in task.params else {}
+    for bound, holds in _BOUNDS.items():
+        if value is not None and bound in schema:
+            number = amount_of(value) if isinstance(value, str) else value
+            if not holds(number, schema[bound]):
+                raise InputError(f"{key} is {number:g}, but the DAG gives it the {bound} {schema[bound]:g}")

@@ -48,3 +48,17 @@ for path in sys.argv[1:]:
     first, second = (re.findall("^DAG .*", subprocess.check_output(command, text=True), re.M) for _ in range(2))
     assert len(first) == 4
     assert first == second
+
+
+def test_a_typed_fraction_is_held_to_the_bounds_of_its_parameter():
+    from airflow.sdk import DAG, Param
+
+    from airflow_plugin.operators import QualityGateOperator
+    from airflow_plugin.operators.parameters import refuse_beyond_its_bounds
+    from tests.support.running import refused
+
+    with DAG("bounded", params={"budget": Param(0.01, type="number", maximum=0.02)}) as dag:
+        gate = QualityGateOperator(task_id="gate", evaluation="any", max_slice_drop=dag.param("budget"))
+    refuse_beyond_its_bounds(gate, "budget", "2%")
+    with refused("budget is 0.5, but the DAG gives it the maximum 0.02"):
+        refuse_beyond_its_bounds(gate, "budget", "50%")

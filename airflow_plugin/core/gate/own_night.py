@@ -23,6 +23,8 @@ from airflow_plugin.core.gate.scopes import Judged, with_their_budgets
 from airflow_plugin.core.specs.judging import GateSpec
 from airflow_plugin.core.tasks.intervals import unpaired_drop, unpaired_drop_of_a_share
 
+_SPREAD_OF_OTHER_DATA = (0.75, 2)
+"""Within these factors, labels that spread otherwise are taken for other samples. A doubt then lowers no bar."""
 _Pairs = list[tuple[Measurement, Measurement]]
 """A part as the promoted model scored it, and the same part tonight."""
 
@@ -32,7 +34,7 @@ def by_stored_results(limits: GateSpec, evaluation: Evaluation, own_night: OwnNi
         return
     if own_night.metric:
         yield _by_the_metric(limits, evaluation, own_night.metric)
-        yield from _by_the_parts(limits, evaluation, own_night.parts)
+        yield from _by_the_parts(limits, evaluation, own_night)
     if len(evaluation.outputs) < own_night.outputs:
         problem = (
             f"The promoted model has {own_night.outputs} outputs, and the candidate only {len(evaluation.outputs)}."
@@ -44,8 +46,10 @@ def in_the_unit_of(tonight: Measurement, earlier: Measurement) -> Measurement:
     """The labels may be in other units now, which shows in the error of always answering their mean."""
     if earlier.unit == "share" or not (earlier.chance and tonight.chance):
         return earlier
-    values = {name: getattr(earlier, name) for name in ("candidate", "candidate_error", "reference_error")}
     factor = tonight.chance / earlier.chance
+    if _SPREAD_OF_OTHER_DATA[0] < factor < _SPREAD_OF_OTHER_DATA[1]:
+        return earlier
+    values = {name: getattr(earlier, name) for name in ("candidate", "candidate_error", "reference_error")}
     return earlier.model_copy(update={name: value and value * factor for name, value in values.items()})
 
 
@@ -68,7 +72,7 @@ def _by_the_metric(limits: GateSpec, evaluation: Evaluation, earlier: Measuremen
     return with_the_way_on(check, budget, limits, evaluation)
 
 
-def _by_the_parts(limits: GateSpec, evaluation: Evaluation, parts: list[Measurement]) -> list[Check]:
+def _by_the_parts(limits: GateSpec, evaluation: Evaluation, own_night: OwnNight) -> list[Check]:
     kinds = kinds_held(limits, evaluation)
     before, now = (
         {
@@ -77,13 +81,20 @@ def _by_the_parts(limits: GateSpec, evaluation: Evaluation, parts: list[Measurem
             if found.scope.kind in kinds and found.scope.value is not None and found.candidate is not None
             if not (found.at_threshold and limits.ignores("threshold_moved"))
         }
-        for side in (parts, OwnNight.of(evaluation).parts)
+        for side in (own_night.parts, OwnNight.of(evaluation).parts)
     )
     pairs = [(found, now[key]) for key, found in before.items() if key in now]
     judged = _judge(pairs, limits, evaluation)
-    if before.keys() == now.keys() and not check_parts(_judge(_by_rank(pairs), limits, evaluation)):
+    if (
+        before.keys() == now.keys()
+        and not evaluation.classes
+        and not check_parts(_judge(_by_rank(pairs), limits, evaluation))
+    ):
         return []  # The classes may only have been numbered anew.
-    has_new_classes = any(kind == "class" for _, kind, _ in now.keys() - before.keys())
+    # An older evaluation holds only the classes that had lost, beside which all others would look new.
+    stored = sum(found.scope.samples for found in before.values() if found.scope.kind == "class" and not found.is_side)
+    is_complete = own_night.metric and own_night.metric.drops and stored >= own_night.metric.drops.count
+    has_new_classes = is_complete and any(kind == "class" for _, kind, _ in now.keys() - before.keys())
     return check_parts(judged) or check_parts(_known_classes_together(pairs, limits) if has_new_classes else [])
 
 

@@ -90,7 +90,7 @@ def _allowed(found: Measurement, limits: GateSpec, main: Budget) -> float:
     whole = main.metric if found.scope.kind == "slice" and not found.is_side else None
     if whole and limits.max_slice_drop is not None:
         return as_written("max_slice_drop", whole, limits.max_slice_drop).allowed
-    if limits.max_class_drop is not None and found.scope.kind != "slice":
+    if limits.max_class_drop is not None and (found.scope.kind != "slice" or found.is_side):
         share = limits.max_class_drop
     elif found.unit == "share" and found.higher_is_better and found.reference is not None:
         share = max(whole_share, min(_DEFAULT_BUDGET, max(_LEAST_DEFAULT_BUDGET, found.reference / 2)))

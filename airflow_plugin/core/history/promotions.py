@@ -152,6 +152,7 @@ class Ledger:
         withdrawn = self.withdrawn(last)
         reinstated = self._digests(target) if target.model_digest in withdrawn else {target.model_digest}
         later = (entry for entry in self.entries() if entry.new_version and entry.version > target.version)
+        later = (entry for entry in later if entry.model_digest != target.model_digest)  # An earlier rollback to it.
         return withdrawn.union(*map(self._digests, later)) - reinstated
 
     def _digests(self, entry: Promotion) -> set[str]:

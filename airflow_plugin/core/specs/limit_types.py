@@ -56,7 +56,7 @@ def _share_of_the_reference(value: object) -> float | str:
 
 def _smallest_share(value: object) -> float:
     if (share := amount_of(written := _as_written(value))) == 0:
-        raise ValueError("nothing could fall below that; leave it out")
+        raise ValueError("nothing could fall below that; leave it out, or name the check to turn off in ignore")
     if share > 1:
         suggestion = f"; write {share:g}% if that was meant" if written == share <= 100 else ""
         raise ValueError(f"that is {100 * share:g}%, which nothing could reach{suggestion}")

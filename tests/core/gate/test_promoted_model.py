@@ -90,3 +90,39 @@ def test_stored_results_show_a_lost_class_or_output_too(quantgate, recalls, size
         GateSpec.build({"evaluation": "given"}), night(quantgate, recalls, sizes, outputs), own_night
     )
     assert [problem in check.detail for check in checks if check.status == "fail"] == [True] * bool(problem)
+
+
+@pytest.mark.parametrize(("names", "fails"), [(None, False), (["a", "b"], True)])
+def test_only_classes_without_names_can_have_been_numbered_anew(quantgate, names, fails):
+    own_night, tonight = (
+        OwnNight.of(night(quantgate, [0.99, 0.5], [999, 999])),
+        night(quantgate, [0.5, 0.99], [999, 999]),
+    )
+    tonight.classes = names
+    checks = by_stored_results(GateSpec.build({"evaluation": "given"}), tonight, own_night)
+    assert any(check.status == "fail" for check in checks) == fails
+
+
+def test_classes_that_an_older_evaluation_left_out_are_not_taken_for_new(quantgate):
+    own_night = OwnNight.of(night(quantgate, [0.95] * 3, [3000] * 3))
+    own_night.parts = own_night.parts[:1]
+    tonight = night(quantgate, [0.9, 0.98, 0.98], [3000] * 3)
+    assert "fail" not in [
+        check.status for check in by_stored_results(GateSpec.build({"evaluation": "given"}), tonight, own_night)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("spread", "error", "fails"), [(9, 1, False), (14, 1.3, True), (1000, 100, False), (6.2, 0.8, True)]
+)
+def test_labels_that_spread_a_little_otherwise_are_not_in_another_unit(quantgate, spread, error, fails):
+    values, noise = RANDOM.normal(size=(2, 5000, 1))
+
+    def regression(spread, error):
+        outputs = spread * values + error * noise
+        result = evaluate(quantgate, outputs, outputs, spread * values, task="regression")
+        return quantgate.store.open(result.uri).read_document(Evaluation)
+
+    own_night = OwnNight.of(regression(10, 1))
+    (check,) = by_stored_results(GateSpec.build({"evaluation": "given"}), regression(spread, error), own_night)
+    assert (check.status == "fail") == fails

@@ -248,3 +248,12 @@ def test_labels_of_minus_one_and_one_are_told_to_start_at_zero(quantgate):
     dataset = quantgate.npz(x=np.arange(20, dtype="f")[:, None], label=np.resize([-1.0, 1.0], 20))
     with refused("the labels are -1 and 1; write 0 for -1"):
         quantgate.evaluate(reference=scores, candidate=scores, dataset=dataset, task="binary")
+
+
+def test_a_slices_decisions_are_held_to_the_budget_of_a_class(quantgate):
+    reference, candidate, arrays = example("binary", 20_000)
+    candidate[:1000] *= 0.7
+    arrays["camera"] = np.arange(20_000) < 1000
+    evaluation = evaluate_example(quantgate, reference, candidate, arrays, task="binary", slice_by="camera")
+    assert failed_checks(quantgate.gate(evaluation=evaluation)) == []
+    assert failed_checks(quantgate.gate(evaluation=evaluation, max_class_drop="2%")) == ["max_slice_drop"]

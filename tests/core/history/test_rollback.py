@@ -52,3 +52,10 @@ def test_a_float_model_that_was_rolled_back_does_not_return_when_it_is_exported_
     exported.metadata_props.add(key="date", value="2026-03-03")
     onnx.save(exported, quantgate.folder / "again.onnx")
     assert "rolled back" in pipeline.ship(SECOND, model=quantgate.folder / "again.onnx")["reason"]
+
+
+def test_going_back_to_a_version_twice_does_not_withdraw_its_float_model(quantgate, pipeline):
+    quantgate.main("rollback", "--pipeline", "p")
+    assert pipeline.ship(THIRD)["version"] == 4
+    quantgate.main("rollback", "--pipeline", "p", "--to-version", 1)
+    assert pipeline.ship(FIRST, seed=1)["published"]
