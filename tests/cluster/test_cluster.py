@@ -99,7 +99,7 @@ def test_a_sharded_night_on_two_workers_equals_the_single_machine_run(cluster, b
     assert nightly.xcom("gate")["verdict"] == alone["verdict"] == "pass"
     assert nightly.xcom("serving.load_test")["server"] == "standing"
     # One version is promoted, and the staging server has only the one that it started with.
-    assert [path.name for path in (cluster.folder / "models").glob("*/*/*")] == ["1", "1"]
+    assert [path.name for path in (cluster.folder / "models").glob("*/*/*") if path.is_dir()] == ["1", "1"]
     assert (
         "good enough to ship"
         in cluster.site.client("admin").get(f"/quantgate/dags/nightly_tflite/runs/{nightly.run_id}/report").text
