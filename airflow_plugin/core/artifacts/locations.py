@@ -5,6 +5,7 @@ import errno
 import os
 import re
 import shutil
+import stat
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -128,21 +129,20 @@ class Location:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
+    def _statuses(self) -> Iterator[os.stat_result]:
+        """Yield that of everything here or below. Another process may be removing it meanwhile."""
+        below = (f"{parent}/{name}" for parent, folders, files in os.walk(self.uri) for name in (*folders, *files))
+        for path in (self.uri, *below):
+            with contextlib.suppress(FileNotFoundError):
+                yield os.lstat(path)
+
     def modified(self) -> float | None:
         """Return when anything here or below last changed, or None if nothing is here."""
-        times = []
-        for path in (Path(self.uri), *Path(self.uri).rglob("*")):
-            with contextlib.suppress(FileNotFoundError):
-                times.append(path.lstat().st_mtime)
-        return max(times, default=None)
+        return max((status.st_mtime for status in self._statuses()), default=None)
 
     def size(self) -> int:
         """Return the bytes of the file, or of all the files below."""
-        total = 0
-        for path in (Path(self.uri), *Path(self.uri).rglob("*")):
-            with contextlib.suppress(FileNotFoundError):
-                total += 0 if path.is_dir() else path.lstat().st_size
-        return total
+        return sum(status.st_size for status in self._statuses() if not stat.S_ISDIR(status.st_mode))
 
     def upload(self, source: Path) -> None:
         Path(self.uri).parent.mkdir(parents=True, exist_ok=True)

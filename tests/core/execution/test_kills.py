@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pytest
 
+from airflow_plugin.core.artifacts.locations import Location
 from airflow_plugin.core.specs.table import SPECS
 from tests.support import onnx_models
 from tests.support.images import write_digit_photos
@@ -32,6 +33,7 @@ def test_a_kill_during_the_commit_leaves_no_artifact(quantgate, step):
     words = quantgate.arguments("dataset", "--source", quantgate.npz(x=X))
     assert subprocess.run([sys.executable, "-c", die, *words]).returncode == -9
     assert not quantgate.artifacts()
+    wait_for(lambda: not list(quantgate.root.glob("work/*/*")), 10)  # The dead command's guard removes its files.
     assert quantgate.prune(older_than_days=9, grace_hours=0).summary["abandoned"] == 1
     assert not list(quantgate.root.glob("work/*"))
 
@@ -65,6 +67,20 @@ def test_a_temporary_folder_that_outlived_its_whole_family_is_removed_and_one_in
             (folder / "model.tflite").touch()
         assert quantgate.prune(older_than_days=9).summary["uris"] == [str(abandoned)]
         assert (abandoned.exists(), in_use.exists()) == (False, True)
+
+
+def test_a_folder_can_be_measured_while_another_process_removes_it(tmp_path, monkeypatch):
+    (vanishing := tmp_path / "attempt").mkdir()
+    (tmp_path / "kept").write_bytes(b"123")
+    scandir = os.scandir
+
+    def scan_too_late(path):
+        if str(path) == str(vanishing):
+            vanishing.rmdir()
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", scan_too_late)
+    assert Location(str(tmp_path)).size() == 3
 
 
 def stages(quantgate, digits):
