@@ -12,6 +12,7 @@ def perform(spec: DatasetSpec, invocation: Invocation) -> Result:
     if spec.source and spec.model and not is_mlflow_uri(spec.model):
         model = Artifact.at(invocation.store.locate(spec.model))
         if model and model.manifest.kind == "model":
-            inputs = model.read_document(ModelFacts).inputs
-            spec = FittedDatasetSpec.build(spec.to_json() | {"model": None, "model_inputs": inputs})
+            facts = model.read_document(ModelFacts)
+            fitted = {"model": None, "model_inputs": facts.inputs, "model_card": facts.card}
+            spec = FittedDatasetSpec.build(spec.to_json() | fitted)
     return run_stage(spec, invocation)

@@ -46,7 +46,7 @@ class CalibrationSet:
         if "calibration" not in job.inputs:
             raise InputError("calibration is required: the ranges of the activations come from its samples")
         self._job, self._item = job, job.inputs["calibration"]
-        self._source = open_dataset(self._item, job.note, runtime.inputs)
+        self._source = open_dataset(self._item, job.note, runtime.inputs, runtime.card)
         self._feed = Feed(runtime.inputs, self._source.description.tensors, input_map, "calibration")
         self._batching = one_at_a_time(runtime, self._feed.has_batch_axis)
         survey = Survey(find_outliers=True)

@@ -75,3 +75,15 @@ def make_lstm_weights_unsigned(model: Any, folder: Path) -> None:
             if tensor.name in names and tensor.data_type == onnx.TensorProto.INT8:
                 shifted = read_values(tensor, folder).astype(np.int16) + 128
                 tensor.CopyFrom(onnx.numpy_helper.from_array(np.asarray(shifted, np.uint8), tensor.name))
+
+
+def drop_unused_opsets(model: Any) -> None:
+    """The optimiser imports the newest version of every domain, and an older ONNX Runtime refuses the file for that."""
+    nodes = with_inner_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)])
+    used = {"", "ai.onnx", *(node.domain for node in nodes)}
+    for unused in [entry for entry in model.opset_import if entry.domain not in used]:
+        model.opset_import.remove(unused)
+
+
+def oldest_ir_version(model: Any, of_the_source: int) -> int:
+    return max(of_the_source, int(onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)))

@@ -21,6 +21,7 @@ from airflow_plugin.core.runtimes.onnx_layers import ACTIVATIONS
 from airflow_plugin.core.runtimes.onnx_reading import LARGEST_SINGLE_FILE_BYTES, read_model, read_model_with_weights
 from airflow_plugin.core.runtimes.onnx_wiring import branches_of, with_inner_nodes
 from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line, quoted
+from airflow_plugin.core.wording.options import option
 
 _OPSET_OF_PER_CHANNEL_WEIGHTS = 13
 _HEAVY_OPERATORS = ["Conv", "Gemm", "MatMul", "Gather"]
@@ -58,6 +59,7 @@ class QuantizableOnnx:
         folder.mkdir()
         with _explaining_failure():
             model = read_model_with_weights(source)
+            self._ir_version = model.ir_version
             onnx_edits.name_every_node(model)
             self._layer_names = {layer.float_output: layer.name for layer in OnnxGraph(model.graph, folder).layers}
             self._is_large = sum(len(tensor.raw_data) for tensor in model.graph.initializer) > LARGEST_SINGLE_FILE_BYTES
@@ -88,7 +90,8 @@ class QuantizableOnnx:
         }
         with _explaining_failure():
             if recipe.mode == "dynamic":
-                options = {"EnableSubgraph": True}
+                # No type is inferred for what ONNX Runtime's own fused operators give.
+                options = {"EnableSubgraph": True, "DefaultTensorType": onnx.TensorProto.FLOAT}
                 quantization.quantize_dynamic(self._file_for([]), path, extra_options=options, **shared)
             else:
                 self._quantize_statically(recipe, path, shared)
@@ -97,10 +100,17 @@ class QuantizableOnnx:
             onnx_edits.restore_layer_names(graph, self._layer_names)
             if recipe.keep_float:
                 onnx_edits.shield_float_layers(model, graph)
+            onnx_edits.drop_unused_opsets(model)
+            model.ir_version = onnx_edits.oldest_ir_version(model, self._ir_version)
             if needs_unsigned_weights:
                 onnx_edits.make_lstm_weights_unsigned(model, path.parent)
 
     def _quantize_statically(self, recipe: Recipe, path: Path, shared: dict[str, Any]) -> None:
+        if self._graph.has_weights_in_branches and not any(layer.weights for layer in self._graph.layers):
+            raise InputError(
+                f"the model's layers lie inside an If or a Loop, where mode {recipe.mode} cannot reach them; "
+                f"{option('mode', 'dynamic')} does"
+            )
         nodes_in_float = self._nodes_left_in_float(recipe)
         # With signed activations, ONNX Runtime leaves a residual network's convolutions in float on x86.
         activations = quantization.QuantType.QUInt16 if recipe.mode == "int16" else quantization.QuantType.QUInt8

@@ -1,17 +1,17 @@
 """The labels and columns of a folder's files: from its subfolders, a table, boxes or masks, or none at all."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from airflow_plugin.core.artifacts.listing import list_files
 from airflow_plugin.core.data.blocks import Array, Arrays
-from airflow_plugin.core.data.box_files import BoxLabels, read_coco, read_yolo
-from airflow_plugin.core.data.class_lists import read_classes
+from airflow_plugin.core.data.box_files import BoxLabels
+from airflow_plugin.core.data.class_lists import ClassList, read_classes
+from airflow_plugin.core.data.drawn_labels import names_drawn_labels, read_drawn_labels
 from airflow_plugin.core.data.hints import Hints
-from airflow_plugin.core.data.images import has_image_suffix
 from airflow_plugin.core.data.label_tables import read_column_table, read_label_table
 from airflow_plugin.core.data.labels import labels_from_text
 from airflow_plugin.core.data.mask_files import MaskLabels
@@ -20,6 +20,7 @@ from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.wording.errors import InputError, quoted
 
 CLASS_LIST = "classes.txt"
+_LABEL_TABLE = re.compile(r".*\.[ct]sv|(metadata|labels)\.(jsonl|parquet)", re.IGNORECASE)
 _NO_CLASS_NAMES = {"images", "img", "data"}
 
 
@@ -33,12 +34,15 @@ class FolderLabels:
         self.drawn: BoxLabels | MaskLabels | None = None
         """Labels that lie on the image, and so move with it."""
         self.columns: Arrays = {}
+        self.class_ids: list[int] | None = None
         self._refuse_several_splits()
-        if self.classes is None and CLASS_LIST in side_files:
-            self.classes = read_classes(base / CLASS_LIST)
+        listed = ClassList(hints.classes) if hints.classes and not hints.class_list else hints.class_list
+        if listed is None and CLASS_LIST in side_files:
+            listed = read_classes(base / CLASS_LIST)
+            self.classes = listed.names
             hints.note(f"took the class list from {CLASS_LIST} in the folder")
-        if hints.labels and (hints.labels.is_dir() or hints.labels.suffix.lower() == ".json"):
-            self._read_boxes_or_masks(hints.labels)
+        if hints.labels and names_drawn_labels(hints.labels):
+            self._read_boxes_or_masks(hints.labels, listed)
         else:
             self._read_names_or_values(side_files)
         if hints.label_map and not isinstance(self.drawn, MaskLabels):
@@ -52,20 +56,14 @@ class FolderLabels:
             return Tensor(name="label", dtype=self.values.dtype.name, shape=self.values.shape[1:])
         return self.drawn.tensor if self.drawn else None
 
-    def _read_boxes_or_masks(self, path: Path) -> None:
-        names = list_files(path)[1] if path.is_dir() else []
-        texts = [name for name in names if name.lower().endswith(".txt") and name != CLASS_LIST]
-        masks = [name for name in names if has_image_suffix(name) and not path.samefile(self._base)]
-        if self.classes is None and CLASS_LIST in names:
-            self.classes = read_classes(path / CLASS_LIST)
-        if len(masks) > len(texts):
-            self.drawn = MaskLabels(path, masks, self._files, self._hints.label_map)
+    def _read_boxes_or_masks(self, path: Path, listed: ClassList | None) -> None:
+        self.drawn, self.classes = read_drawn_labels(path, self._base, self._files, listed, self._hints)
+        if not isinstance(self.drawn, BoxLabels):
             return
-        if path.is_dir():
-            self.drawn = read_yolo(path, texts, self._files, self.classes)
-        else:
-            self.drawn = read_coco(path, self._files, self.classes)
-        self.classes, self.columns = self.drawn.classes, self.drawn.columns
+        self.columns, offset = self.drawn.columns, self._hints.label_offset
+        self.class_ids = self.drawn.class_ids
+        if offset and self.classes and not self._hints.classes:  # The labels' own names move with their numbers.
+            self.classes = [f"(unused {number})" for number in range(offset)] + self.classes[max(0, -offset) :]
         if empty := sum(not boxes for boxes in self.drawn.boxes):
             self._hints.note(f"{empty:,} of the {len(self._files):,} images have no box")
 
@@ -75,13 +73,17 @@ class FolderLabels:
         if not table and not folder_names and not hints.metadata:
             table = self._table_among(side_files, hints.note)
         if table:
-            cells, self.columns = read_label_table(table, self._files, hints.label_names)
+            cells, self.columns, place_of = read_label_table(table, self._files, hints.label_names, hints.note)
         elif folder_names:
-            cells = np.array(folder_names)[:, None]
+            cells, place_of = np.array(folder_names)[:, None], self._files.__getitem__
         else:
             return
+        if not self.classes and set(cells.ravel().tolist()) <= set(hints.model_classes):
+            self.classes = list(hints.model_classes)
         are_names = bool(folder_names or hints.label_offset)
-        self.numbers, self.values, self.classes = labels_from_text(table or self._base, cells, self.classes, are_names)
+        self.numbers, self.values, self.classes = labels_from_text(
+            table or self._base, cells, self.classes, are_names, place_of
+        )
 
     def _refuse_several_splits(self) -> None:
         """Look at every level, since the splits may lie above the classes' folders or within them."""
@@ -93,7 +95,7 @@ class FolderLabels:
             refuse_folders_of_several_splits(self._base.joinpath(*parent), names)
 
     def _table_among(self, files: list[str], note: Callable[[str], None]) -> Path | None:
-        tables = [name for name in files if name.lower().endswith((".csv", ".tsv"))]
+        tables = list(filter(_LABEL_TABLE.fullmatch, files))
         if len(tables) > 1:
             raise InputError(f"{self._base} has the tables {quoted(tables)}; set labels to the one to use")
         if not tables:

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from airflow_plugin.core.data.class_lists import ClassList
 from airflow_plugin.core.data.images import Decoding
+from airflow_plugin.core.documents.dataset import SoundForm
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,10 @@ class Hints:
     """Called only if the source holds encoded images."""
     note: Callable[[str], None] = lambda text: None
     classes: list[str] | None = None
+    class_list: ClassList | None = None
+    """All that the file of classes says, if they came from one."""
+    model_classes: Sequence[str] = ()
+    """Those that the model's file names. They number the labels only if they hold all of them."""
     labels: Path | None = None
     metadata: Path | None = None
     image_feature: str | None = None
@@ -21,6 +27,7 @@ class Hints:
     label_map: dict[str, int] | None = None
     columns: Sequence[str] = ()
     features: Sequence[str] = ()
+    sound: SoundForm | None = None
     outputs: bool = False
     """The file holds a model's outputs, so an array named "label" is one of them."""
 

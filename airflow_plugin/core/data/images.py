@@ -37,10 +37,11 @@ def has_image_suffix(name: str) -> bool:
 
 def is_image(base: Path, name: str) -> bool:
     """Tell an image by its content or its name, so that a broken one is not taken for a stray file."""
-    if has_image_suffix(name):
-        return True
-    head = first_bytes(base / name, 12)
-    return head.startswith(_FIRST_BYTES) or head[8:] == b"WEBP"
+    return has_image_suffix(name) or starts_as_image(first_bytes(base / name, 12))
+
+
+def starts_as_image(content: bytes) -> bool:
+    return content.startswith(_FIRST_BYTES) or content[8:12] == b"WEBP"
 
 
 @dataclass(frozen=True)

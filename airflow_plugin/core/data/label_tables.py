@@ -3,18 +3,20 @@
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.data.labels import composed
 from airflow_plugin.core.data.limits import MAX_COLUMN_CHARACTERS
-from airflow_plugin.core.data.text_tables import NAME_HEADINGS, TextRow, heading_word, possible_tables
+from airflow_plugin.core.data.table_files import possible_text_rows
+from airflow_plugin.core.data.text_tables import NAME_HEADINGS, TextRow, heading_word
 from airflow_plugin.core.wording.errors import InputError, quoted
 
-_FILE_NAME = re.compile(r"\.(jpe?g|png|bmp|gif|webp|tiff?|wav|flac)$", re.IGNORECASE)
+_FILE_NAME = re.compile(r"\.(jpe?g|png|bmp|gif|webp|tiff?|wav|flac|ogg|mp3)$", re.IGNORECASE)
 _LABEL_HEADINGS_BY_PREFERENCE = ({"label"}, NAME_HEADINGS - {"name", "names"}, {"classid", "labelid", "classindex"})
 
 
@@ -35,14 +37,23 @@ class FileFinder:
         return self._places.get(path, self._places.get(posixpath.basename(path)))
 
 
-def read_label_table(path: Path, files: Sequence[str], label_names: list[str]) -> tuple[Array, Arrays]:
-    """Return each file's label, as cells of [files, label columns], and the table's other columns."""
+class LabelTable(NamedTuple):
+    cells: Array
+    """Each file's label, as [files, label columns]."""
+    columns: Arrays
+    place_of: Callable[[int], str]
+
+
+def read_label_table(
+    path: Path, files: Sequence[str], label_names: list[str], note: Callable[[str], None] = lambda text: None
+) -> LabelTable:
     table = _FileTable(path, files)
-    label_columns = list(map(table.place_of_heading, label_names))
-    label_columns = label_columns or [_find_label_column(path, table.heading, table.data, table.file_column)]
+    label_columns = list(map(table.place_of_heading, label_names)) or [table.find_label_column(note)]
     rows = table.row_of_each_file(label_columns)
-    return np.array([[row.cell(column) for column in label_columns] for row in rows]), table.columns(
-        rows, label_columns
+    return LabelTable(
+        np.array([[row.cell(column) for column in label_columns] for row in rows]),
+        table.columns(rows, label_columns),
+        lambda file: f'{path}, line {rows[file].line}, for "{files[file]}"',
     )
 
 
@@ -71,6 +82,27 @@ class _FileTable:
             raise InputError(f'{self._path} has no column "{name}"; its heading is {quoted(self.heading or [], 20)}')
         return (self.heading or []).index(name)
 
+    def find_label_column(self, note: Callable[[str], None]) -> int:
+        """A column that is headed as labels is never passed over, even if it is empty."""
+        heading = dict(enumerate(self.heading or []))
+        heading.pop(self.file_column, None)
+        columns = sorted({column for row in self.data for column, cell in enumerate(row.cells) if cell})
+        # pandas writes its index under no heading.
+        columns = [column for column in columns if (heading.get(column) if heading else column != self.file_column)]
+        for preferred in _LABEL_HEADINGS_BY_PREFERENCE:
+            if matching := [column for column, name in heading.items() if heading_word(name) in preferred]:
+                columns = matching
+                break
+        if len(columns) != 1:
+            names = f" ({quoted(heading[column] for column in columns)})" if heading and columns else ""
+            raise InputError(
+                f"{self._path} has {len(columns)} columns that could be the label{names}; "
+                'head one of them "label", or name several in label_feature'
+            )
+        if (name := heading.get(columns[0], "label")).lower() not in ("label", "labels"):
+            note(f'{self._path.name}: "{name}" is taken for the label; if it is none, give the table as metadata')
+        return columns[0]
+
     def row_of_each_file(self, label_columns: list[int]) -> list[TextRow]:
         """The table must cover the files exactly."""
         rows: dict[int, TextRow] = {}
@@ -82,8 +114,6 @@ class _FileTable:
                 is_data = row.line >= self.data[0].line and any(label) and row.cells != self.heading
                 if is_data or _FILE_NAME.search(name):
                     raise InputError(f'{where}: there is no file "{name}"')
-            elif not all(label):
-                raise InputError(f'{where}: "{name}" has no label')
             elif (earlier := list(map(rows.setdefault(file, row).cell, label_columns))) != label:
                 raise InputError(f'{where}: "{name}" is labelled both {quoted(earlier)} and {quoted(label)}')
         if missing := [name for file, name in enumerate(self._files) if file not in rows]:
@@ -107,7 +137,7 @@ def _find_file_column(path: Path, finder: FileFinder) -> tuple[list[TextRow], in
     """
     best_table: list[TextRow] = []
     best_column = most_files = 0
-    for _, table in possible_tables(path, "\t;,| "):
+    for table in possible_text_rows(path, "\t;,| "):
         for column in _columns_that_name_a_file(table, finder):
             files = {finder.place_of(row.cell(column)) for row in table} - {None}
             if len(files) > most_files:
@@ -121,20 +151,3 @@ def _columns_that_name_a_file(table: list[TextRow], finder: FileFinder) -> list[
         if len(row.cells) > 1:
             columns += [column for column, cell in enumerate(row.cells) if finder.place_of(cell) is not None]
     return list(dict.fromkeys(columns))
-
-
-def _find_label_column(path: Path, heading: list[str] | None, rows: list[TextRow], file_column: int) -> int:
-    filled: set[int] = set()
-    for row in rows:
-        filled.update(column for column, cell in enumerate(row.cells) if cell)
-    columns = sorted(filled - {file_column})
-    if len(columns) > 1 and heading:
-        words = {column: heading_word(heading[column]) for column in columns if column < len(heading)}
-        for preferred in _LABEL_HEADINGS_BY_PREFERENCE:
-            matching = [column for column, word in words.items() if word in preferred]
-            if len(matching) == 1:
-                return matching[0]
-        columns = [column for column in columns if words.get(column)]  # pandas writes its index under no heading.
-    if len(columns) != 1:
-        raise InputError(f'{path} has {len(columns)} columns that could be the label; head one of them "label"')
-    return columns[0]

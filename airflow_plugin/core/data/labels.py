@@ -1,9 +1,10 @@
 """Turning labels, as people store them, into class numbers."""
 
+import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from airflow_plugin.core.wording.errors import InputError, quoted
 _NUMBER = re.compile(r"[+-]?[0-9]{1,9}(,00?|\.[0-9]*)?([eE][+-][0-9]{1,2})?")
 """A number as a spreadsheet may write a whole one: 3, 3.0, 3,00 or 1.1E+01."""
 _TRUTH_VALUES = {"true": "1", "false": "0"}
+_GAPS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"}
+"""How people and their tools write a number that is missing."""
 _AMBIGUOUS = -1
 
 
@@ -44,7 +47,7 @@ def as_number(text: str) -> float | None:
 def class_numbers(values: Array, has_offset: bool = False) -> Array | None:
     """Return a class number for each row of labels that are [n], [n, 1] or one-hot, and None for any others.
 
-    Floats below 0 are taken for a regression's values, unless an offset is to make classes of them.
+    Numbers below 0 are taken for a regression's values, unless an offset is to make classes of them.
     """
     rows = values.reshape(len(values), -1)
     if rows.shape[1] != 1:
@@ -53,16 +56,21 @@ def class_numbers(values: Array, has_offset: bool = False) -> Array | None:
         return np.asarray(rows.argmax(axis=1), np.int64) if is_one_hot else None
     with np.errstate(invalid="ignore"):
         numbers = rows[:, 0].real.astype(np.int64)
-    are_negative_floats = rows.dtype.kind == "f" and numbers.min() < 0 and not has_offset
-    return None if are_negative_floats or (numbers != rows[:, 0]).any() else numbers
+    return None if (numbers.min() < 0 and not has_offset) or (numbers != rows[:, 0]).any() else numbers
 
 
 def labels_from_text(
-    where: object, cells: Array, classes: list[str] | None, are_names: bool
+    where: object, cells: Array, classes: list[str] | None, are_names: bool, place_of: Callable[[int], str]
 ) -> tuple[Array | None, Array | None, list[str] | None]:
-    """Return either class numbers or values for cells of [samples, columns], and then the class list."""
-    numbers = {cell: as_number(cell.replace(",", ".")) for cell in np.unique(cells).tolist()}
+    """Return either class numbers or values for cells of [samples, columns], and then the class list.
+
+    A gap among values is NaN. `place_of` names a row in errors.
+    """
+    texts = np.unique(cells).tolist()
+    numbers = {cell: math.nan if cell.lower() in _GAPS else as_number(cell.replace(",", ".")) for cell in texts}
     not_numbers = [cell for cell, number in numbers.items() if number is None]
+    if all(cell.lower() in _GAPS for cell in texts) and not classes:
+        raise InputError(f"{where}: the column of labels is empty; fill it in, or remove it to go on without labels")
     if cells.shape[1] > 1 and not_numbers:
         raise InputError(f"{where} has {quoted(not_numbers)} in a label of several columns, which takes numbers")
     if not not_numbers and (cells.shape[1] > 1 or not (classes or are_names)):
@@ -71,6 +79,10 @@ def labels_from_text(
             return None, values, classes
         whole = class_numbers(values)
         return whole, values[:, 0] if whole is None else None, None
+    if "" in numbers:
+        raise InputError(
+            f"{place_of(int((cells == '').argmax()))}: the label is empty; fill it in, or remove the sample"
+        )
     if not classes and not_numbers and len(not_numbers) < len(numbers) / 2:
         raise _stray_words(where, not_numbers)
     labels, classes = number_named_labels(where, cells[:, 0].tolist(), classes)
@@ -91,7 +103,7 @@ def number_named_labels(
         _refuse_typing_slips(where, sorted(as_typed))
         classes = [as_typed[name] for name in sorted(as_typed)]
     if classes is not None:
-        places = _places_in_list(numbers, classes)
+        places = places_in_list(numbers, classes)
         only_number_the_list = are_numeric and all(place is None for place in places.values())
         if not only_number_the_list:
             _refuse_unclear_places(where, places)
@@ -116,7 +128,7 @@ def _stray_words(where: object, words: list[str]) -> InputError:
     return InputError(f"{where} has numbers as labels, but also {quoted(words)}; mend them, or give a classes file")
 
 
-def _places_in_list(labels: Iterable[str], classes: list[str]) -> dict[str, int | None]:
+def places_in_list(labels: Iterable[str], classes: list[str]) -> dict[str, int | None]:
     """Find each label among the classes: as it is, or in another case, or as the first word of "n01440764 tench"."""
     names = list(map(_comparable, classes))
     first_words = [re.split(r"[\s,;]", name)[0].casefold() for name in names]

@@ -18,14 +18,26 @@ from airflow_plugin.core.data.blocks import Array, Arrays, Block
 from airflow_plugin.core.data.folder_labels import CLASS_LIST, FolderLabels
 from airflow_plugin.core.data.hints import Hints
 from airflow_plugin.core.data.labels import composed
+from airflow_plugin.core.data.sounds import (
+    SET_A_RATE,
+    has_sound_suffix,
+    read_sound,
+    refuse_sound_that_is_easily_misread,
+    starts_as_sound,
+)
 from airflow_plugin.core.data.source import SequentialSource, describe_block
-from airflow_plugin.core.data.table_files import is_table
+from airflow_plugin.core.data.splits import check_one_whole_split
+from airflow_plugin.core.data.table_files import file_in_cell, is_table
 from airflow_plugin.core.data.tables import Table
+from airflow_plugin.core.documents.dataset import SoundForm
 from airflow_plugin.core.environment.threads import map_in_order
 from airflow_plugin.core.environment.user_code import load_function
 from airflow_plugin.core.wording.errors import InputError, QuantgateError
 
 _DOCUMENT = re.compile(r"(readme|licen[cs]e|notice)(\.\w+)?|.*\.md", re.IGNORECASE)
+_SHARD = re.compile(r"-\d{3,}-of-\d{3,}[.-]|^(.*=.*/)?part[-.]\d")
+"""As Hugging Face names the parts of one table, or Spark and Dask."""
+_SHARD_EXAMPLE = "test-00000-of-00002.csv"
 _MAX_ITEMS_AT_ONCE = 16
 _WINDOW_COLUMN = "origin"
 _load_once = cache(load_function)
@@ -34,16 +46,17 @@ _load_once = cache(load_function)
 class OwnPreprocessing(SequentialSource):
     def __init__(self, function: str, path: Path, hints: Hints, workers: int) -> None:
         self._function, self._workers, self.count = function, workers, None
-        self._origins, self._item, classes = (
-            _rows_of(path, hints) if path.is_file() and is_table(path) else _files_in(path, hints)
-        )
-        first = _call(function, [(self._name(0), self._item(0))])[0]
+        tables = _tables_of_rows(path)
+        self._origins, self._item, classes = _rows_of(tables, hints) if tables else _files_in(path, hints)
+        self._call = partial(_call, function, hints.sound)
+        first = self._call([(self._name(0), self._item(0))])[0]
         self._has_windows = isinstance(first, list)
         self._array_names: list[str] = []
         self.count = None if self._has_windows else len(self._origins)
         first_sample = next(self._samples(0, first))
         self.description = describe_block(first_sample, has_ids=True, classes=classes)
         self.description.window_column = _WINDOW_COLUMN if self._has_windows else None
+        self.description.sound = hints.sound
 
     def _name(self, row: int) -> str:
         return str(self._origins.ids[row])
@@ -56,7 +69,7 @@ class OwnPreprocessing(SequentialSource):
             [(self._name(row), self._item(row)) for row in range(start, min(total, start + step))]
             for start in range(0, total, step)
         )
-        call = partial(_call, self._function)
+        call = self._call
         pool = partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("spawn"))
         results = map(call, chunks) if self._workers == 1 else map_in_order(call, chunks, self._workers, pool)
         try:
@@ -95,8 +108,18 @@ _Items = tuple[Block, Callable[[int], Any], list[str] | None]
 """Each item's id, label and columns; a function from an item's row to the argument of the call; and the classes."""
 
 
-def _rows_of(path: Path, hints: Hints) -> _Items:
-    table = Table([path], hints)
+def _tables_of_rows(path: Path) -> list[Path]:
+    """Return the one table, or its shards. Other tables in a folder are each a sample, such as a sensor's logs."""
+    base, names = list_files(path)
+    tables = [base / name for name in names if (path.is_file() or _SHARD.search(name)) and is_table(base / name)]
+    check_one_whole_split(path, tables)
+    return tables
+
+
+def _rows_of(paths: list[Path], hints: Hints) -> _Items:
+    table = Table(paths, hints)
+    if hints.sound and not any(_is_sound(cells[0]) for cells in table.cells.values()):
+        raise InputError(f"sample_rate is set, but no column of {paths[0]} holds sound; give the folder of sound files")
 
     def row_as_dict(row: int) -> dict[str, Any]:
         cells = {name: column[row] for name, column in table.cells.items()}
@@ -114,8 +137,14 @@ def _files_in(path: Path, hints: Hints) -> _Items:
     # Tables that are most of the folder are its samples, such as a sensor's logs.
     side_files = [CLASS_LIST] * (CLASS_LIST in names) + (tables if 2 * len(tables) < len(names) else [])
     files = sorted(set(names) - set(side_files), key=composed)
+    if hints.sound:
+        files, side_files = list(filter(has_sound_suffix, files)), [name for name in names if "/" not in name]
+    else:
+        refuse_sound_that_is_easily_misread([base / name for name in files])
     if not files:
-        raise InputError(f"{path} holds no file for preprocess to read")
+        raise InputError(f"{path} holds no {'sound file, but sample_rate is set' if hints.sound else 'file to read'}")
+    if files == tables:
+        hints.note(f"preprocess gets each table as a file; to get rows, give one, or name them as {_SHARD_EXAMPLE}")
     labels = FolderLabels(base, files, side_files, hints)
     if labels.drawn:
         raise InputError('boxes and masks cannot follow what preprocess does to an image; let it return "label"')
@@ -123,15 +152,31 @@ def _files_in(path: Path, hints: Hints) -> _Items:
     return origins, lambda row: base / files[row], labels.classes
 
 
-def _call(function: str, items: list[tuple[str, Any]]) -> list[Arrays | list[Arrays]]:
+def _is_sound(cell: object) -> bool:
+    return starts_as_sound(file_in_cell(cell) or b"")
+
+
+def _with_sound_decoded(item: Path | dict[str, Any], form: SoundForm, name: str) -> Any:
+    if isinstance(item, Path):
+        return read_sound(item, form, name)
+    return {
+        column: read_sound(file_in_cell(cell) or b"", form, name) if _is_sound(cell) else cell
+        for column, cell in item.items()
+    }
+
+
+def _call(function: str, sound: SoundForm | None, items: list[tuple[str, Any]]) -> list[Arrays | list[Arrays]]:
     results: list[Arrays | list[Arrays]] = []
     for name, item in items:
+        item = _with_sound_decoded(item, sound, name) if sound else item
         try:
             result = _load_once(function)(item)
             is_windows = isinstance(result, list | Iterator)
             results.append([_as_arrays(window) for window in result] if is_windows else _as_arrays(result))
         except Exception as error:  # A generator raises only here, outside the loaded function's own guard.
-            raise InputError(f'preprocess failed on "{name}": {error}') from None
+            is_unread_sound = isinstance(item, Path) and has_sound_suffix(item.name)
+            advice = f". It got the file's path; to get samples, set {SET_A_RATE}" if is_unread_sound else ""
+            raise InputError(f'preprocess failed on "{name}": {error}{advice}') from None
     return results
 
 

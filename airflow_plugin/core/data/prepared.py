@@ -25,6 +25,8 @@ class PreparedSource(Source):
         self.description = source.description.model_copy()
         if label_offset and not (source.description.labelled or _holds_boxes(source.description.target)):
             raise InputError("label_offset is set, but the source has no labels that are classes or boxes")
+        if label_offset:
+            self.description.class_ids = None
         if settings:
             self._describe_preprocessed(settings)
 
@@ -57,7 +59,7 @@ class PreparedSource(Source):
             self.description.target = Tensor(name=MASK, dtype=target.dtype, shape=settings.frame)
         elif _holds_boxes(target):
             first = next(self.source.read_targets())
-            self._boxes_are_shares = are_shares(first[first[..., 0] >= 0][:, 1:5])
+            self._boxes_are_shares = target.name != BOXES_IN_PIXELS and are_shares(first[first[..., 0] >= 0][:, 1:5])
             self.description.target = Tensor(name=BOXES_IN_PIXELS, dtype="float64", shape=target.shape)
         else:
             raise InputError(

@@ -1,8 +1,11 @@
 """Telling what kind of dataset an input holds by its content, and opening it."""
 
-import glob
+import contextlib
+import zipfile
 from pathlib import Path
 from typing import Literal
+
+from pydantic import ValidationError
 
 from airflow_plugin.core.artifacts.listing import SHARD_NAME, list_files
 from airflow_plugin.core.data.array_files import ArrayFile, is_idx, open_idx, open_npy, open_npz
@@ -13,12 +16,13 @@ from airflow_plugin.core.data.image_folders import ImageFolder
 from airflow_plugin.core.data.images import ImageRecords, is_image
 from airflow_plugin.core.data.parts import PartsSource
 from airflow_plugin.core.data.record_framing import read_record_groups, starts_with_record
+from airflow_plugin.core.data.sounds import SET_A_RATE, has_sound_suffix
 from airflow_plugin.core.data.source import ChainedSource, Source
-from airflow_plugin.core.data.splits import refuse_files_of_several_splits
+from airflow_plugin.core.data.splits import check_one_whole_split, refuse_files_of_several_splits
 from airflow_plugin.core.data.table_files import is_table
-from airflow_plugin.core.data.tables import TableSource
+from airflow_plugin.core.data.tables import open_table
 from airflow_plugin.core.data.tensor_records import TensorRecordSource
-from airflow_plugin.core.documents.dataset import DatasetIndex
+from airflow_plugin.core.documents.dataset import DatasetIndex, DrawnLabels
 from airflow_plugin.core.wording.errors import InputError, quoted
 
 _FileKind = Literal["tfrecord", "npz", "npy", "idx"]
@@ -39,11 +43,17 @@ def recognise(path: Path, hints: Hints) -> Source:
         kinds = {name: kind for name in names if (kind := _file_kind(base / name))}
     if len(images) > len(kinds):
         return ImageFolder(base, names, hints)
+    if not kinds and any(map(has_sound_suffix, names)):
+        raise InputError(f"{path} holds sound; give the rate that the model was trained on, as in {SET_A_RATE}")
     if hints.metadata or hints.label_map:
         raise InputError(f"metadata and label_map go with a folder of files, and {path} holds arrays or a table")
     if not kinds and (tables := [base / name for name in names if is_table(base / name)]):
-        _check_one_whole_split(path, tables)
-        return TableSource(tables, hints)
+        check_one_whole_split(path, tables)
+        return open_table(tables, hints)
+    if not kinds and path.suffix.lower() in (".yaml", ".yml"):
+        raise InputError(
+            f"{path} holds no samples; give the folder of images, its labels as labels, and this as classes"
+        )
     if not kinds:
         raise InputError(
             f"{path} is not a dataset: it is not a prepared dataset, .npz, .npy, TFRecords, IDX, a table or images; "
@@ -60,6 +70,8 @@ def _file_kind(path: Path) -> _FileKind | None:
     head = first_bytes(path)
     if starts_with_record(head):
         return "tfrecord"
+    if is_table(path):  # Hugging Face names its shards as TensorFlow does.
+        return None
     if head.startswith(b"PK\x03\x04"):
         return "npz"
     if head.startswith(b"\x93NUMPY"):
@@ -92,8 +104,12 @@ def _open_npy_files(where: Path, paths: list[Path], hints: Hints) -> Source:
 
 def _open_npz_files(where: Path, paths: list[Path], hints: Hints) -> Source:
     """Each file holds all the arrays of some of the samples."""
-    _check_one_whole_split(where, paths)
+    check_one_whole_split(where, paths)
     sources = {str(path): _with_labels(path, open_npz(path), hints) for path in paths}
+    for path, source in sources.items():
+        with zipfile.ZipFile(path) as archive, contextlib.suppress(ValidationError):  # Any other comment is not ours.
+            if not (hints.labels or hints.label_feature):
+                DrawnLabels.model_validate_json(archive.comment).restore_in(source.description)
     if len({tuple(source.description.classes or ()) for source in sources.values()}) > 1:
         raise InputError(f"the files in {where} name different classes; give a classes file")
     return _chained(sources)
@@ -112,7 +128,7 @@ def _open_idx_files(where: Path, paths: list[Path], hints: Hints) -> Source:
 
 
 def _open_records(where: Path, paths: list[Path], hints: Hints) -> Source:
-    _check_one_whole_split(where, paths)
+    check_one_whole_split(where, paths)
     if hints.labels:
         raise InputError("TFRecords carry their own labels: set label_feature, not labels")
     paths = [path for path in paths if path.stat().st_size or Path(f"{path}.meta").is_file()]
@@ -121,8 +137,8 @@ def _open_records(where: Path, paths: list[Path], hints: Hints) -> Source:
         raise InputError(f"{where} holds no samples")
     if hints.image_feature or "image/encoded" in first.features(0):
         return ImageRecords(paths, hints.image_feature or "image/encoded", hints.label_feature, hints.decoding())
-    labelled = not hints.outputs
-    return _chained({str(path): TensorRecordSource(path, hints.label_feature, labelled) for path in paths})
+    settings = hints.label_feature, not hints.outputs, bool(hints.label_offset)
+    return _chained({str(path): TensorRecordSource(path, *settings) for path in paths})
 
 
 def _chained(sources_by_file: dict[str, Source]) -> Source:
@@ -143,16 +159,3 @@ def _with_labels(where: Path, arrays: dict[str, ArrayFile], hints: Hints) -> Sou
             raise InputError(f"labels for arrays must be a .npy or an IDX file, and {hints.labels} is neither")
         labels = open_npy(hints.labels) if kind == "npy" else open_idx(hints.labels)
     return ArraySource(where, arrays, labels, hints)
-
-
-def _check_one_whole_split(where: Path, paths: list[Path]) -> None:
-    """Training data mixed in, or a shard left out, would give a wrong accuracy that looks right."""
-    shards = [match for path in paths if (match := SHARD_NAME.fullmatch(path.name))]
-    if len(stems := {match["stem"] for match in shards}) > 1:
-        raise InputError(f"{where} holds the splits {quoted(sorted(stems))}; give one, as a prefix or a glob")
-    refuse_files_of_several_splits(where, paths)
-    was_chosen_by_the_user = where.is_file() or glob.has_magic(str(where))
-    if shards and not was_chosen_by_the_user and len(shards) != int(shards[0]["total"]):
-        raise InputError(
-            f"{where} has {len(shards)} of {int(shards[0]['total'])} shards; to use only those, name them by a glob"
-        )

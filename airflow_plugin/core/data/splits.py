@@ -1,10 +1,12 @@
-"""Noticing a dataset that mixes splits. Training data among the rest gives a wrong accuracy that looks right."""
+"""Noticing a dataset that mixes splits or lacks a shard. Either gives a wrong accuracy that looks right."""
 
+import glob
 import os
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from airflow_plugin.core.artifacts.listing import SHARD_NAME
 from airflow_plugin.core.wording.errors import InputError, quoted
 
 _SPLIT_WORD = re.compile(r"(train|test|val|eval|calib|dev|holdout)(?:ing|id|idation|uation|ration)?(?:set|data)?")
@@ -36,3 +38,15 @@ def refuse_folders_of_several_splits(where: Path, folders: Collection[str]) -> N
     named = sorted(folder for folder in folders if are_all_splits or names_a_split(folder))
     if len(named) > 1:
         raise InputError(f"{where} holds the splits {quoted(named)}; give one of them")
+
+
+def check_one_whole_split(where: Path, paths: list[Path]) -> None:
+    shards = [match for path in paths if (match := SHARD_NAME.fullmatch(path.name))]
+    if len(stems := {match["stem"] for match in shards}) > 1:
+        raise InputError(f"{where} holds the splits {quoted(sorted(stems))}; give one, as a prefix or a glob")
+    refuse_files_of_several_splits(where, paths)
+    was_chosen_by_the_user = where.is_file() or glob.has_magic(str(where))
+    if shards and not was_chosen_by_the_user and len(shards) != int(shards[0]["total"]):
+        raise InputError(
+            f"{where} has {len(shards)} of {int(shards[0]['total'])} shards; to use only those, name them by a glob"
+        )

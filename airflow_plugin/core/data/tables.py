@@ -1,18 +1,20 @@
-"""A CSV or Parquet table as a dataset, with a sample in each row."""
+"""A table as a dataset, with a sample in each row."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from airflow_plugin.core.data.arrays import ID_ARRAY, checked_ids
-from airflow_plugin.core.data.blocks import Array, Arrays, Block, join_arrays, row_count
+from airflow_plugin.core.data.blocks import Array, Arrays, Block, row_count
 from airflow_plugin.core.data.hints import Hints
+from airflow_plugin.core.data.images import EncodedImage, ImageSource, starts_as_image
 from airflow_plugin.core.data.labels import labels_from_text
 from airflow_plugin.core.data.limits import MAX_COLUMN_CHARACTERS, rows_per_block
-from airflow_plugin.core.data.source import SequentialSource, describe_block
-from airflow_plugin.core.data.table_files import read_table
+from airflow_plugin.core.data.source import SequentialSource, Source, describe_block
+from airflow_plugin.core.data.table_files import file_in_cell, read_table
 from airflow_plugin.core.wording.errors import InputError, quoted
 
 _USUAL_LABEL_NAMES = ("label", "labels")
@@ -26,19 +28,16 @@ class Table:
         if hints.labels or hints.metadata:
             raise InputError("a table carries its own labels and columns: set label_feature, not labels or metadata")
         usual = {spelling for name in _USUAL_LABEL_NAMES for spelling in (name, name.title(), name.upper())}
-        files = [read_table(path, {ID_ARRAY, *hints.columns, *(hints.label_names or usual)}) for path in paths]
-        for path, file in zip(paths, files, strict=True):
-            if {name: cells.dtype == object for name, cells in file.items()} != {
-                name: cells.dtype == object for name, cells in files[0].items()
-            }:
-                raise InputError(f"{path} holds other columns than {paths[0]}; give one dataset's files")
-        self.cells = join_arrays(files)
+        usual = set() if hints.outputs else usual - set(hints.columns)
+        as_typed = {ID_ARRAY, *hints.columns, *(hints.label_names or usual)}
+        self.cells, self.place_of = read_table(paths, as_typed, hints.note)
         if missing := [
             name for name in (*hints.label_names, *hints.columns, *hints.features) if name not in self.cells
         ]:
             raise InputError(f"{self.where} has no column {quoted(missing)}; it has {quoted(self.cells, 20)}")
-        found = [name for name in self.cells if name in usual and not hints.outputs]
-        self._label_names = hints.label_names or found[:1]
+        self._label_names = hints.label_names or [name for name in self.cells if name in usual]
+        if len(self._label_names) > 1 and not hints.label_names:
+            raise InputError(f"{self.where} has both {quoted(self._label_names)}; set label_feature to one")
         self.classes = hints.classes
 
     @property
@@ -58,11 +57,15 @@ class Table:
         rows = Block({}, ids, columns={name: self.cells[name].astype(str) for name in (*self._hints.columns, *names)})
         if not self._label_names:
             return rows
+        for name in self._label_names:
+            if not all(np.isscalar(cell) for cell in self.cells[name].flat):
+                raise InputError(
+                    f'{self.where}: the labels in "{name}" are lists of different lengths, or objects; '
+                    "give a 0 or 1 for each class, or rename the column and let preprocess return the label"
+                )
         cells = np.column_stack([self.cells[name].reshape(len(ids), -1).astype(str) for name in self._label_names])
-        if (empty := np.flatnonzero((cells == "").any(axis=1))).size:
-            raise InputError(f"{self.where}: row {empty[0] + 1:,} of the data has no label")
         are_names = bool(self._hints.label_offset)
-        numbers, values, self.classes = labels_from_text(self.where, cells, self.classes, are_names)
+        numbers, values, self.classes = labels_from_text(self.where, cells, self.classes, are_names, self.place_of)
         if values is not None and len(self._label_names) == 1:
             values = values.reshape(self.cells[self._label_names[0]].shape)
         return replace(rows, labels=numbers, targets=values)
@@ -73,16 +76,18 @@ def _is_short_text(cells: Array) -> bool:
 
 
 class TableSource(SequentialSource):
-    """The numbers of a row are one float32 vector, and a Parquet column of lists is an array of its own."""
+    """The numbers of a row are one float32 vector, and a column of lists is an array of its own."""
 
-    def __init__(self, paths: list[Path], hints: Hints) -> None:
-        table = Table(paths, hints)
+    def __init__(self, table: Table, hints: Hints) -> None:
         numeric = {name: cells for name, cells in table.unclaimed.items() if cells.dtype != object}
         if texts := [name for name in hints.features if name not in numeric]:
             raise InputError(f"features names {quoted(texts)}, which is a label, a column or text")
         chosen = {name: numeric[name] for name in hints.features or numeric}
         if not chosen:
-            raise InputError(f"{table.where} has no column of numbers; to read text or files, set preprocess")
+            raise InputError(
+                f"{table.where} has no column of numbers, but only {quoted(table.cells, 8)}; "
+                "to read text or files, set preprocess"
+            )
         arrays = {name: cells for name, cells in chosen.items() if cells.ndim > 1}
         if scalars := [name for name in chosen if name not in arrays]:
             arrays["input"] = np.column_stack([chosen[name] for name in scalars]).astype(np.float32)
@@ -95,3 +100,40 @@ class TableSource(SequentialSource):
     def stream(self) -> Iterator[Block]:
         step = rows_per_block(self._samples.row_bytes)
         return (self._samples[start : start + step] for start in range(0, len(self._samples), step))
+
+
+class ImageTable(ImageSource):
+    """A table with an encoded image in each row, as Hugging Face stores its datasets of images."""
+
+    def __init__(self, table: Table, column: str, hints: Hints) -> None:
+        self._table, self._column, self._rows = table, column, table.rows(with_whole_numbers=True)
+        self.count = len(self._rows)
+        found = describe_block(self._rows)
+        super().__init__(hints.decoding(), found.labelled, ID_ARRAY in table.cells, table.classes)
+        self.description.target, self.description.columns = found.target, found.columns
+
+    def _images(self) -> Iterator[EncodedImage]:
+        for row, cell in enumerate(self._table.cells[self._column]):
+            sample = self._rows[row : row + 1]
+            yield EncodedImage(
+                sample.ids.item(),
+                None if sample.labels is None else sample.labels.item(),
+                self._table.place_of(row),
+                file_in_cell(cell) or b"",
+                sample.columns,
+                None if sample.targets is None else partial(_whatever_the_placement, sample.targets[0, ...]),
+            )
+
+
+def _whatever_the_placement(values: Array, placement: object) -> Array:
+    return values
+
+
+def open_table(paths: list[Path], hints: Hints) -> Source:
+    table = Table(paths, hints)
+    images = [name for name, cells in table.cells.items() if starts_as_image(file_in_cell(cells[0]) or b"")]
+    if hints.image_feature in images or len(images) == 1:
+        return ImageTable(table, hints.image_feature if hints.image_feature in images else images[0], hints)
+    if images:
+        raise InputError(f"{table.where} has images in {quoted(images)}; set image_feature to one")
+    return TableSource(table, hints)

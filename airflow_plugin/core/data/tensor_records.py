@@ -19,6 +19,7 @@ from airflow_plugin.core.data.record_framing import RecordGroup, frame_record, r
 from airflow_plugin.core.data.record_slicing import slice_tensors
 from airflow_plugin.core.data.source import SequentialSource, describe_block
 from airflow_plugin.core.documents.base import Json
+from airflow_plugin.core.documents.dataset import DrawnLabels
 from airflow_plugin.core.wording.errors import InputError, quoted
 
 
@@ -27,11 +28,13 @@ class _NoClassLabelError(InputError):
 
 
 class TensorRecordSource(SequentialSource):
-    def __init__(self, path: Path, label_feature: str | None = None, labelled: bool = True) -> None:
-        self._path = path
+    def __init__(
+        self, path: Path, label_feature: str | None = None, labelled: bool = True, has_offset: bool = False
+    ) -> None:
+        self._path, self._has_offset = path, has_offset
         self._label_feature = (label_feature or "label") if labelled else ""
         self._meta_file = Path(f"{path}.meta")
-        self.count, self._declared_types = self._read_meta()
+        self.count, self._declared_types, drawn = self._read_meta()
         self._first_types: dict[str, str] = {}
         self._has_class_labels = True
         try:
@@ -42,17 +45,20 @@ class TensorRecordSource(SequentialSource):
         if first is None:
             raise InputError(f"{path} holds no samples")
         self.description = describe_block(first)
+        if drawn and not label_feature:
+            drawn.restore_in(self.description)
         if label_feature and not (self.description.labelled or self.description.target):
             raise InputError(f'{path} has no feature "{label_feature}"; it has {quoted(self._first_types)}')
 
-    def _read_meta(self) -> tuple[int | None, dict[str, str]]:
-        """Return the number of records and each feature's type, if there is a .meta file to say them."""
+    def _read_meta(self) -> tuple[int | None, dict[str, str], DrawnLabels | None]:
+        """Return the number of records, each feature's type and what the labels are, if a .meta file says them."""
         if not self._meta_file.is_file():
-            return None, {}
+            return None, {}, None
         try:
             meta = json.loads(self._meta_file.read_bytes())
             count = meta.get("count")
-            return None if count is None else int(count), dict(meta.get("type_map", {}))
+            drawn = DrawnLabels.model_validate(meta["labels"]) if "labels" in meta else None
+            return None if count is None else int(count), dict(meta.get("type_map", {})), drawn
         except (ValueError, TypeError, AttributeError, OverflowError):
             raise InputError(f"{self._meta_file} is damaged: it must be JSON with type_map and count") from None
 
@@ -85,7 +91,7 @@ class TensorRecordSource(SequentialSource):
         labels = arrays.pop(self._label_feature, None) if len(arrays) > 1 else None
         if labels is None or not self._has_class_labels:
             return Block(arrays, ids, targets=labels)
-        if (numbers := class_numbers(labels, has_offset=True)) is None:
+        if (numbers := class_numbers(labels, self._has_offset)) is None:
             raise _NoClassLabelError(f"{group.where(row)} has a label that is no class number, unlike those before it")
         return Block(arrays, ids, numbers)
 

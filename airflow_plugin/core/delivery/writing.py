@@ -15,9 +15,11 @@ from airflow_plugin.core.data.arrays import WINDOW_ARRAY
 from airflow_plugin.core.data.blocks import Arrays, Block
 from airflow_plugin.core.data.opening import open_dataset
 from airflow_plugin.core.data.parts import write_npz_member
+from airflow_plugin.core.data.placement import BOXES_IN_PIXELS, MASK
 from airflow_plugin.core.data.source import Source
 from airflow_plugin.core.data.tensor_records import write_tensor_records
 from airflow_plugin.core.documents.compilation import TOSA_FILE
+from airflow_plugin.core.documents.dataset import DrawnLabels
 from airflow_plugin.core.documents.digest import digest_json
 from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.verdict import JUNIT_FILE, MARKDOWN_FILE, REPORT_FILE, file_to_send
@@ -104,6 +106,9 @@ def _write_outputs(recorded: Source, path: Path, as_float: bool) -> None:
 
 
 def _write_samples(source: Source, path: Path, convert: Callable[[Block], Block]) -> None:
+    described, drawn = source.description, None
+    if described.target and described.target.name in (BOXES_IN_PIXELS, MASK):
+        drawn = DrawnLabels(name=described.target.name, classes=described.classes, class_ids=described.class_ids)
     if path.suffix.lower() == ".tfrec":
         with (
             _whole_or_nothing(Path(f"{path}.meta")) as unfinished_meta,
@@ -111,7 +116,7 @@ def _write_samples(source: Source, path: Path, convert: Callable[[Block], Block]
             unfinished.open("wb") as file,
         ):
             meta = write_tensor_records(file, map(convert, source.read()))
-            unfinished_meta.write_text(json.dumps(meta))
+            unfinished_meta.write_text(json.dumps(meta | ({"labels": drawn.to_json()} if drawn else {})))
         return
     for tensor in filter(None, [*source.description.tensors, source.description.target]):
         if tensor.shape is None or -1 in tensor.shape:
@@ -123,6 +128,9 @@ def _write_samples(source: Source, path: Path, convert: Callable[[Block], Block]
     with _whole_or_nothing(path) as unfinished, zipfile.ZipFile(unfinished, "w") as archive:
         for name in next(read_columns()):  # A zip file takes its members one after another, so each needs a pass.
             write_npz_member(archive, name, source.total(), (arrays[name] for arrays in read_columns()))
+        if drawn:  # NumPy passes over a comment, and drops it when the arrays are saved again. It holds 64 KiB.
+            notes = (drawn.model_dump_json(exclude=left_out).encode() for left_out in (None, {"classes"}))
+            archive.comment = next((text for text in notes if len(text) < 2**16), b"")
         columns = dict(source.whole_catalog().columns) if source.description.columns else {}
         if source.description.window_column:
             columns[WINDOW_ARRAY] = columns[source.description.window_column]

@@ -82,3 +82,11 @@ class Flip(Value):
 
 def class_name(names: list[str] | None, label: int) -> str | None:
     return names[label] if names and 0 <= label < len(names) else None
+
+
+class ClassFit(Value):
+    """The share of right answers with the labels as they are, with 1 added or taken off, and in another order."""
+
+    right: float
+    by_offset: dict[int, float]
+    if_renumbered: float | None = None

@@ -19,6 +19,7 @@ FINDINGS = frozenset(
         "reference_near_chance",
         "saturated_output",
         "synthetic_calibration",
+        "unfound_classes",
     }
 )
 
@@ -39,6 +40,7 @@ WARNINGS = frozenset(
         "loose_budget",
         "missing_classes",
         "noisy_output",
+        "only_boxes",
         "reference_near_chance",
         "repeated_outputs",
         "same_recording",
@@ -48,13 +50,14 @@ WARNINGS = frozenset(
         "swapped_models",
         "threshold_moved",
         "top5_drop",
+        "unfound_classes",
         "unjudged_slice",
         "worst_sample",
     }
 )
 """Some of these are a failed check where the evidence is plain, and a warning where it is not."""
 
-MISFIT_LABELS = frozenset({"class_order", "label_offset", "labels_out_of_range"})
+MISFIT_LABELS = frozenset({"class_order", "label_offset", "labels_out_of_range", "unfound_classes"})
 """The findings that show the labels not to be the model's. Each fails the gate."""
 
 HOLDS = frozenset({"looser_gate", "rolled_back"})
@@ -69,6 +72,7 @@ ABOUT_THE_DATA = frozenset(
         "few_samples",
         "identical_samples",
         "missing_classes",
+        "only_boxes",
         "synthetic_calibration",
         "unjudged_slice",
     }

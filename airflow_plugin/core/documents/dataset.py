@@ -34,6 +34,13 @@ class Preprocessing(Value):
         return isinstance(self.image_size, int) and self.fit is None
 
 
+class SoundForm(Value):
+    """What each sound was brought to."""
+
+    sample_rate: int
+    channels: int = 1
+
+
 class Description(Value):
     """What is known of a set of samples besides the samples."""
 
@@ -52,11 +59,27 @@ class Description(Value):
     """The column that names the file or row from which each sample was cut, where one gave several."""
     features: list[str] = omitted_when([])
     """The columns of a table that make up the arrays, in their order."""
+    sound: SoundForm | None = omitted_when(None)
+    class_ids: list[int] | None = omitted_when(None)
+    """Each class's id in a COCO file, where those are not 0, 1, 2 and so on. Some detectors answer with them."""
 
     def oldest_version(self) -> int:
         steps = self.preprocessing or Preprocessing()
         has_new_steps = steps.fit or steps.channel_order or isinstance(steps.image_size, tuple)
         return 2 if self.target or self.columns or self.features or has_new_steps else 1
+
+
+class DrawnLabels(Value):
+    """What a written .npz or .tfrec must say of its boxes or masks, so that they come back the same."""
+
+    name: str
+    classes: list[str] | None = None
+    class_ids: list[int] | None = None
+
+    def restore_in(self, description: Description) -> None:
+        if description.target:
+            description.target = description.target.model_copy(update={"name": self.name})
+            description.classes, description.class_ids = self.classes, self.class_ids
 
 
 class PartsIndex(Document):

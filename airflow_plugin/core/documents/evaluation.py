@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 from pydantic import model_validator
 
 from airflow_plugin.core.documents.base import Document, Json, Summary, Value, omitted_when
-from airflow_plugin.core.documents.classification import Accuracy, AccuracySummary, Confidence, Flip
+from airflow_plugin.core.documents.classification import Accuracy, AccuracySummary, ClassFit, Confidence, Flip
 from airflow_plugin.core.documents.metric import Interval, Measurement, MetricLabel, MetricSummary, PairedDrops
 from airflow_plugin.core.documents.model import Calibration, ModelFacts
 from airflow_plugin.core.documents.recording import InputUse
@@ -167,6 +167,8 @@ class Evaluation(Document):
     """The samples that the figures rest on."""
     copies: int | None = omitted_when(None)
     """How many more were passed over as copies. None if that was not looked into."""
+    unlabelled: int = omitted_when(0)
+    """The samples that were left out because their labels are missing."""
     calibration_left_out: int = omitted_when(0)
     """How many more were passed over since the candidate was calibrated on them."""
     only_calibration_samples: bool = omitted_when(False)
@@ -220,6 +222,8 @@ class Evaluation(Document):
     """How many of the samples a repair chose the candidate on."""
     findings: list[Finding] = []
     are_samples_hidden: bool = omitted_when(False)
+    box_classes: ClassFit | None = omitted_when(None)
+    """For the labelled boxes that the reference found, whatever class it gave them."""
     left_out: list[str] = omitted_when([])
     """A sentence for each part of the diagnosis that the inputs did not allow."""
 
@@ -248,7 +252,7 @@ class Evaluation(Document):
     @property
     def total(self) -> int:
         """The samples that were given, with those that were passed over."""
-        return self.count + (self.copies or 0) + self.calibration_left_out
+        return self.count + (self.copies or 0) + self.unlabelled + self.calibration_left_out
 
     @property
     def metrics(self) -> list[Measurement]:

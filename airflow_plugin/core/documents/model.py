@@ -27,6 +27,19 @@ class Structure(Value):
     """The lowest and highest real value that each quantised input and output can hold."""
 
 
+class ModelCard(Value):
+    """What a file from Ultralytics says of its model."""
+
+    task: str
+    """In their words: detect, segment, pose, obb, classify and so on."""
+    classes: list[str]
+    image_size: tuple[int, int] | None = None
+    head: str | None = None
+    """The class of its last layer. Older files do not name it."""
+    key_point_values: int = 0
+    """The numbers that follow each box of a pose model."""
+
+
 class Calibration(Value):
     """The samples from which a quantiser took its ranges."""
 
@@ -53,6 +66,7 @@ class ModelFacts(Document):
     inputs: list[Tensor]
     outputs: list[Tensor]
     structure: Structure
+    card: ModelCard | None = omitted_when(None)
     settings: Json = {}
     """The arguments with which it was quantised."""
     possible_modes: list[str] = omitted_when([])

@@ -52,13 +52,18 @@ def compare_recordings(lineup: Lineup, calibration: Calibration | None, spec: Ev
         if tally.task:
             _add_task_results(evaluation, tally, lineup, columns, job)
     except MisfitError as misfit:
-        raise InputError(f"the task {spec.task} does not fit: {misfit}") from None
+        raise InputError(f"the task {tally.task and tally.task.name} does not fit: {misfit}") from None
     for flip in evaluation.flips:  # The task saw only the distinct samples, and numbered those.
         flip.row = flip.row if tally.rows is None else int(tally.rows[flip.row])
     if lineup.dataset:
         add_pictures(evaluation.flips, lineup.dataset)
     evaluation.findings = diagnose(evaluation)
     evaluation.left_out += _diagnoses_left_out(lineup, evaluation)
+    if tally.missing_values:
+        samples = f", as are the {tally.unlabelled:,} samples that have no other" if tally.unlabelled else ""
+        evaluation.left_out.append(
+            f"{tally.missing_values:,} values of the labels are missing, and are left out{samples}."
+        )
     if uncompared := [name for name in evaluation.outputs if name in tally.incomparable_outputs]:
         evaluation.left_out.append(
             f"The raw values of {quoted(uncompared)} are not compared, since their differences mean nothing."
@@ -119,7 +124,8 @@ def _assemble(lineup: Lineup, tally: Tally, calibration: Calibration | None, job
     return Evaluation(
         count=tally.count,
         copies=tally.copies,
-        calibration_left_out=reference.source.total() - tally.count - (tally.copies or 0),
+        calibration_left_out=reference.source.total() - tally.count - (tally.copies or 0) - tally.unlabelled,
+        unlabelled=tally.unlabelled,
         identical_outputs=tally.are_identical,
         are_whole_numbers=tally.are_identical and tally.are_whole_numbers,
         measurements=[],

@@ -33,6 +33,9 @@ class Lineup:
         self.labels = None if self.targets else self._agreed_labels()
         descriptions = [source.description for source in (dataset, reference.source, candidate.source) if source]
         self.class_names = next((description.classes for description in descriptions if description.classes), None)
+        self.card = next((side.model.card for side in (reference, candidate) if side.model and side.model.card), None)
+        if self.card and self.targets:
+            self.class_names = self.class_names or self.card.classes
         self.is_synthetic = any(description.synthetic for description in descriptions)
         self.check_classes_of("candidate", candidate.source.description.classes)
 

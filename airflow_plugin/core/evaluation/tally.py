@@ -11,12 +11,13 @@ from airflow_plugin.core.evaluation.output_errors import ErrorSums, FiniteCheck
 from airflow_plugin.core.evaluation.output_pairing import real_values
 from airflow_plugin.core.evaluation.own_metric import OwnMetric
 from airflow_plugin.core.evaluation.sample_content import first_of_each_sample
-from airflow_plugin.core.evaluation.sample_pairing import in_step
+from airflow_plugin.core.evaluation.sample_pairing import AlignedSource, in_step
 from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.specs.judging import EvaluateSpec
 from airflow_plugin.core.tasks.metrics import Evidence
-from airflow_plugin.core.tasks.table import choose_task
+from airflow_plugin.core.tasks.table import TASKS, choose_task
 from airflow_plugin.core.tasks.task import Paired, TaskSetting
+from airflow_plugin.core.wording.errors import InputError
 
 _VALUES_AT_ONCE = 1 << 16
 """Few enough that the intermediate arrays stay in the processor's cache."""
@@ -37,13 +38,18 @@ class Tally:
         self._output_hashes: list[Array] | None = [] if self.rows is None and not counts_copies else None
         self._reference = lineup.reference.source
         self.copies = None if self.rows is None else self._reference.total() - len(self.rows)
-        if left_out is not None and left_out.any() and not left_out.all():
-            self.rows = np.flatnonzero(~left_out) if self.rows is None else self.rows[~left_out[self.rows]]
+        self.missing_values = self.unlabelled = 0
+        if lineup.targets and spec.task in TASKS and TASKS[spec.task].takes_gaps:
+            self._leave_out_samples_with_no_label(lineup.targets)
+        if left_out is not None:
+            self._leave_out(left_out)
         self._some_rows = None  # Slicing by row numbers copies, so it is done only where a row is left out.
         if self.rows is not None and len(self.rows) < self._reference.total():
             self._some_rows, self._reference = self.rows, SomeRows(self._reference, self.rows)
         self._labels, self.groups, self._windows = map(self._judged, (lineup.labels, groups, windows))
-        setting = TaskSetting(self._reference, self._labels, dataset, lineup.inputs, lineup.class_names, spec, job.note)
+        setting = TaskSetting(
+            self._reference, self._labels, dataset, lineup.inputs, lineup.class_names, spec, job.note, lineup.card
+        )
         self.task = choose_task(setting)
         self.own_metric = OwnMetric(spec.metric, self.groups) if spec.metric else None
         limits = lineup.candidate.model.structure.output_limits if lineup.candidate.model else {}
@@ -57,6 +63,24 @@ class Tally:
         self.are_identical = self.are_whole_numbers = True
         self._evidence: tuple[list[Evidence], list[Evidence]] = [], []
         self.count = 0
+
+    def _leave_out(self, is_unwanted: Array) -> int:
+        """Return how many more rows that drops. It drops none if none would be left."""
+        rows = np.arange(len(is_unwanted)) if self.rows is None else self.rows
+        if not 0 < (count := int(is_unwanted[rows].sum())) < len(rows):
+            return 0
+        self.rows = rows[~is_unwanted[rows]]
+        return count
+
+    def _leave_out_samples_with_no_label(self, targets: AlignedSource) -> None:
+        is_unlabelled = []
+        for block in targets.read():
+            gaps = np.isnan(block.arrays["label"]).reshape(len(block), -1)
+            self.missing_values += int(gaps.sum())
+            is_unlabelled.append(gaps.all(axis=1))
+        if np.concatenate(is_unlabelled).all():
+            raise InputError("every label is missing; give a dataset whose labels are filled in")
+        self.unlabelled = self._leave_out(np.concatenate(is_unlabelled))
 
     def _judged(self, column: Array | None) -> Array | None:
         return column if column is None or self._some_rows is None else column[self._some_rows]

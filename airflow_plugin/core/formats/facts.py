@@ -31,6 +31,7 @@ def describe_model(model: ModelFile, runtime: Runtime, compressed_bytes: int | N
         inputs=runtime.inputs,
         outputs=runtime.outputs,
         structure=runtime.structure(),
+        card=runtime.card,
         tuning_fingerprints=model.tuned_on(),
     )
 

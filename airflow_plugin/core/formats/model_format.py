@@ -149,6 +149,9 @@ class ModelFormat(abc.ABC):
         """Prepare to quantise the model to one of `quantizes_to`."""
         raise NotImplementedError
 
+    def keep_metadata(self, source: Path, quantized: Path) -> None:  # noqa: B027
+        """Give the quantised file what the float one says of itself, if the quantiser dropped it."""
+
     def write_tuning_mark(self, path: Path, mark: str) -> None:
         """Store the mark in the file, without changing what it computes. A format that is quantised to needs this."""
         raise NotImplementedError

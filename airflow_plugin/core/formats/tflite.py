@@ -47,6 +47,12 @@ class TfliteFormat(ModelFormat):
 
         return FloatTfliteQuantizer(model, request)
 
+    def keep_metadata(self, source: Path, quantized: Path) -> None:
+        from airflow_plugin.core.runtimes.model_cards import copy_appended_metadata
+
+        if source.is_file():
+            copy_appended_metadata(source, quantized)
+
     def write_tuning_mark(self, path: Path, mark: str) -> None:
         from airflow_plugin.core.converters.tflite_edits import add_metadata
 

@@ -102,6 +102,7 @@ def _caveats(case: Case, checks: list[Check]) -> Iterator[str]:
     elif evaluation.count < evaluation.total:
         counted = " and ".join(
             ["are distinct"] * bool(evaluation.copies)
+            + ["have a label"] * bool(evaluation.unlabelled)
             + ["were not calibrated on"] * bool(evaluation.calibration_left_out)
         )
         yield f"Of the {evaluation.total:,} samples, {evaluation.count:,} {counted}, and only those count."

@@ -44,6 +44,7 @@ class FloatModel:
 
     def package(self, quantized: ModelFile, recipe: Recipe, samples: CalibrationSet | None) -> ModelFacts:
         """Write the quantised model into the job's output, and return its facts."""
+        quantized.format.keep_metadata(self.file.path, quantized.path)
         facts = package_model(quantized, self.source, self._spec.signature, self._job)
         refuse_if_nothing_is_quantized(facts.structure, recipe)
         if (facts.structure.float_weights or 0) > _FLOAT_WEIGHTS_WORTH_A_NOTE:

@@ -48,7 +48,9 @@ class TuningData:
             spec.signature, 1, spec.kernels, spec.delegate, spec.delegate_options or {}, spec.provider
         )
         self._float_runtime = float_model.open(RuntimeOptions(spec.signature))  # As the gate's reference is run.
-        self._source = self._decoded(open_dataset(job.inputs["dataset"], job.note, self._float_runtime.inputs))
+        self._source = self._decoded(
+            open_dataset(job.inputs["dataset"], job.note, self._float_runtime.inputs, self._float_runtime.card)
+        )
         self.count = self._source.total()
         self._reference = self._record(float_model, self._float_runtime, self._new_folder())
         wanted = _PROBE_BYTES // max(1, self._source.first_sample().row_bytes)

@@ -21,13 +21,13 @@ def example_inputs(runtime: Runtime, job: Job) -> Arrays | None:
     """Take the first sample of the stage's dataset, or make one up. None if the inputs' size or content is open."""
     if "dataset" not in job.inputs:
         return made_up_inputs(runtime)
-    return _first_call(runtime, open_dataset(job.inputs["dataset"], job.note, runtime.inputs))
+    return _first_call(runtime, open_dataset(job.inputs["dataset"], job.note, runtime.inputs, runtime.card))
 
 
 def example_samples(runtime: Runtime, count: int, job: Job) -> Source:
     """Return the stage's dataset, or else made-up samples."""
     if "dataset" in job.inputs:
-        return open_dataset(job.inputs["dataset"], job.note, runtime.inputs)
+        return open_dataset(job.inputs["dataset"], job.note, runtime.inputs, runtime.card)
     return SyntheticSource(sample_tensors(with_likely_sizes(runtime.inputs)), count, value_range=(0, 1))
 
 

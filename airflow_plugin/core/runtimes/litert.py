@@ -14,6 +14,7 @@ from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.documents.model import Structure
 from airflow_plugin.core.documents.recording import Layer
 from airflow_plugin.core.documents.tensor import Tensor
+from airflow_plugin.core.runtimes.model_cards import card_after
 from airflow_plugin.core.runtimes.quantization import dequantize
 from airflow_plugin.core.runtimes.runtime import ModelError, Runtime, RuntimeOptions, choose_signature, lists_among
 from airflow_plugin.core.runtimes.tflite_graph import TfliteGraph
@@ -31,6 +32,7 @@ class LiteRtRuntime(Runtime):
 
     def __init__(self, path: Path, options: RuntimeOptions) -> None:
         self._content, self._options = path.read_bytes(), options
+        self.card = card_after(path)
         self._keep_tensors = False
         self._tracer: LiteRtRuntime | None = None
         self._signature, self._subgraph = None, 0

@@ -1,6 +1,6 @@
 """What an ONNX graph tells of its model: how much of it is quantised, its ranges, and what its outputs come from."""
 
-import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -31,6 +31,7 @@ from airflow_plugin.core.runtimes.onnx_wiring import (
 
 _JOINING_OR_SCORING = {"Concat", "Sigmoid", "Softmax", "Tanh", *ACTIVATIONS}
 _CHOOSING_HOW_MANY = ("NonMaxSuppression", "NonZero", "Compress", "Unique")
+_WIDE_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 _LARGEST_SAFE_WEIGHT = 64
 """Two products of such a weight with 255 still fit into 16 bits."""
 
@@ -66,10 +67,10 @@ class OnnxGraph:
             quantized=mode is not None,
             mode=mode,
             needs_vnni=self.needs_vnni(),
-            content_digest=None if mode else self._content_digest(),
+            content_digest=None if mode not in (None, "float16") else self._content_digest(),
             operators=len(layers),
             float_operators=[f"{layer.operator} ({layer.name})" for layer in in_float],
-            float_weights=self.share_of_weights(*FLOAT_TYPES),
+            float_weights=self.share_of_weights(*(_WIDE_FLOATS if mode == "float16" else FLOAT_TYPES)),
             input_limits=self._limits_by_name(
                 {value.name: self.first_conversion(value.name) for value in self._graph.input}
             ),
@@ -78,9 +79,17 @@ class OnnxGraph:
 
     def share_of_weights(self, *data_types: int) -> float | None:
         """Return the share of the weights that is stored in one of these types, or None if there are no weights."""
-        weights = [tensor for graph in self._with_branches() for tensor in graph._wiring.own_weights()]
-        of_these_types = sum(math.prod(tensor.dims) for tensor in weights if tensor.data_type in data_types)
-        return of_these_types / sum(math.prod(tensor.dims) for tensor in weights) if weights else None
+        counts: Counter[int] = Counter()
+        for graph in self._with_branches():
+            for tensor in graph._wiring.own_weights():
+                counts[tensor.data_type] += graph._wiring.count_of(tensor)
+        return sum(counts[data_type] for data_type in data_types) / counts.total() if counts.total() else None
+
+    @property
+    def has_weights_in_branches(self) -> bool:
+        return any(
+            layer.weights for branch in self._branches for graph in branch._with_branches() for layer in graph.layers
+        )
 
     def needs_vnni(self) -> bool:
         """Tell whether 8-bit activations are multiplied by signed weights that use all of their bits."""
@@ -149,12 +158,30 @@ class OnnxGraph:
     def quantization(self, conversion: Any) -> tuple[float, int, str] | None:
         """Return a conversion's scale, zero point and integer type, if it has one for the whole tensor."""
         constants = self._wiring.constants
-        if conversion is None or len(conversion.input) < 3 or not set(conversion.input[1:]) <= constants.keys():
+        if conversion is None or not set(names := list(filter(None, conversion.input[1:]))) <= constants.keys():
             return None
-        scale, zero_point = (read_values(constants[name], self._folder) for name in conversion.input[1:])
+        scale, *given = (read_values(constants[name], self._folder) for name in names)
+        zero_point = given[0] if given else np.zeros((), self._integer_type(conversion))
         if scale.size != 1 or zero_point.dtype.kind not in "iu":
             return None
         return float(scale.item()), int(zero_point.item()), zero_point.dtype.name
+
+    def _integer_type(self, conversion: Any) -> Any:
+        """Return the type that a conversion with no zero point gives or takes."""
+        if conversion.op_type == DEQUANTIZE:
+            name = conversion.input[0]
+            if (writer := self._wiring.writers.get(name)) is not None and writer.op_type == QUANTIZE:
+                return found[2] if (found := self.quantization(writer)) else np.float32
+            stated = [
+                value.type.tensor_type.elem_type
+                for value in (*self._graph.input, *self._graph.value_info)
+                if value.name == name
+            ]
+        else:
+            stated = [entry.i for entry in conversion.attribute if entry.name == "output_dtype"] + [
+                onnx.TensorProto.UINT8
+            ]
+        return onnx.helper.tensor_dtype_to_np_dtype(next(filter(None, stated), onnx.TensorProto.FLOAT))
 
     def limits(self, conversion: Any) -> tuple[float, float] | None:
         if (quantization := self.quantization(conversion)) is None:
@@ -191,4 +218,13 @@ class OnnxGraph:
         if conversions or any(node.op_type.startswith("QLinear") for node in with_inner_nodes(self.nodes)):
             return "int8"
         has_integer_weights = any(layer.is_quantized and layer.weights for graph in graphs for layer in graph.layers)
-        return "dynamic" if has_integer_weights else None
+        if has_integer_weights:
+            return "int4" if self._has_4_bit_weights() else "dynamic" if self.quantizes_as_it_runs else "int8_weights"
+        return "float16" if (self.share_of_weights(onnx.TensorProto.FLOAT16) or 0) > 0.5 else None
+
+    def _has_4_bit_weights(self) -> bool:
+        for node in with_inner_nodes(self.nodes):
+            bits = next((entry.i for entry in node.attribute if entry.name == "bits"), 4)
+            if node.op_type in ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized") and bits <= 4:
+                return True
+        return bool(self.share_of_weights(onnx.TensorProto.INT4, onnx.TensorProto.UINT4))

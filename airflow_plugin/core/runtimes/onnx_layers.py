@@ -1,6 +1,6 @@
 """Grouping an ONNX graph's nodes into layers, so that a float graph and its quantised twin have the same ones."""
 
-import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,11 @@ ONLY_MOVING_VALUES = {
 FLOAT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE, onnx.TensorProto.BFLOAT16)
 
 _CONVERSIONS = (QUANTIZE, DEQUANTIZE, "DynamicQuantizeLinear")
-_FLOAT_FORMS = {"MatMulInteger": "MatMul", "ConvInteger": "Conv", "DynamicQuantizeLSTM": "LSTM", "QGemm": "Gemm"}
+_FLOAT_FORMS = {
+    "MatMulInteger": "MatMul", "MatMulNBits": "MatMul", "MatMulBnb4": "MatMul", "ConvInteger": "Conv", "QGemm": "Gemm",
+    "DynamicQuantizeLSTM": "LSTM", "QAttention": "Attention", "GatherBlockQuantized": "Gather",
+    "QEmbedLayerNormalization": "EmbedLayerNormalization",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class OnnxLayer:
     def name(self) -> str:
         """Nodes need no names, but their outputs have them. ONNX Runtime adds a suffix to an integer operator's."""
         node = self.nodes[0]
-        name = node.name if self.operator == node.op_type else node.name.removesuffix("_quant")
+        name = node.name if self.operator == node.op_type else re.sub(r"_(quant|Q[48]|Bnb4)$", "", node.name)
         return str(name or first_output(node))
 
     @property
@@ -64,7 +68,7 @@ def find_layers(wiring: Wiring) -> Iterator[OnnxLayer]:
         has_integer_weights = any(tensor.data_type not in FLOAT_TYPES for tensor in weights)
         yield OnnxLayer(
             nodes=nodes,
-            weights=sum(math.prod(tensor.dims) for tensor in weights),
+            weights=sum(map(wiring.count_of, weights)),
             is_quantized=has_integer_weights if weights else _runs_on_integers(nodes, wiring),
         )
 

@@ -15,6 +15,7 @@ from airflow_plugin.core.documents.model import Structure
 from airflow_plugin.core.documents.recording import Layer
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.environment.temporary import temporary_folder
+from airflow_plugin.core.runtimes.model_cards import card_in
 from airflow_plugin.core.runtimes.onnx_graph import OnnxGraph
 from airflow_plugin.core.runtimes.onnx_layers import ONLY_MOVING_VALUES
 from airflow_plugin.core.runtimes.onnx_reading import LARGEST_SINGLE_FILE_BYTES, read_model, read_model_with_weights
@@ -42,10 +43,14 @@ class OnnxRuntime(Runtime):
         if options.signature not in (None, DEFAULT_SIGNATURE):
             raise InputError("an .onnx has no signatures; leave signature out")
         self._path, self._options = path, options
-        self.graph = OnnxGraph(read_model(path).graph, path.parent)
+        model = read_model(path)
+        self.graph = OnnxGraph(model.graph, path.parent)
+        self.card = card_in({entry.key: entry.value for entry in model.metadata_props})
         self._session = _open_session(str(path), options)
         self.inputs = [self._describe(value, self.graph.first_conversion) for value in self._session.get_inputs()]
         self.outputs = [self._describe(value, self.graph.last_conversion) for value in self._session.get_outputs()]
+        # A text, such as the label that scikit-learn's converter adds, follows from the scores beside it.
+        self.outputs = [tensor for tensor in self.outputs if tensor.dtype != "object"] or self.outputs
         self._output_names = [tensor.name for tensor in self.outputs]
         self.outputs_without_batch_axis = self._find_lists()
         if self.graph.quantizes_as_it_runs:

@@ -1,5 +1,6 @@
 """Which nodes of an ONNX graph write and read which tensors, and which tensors are stored weights."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -10,8 +11,9 @@ QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 _INDEX_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
 _PLACE_OF_THE_WEIGHT = {
     "Conv": 1, "ConvInteger": 1, "ConvTranspose": 1, "Gemm": 1, "MatMul": 1, "MatMulInteger": 1,
-    "QGemm": 3, "QLinearConv": 3, "QLinearMatMul": 3,
+    "QGemm": 3, "QLinearConv": 3, "QLinearMatMul": 3, "MatMulNBits": 1, "MatMulBnb4": 1,
 }  # fmt: skip
+_PLACE_OF_THE_SCALES = {DEQUANTIZE: 1, "MatMulNBits": 2, "MatMulBnb4": 2, "GatherBlockQuantized": 2}
 
 
 def branches_of(nodes: Iterable[Any]) -> list[Any]:
@@ -46,6 +48,12 @@ class Wiring:
             for name in node.input:
                 self.readers[name].append(node)
         self.constants = {**outer_constants, **self._own_constants}
+        self._scales = {
+            name
+            for node in with_inner_nodes(self.nodes)
+            for name in node.input[_PLACE_OF_THE_SCALES.get(node.op_type, 99) :]
+        }
+        """With a scale and a zero point for each block of weights, those are matrices too."""
         products = (node for node in with_inner_nodes(self.nodes) if node.op_type in _PLACE_OF_THE_WEIGHT)
         self._multiplied = {self._source_of(node.input[_PLACE_OF_THE_WEIGHT[node.op_type]]) for node in products}
 
@@ -56,6 +64,14 @@ class Wiring:
         """Return the matrices and kernels behind these names, and no bias, scale or table of positions."""
         sources = [source for source in map(self._source_of, names) if source in self.constants]
         return [self.constants[source] for source in sources if self._is_weight(source)]
+
+    def count_of(self, weight: Any) -> int:
+        """Some operators pack several weights into each byte."""
+        for node in self.readers[weight.name]:
+            sizes = {entry.name: entry.i for entry in node.attribute}
+            if {"K", "N"} <= sizes.keys():
+                return int(sizes["K"] * sizes["N"])
+        return int(math.prod(weight.dims))
 
     def own_weights(self) -> list[Any]:
         return self.weights_among(self._own_constants)
@@ -84,11 +100,15 @@ class Wiring:
     def _is_weight(self, name: str) -> bool:
         tensor = self.constants[name]
         is_a_matrix = sum(size > 1 for size in tensor.dims) > 1
-        return (is_a_matrix or name in self._multiplied) and tensor.data_type not in _INDEX_TYPES
+        return (
+            (is_a_matrix or name in self._multiplied)
+            and name not in self._scales
+            and tensor.data_type not in _INDEX_TYPES
+        )
 
     def _source_of(self, name: str) -> str:
-        """Return the name of a tensor before it was dequantised or merely renamed."""
-        while name in self.writers and self.writers[name].op_type in (DEQUANTIZE, "Identity"):
+        """Return the name of a tensor before it was dequantised, cast or merely renamed."""
+        while name in self.writers and self.writers[name].op_type in (DEQUANTIZE, "Identity", "Cast"):
             name = self.writers[name].input[0]
         return name
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from airflow_plugin.core.data.blocks import Array, Arrays
-from airflow_plugin.core.documents.model import Structure
+from airflow_plugin.core.documents.model import ModelCard, Structure
 from airflow_plugin.core.documents.recording import Layer
 from airflow_plugin.core.documents.tensor import Tensor, fixed_batch
 from airflow_plugin.core.specs.models import Kernels
@@ -34,6 +34,7 @@ class RuntimeOptions:
 class Runtime(abc.ABC):
     inputs: list[Tensor]
     outputs: list[Tensor]
+    card: ModelCard | None = None
     stateful: bool = False
     """Whether a run leaves something behind, so that each sample needs a `reset` before it."""
     exact_batches: bool = False

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveInt, TypeAdapter, WrapValidator, model_validator
 
 from airflow_plugin.core.documents.matching import DecodedImages
+from airflow_plugin.core.documents.model import ModelCard
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.specs.base import Input, OptionalInput, Role, Spec
 from airflow_plugin.core.specs.limit_types import Share
@@ -28,19 +29,19 @@ class SourceSpec(Spec):
     """How to read and preprocess a source."""
 
     KIND = "dataset"
-    REVISION = 3
+    REVISION = 4
     RUNS_THE_MODEL = False
-    LIBRARIES = ("numpy", "pillow", "simplejpeg", "opencv-python-headless", "pyarrow")
+    LIBRARIES = ("numpy", "pillow", "simplejpeg", "opencv-python-headless", "pyarrow", "soundfile", "soxr")
     OUTPUT_SUFFIXES = (".npz", ".tfrec")
 
     like: OptionalInput = Field(None, description="A prepared dataset whose preprocessing and classes to use.")
-    classes: OptionalInput = Field(None, description="Text file of class names, in the model's order.")
+    classes: OptionalInput = Field(None, description="A file of class names in the model's order, or a data.yaml.")
     labels: OptionalInput = Field(
         None,
-        description="Labels kept apart from the data: CSV, IDX, .npy, COCO JSON, or a folder of YOLO files or masks.",
+        description="Labels apart from the data: a table, IDX, .npy, COCO JSON, or a folder of YOLO, VOC or masks.",
     )
-    label_map: dict[Annotated[str, Field(pattern=r"^(\*|[0-5]?\d{1,4})$")], _MaskValue] | None = Field(
-        None, description="The model's class for each value in the masks, as OLD=NEW, with * for the rest."
+    label_map: dict[Annotated[str, Field(pattern=r"^(\*|[0-5]?\d{1,4}|#[0-9a-fA-F]{6})$")], _MaskValue] | None = Field(
+        None, description="The model's class for each value or #rrggbb in the masks, as OLD=NEW, with * for the rest."
     )
     metadata: OptionalInput = Field(None, description="A CSV that gives each file further columns, such as a camera.")
     columns: list[str] | None = Field(
@@ -51,6 +52,9 @@ class SourceSpec(Spec):
     )
     preprocess: Annotated[str | None, Role.AUTHOR] = Field(
         None, description="Your module:function from one file or row to a dict of arrays, or to a list of such windows."
+    )
+    sample_rate: Annotated[int, Field(ge=100, le=768_000)] | None = Field(
+        None, description="Read sound files, mix them down and resample them to this many Hz, such as 16000."
     )
     label_offset: int | None = Field(None, description="Added to every label: -1 for ImageNet TFRecords.")
     image_feature: str | None = Field(None, description="TFRecord feature of the image. Default: image/encoded.")
@@ -72,7 +76,9 @@ class SourceSpec(Spec):
     pad_value: int | None = Field(None, ge=0, le=255, description="The grey of a letterbox's bars. Default: 114.")
     channel_order: Literal["RGB", "BGR"] | None = Field(None, description="Default: RGB.")
     resize: _Size | None = Field(None, description="Shorter side before the crop. Default: image_size × 256 / 224.")
-    channels: int | None = Field(None, ge=1, le=3, description="1 decodes images to grey. Default: 3, RGB.")
+    channels: PositiveInt | None = Field(
+        None, description="1 decodes images to grey, and more than 1 keeps a sound's channels apart."
+    )
     divide_by: float | None = Field(None, gt=0, description="Divide values by this first, such as 255.")
     mean: list[float] | None = Field(None, min_length=1, description="Then subtract this: one, or one per channel.")
     std: list[Annotated[float, Field(gt=0)]] | None = Field(
@@ -87,12 +93,6 @@ class SourceSpec(Spec):
         None, description="Images decoded, or calls of preprocess, at once. Default: the usable cores."
     )
 
-    @model_validator(mode="after")
-    def _grey_or_colour(self) -> Self:
-        if self.channels == 2:
-            raise ValueError("channels is 2, but it should be 1 or 3")
-        return self
-
 
 class DatasetSpec(SourceSpec):
     """Prepare a dataset: read a source once, preprocess it and store it."""
@@ -102,7 +102,9 @@ class DatasetSpec(SourceSpec):
     GROWING_INPUT = "source"
     MATCHING_FILE = DecodedImages.FILE_NAME
 
-    source: OptionalInput = Field(None, description="Arrays, TFRecords, IDX or images: a file, folder, prefix or glob.")
+    source: OptionalInput = Field(
+        None, description="Arrays, tables, TFRecords, images or sound: a file, folder, prefix or glob."
+    )
     synthetic: Literal["truncated_normal", "uniform"] | None = Field(
         None, description="Instead of a source, draw samples of `shape` or of the model's inputs."
     )
@@ -134,9 +136,10 @@ class DatasetSpec(SourceSpec):
 
 
 class FittedDatasetSpec(DatasetSpec):
-    """What the stage is given. Of a stored model it needs only the inputs, which outlast a night's new weights."""
+    """What the stage is given. Of a stored model it needs only what outlasts a night's new weights."""
 
     model_inputs: list[Tensor] | None = None
+    model_card: ModelCard | None = None
 
 
 class SampleSpec(SourceSpec):

@@ -92,7 +92,7 @@ class EvaluateSpec(ScoringSpec):
     COMMAND = "evaluate"
     STAGE = "evaluate"
     KIND = "evaluation"
-    REVISION = 4
+    REVISION = 5
     LIBRARIES = ("numpy", "scipy", "pillow")
 
     reference: Input = Field(description="The float model's recording, or an .npz or .tfrec of outputs.")

@@ -37,7 +37,7 @@ class ExportSpec(Spec):
 
     COMMAND = "export"
     STAGE = "export"
-    REVISION = 4
+    REVISION = 5
     KIND = "model"
     LIBRARIES = (*_FRAMEWORKS, *_IMAGE_LIBRARIES)
     TOOLS = ("litert-torch",)
@@ -123,7 +123,7 @@ class QuantizeSpec(QuantizingSpec):
 
     COMMAND = "quantize"
     STAGE = "quantize"
-    REVISION = 5
+    REVISION = 6
 
     recipe: OptionalInput = Field(
         None, description="A repaired model's URI, or its recipe.json, in place of mode, keep_float and per_channel."

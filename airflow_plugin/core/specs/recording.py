@@ -29,7 +29,7 @@ class RecordSpec(Spec):
     COMMAND = "record"
     STAGE = "record"
     KIND = "recording"
-    REVISION = 5
+    REVISION = 6
     GROWING_INPUT = "dataset"
     MATCHING_FILE = FedParts.FILE_NAME
     LIBRARIES = ("numpy", "ai-edge-litert", "tensorflow", "torch", "pillow", "simplejpeg", "opencv-python-headless")

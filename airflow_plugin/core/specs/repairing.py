@@ -34,7 +34,7 @@ class RepairSpec(RepairSwitch, QuantizingSpec, ScoringSpec, ModelLimits, NightSp
 
     COMMAND = "repair"
     STAGE = "repair"
-    REVISION = 4
+    REVISION = 5
     LIBRARIES = (*QuantizingSpec.LIBRARIES, "scipy")
 
     model: Input = Field(description="A float model.")

@@ -17,11 +17,12 @@ from airflow_plugin.core.wording.errors import InputError
 
 
 def run(spec: FittedDatasetSpec, job: Job) -> DatasetSummary:
-    model_inputs = find_model(job.inputs["model"]).open().inputs if "model" in job.inputs else spec.model_inputs or []
+    runtime = find_model(job.inputs["model"]).open() if "model" in job.inputs else None
+    model_inputs, card = (runtime.inputs, runtime.card) if runtime else (spec.model_inputs or [], spec.model_card)
     if spec.synthetic:
         source = _synthetic_source(spec, model_inputs)
     else:
-        source = open_prepared(job.inputs["source"], spec, job, model_inputs)
+        source = open_prepared(job.inputs["source"], spec, job, model_inputs, card)
     if spec.count and spec.count > source.total():
         raise InputError(f"count is {spec.count:,}, but the source has only {source.total():,} samples")
     survey = Survey()
@@ -45,7 +46,7 @@ def _note_labels_from_one(survey: Survey, job: Job) -> None:
 
 def _synthetic_source(spec: DatasetSpec, model_inputs: list[Tensor]) -> PreparedSource:
     assert spec.synthetic and spec.count
-    for_real_data = {*Preprocessing.model_fields, "like", "classes", "labels", "metadata", "preprocess"}
+    for_real_data = {*Preprocessing.model_fields, "like", "classes", "labels", "metadata", "preprocess", "sample_rate"}
     for_real_data -= {"shape", "dtype"}
     if given := sorted(name for name in for_real_data if getattr(spec, name) is not None):
         raise InputError(f"{given[0]} does not apply to synthetic data; use shape, dtype and value_range")

@@ -22,7 +22,7 @@ def run(spec: RecordSpec, job: Job) -> RecordSummary:
         job.note(f"each worker has one thread, since {model.format.description} can give other bits with more")
         spec = spec.model_copy(update={"threads": 1})
     with _open_model(model, spec, job) if model else _open_server(spec, job) as (runtime, describe):
-        source = open_dataset(job.inputs["dataset"], job.note, runtime.inputs)
+        source = open_dataset(job.inputs["dataset"], job.note, runtime.inputs, runtime.card)
         return record(runtime, describe, source, spec, job)
 
 

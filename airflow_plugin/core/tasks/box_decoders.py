@@ -9,11 +9,12 @@ import numpy as np
 from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.environment.user_code import load_function
-from airflow_plugin.core.tasks.box_matching import overlaps
 from airflow_plugin.core.tasks.task import MisfitError, TaskSetting
+from airflow_plugin.core.tasks.yolo_heads import OWN_DECODER, have_corners, head_by_metadata, head_by_values
 from airflow_plugin.core.wording.errors import InputError
+from airflow_plugin.core.wording.options import option
 
-_YOLO_MIN_SCORE, _YOLO_SUPPRESSED_ABOVE_IOU, _YOLO_MAX_CANDIDATES, _YOLO_MAX_BOXES = 0.001, 0.7, 3000, 100
+_USUAL_MASK_WEIGHTS = 32
 
 
 class Decoder(NamedTuple):
@@ -30,7 +31,9 @@ def choose_decoder(setting: TaskSetting, first_outputs: list[Arrays]) -> Decoder
     """Return the decoder that the user named, or else the built-in one whose shapes fit."""
     name = setting.spec.decoder
     built_in = {"boxes": _boxes, "tflite": _tflite, "yolo": _yolo}
-    if name is None:
+    if name is None and setting.card:
+        name = "yolo"
+    elif name is None:
         outputs = setting.reference.description.tensors
         name = "tflite" if len(outputs) == 4 else "boxes"  # A raw head has too many look-alikes to be guessed.
     return built_in[name](setting, first_outputs) if name in built_in else _own(name, first_outputs)
@@ -43,6 +46,11 @@ def _has_columns(tensor: Tensor, count: int) -> bool:
 def _boxes(setting: TaskSetting, first_outputs: list[Arrays]) -> Decoder:
     needs = "an output of [boxes, 6], or decoder set to tflite, yolo or module:function"
     name = setting.find_output(needs, lambda tensor: _has_columns(tensor, 6)).name
+    if not have_corners(np.concatenate([outputs[name].reshape(-1, 6) for outputs in first_outputs])):
+        raise MisfitError(
+            f'the boxes in "{name}" end before they start, as if each were a centre and a size; '
+            f"for a raw YOLO head, add {option('decoder', 'yolo')}, and otherwise {OWN_DECODER}"
+        )
     return Decoder(lambda outputs: outputs[name].reshape(-1, 6), [name])
 
 
@@ -74,33 +82,36 @@ def _tflite(setting: TaskSetting, first_outputs: list[Arrays]) -> Decoder:
 
 def _yolo(setting: TaskSetting, first_outputs: list[Arrays]) -> Decoder:
     def is_a_head(tensor: Tensor) -> bool:
-        sizes = [size for size in tensor.shape or () if size != 1]
-        return len(sizes) == 2 and min(sizes) > 4
+        sizes = _sizes(tensor)
+        return len(sizes) == 2 and min(size for size in (*sizes, 5) if size >= 0) > 4
 
     name = setting.find_output("one output of [4 + classes, anchors]", is_a_head).name
-    shape = np.squeeze(first_outputs[0][name]).shape
-    listed = 4 + len(setting.class_names or ())
-    channel_axis = shape.index(listed if listed in shape else min(shape))
+    heads = [_as_table(outputs[name]) for outputs in first_outputs]
+    # A model that segments also gives the prototypes of its masks, and a weight for each of them after each box.
+    prototypes = [sizes for sizes in map(_sizes, setting.reference.description.tensors) if len(sizes) == 3]
+    mask_weights = _USUAL_MASK_WEIGHTS if prototypes and _USUAL_MASK_WEIGHTS in prototypes[0] else 0
+    if setting.card:
+        head = head_by_metadata(setting.card, heads[0].shape, mask_weights)
+    else:
+        ids = setting.class_ids
+        counts = {len(setting.class_names or ()), *((max(ids), max(ids) + 1) if ids else ())} - {0}
+        head = head_by_values(heads, counts, mask_weights)
+    if head.has_objectness:
+        setting.note(f'"{name}" is read as a YOLOv5 head, with objectness before the scores of the classes')
+    return Decoder(
+        lambda outputs: head.decode(_as_table(outputs[name])),
+        [name],
+        has_own_units=True,
+        has_slots=head.classes is None,
+    )
 
-    def decode(outputs: Arrays) -> Array:
-        head = np.moveaxis(np.squeeze(outputs[name]), channel_axis, 0)
-        scores = head[4:].max(axis=0)
-        anchors = np.argsort(-scores, kind="stable")[:_YOLO_MAX_CANDIDATES]
-        anchors = anchors[scores[anchors] >= _YOLO_MIN_SCORE]
-        centres, sizes, classes = head[:2, anchors].T, head[2:4, anchors].T, head[4:, anchors].argmax(axis=0)
-        return _suppress(np.column_stack([centres - sizes / 2, centres + sizes / 2, scores[anchors], classes]))
 
-    return Decoder(decode, [name], has_own_units=True, has_slots=False)
+def _sizes(tensor: Tensor) -> list[int]:
+    return [size for size in tensor.shape or () if size != 1]
 
 
-def _suppress(surest_first: Array) -> Array:
-    """Drop each box that largely overlaps a surer one of its class."""
-    kept: list[Array] = []
-    while len(surest_first) and len(kept) < _YOLO_MAX_BOXES:
-        best, rest = surest_first[:1], surest_first[1:]
-        kept.append(best[0])
-        surest_first = rest[(overlaps(best, rest)[0] <= _YOLO_SUPPRESSED_ABOVE_IOU) | (rest[:, 5] != best[0, 5])]
-    return np.array(kept).reshape(-1, 6)
+def _as_table(output: Array) -> Array:
+    return output if output.ndim == 2 else np.squeeze(output)
 
 
 class _WatchedOutputs(UserDict[str, Array]):

@@ -10,6 +10,7 @@ from airflow_plugin.core.documents.classification import (
     TOP1,
     TOP5,
     Accuracy,
+    ClassFit,
     Confidence,
     Flip,
     TopK,
@@ -17,7 +18,7 @@ from airflow_plugin.core.documents.classification import (
 )
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding
 from airflow_plugin.core.documents.metric import Measurement
-from airflow_plugin.core.tasks.class_order import top1_if_renumbered
+from airflow_plugin.core.tasks.class_order import class_fit, offset_finding, order_finding
 from airflow_plugin.core.tasks.class_scores import (
     NO_CLASS,
     are_probabilities,
@@ -37,8 +38,6 @@ from airflow_plugin.core.wording.options import option
 _TOP1 = MeanOf(TOP1, "is_right")
 _TOP5 = MeanOf(TOP5, "is_among_five_best")
 _FLIPS_LISTED = 12
-_MIN_OFFSET_FACTOR, _MIN_OFFSET_GAIN = 2, 0.2
-"""Labels are called off by one if shifting them multiplies top-1 by this factor, and also adds this much."""
 _OVERCONFIDENT_ABOVE = 0.995
 _TOP1_THAT_JUSTIFIES_CONFIDENCE = 0.95
 
@@ -102,6 +101,7 @@ class Classification(Task):
     def _accuracy(self, reference: Evidence, candidate: Evidence, labels: Array) -> Accuracy:
         lost = reference["is_right"] & ~candidate["is_right"]
         gained = candidate["is_right"] & ~reference["is_right"]
+        fit = class_fit(reference["top_class"], labels)
         return Accuracy(
             reference=TopK(top1=_TOP1.value(reference), top5=_TOP5.value(reference)),
             candidate=TopK(top1=_TOP1.value(candidate), top5=_TOP5.value(candidate)),
@@ -109,8 +109,8 @@ class Classification(Task):
             gained=int(gained.sum()),
             classes=self._class_count,
             labels_out_of_range=int(((labels < 0) | (labels >= self._class_count)).sum()),
-            top1_by_offset={offset: np.mean(reference["top_class"] == labels + offset) for offset in (-1, 1)},
-            top1_if_renumbered=top1_if_renumbered(reference["top_class"], labels),
+            top1_by_offset=fit.by_offset,
+            top1_if_renumbered=fit.if_renumbered,
             classes_in_data=len(np.unique(labels)),
         )
 
@@ -153,16 +153,11 @@ def _mean_confidence(reference: Evidence, candidate: Evidence) -> Confidence:
 
 
 def _label_finding(accuracy: Accuracy) -> Finding | None:
-    top1 = accuracy.reference.top1
-    offset, shifted_top1 = max(accuracy.top1_by_offset.items(), key=lambda item: item[1])
-    if shifted_top1 > max(_MIN_OFFSET_FACTOR * max(top1, 1 / accuracy.classes), top1 + _MIN_OFFSET_GAIN):
-        return Finding(
-            code="label_offset",
-            title="The labels are off by one",
-            evidence=f"The reference scores {top1:.1%}, but {shifted_top1:.1%} with {offset:+d} added to each label.",
-            next_step=f"Prepare the dataset with label_offset changed by {offset:+d}. "
-            f"If it has none now, that is {option('label_offset', offset)}.",
-        )
+    fit = ClassFit(
+        right=accuracy.reference.top1, by_offset=accuracy.top1_by_offset, if_renumbered=accuracy.top1_if_renumbered
+    )
+    if finding := offset_finding(fit, chance=1 / accuracy.classes):
+        return finding
     if accuracy.labels_out_of_range:
         return Finding(
             code="labels_out_of_range",
@@ -170,16 +165,7 @@ def _label_finding(accuracy: Accuracy) -> Finding | None:
             evidence=f"{accuracy.labels_out_of_range:,} labels lie outside 0 to {accuracy.classes - 1}.",
             next_step=f"Check the class list and label_offset. If they are values, use {option('task', 'regression')}.",
         )
-    if accuracy.top1_if_renumbered:
-        return Finding(
-            code="class_order",
-            title="The classes seem to be in another order than the model's",
-            evidence=f"The reference scores {top1:.1%}, but would score about {accuracy.top1_if_renumbered:.0%} "
-            "with the classes numbered otherwise.",
-            next_step="Without a class list, folders and names are numbered alphabetically. Write one name on each "
-            f"line of a file, in the model's order, and give it as {option('classes', 'classes.txt')}.",
-        )
-    return None
+    return order_finding(fit)
 
 
 def _scaling_finding(accuracy: Accuracy, confidence: Confidence) -> Finding | None:

@@ -8,11 +8,14 @@ from PIL import Image, ImageDraw
 from airflow_plugin.core.data.blocks import Array, Arrays, row_count, slice_arrays
 from airflow_plugin.core.data.placement import BOXES_IN_PIXELS, are_shares, image_size_of
 from airflow_plugin.core.documents.classification import CLASS_RECALL, class_name
+from airflow_plugin.core.documents.evaluation import Evaluation, Finding
 from airflow_plugin.core.documents.metric import Measurement, MetricLabel, Scope
 from airflow_plugin.core.documents.task_results import CLASS_COLUMN
 from airflow_plugin.core.documents.tensor import Tensor, format_shape
+from airflow_plugin.core.tasks.box_classes import Numbering, labels_and_answers, possible_numberings
 from airflow_plugin.core.tasks.box_decoders import choose_decoder
 from airflow_plugin.core.tasks.box_matching import OVERLAPS, MeanAveragePrecision, match_boxes, overlaps
+from airflow_plugin.core.tasks.class_order import class_fit, offset_finding, order_finding, unfound_classes_finding
 from airflow_plugin.core.tasks.metrics import Evidence, RatioOf
 from airflow_plugin.core.tasks.resampling import compare_metric
 from airflow_plugin.core.tasks.segmentation import class_colour
@@ -40,7 +43,8 @@ class Detection(Task):
         labelled = np.concatenate(list(map(_labelled_boxes, setting.first_labels(_NEEDS))))
         first_outputs = setting.first_outputs()
         self._decoder = choose_decoder(setting, first_outputs)
-        self._names = setting.class_names
+        self._names, self._note = setting.class_names, setting.note
+        self._numberings = possible_numberings(setting)
         if self._decoder.has_slots:
             self._sort_outputs_beside_the_list(setting.reference.description.tensors, first_outputs)
         else:
@@ -101,17 +105,36 @@ class Detection(Task):
 
     def evidence(self, outputs: Arrays, labels: Array | None, inputs: Arrays) -> Evidence:
         assert labels is not None
-        matches, classes = np.empty((2, row_count(outputs)), object)
+        matches = np.empty((row_count(outputs), len(self._numberings)), object)
+        classes, pairs = np.empty((2, row_count(outputs)), object)
         for row, label in enumerate(labels):
-            labelled = _labelled_boxes(label)
-            matches[row] = match_boxes(self._detections(slice_arrays(outputs, row)), labelled)
+            labelled, detections = _labelled_boxes(label), self._detections(slice_arrays(outputs, row))
+            for place, numbering in enumerate(self._numberings):
+                matches[row, place] = match_boxes(_renumbered(detections, numbering), labelled)
             classes[row] = labelled[labelled[:, 5] == 0, 0].astype(int)
-        return {"matches": matches, "classes": classes}
+            pairs[row] = labels_and_answers(detections, labelled)
+        return {"matches": matches, "classes": classes, "pairs": pairs}
+
+    def _choose_numbering(self, reference: Evidence, candidate: Evidence) -> None:
+        """Keep the one under which the reference is most often right."""
+        labels, answers = np.concatenate(list(reference["pairs"])).T
+        renumbered = [numbering.as_the_datasets(answers) for numbering in self._numberings]
+        best = int(np.argmax([np.count_nonzero(each == labels) for each in renumbered]))
+        self._numbering, self._fit = (
+            self._numberings[best],
+            class_fit(renumbered[best], labels) if len(labels) else None,
+        )
+        if self._numbering.how:
+            self._note(f"the dataset's classes are matched to the model's {self._numbering.how}")
+        for side in (reference, candidate):
+            side["matches"] = side["matches"][:, best]
+            del side["pairs"]
 
     def combine(self, reference: Evidence, candidate: Evidence, windows: Array | None) -> Paired:
         class_count = 1 + max(classes.max(initial=-1) for classes in reference["classes"])
         if not class_count:
             raise MisfitError("no image has a labelled box")
+        self._choose_numbering(reference, candidate)
         boxes = np.array([np.bincount(classes, minlength=class_count) for classes in reference["classes"]], np.int32)
         for side in (reference, candidate):
             found, false = np.array(list(map(self._found_and_false, side["matches"]))).T
@@ -133,6 +156,29 @@ class Detection(Task):
 
     def chance(self, reference: Evidence) -> dict[str, float]:
         return {_MAP50.label.name: 0}
+
+    def add_results(self, evaluation: Evaluation, reference: Evidence, candidate: Evidence) -> None:
+        evaluation.box_classes = self._fit
+
+    @staticmethod
+    def findings(evaluation: Evaluation) -> list[Finding]:
+        fit, measure = evaluation.box_classes, " on the classes of the boxes that it finds"
+        finding = (offset_finding(fit, 0, measure) or order_finding(fit, measure)) if fit else None
+        return list(filter(None, [finding or unfound_classes_finding(evaluation)]))
+
+    @staticmethod
+    def warnings(evaluation: Evaluation) -> list[Finding]:
+        card = evaluation.reference.card if evaluation.reference else None
+        if not card or not (others := {"pose": "key points", "segment": "masks"}.get(card.task)):
+            return []
+        return [
+            Finding(
+                code="only_boxes",
+                title=f"The model's {others} are not judged by labels",
+                evidence="The mAP is that of its boxes.",
+                next_step=f"To judge the {others} too, give a function of yours as metric.",
+            )
+        ]
 
     def _found_and_false(self, matches: Array) -> tuple[int, int]:
         sure = matches[matches["score"] >= self._sure_score]
@@ -158,7 +204,7 @@ class Detection(Task):
         return self._outlined(image, _labelled_boxes(label)[:, [1, 2, 3, 4, 0]])
 
     def draw_answer(self, image: Image.Image, outputs: Arrays, label: Array) -> Image.Image:
-        detections = self._detections(slice_arrays(outputs, 0))
+        detections = _renumbered(self._detections(slice_arrays(outputs, 0)), self._numbering)
         return self._outlined(image, detections[detections[:, 4] >= self._sure_score][:, [0, 1, 2, 3, 5]])
 
     def _outlined(self, image: Image.Image, boxes: Array) -> Image.Image:
@@ -172,6 +218,10 @@ class Detection(Task):
             name = class_name(self._names, int(label)) or str(int(label))
             canvas.text((left + 3, top + 1), name, class_colour(int(label)), stroke_width=1, stroke_fill="black")
         return image
+
+
+def _renumbered(detections: Array, numbering: Numbering) -> Array:
+    return np.column_stack([detections[:, :5], numbering.as_the_datasets(detections[:, 5])])
 
 
 def _labelled_boxes(label: Array) -> Array:

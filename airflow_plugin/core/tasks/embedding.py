@@ -12,6 +12,7 @@ from airflow_plugin.core.tasks.neighbours import nearest_neighbours
 from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting
 
 _NEIGHBOURS = 10
+_MASK = "attention_mask"
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,18 @@ class Embedding(Task):
     metrics: tuple[MetricDefinition, ...] = (_RECALL, _TOP1)
 
     def __init__(self, setting: TaskSetting) -> None:
-        self.output = setting.find_output("one vector for each sample", lambda tensor: vector_length(tensor) > 1).name
+        outputs, named = setting.reference.description.tensors, setting.spec.scores_output
+        has_vectors = any(vector_length(tensor) > 1 and named in (None, *tensor.aliases) for tensor in outputs)
+        self._pools_tokens = not has_vectors and setting.spec.task == self.name
+        self.output = setting.find_output(
+            "one vector for each sample, or for each token",
+            lambda tensor: len(tensor.shape or ()) == 2 if self._pools_tokens else vector_length(tensor) > 1,
+        ).name
+        if self._pools_tokens:
+            self.needs_inputs = any(tensor.name == _MASK for tensor in setting.inputs)
+            if self.needs_inputs and not setting.dataset:
+                raise MisfitError(f'it needs "{_MASK}" to tell the tokens from the padding; give dataset')
+            setting.note(f'"{self.output}" has a vector for each token, so their mean is judged')
         if setting.target is not None:
             setting.class_numbers("a class for each sample, or no labels")
         if setting.reference.total() <= _NEIGHBOURS + 1:
@@ -46,7 +58,12 @@ class Embedding(Task):
 
     def evidence(self, outputs: Arrays, labels: Array | None, inputs: Arrays) -> Evidence:
         assert self.output
-        vectors = outputs[self.output].reshape(len(outputs[self.output]), -1)
+        vectors = outputs[self.output]
+        if self._pools_tokens:  # A cosine cannot tell their sum from their mean.
+            vectors = (vectors * inputs[_MASK].reshape(len(vectors), -1, 1) if self.needs_inputs else vectors).sum(
+                axis=1
+            )
+        vectors = vectors.reshape(len(vectors), -1)
         return {
             "vector": np.nan_to_num(vectors.astype(np.promote_types(vectors.dtype, np.float32)), posinf=0, neginf=0)
         }

@@ -54,10 +54,13 @@ class MeanOf(MetricDefinition):
     array: str
     root: bool = False
     """Take the square root of the mean."""
+    counted_by: str | None = None
+    """The array that says how much each score counts, where that is not 1. The scores are multiplied by it already."""
 
     def measure(self, evidence: Evidence) -> Measure:
         scores, power = as_columns(evidence[self.array]), 0.5 if self.root else 1
-        return lambda kept: divide(kept @ scores, kept.sum()) ** power
+        counts = as_columns(evidence[self.counted_by]) if self.counted_by else None
+        return lambda kept: divide(kept @ scores, kept.sum() if counts is None else kept @ counts) ** power
 
     def stakes(self, evidence: Evidence) -> list[Array]:
         scores = as_columns(evidence[self.array])

@@ -32,6 +32,7 @@ class Multilabel(Task):
     metrics = (AVERAGE_PRECISION, AUC, F1)
     decision_metrics = (RECALL, POOLED_PRECISION)
     class_counts = "is_positive"
+    takes_gaps = True
 
     def __init__(self, setting: TaskSetting) -> None:
         labels = setting.first_labels(_NEEDS)
@@ -53,16 +54,27 @@ class Multilabel(Task):
     def _as_flags(self, labels: Array) -> Array:
         if labels.ndim == 1 and labels.dtype.kind == "i" and labels.min() >= 0 and labels.max() < self._classes:
             return np.asarray(labels[:, None] == np.arange(self._classes))
-        if labels.ndim == 1 or not np.isin(labels, (0, 1)).all():
-            raise MisfitError(f"it needs {_NEEDS}, but the labels run from {labels.min():g} to {labels.max():g}")
+        if labels.ndim == 1 or not (np.isin(labels, (0, 1)) | np.isnan(labels)).all():
+            span = f"{np.nanmin(labels):g} to {np.nanmax(labels):g}"
+            raise MisfitError(f"it needs {_NEEDS}, or a gap where that is unknown, but the labels run from {span}")
         return np.asarray(labels.reshape(len(labels), -1) == 1)
 
     def evidence(self, outputs: Arrays, labels: Array | None, inputs: Arrays) -> Evidence:
         assert labels is not None and self.output
         scores, is_positive = ranking_scores(outputs[self.output].reshape(len(labels), -1)), self._as_flags(labels)
+        if labels.ndim > 1:
+            scores[np.isnan(labels).reshape(scores.shape)] = np.nan
         evidence = {"score": scores, "is_positive": is_positive, **decisions_at(self._threshold, scores, is_positive)}
         counted = {"hit_count": "is_hit", "answer_count": "fires", "positive_count": "is_positive"}
         return evidence | {name: evidence[flags].sum(axis=1) for name, flags in counted.items()}
+
+    def combine(self, reference: Evidence, candidate: Evidence, windows: Array | None) -> Paired:
+        is_gap, is_positive = np.isnan(reference["score"]), reference["is_positive"]
+        only_ones = is_gap.any(axis=0) & is_positive.any(axis=0) & (is_gap | is_positive).all(axis=0)
+        if only_ones.any():
+            name = class_name(self._names, int(only_ones.argmax())) or only_ones.argmax()
+            raise MisfitError(f'the class "{name}" has only 1s and gaps, so any model would be right; write 0 for no')
+        return Paired(reference, candidate)
 
     def chance(self, reference: Evidence) -> dict[str, float]:
         return {AUC.label.name: 0.5}

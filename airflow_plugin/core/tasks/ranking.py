@@ -15,12 +15,12 @@ _PARTIAL_AREA_BY_CHANCE = _PARTIAL_RATE**2 / 2
 
 
 class Ranking:
-    """One class's samples from the highest score down."""
+    """One class's samples from the highest score down. One whose label is unknown has NaN, and is left out."""
 
     def __init__(self, scores: Array, is_positive: Array) -> None:
-        self._order = np.argsort(-scores)
+        self._order = np.argsort(-scores)[: np.count_nonzero(~np.isnan(scores))]
         self._is_positive, ranked = is_positive[self._order], scores[self._order]
-        self._ends = np.flatnonzero(np.append(ranked[1:] != ranked[:-1], True))
+        self._ends = np.flatnonzero(ranked != np.append(ranked[1:], np.nan))
         self.thresholds = ranked[self._ends]
 
     def counts(self, kept: Array) -> tuple[Array, Array]:
@@ -69,7 +69,8 @@ class RankingMetric(MetricDefinition):
 
     def stakes(self, evidence: Evidence) -> list[Array]:
         is_positive = as_columns(evidence["is_positive"])
-        return [shares_of(is_positive), self.negative_stake * shares_of(1 - is_positive)]
+        is_negative = (1 - is_positive) * ~np.isnan(evidence["score"]).reshape(is_positive.shape)
+        return [shares_of(is_positive), self.negative_stake * shares_of(is_negative)]
 
 
 AUC = RankingMetric(MetricLabel(name="auc", title="AUC", unit="share"), _area_under_curve)

@@ -15,9 +15,9 @@ from airflow_plugin.core.tasks.resampling import compare_metric
 from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting
 from airflow_plugin.core.wording.numbers import show
 
-_RMSE = MeanOf(MetricLabel(name="rmse", title="RMSE", higher_is_better=False), "squared_error", root=True)
-_MAE = MeanOf(MetricLabel(name="mae", title="MAE", higher_is_better=False), "absolute_error")
-_RMSE_BY_VALUE = MeanOf(_RMSE.label, "squared_errors", root=True)
+_RMSE = MeanOf(MetricLabel(name="rmse", title="RMSE", higher_is_better=False), "squared_error", True, "known_share")
+_MAE = MeanOf(MetricLabel(name="mae", title="MAE", higher_is_better=False), "absolute_error", False, "known_share")
+_RMSE_BY_VALUE = MeanOf(_RMSE.label, "squared_errors", True, "is_known")
 _MAX_VALUES_WATCHED = 64
 _POINTS_DRAWN = 300
 
@@ -29,6 +29,7 @@ def _without_ones(shape: tuple[int, ...] | None) -> tuple[int, ...] | None:
 class Regression(Task):
     name = "regression"
     metrics = (_RMSE, _MAE)
+    takes_gaps = True
 
     def __init__(self, setting: TaskSetting) -> None:
         shape = setting.first_labels("values in the output's shape").shape[1:]
@@ -36,9 +37,8 @@ class Regression(Task):
             f"an output in the labels' shape, {format_shape(shape or (1,))}",
             lambda tensor: shapes_fit(_without_ones(tensor.shape), _without_ones(shape)),
         ).name
-        self._label_sums: Array | None = np.zeros(math.prod(shape))
-        """For each value of a label. None once the labels have turned out to differ in size."""
-        self._label_count = 0
+        self._label_sums: Array | None = np.zeros((2, math.prod(shape)))
+        """For each value of a label: its sum, and how often it is known. None once the labels have turned out to differ in size."""
         has_one_size = -1 not in ((setting.target and setting.target.shape) or ())
         self._watches_each_value = has_one_size and 1 < math.prod(shape) <= _MAX_VALUES_WATCHED
 
@@ -49,17 +49,19 @@ class Regression(Task):
         answers, truths = (
             array.reshape(len(labels), -1).astype(np.float64) for array in (outputs[self.output], labels)
         )
-        if not np.isfinite(truths).all():
-            raise MisfitError("some labels are NaN or infinite; leave those samples out")
-        has_same_size = self._label_sums is not None and len(self._label_sums) == truths.shape[1]
-        self._label_sums = self._label_sums + truths.sum(axis=0) if has_same_size else None
-        self._label_count += len(labels)
-        errors, rows = answers - truths, np.arange(len(labels))
-        worst = np.abs(errors).argmax(axis=1)
+        if np.isinf(truths).any():
+            raise MisfitError("some labels are infinite; write NaN for a value that is unknown")
+        is_known = ~np.isnan(truths)
+        errors, truths = np.where(is_known, answers - truths, 0), np.nan_to_num(truths)
+        has_same_size = self._label_sums is not None and self._label_sums.shape[1] == truths.shape[1]
+        sums = np.array([truths.sum(axis=0), is_known.sum(axis=0)])
+        self._label_sums = self._label_sums + sums if has_same_size else None
+        rows, worst = np.arange(len(labels)), np.where(is_known, np.abs(errors), -1).argmax(axis=1)
         return {
             "squared_error": np.square(errors).mean(axis=1),
-            **({"squared_errors": np.square(errors)} if self._watches_each_value else {}),
+            **({"squared_errors": np.square(errors), "is_known": is_known} if self._watches_each_value else {}),
             "absolute_error": np.abs(errors).mean(axis=1),
+            "known_share": is_known.mean(axis=1),
             "label_square": np.square(truths).mean(axis=1),
             "label": truths[rows, worst],  # Of a sample's values, the report shows the one that is furthest off.
             "answer": answers[rows, worst],
@@ -67,15 +69,18 @@ class Regression(Task):
 
     def chance(self, reference: Evidence) -> dict[str, float]:
         """Return the error of a model that always gives the labels' mean."""
-        mean = np.zeros(1) if self._label_sums is None else self._label_sums / self._label_count
-        return {_RMSE.label.name: math.sqrt(max(0, reference["label_square"].mean() - np.square(mean).mean()))}
+        sums, counts = (np.zeros(1), np.ones(1)) if self._label_sums is None else self._label_sums
+        square_of_means = (np.square(sums) / np.maximum(1, counts)).sum() / counts.sum()
+        mean_square = reference["label_square"].sum() / reference["known_share"].sum()
+        return {_RMSE.label.name: math.sqrt(max(0, mean_square - square_of_means))}
 
     def more_measurements(self, paired: Paired, groups: Array | None) -> Iterator[Measurement]:
         """A large value's error would hide the loss of a small one."""
         if self._watches_each_value:
             by_value = compare_metric(_RMSE_BY_VALUE, paired.reference, paired.candidate, groups).by_class
             for place, found in by_value.items():
-                scope = Scope(kind="channel", column="value", value=str(place), samples=self._label_count)
+                samples = paired.reference["is_known"][:, place].sum()
+                scope = Scope(kind="channel", column="value", value=str(place), samples=samples)
                 yield found.model_copy(update={"scope": scope, "is_side": True})
 
     def add_results(self, evaluation: Evaluation, reference: Evidence, candidate: Evidence) -> None:

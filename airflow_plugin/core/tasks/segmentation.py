@@ -8,9 +8,11 @@ from PIL import Image
 
 from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.data.placement import IGNORED_PIXEL, resize_mask
+from airflow_plugin.core.documents.evaluation import Evaluation, Finding
 from airflow_plugin.core.documents.metric import MetricLabel
 from airflow_plugin.core.documents.tensor import Tensor, format_shape
 from airflow_plugin.core.runtimes.quantization import dequantize
+from airflow_plugin.core.tasks.class_order import unfound_classes_finding
 from airflow_plugin.core.tasks.metrics import Evidence, RatioOf, divide, mean_over_classes
 from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting
 from airflow_plugin.core.wording.numbers import show
@@ -121,6 +123,10 @@ class Segmentation(Task):
         labelled, answered = (reference[name].sum(axis=0, dtype=np.float64) for name in ("labelled", "answered"))
         right = labelled * answered / labelled.sum()
         return {_MIOU.label.name: mean_over_classes(divide(right, labelled + answered - right)[labelled > 0])}
+
+    @staticmethod
+    def findings(evaluation: Evaluation) -> list[Finding]:
+        return list(filter(None, [unfound_classes_finding(evaluation)]))
 
     def damage(self, reference: Evidence, candidate: Evidence) -> Array:
         return np.asarray((reference["all_right"] - candidate["all_right"]) / np.maximum(1, reference["pixels"]))

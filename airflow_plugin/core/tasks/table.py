@@ -28,11 +28,18 @@ _EVERY_TASK: list[type[Task]] = [
 ]
 """The more particular ones come first, since advice names them in this order."""
 TASKS = {task.name: task for task in _EVERY_TASK}
+_TASKS_OF_ULTRALYTICS = {
+    **dict.fromkeys(("detect", "segment", "pose", "obb"), Detection.name),
+    "semantic": Segmentation.name,
+}
 
 
 def choose_task(setting: TaskSetting) -> Task | None:
     """Return the task that the user named, or else classification. None leaves a model to its output errors."""
-    if name := setting.spec.task:
+    name = setting.spec.task
+    if not name and setting.card and setting.target and (name := _TASKS_OF_ULTRALYTICS.get(setting.card.task)):
+        setting.note(f"the task is {name}, as the model's file says")
+    if name:
         try:
             return TASKS[name](setting)
         except MisfitError as misfit:

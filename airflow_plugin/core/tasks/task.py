@@ -12,6 +12,7 @@ from airflow_plugin.core.data.blocks import Array, Arrays, row_count, single_sam
 from airflow_plugin.core.data.source import Source
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding
 from airflow_plugin.core.documents.metric import Measurement
+from airflow_plugin.core.documents.model import ModelCard
 from airflow_plugin.core.documents.tensor import Tensor, format_shape
 from airflow_plugin.core.runtimes.quantization import dequantize
 from airflow_plugin.core.specs.judging import EvaluateSpec
@@ -39,6 +40,11 @@ class TaskSetting:
     class_names: list[str] | None
     spec: EvaluateSpec
     note: Callable[[str], None]
+    card: ModelCard | None = None
+
+    @property
+    def class_ids(self) -> list[int] | None:
+        return self.dataset.description.class_ids if self.dataset else None
 
     @property
     def target(self) -> Tensor | None:
@@ -58,6 +64,18 @@ class TaskSetting:
         labels = self.first_labels(needs)
         if self.labels is None and np.unique(labels).tolist() == [-1, 1]:
             raise MisfitError(f"it needs {needs}, but the labels are -1 and 1; write 0 for -1")
+        if self.labels is None and self.dataset and labels.size == len(labels):
+            values = np.concatenate(list(self.dataset.read_targets())).ravel()
+            if (missing := np.flatnonzero(np.isnan(values))).size:
+                raise MisfitError(
+                    f"it needs {needs}, but {len(missing):,} of the labels are missing, first that of sample "
+                    f'"{self.dataset.ids()[missing[0]]}"; fill them in, or remove those samples'
+                )
+            if values.min() < 0 and not (values % 1).any():
+                raise MisfitError(
+                    f"it needs {needs} from 0 up, but the labels run from {values.min():g} to {values.max():g}; "
+                    "set label_offset, or remove the samples that have no class"
+                )
         if self.labels is None:
             raise MisfitError(f"it needs {needs}, but each label is {labels.dtype} {format_shape(labels.shape[1:])}")
         return self.labels
@@ -107,7 +125,9 @@ class Task(abc.ABC):
     """Where the main metric sees only a ranking: the figures at the threshold that are watched in each slice."""
     class_counts: ClassVar[str | None] = None
     """Where the main metric is a mean over classes: the array of the evidence that counts each in a sample's label."""
-    needs_inputs: ClassVar[bool] = False
+    needs_inputs: bool = False
+    takes_gaps: ClassVar[bool] = False
+    """Whether a label may have NaN for a value that nobody knows. A sample with no other value is then left out."""
     why_undefined: ClassVar[str] = "it has no sample that counts"
     """Why a slice can have no value of the main metric."""
     output: str | None = None

@@ -38,7 +38,8 @@ def right_decisions(paired: Paired, groups: Array | None) -> Measurement:
     sides = []
     for side in (paired.reference, paired.candidate):
         is_right = (side["fires"] == side["is_positive"]).reshape(len(side["fires"]), -1)
-        sides.append({"decided_rightly": is_right[:, 0] if is_right.shape[1] == 1 else is_right.mean(axis=1)})
+        shares = is_right.mean(axis=1, where=~np.isnan(side["score"]).reshape(is_right.shape))
+        sides.append({"decided_rightly": is_right[:, 0] if is_right.shape[1] == 1 else shares})
     return compare_metric(_RIGHT_DECISIONS, sides[0] | {RANK: paired.reference[RANK]}, sides[1], groups).overall
 
 

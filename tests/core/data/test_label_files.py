@@ -25,7 +25,7 @@ from tests.support.running import refused
     ],
 )
 def test_a_class_list_reads_the_same_however_it_was_saved(tmp_path, content):
-    assert read_classes(tree(tmp_path, {"list": content}) / "list") == ["cat", "dög", "sea lion"]
+    assert read_classes(tree(tmp_path, {"list": content}) / "list").names == ["cat", "dög", "sea lion"]
 
 
 @pytest.mark.parametrize(

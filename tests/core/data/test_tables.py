@@ -54,7 +54,7 @@ def test_parquet_has_lists_and_a_pool_gets_the_datasets_order_of_features(quantg
     [
         (TABLE + "5O,1,a,1\n", {}, 'line 4: "age" is "5O", but the column holds numbers'),
         (TABLE + "50,,a,1\n", {}, 'line 4: "income" is ""'),
-        (TABLE + "50,1,a,\n", {}, "row 3 of the data has no label"),
+        ("age,label\n1,cat\n2,\n", {}, "line 3: the label is empty"),
         (TABLE + "50,1,5,a,1\n", {}, "line 4: it has 5 cells"),
         (TABLE, {"features": "age,height"}, 'has no column "height"'),
         ("age;income\n1;1.250,5\n2;0,25\n", {}, 'line 2: "income" is "1.250,5"'),

@@ -1,0 +1,58 @@
+"""The metadata that Ultralytics puts into an export: in an .onnx's own list, or in a zip file after a .tflite."""
+
+import ast
+import contextlib
+import json
+import math
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from airflow_plugin.core.documents.model import ModelCard
+
+_MEMBER_NAMES = ("metadata.json", "TFLITE_ULTRALYTICS_METADATA.json", "temp_meta.txt", "meta.txt")
+_LARGEST_MEMBER_BYTES = 1 << 22
+_NOT_THEIRS = (ValueError, SyntaxError, TypeError, KeyError, AttributeError, RecursionError)
+
+
+def card_in(metadata: Mapping[str, Any]) -> ModelCard | None:
+    """Return None for anyone else's metadata. In an .onnx, each value is the text of a Python literal."""
+
+    def value(key: str) -> Any:
+        return ast.literal_eval(metadata[key]) if isinstance(metadata.get(key), str) else metadata.get(key)
+
+    if not {"task", "names", "stride"} <= set(metadata):
+        return None
+    with contextlib.suppress(*_NOT_THEIRS):
+        names = dict(enumerate(value("names"))) if isinstance(value("names"), list) else value("names")
+        return ModelCard(
+            task=metadata["task"],
+            classes=[str(names[number]) for number in sorted(names, key=int)],
+            image_size=value("imgsz"),
+            head=metadata.get("head"),
+            key_point_values=math.prod(value("kpt_shape") or [0]),
+        )
+    return None
+
+
+def _appended_metadata(path: Path) -> dict[str, bytes]:
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        members = [member for member in archive.infolist() if member.file_size < _LARGEST_MEMBER_BYTES]
+        return {member.filename: archive.read(member) for member in members if member.filename in _MEMBER_NAMES}
+    return {}
+
+
+def card_after(path: Path) -> ModelCard | None:
+    for name, content in _appended_metadata(path).items():
+        with contextlib.suppress(*_NOT_THEIRS):
+            return card_in(json.loads(content) if name.endswith(".json") else ast.literal_eval(content.decode()))
+    return None
+
+
+def copy_appended_metadata(source: Path, destination: Path) -> None:
+    """Give a .tflite that was made from the source its metadata, without which Ultralytics would not know it."""
+    if card_after(source) and not card_after(destination):
+        with zipfile.ZipFile(destination, "a") as archive:
+            for name, content in _appended_metadata(source).items():
+                archive.writestr(zipfile.ZipInfo(name), content)  # With no date, the bytes are always the same.
