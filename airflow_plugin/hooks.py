@@ -77,7 +77,7 @@ class TensorFlowServingHook(BaseHook):
             return False, str(error)
         import grpc
 
-        from airflow_plugin.core.serving.client import Client
+        from airflow_plugin.core.serving.client import Client, status_of
 
         no_such_model = Endpoint(
             target=str(credentials.target), name="quantgate-connection-test", protocol=credentials.protocol
@@ -86,6 +86,6 @@ class TensorFlowServingHook(BaseHook):
             try:
                 client.ask_readiness()
             except grpc.RpcError as error:
-                if error.code() != grpc.StatusCode.NOT_FOUND:
+                if status_of(error) != grpc.StatusCode.NOT_FOUND:
                     return False, str(client.explain(error))
         return True, f"The server at {credentials.target} answers in {client.protocol.title}"

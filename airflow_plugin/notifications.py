@@ -41,12 +41,14 @@ def _notice_of(context: Any) -> _Notice:
     from airflow_plugin.core.specs.judging import GateSpec
 
     # The task's own memory serves, since the store or the database may be what failed.
+    if "reason" in context and context.get("exception") is None:  # Only a DAG's callback is given a reason.
+        raise ValueError("notify_verdict has no verdict to tell of; give it to the gate's task, and not to the DAG")
     task, link = context["task"], full_address(result_path(context["ti"]))
     result = getattr(task, "_result", None)
     if result and task.SPEC is GateSpec:
         summary = VerdictSummary.model_validate(result.summary)
         return _Notice(summary.verdict, summary.headline, summary.reason, link, verdict_markdown(summary))
-    if context.get("exception") is None:
-        raise ValueError("notify_verdict has no verdict to tell of; give it to the gate's task, and not to the DAG")
-    headline, reason = f"No verdict: the task {task.task_id} failed", str(context["exception"])
+    # If a worker dies, the DAG processor calls back in its place, and knows of no exception.
+    reason = str(context.get("exception") or "Its worker was lost or killed, or someone ended the task.")
+    headline = f"No verdict: the task {task.task_id} failed"
     return _Notice("error", headline, reason, link, headline_markdown(headline, reason))

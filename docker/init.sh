@@ -11,7 +11,7 @@ quantgate init --demo-data --dags-folder "$AIRFLOW__CORE__DAGS_FOLDER"
 if [ ! -d "$STAGING_FOLDER/model/1" ]; then
     quantgate export --model "$QUANTGATE_ROOTS/demo/model.keras" --format tflite --output "$STAGING_FOLDER/model/1"
 fi
-touch "$STAGING_FOLDER/model/quantgate-expiry-of-1"  # It marks that version as a placeholder.
+touch "$STAGING_FOLDER/quantgate-expiry-of-model-1"  # It marks that version as a placeholder.
 
 mkdir -p "$QUANTGATE_PROMOTED/nightly_tflite"
 

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from airflow.sdk import TaskGroup, XComArg
 
@@ -12,7 +12,7 @@ from airflow_plugin.airflow_names import AirflowSkipException
 from airflow_plugin.core.chain.options import OPTIONS
 from airflow_plugin.core.chain.steps import run_chain
 from airflow_plugin.core.specs.base import Spec
-from airflow_plugin.core.specs.judging import BaselineSpec, EvaluateSpec, GateSpec
+from airflow_plugin.core.specs.judging import BaselineSpec, EvaluateSpec
 from airflow_plugin.core.specs.recording import RecordSpec
 from airflow_plugin.core.specs.repairing import RepairSpec, RepairSwitch
 from airflow_plugin.core.specs.serving import LOAD_TEST_POOL, LoadTestSpec
@@ -60,12 +60,22 @@ def check_model(
     options["repair"] = None if repair is False else repair
     given = {name: value for name, value in options.items() if name in OPTIONS and value is not None}
     for_every_task = {name: value for name, value in options.items() if name not in OPTIONS}
-    steps = _StepsAsTasks(repair, shards, server_tasks, notifier, for_every_task, dict(task_arguments or {}))
+    steps = _StepsAsTasks(repair, shards, server_tasks, for_every_task, dict(task_arguments or {}))
     with TaskGroup(group_id) if group_id else contextlib.nullcontext():
         ends = run_chain(steps, given)
+    if notifier:
+        _add_callback(ends.verdict.operator, "on_success_callback", notify_verdict(notifier))
+        for task in steps.tasks():
+            _add_callback(task, "on_failure_callback", notify_verdict(notifier))
     if unknown := set(steps.task_arguments) - set(steps.names):
         raise InputError(f"task_arguments names {quoted(sorted(unknown))}, but the tasks are {quoted(steps.names, 20)}")
     return Checked(ends.model, ends.verdict)
+
+
+def _add_callback(task: Any, name: str, callback: Callable[[Any], None]) -> None:
+    """The team's own callbacks stay, whether they came from an argument or from default_args."""
+    own = getattr(task, name) or []
+    setattr(task, name, [*(own if isinstance(own, list | tuple) else [own]), callback])
 
 
 class _PrepareSplitOperator(operators.PrepareDatasetOperator):
@@ -91,25 +101,28 @@ class _StepsAsTasks:
     repair: Arg[bool]
     shards: Arg[int]
     server_tasks: bool
-    notifier: Callable[[Any], None] | None
     for_every_task: dict[str, Any]
     task_arguments: dict[str, Mapping[str, Any]]
     names: list[str] = field(default_factory=list)
     _groups: dict[str, TaskGroup] = field(default_factory=dict)
     _evaluations: list[XComArg] = field(default_factory=list)
+    _first_task: Any = None
+
+    def tasks(self) -> list[Any]:
+        """Return all that were added, with those of the shards and the server. A DAG lists them in that order."""
+        tasks: list[Any] = self._first_task.dag.tasks
+        return tasks[tasks.index(self._first_task) :]
 
     def __call__(self, name: str, spec_class: type[Spec], /, **arguments: Any) -> XComArg:
         group, _, task_id = name.rpartition(".")
         self.names.append(task_id)
         arguments = {name: value for name, value in arguments.items() if value is not None} | self.for_every_task
-        if self.notifier:
-            callbacks = ["on_failure_callback", *["on_success_callback"] * (spec_class is GateSpec)]
-            arguments |= dict.fromkeys(callbacks, notify_verdict(self.notifier))
         arguments |= self.task_arguments.get(task_id, {})
         if group and group not in self._groups:
             self._groups[group] = TaskGroup(group)
         with self._groups.get(group) or contextlib.nullcontext():
             output = self._add_task(task_id, spec_class, arguments)
+        self._first_task = self._first_task or cast(Any, output).operator
         if spec_class in (EvaluateSpec, BaselineSpec):
             self._evaluations.append(output)
         return output

@@ -1,6 +1,7 @@
 """The chain as tasks. tests/scheduler runs it."""
 
 import runpy
+from types import SimpleNamespace
 
 import pytest
 from airflow.sdk import DAG, Param
@@ -68,3 +69,20 @@ def test_only_the_author_names_an_interpreter():
             with refused("python is for the DAG's author to set"):
                 task = ExportModelOperator(task_id=f"chosen_{number}", python=python, **arguments)
                 authors_interpreter(task, {"python": "/bin/sh"})
+
+
+@pytest.mark.parametrize("given_to", ["the DAG", "the group"])
+def test_a_notifier_joins_the_teams_own_callback_and_tells_of_a_lost_worker(given_to):
+    told, own = [], {"on_failure_callback": lambda context: told.append("the team")}
+    with DAG("told", default_args=own if given_to == "the DAG" else {}) as dag:
+        before = ExportModelOperator(task_id="before", model="model.keras", format="tflite")
+        more = {"requests": 100, "shards": 2, "server_tasks": True} | (own if given_to == "the group" else {})
+        check_model(**FILES, notifier=lambda context: told.append(context["quantgate"].verdict), **more)
+    for task in (task for task in dag.tasks if task is not before):
+        told.clear()
+        for callback in task.on_failure_callback:  # As the DAG processor calls them, with no exception.
+            callback(
+                {"task": task, "ti": SimpleNamespace(dag_id="told", run_id="r", task_id=task.task_id, map_index=-1)}
+            )
+        assert told == ["the team", "error"], task.task_id
+    assert len(before.on_failure_callback) == (given_to == "the DAG")

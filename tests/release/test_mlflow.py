@@ -116,3 +116,18 @@ def test_an_outage_is_worth_a_retry_and_changes_no_verdict(quantgate, client, di
     del environment["MLFLOW_TRACKING_URI"]
     done = quantgate.command("log-to-mlflow", "--verdict", verdict, env=environment, cwd=quantgate.folder)
     assert (done.returncode, "set MLFLOW_TRACKING_URI" in done.stderr) == (InputError.exit_status, True)
+
+
+def test_an_outage_of_the_artifact_store_is_no_wrong_path(quantgate, client, digits, monkeypatch):
+    from mlflow.store.artifact.http_artifact_repo import HttpArtifactRepository
+
+    def fail(*_, **__):
+        raise ConnectionError("Connection reset by peer")
+
+    run = client.create_run("0").info.run_id
+    client.log_artifact(run, str(model := tflite_of(digits.int8)))
+    for broken in ("_download_file", "list_artifacts"):
+        monkeypatch.setattr(HttpArtifactRepository, broken, fail)
+        with pytest.raises(QuantgateError) as caught:
+            quantgate.quantize(model=f"runs:/{run}/{model.name}")
+        assert type(caught.value) is QuantgateError  # A task retries this.

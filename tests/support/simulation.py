@@ -73,7 +73,8 @@ def regression(random, count, struck, noise, positives):
     """Rare positives are here the few samples with large errors."""
     before = random.normal(size=count) * np.where(random.random(count) < positives, 3, 1)
     after = np.where(struck, 2 * before, before) + noise * random.normal(size=count)
-    return ({"squared_error": errors**2, "absolute_error": abs(errors)} for errors in (before, after))
+    known = {"known_share": np.ones(len(before))}
+    return ({"squared_error": errors**2, "absolute_error": abs(errors), **known} for errors in (before, after))
 
 
 def embedding(random, count, struck, noise, positives):

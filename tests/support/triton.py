@@ -1,7 +1,10 @@
-"""NVIDIA's Triton, from NVIDIA's own wheel. That build has only the Python backend, which runs ONNX Runtime here."""
+"""NVIDIA's Triton, from NVIDIA's own wheel.
+
+That build has only the Python backend, so a few lines of Python stand in for the backend "onnxruntime". All else is
+Triton's own: reading the repository and the configuration, checking shapes, batching, and loading versions.
+"""
 
 import contextlib
-import shutil
 import sys
 import sysconfig
 
@@ -14,7 +17,7 @@ from airflow_plugin.core.environment.processes import GuardedProcess
 from tests.support.environments import VirtualEnvironment
 from tests.support.running import wait_for
 
-_MODEL = """
+_BACKEND = """
 import pathlib, onnxruntime, triton_python_backend_utils as triton
 
 class TritonPythonModel:
@@ -22,40 +25,31 @@ class TritonPythonModel:
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
-        self.session = onnxruntime.InferenceSession(pathlib.Path(__file__).with_name("model.onnx"), options)
+        path = pathlib.Path(arguments["model_repository"], arguments["model_version"], "model.onnx")
+        self.session = onnxruntime.InferenceSession(path, options)
+        print("Opened", path, flush=True)
 
     def execute(self, requests):
         inputs = ({tensor.name(): tensor.as_numpy() for tensor in request.inputs()} for request in requests)
-        name = self.session.get_outputs()[0].name
-        return [triton.InferenceResponse([triton.Tensor(name, self.session.run(None, each)[0])]) for each in inputs]
+        names = [output.name for output in self.session.get_outputs()]
+        answers = (map(triton.Tensor, names, self.session.run(None, each)) for each in inputs)
+        return [triton.InferenceResponse(list(tensors)) for tensors in answers]
 """
 
 
-def _add_model(folder, versions):
-    session = onnxruntime.InferenceSession(next(iter(versions.values())))
-    lines = ['backend: "python"', "max_batch_size: 8", "version_policy { all {} }", "instance_group { kind: KIND_CPU }"]
-    for side, (tensor,) in {"input": session.get_inputs(), "output": session.get_outputs()}.items():
-        lines.append(f'{side} {{ name: "{tensor.name}" data_type: TYPE_FP32 dims: {tensor.shape[1:]} }}')
-    for version, path in versions.items():
-        (folder / str(version)).mkdir(parents=True)
-        (folder / f"{version}/model.py").write_text(_MODEL)
-        shutil.copy(path, folder / f"{version}/model.onnx")
-    (folder / "config.pbtxt").write_text("\n".join(lines))
-
-
 @contextlib.contextmanager
-def running_triton(folder, models):
-    """Serve each name's .onnx files by their versions, and yield the gRPC address and the HTTP one."""
+def running_triton(folder, flags):
+    """Yield the gRPC address and the HTTP one. The log is `triton.log` in the folder."""
     environment = VirtualEnvironment(folder / "venv")
     environment.install("nvidia-pytriton==0.7.0", f"onnxruntime=={onnxruntime.__version__}")
     (packages,) = environment.folder.glob("lib/*/site-packages")
     home = packages / "pytriton/tritonserver"
     stub = home / f"python_backend_stubs/3.{sys.version_info.minor}/triton_python_backend_stub"
     (home / "backends/python" / stub.name).symlink_to(stub)
-    for name, versions in models.items():
-        _add_model(folder / "models" / name, versions)
+    (home / "backends/onnxruntime").mkdir()
+    (home / "backends/onnxruntime/model.py").write_text(_BACKEND)
     ports = {"grpc": free_port(), "http": free_port()}
-    command = [home / "bin/tritonserver", f"--model-repository={folder}/models", f"--backend-directory={home}/backends"]
+    command = [home / "bin/tritonserver", *flags, f"--backend-directory={home}/backends"]
     command += [f"--{kind}-{flag}" for kind, port in ports.items() for flag in (f"port={port}", "address=127.0.0.1")]
     command += ["--allow-metrics=false", "--exit-timeout-secs=1"]
     # Its embedded interpreter takes the libraries of the first python on PATH.

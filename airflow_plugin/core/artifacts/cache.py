@@ -45,9 +45,8 @@ class Cache:
             partial = target.with_name(f".{uuid.uuid4().hex}.partial")
             try:
                 (source / name).download(partial)
-                # A link, so that a copy which another task is already reading is not replaced under it.
-                with contextlib.suppress(FileExistsError):
-                    os.link(partial, target)
+                if not target.exists():  # Another task may be reading its own download already.
+                    partial.replace(target)
             finally:
                 partial.unlink(missing_ok=True)
 

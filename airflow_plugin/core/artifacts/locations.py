@@ -25,6 +25,7 @@ _URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+)://(?:(?P<connection>[^/@
 _AZURE_URL = re.compile(r"[^/]+//[^/@]+@(?P<account>\w+)\.(dfs|blob)\.core\.windows\.net(/.*)?", re.DOTALL)
 """What stands before its @ is a container, and not a connection."""
 
+_NO_LINK = (errno.EPERM, errno.EACCES, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV, errno.EMLINK, errno.EINVAL)
 _PASSING_DENIALS = ("ExpiredToken", "TokenRefreshRequired", "RequestExpired")
 _LOST_RACES = ("ConditionalRequestConflict", "PreconditionFailed")
 """S3's answers, 409 and 412, to a write that must be the first."""
@@ -34,6 +35,12 @@ def _service_code(error: BaseException) -> str | None:
     """Return the code in S3's answer, which s3fs keeps only in the cause of its own error."""
     response = getattr(error.__cause__, "response", None)
     return response.get("Error", {}).get("Code") if isinstance(response, dict) else None
+
+
+def _is_denial(error: Exception) -> bool:
+    """Only s3fs raises PermissionError. adlfs passes Azure's own error on, and gcsfs words a plain OSError."""
+    is_from_gcs = isinstance(error, OSError) and str(error).startswith("Forbidden")
+    return isinstance(error, PermissionError) or is_from_gcs or getattr(error, "status_code", None) == 403
 
 
 def connect_by_environment(scheme: str, connection: str | None) -> Any:
@@ -74,6 +81,41 @@ def make_folder(path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
     except FileExistsError as error:
         raise FileNotFoundError(errno.ENOENT, "a broken link or a file is in the way", error.filename) from None
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """SMB and FUSE mounts have no hard links, and Linux lets no one link to a file that only another may write to."""
+    try:
+        os.link(source, target)
+    except OSError as error:
+        if error.errno not in _NO_LINK:
+            raise
+        Location(str(target)).write(source.read_bytes())
+
+
+def _put_first(source: Path, target: Path) -> None:
+    """Give the target the source's content at once, or raise FileExistsError if another writer was first."""
+    try:
+        return os.link(source, target)
+    except OSError as error:
+        if error.errno not in _NO_LINK:
+            raise
+    if target.exists():
+        raise FileExistsError(errno.EEXIST, "it is there already", str(target))
+    # No folder can be renamed onto one that holds a file. The winner's stays, so anyone can finish its work.
+    own, claim = source.with_name(f".{uuid.uuid4().hex}.partial"), target.with_name(f".{target.name}.first")
+    own.mkdir()
+    try:
+        source.rename(own / source.stem)
+        own.rename(claim)
+    except OSError:
+        shutil.rmtree(own, ignore_errors=True)
+        if not claim.is_dir():
+            raise
+    (first,) = claim.glob(".*")
+    Location(str(target)).write(first.read_bytes())
+    if first.name != source.stem:
+        raise FileExistsError(errno.EEXIST, "another run wrote it", str(target))
 
 
 @dataclass(frozen=True)
@@ -118,7 +160,7 @@ class Location:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            (os.link if exclusive else os.replace)(partial, target)
+            (_put_first if exclusive else os.replace)(partial, target)
         finally:
             partial.unlink(missing_ok=True)
 
@@ -154,6 +196,11 @@ class Location:
             with contextlib.suppress(FileNotFoundError):  # Another process is removing a part of it too.
                 (shutil.rmtree if os.path.isdir(self.uri) else os.unlink)(self.uri)
 
+    def remove_if_empty(self) -> None:
+        if self.local:
+            with contextlib.suppress(OSError):
+                self.local.rmdir()
+
     def remove_empty_folders(self) -> None:
         """Remove each folder here or below that holds no file, and the parent too. Object storage has none."""
         folders = [folder for folder, _, _ in os.walk(self.uri, topdown=False)]
@@ -188,12 +235,12 @@ class RemoteLocation(Location):
             yield
         except (FileNotFoundError, FileExistsError):
             raise
-        except PermissionError as error:
+        except Exception as error:
+            if not _is_denial(error):
+                raise QuantgateError(f"cannot reach {self}: {first_line(error)}") from None
             if _service_code(error) in _PASSING_DENIALS:  # A retry fetches new credentials.
                 raise QuantgateError(f"the credentials for {self} have expired: {first_line(error)}") from None
             raise InputError(f"access to {self} is denied: {first_line(error)}; check the credentials") from None
-        except Exception as error:
-            raise QuantgateError(f"cannot reach {self}: {first_line(error)}") from None
 
     def read(self) -> bytes | None:
         with contextlib.suppress(FileNotFoundError), self._reaching():

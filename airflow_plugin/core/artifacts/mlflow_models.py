@@ -30,6 +30,8 @@ def mlflow_client(purpose: str) -> Iterator[Any]:
     except mlflow.MlflowException as error:
         failure = InputError if error.error_code in _MISTAKES else QuantgateError
         raise failure(f"could not {purpose}: {first_line(error)}") from None
+    except OSError as error:  # It passes on the errors of the connection to its artifact store.
+        raise QuantgateError(f"could not {purpose}: {first_line(error)}") from None
 
 
 def download_model(uri: str, folder: Path) -> tuple[str, Path]:
@@ -38,7 +40,19 @@ def download_model(uri: str, folder: Path) -> tuple[str, Path]:
         import mlflow.artifacts
 
         pinned = _pinned(uri, client)
-        return pinned, Path(mlflow.artifacts.download_artifacts(pinned, dst_path=str(folder)))
+        try:
+            return pinned, Path(mlflow.artifacts.download_artifacts(pinned, dst_path=str(folder)))
+        except mlflow.MlflowException:
+            # For a run's files, MLflow words every failure as a wrong path. Only a listing tells an outage from that.
+            if uri.startswith("runs:/") and _is_listed(uri, client):
+                raise QuantgateError(f"could not get {uri} from MLflow: it is there, but its download failed") from None
+            raise
+
+
+def _is_listed(uri: str, client: Any) -> bool:
+    run, _, path = uri.removeprefix("runs:/").strip("/").partition("/")
+    beside = client.list_artifacts(run, path.rpartition("/")[0] or None)
+    return any(entry.path == path for entry in beside) or bool(client.list_artifacts(run, path))
 
 
 def _pinned(uri: str, client: Any) -> str:

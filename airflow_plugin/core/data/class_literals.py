@@ -59,7 +59,7 @@ def by_their_numbers(path: Path, pairs: Sequence[tuple[int | None, str]]) -> lis
     names = {number: name for number, name in pairs if number is not None and 0 <= number <= _MAX_SPREAD * len(pairs)}
     if len(names) < len(pairs) or min(names) > 1:
         raise InputError(f"{path} must number its {len(pairs)} classes from 0 or 1, each number once")
-    return [names.get(number, f"(unused {number})") for number in range(min(names), max(names) + 1)]
+    return [names.get(number, f"(unused {place})") for place, number in enumerate(range(min(names), max(names) + 1))]
 
 
 def _name(path: Path, entry: object) -> str:

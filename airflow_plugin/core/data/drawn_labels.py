@@ -38,7 +38,7 @@ def read_drawn_labels(
 ) -> tuple[BoxLabels | MaskLabels, list[str] | None]:
     """Return the labels of the images `files`, which lie below `base`, and the names of the classes."""
     if path.suffix.lower() == ".xml" and path.is_file():
-        raise InputError(f"{path} is one XML file; export as Pascal VOC, which has one for each image, or as COCO")
+        raise InputError(f"{path} is one XML file; give a folder in Pascal VOC's form, or COCO JSON")
     if not path.is_dir():
         boxes = read_coco(path, files, classes.names if classes else None)
         return boxes, boxes.classes
@@ -93,7 +93,7 @@ def _label_files(folder: Path, names: list[str], files: list[str], samples: set[
 def _why_no_labels(folder: Path, names: list[str], image: str) -> str:
     if any(re.match(r"task-\d+-annotation-", name) for name in names):
         return (
-            f"{folder} holds Label Studio's brush export, which has a file for each class and does not name the images; "
+            f"{folder} holds Label Studio's brush export, which has a file for each class and names no image; "
             "join them into one mask for each image, and name it like the image"
         )
     if lists := [name for name in names if name.lower().endswith(".json") and name != "notes.json"]:

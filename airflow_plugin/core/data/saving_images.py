@@ -7,8 +7,6 @@ forerunner or without one, and neither dataset needs the other afterwards.
 
 import functools
 import math
-import os
-import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, starmap
@@ -18,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from blake3 import blake3
 
+from airflow_plugin.core.artifacts.locations import link_or_copy
 from airflow_plugin.core.artifacts.shards import part_name
 from airflow_plugin.core.data.blocks import Array, Block, join_blocks
 from airflow_plugin.core.data.images import IMAGE_ARRAY, DecodedImage, ImageSource, KnownImages
@@ -171,10 +170,7 @@ def _store_part(path: Path, labels: Block, images: list[DecodedImage], forerunne
     digest = _digest_of(labels)
     if digest in forerunner.parts:
         earlier_path, entry = forerunner.parts[digest]
-        try:
-            os.link(earlier_path, path)
-        except PermissionError:  # Linux lets no one link to a file that only another user may write to.
-            shutil.copyfile(earlier_path, path)
+        link_or_copy(earlier_path, path)
         return entry
     pixels = np.concatenate([forerunner.pixels_of(image.sample) for image in images])
     write_part(path, replace(labels, arrays={IMAGE_ARRAY: pixels}), [IMAGE_ARRAY])

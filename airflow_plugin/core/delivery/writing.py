@@ -25,6 +25,7 @@ from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.verdict import JUNIT_FILE, MARKDOWN_FILE, REPORT_FILE, file_to_send
 from airflow_plugin.core.environment.locks import locked
 from airflow_plugin.core.execution.job import Delivery
+from airflow_plugin.core.formats.facts import model_facts
 from airflow_plugin.core.formats.finding import find_model
 from airflow_plugin.core.formats.table import published_suffixes
 from airflow_plugin.core.recording.reading import open_recording
@@ -40,6 +41,8 @@ def deliver(delivery: Delivery) -> None:
         _write_samples(open_dataset(result), path, lambda block: block)
     elif kind == "recording":
         _write_outputs(open_recording(result).source, path, as_float=delivery.dequantize)
+    elif delivery.only_facts:
+        model_facts(find_model(result), result).write_into(path)
     elif kind == "model":
         _write_model(result, path)
     elif kind == "evaluation" and not delivery.with_samples:

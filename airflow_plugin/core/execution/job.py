@@ -118,6 +118,8 @@ class Delivery(Value):
     """The kind of artifact that it is. A model may also be a plain file."""
     path: Path
     dequantize: bool = False
+    only_facts: bool = False
+    """Of a model, write only its model.json, into the folder `path`."""
     with_samples: bool = False
     """Whether a report may show samples."""
 

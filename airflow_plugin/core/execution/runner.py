@@ -65,13 +65,15 @@ def run_stage(
         invocation.reporter.close()
 
 
-def write_out(kind: str, location: str, path: Path, invocation: Invocation) -> None:
+def write_out(kind: str, location: str, path: Path, invocation: Invocation, only_facts: bool = False) -> None:
     """Write a stored result, or a model's file, to the path. A stage's process has the libraries for it."""
     with (
         invocation.launcher.start(None, invocation.reporter) as stage,
         InputFetcher(invocation.store, invocation.untrusted) as fetcher,
     ):
-        delivery = Delivery(result=fetcher.fetch(kind, location), kind=kind, path=path.absolute())
+        delivery = Delivery(
+            result=fetcher.fetch(kind, location), kind=kind, path=path.absolute(), only_facts=only_facts
+        )
         delivery.with_samples = invocation.store.settings.show_samples == "everywhere"
         stage.send(StageRequest(delivery=delivery))
 

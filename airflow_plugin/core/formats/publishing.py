@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from airflow_plugin.core.artifacts.locations import Location, RemoteLocation, make_folder
+from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.environment.temporary import removed_if_killed, temporary_folder
 from airflow_plugin.core.execution.invocation import Invocation
 from airflow_plugin.core.execution.runner import write_out
@@ -40,12 +41,11 @@ def publish(model: ModelFile, version_folder: Location, *, resume: bool = False)
         _copy_and_rename(model, Path(version_folder.uri))
 
 
-def configure_triton(model: ModelFile, model_folder: Location, every_version: bool = False) -> None:
-    """Give a model that Triton can run its configuration, unless it has one. Triton reads the tensors from the file."""
-    if model.format.triton_backend:
-        lines = [f'backend: "{model.format.triton_backend}"', *["version_policy { all {} }"] * every_version]
-        with contextlib.suppress(FileExistsError):
-            (model_folder / "config.pbtxt").write("".join(f"{line}\n" for line in lines).encode(), exclusive=True)
+def facts_of(location: str, invocation: Invocation) -> ModelFacts:
+    """Describe a stored model or a model's file. That can take the model's own runtime."""
+    with temporary_folder() as folder:
+        write_out("model", location, folder, invocation, only_facts=True)
+        return ModelFacts.read_from(folder)
 
 
 def _upload(model: ModelFile, version_folder: RemoteLocation, resume: bool) -> None:

@@ -15,11 +15,13 @@ from airflow_plugin.core.artifacts.model_repository import version_folders
 from airflow_plugin.core.artifacts.store import Store
 from airflow_plugin.core.documents.codes import HOLDS
 from airflow_plugin.core.documents.evaluation import Evaluation
+from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.documents.night import Night
 from airflow_plugin.core.documents.promotion import OwnNight, Promotion
 from airflow_plugin.core.documents.verdict import Verdict
 from airflow_plugin.core.execution.invocation import Invocation, today_in_utc
-from airflow_plugin.core.formats.publishing import configure_triton, is_published, publish, ready_to_publish
+from airflow_plugin.core.formats.publishing import is_published, publish, ready_to_publish
+from airflow_plugin.core.formats.triton import configure_triton
 from airflow_plugin.core.history.dates import is_in_the_future
 from airflow_plugin.core.history.nights import History, pipeline_folder
 from airflow_plugin.core.wording.errors import InputError
@@ -202,6 +204,8 @@ class Ledger:
         return any(name.startswith(EXTRA_ASSETS) for name in stored - set(folder.files()))
 
     def _publish(self, entry: Promotion) -> None:
+        with contextlib.suppress(InputError):  # A model that is damaged or gone matters only if it must be published.
+            configure_triton(self._store.open_path(entry.model).read_document(ModelFacts), self.repository)
         if is_published(self.version_folder(entry)) and not self._lacks_extra_assets(entry):
             return
         assert self._invocation
@@ -209,5 +213,4 @@ class Ledger:
             ready_to_publish(self._store.open_path(entry.model).uri, self._invocation) as model,
             contextlib.suppress(FileExistsError),  # Another run has just done the same.
         ):
-            configure_triton(model, self.repository)
             publish(model, self.version_folder(entry), resume=True)

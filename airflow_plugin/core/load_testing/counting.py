@@ -6,7 +6,7 @@ import grpc
 
 from airflow_plugin.core.load_testing.answers import AnswerChecker
 from airflow_plugin.core.load_testing.measurement import IntervalCounts, Timings
-from airflow_plugin.core.serving.client import describe_failure
+from airflow_plugin.core.serving.client import describe_failure, status_of
 
 _BUFFERED_VALUES = 512
 
@@ -31,7 +31,7 @@ class RequestCounter:
 
     def count_failure(self, error: grpc.RpcError) -> None:
         self._mark_end()
-        self.count_failures(error.code(), 1)
+        self.count_failures(status_of(error), 1)
         self._measured.first_error = self._measured.first_error or describe_failure(error)[:300]
 
     def count_failures(self, code: grpc.StatusCode, count: int) -> None:

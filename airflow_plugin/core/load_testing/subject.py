@@ -12,7 +12,7 @@ from airflow_plugin.core.load_testing.payloads import Payloads, build_payloads
 from airflow_plugin.core.load_testing.traffic import Traffic
 from airflow_plugin.core.recording.reading import Recording
 from airflow_plugin.core.serving.launch import temporary_server
-from airflow_plugin.core.serving.served_runtime import connect
+from airflow_plugin.core.serving.served_runtime import connect, example_from
 from airflow_plugin.core.specs.serving import LoadTestSpec
 from airflow_plugin.core.wording.errors import InputError
 
@@ -58,7 +58,7 @@ def _prepare(
     job: Job,
     cleanup: contextlib.ExitStack,
 ) -> Subject:
-    runtime = cleanup.enter_context(connect(endpoint, job.credentials))
+    runtime = cleanup.enter_context(connect(endpoint, job.credentials, example_from(job, spec.input_map)))
     payloads = build_payloads(spec, job, runtime, recording, folder)
     setup = ClientSetup(
         endpoint=endpoint,

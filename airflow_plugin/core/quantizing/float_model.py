@@ -9,6 +9,7 @@ from airflow_plugin.core.formats.model_format import ModelFile, Quantizer, Quant
 from airflow_plugin.core.formats.table import format_named
 from airflow_plugin.core.runtimes.runtime import RuntimeOptions
 from airflow_plugin.core.serving.packaging import package_model
+from airflow_plugin.core.specs.base import ONNX_FORMAT
 from airflow_plugin.core.specs.models import QuantizingSpec
 from airflow_plugin.core.wording.errors import InputError, quoted
 
@@ -21,7 +22,11 @@ class FloatModel:
         self.source = find_or_build_model(spec.model, job, "calibration")
         self.file = self.source.format.runnable(self.source, job, loop_batch_size=1)
         self._runtime = self.file.open(RuntimeOptions(spec.signature))
-        own, is_quantized = self.file.format, self._runtime.structure().quantized
+        own, structure = self.file.format, self._runtime.structure()
+        wants_integers = not getattr(spec, "already_quantized", None) and (spec.calibration or spec.mode != "int8")
+        # An .onnx in half precision can be a candidate. As a source, its quantiser says why it will not do.
+        is_a_source = structure.mode == "float16" and own.name == ONNX_FORMAT and wants_integers
+        is_quantized = structure.quantized and not is_a_source
         stays = is_quantized and own.name in own.quantizes_to
         self._target = format_named(spec.format or (own.name if stays else own.default_quantized_format))
         self.is_quantized_already = is_quantized and self._target is own

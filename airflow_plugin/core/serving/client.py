@@ -25,6 +25,7 @@ CHANNEL_OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),  # Otherwise channels to one server share a connection.
 ]
 _TEMPORARY = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.RESOURCE_EXHAUSTED)
+_MISSING_MODEL = re.compile(r"ModelNotFound|Model .* (not found|does not exist)")
 _DENIED = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
 
 
@@ -43,8 +44,15 @@ def call_metadata(credentials: Credentials) -> tuple[tuple[str, str], ...] | Non
     return (("authorization", f"Bearer {credentials.token}"),) if credentials.token else None
 
 
+def status_of(error: Any) -> grpc.StatusCode:
+    """MLServer and KServe answer UNKNOWN for a model that they lack, and name the cause only in words."""
+    status: grpc.StatusCode = error.code()
+    is_missing = status is grpc.StatusCode.UNKNOWN and _MISSING_MODEL.search(error.details() or "")
+    return grpc.StatusCode.NOT_FOUND if is_missing else status
+
+
 def describe_failure(error: grpc.RpcError) -> str:
-    return f"{error.code().name}: {error.details()}"
+    return f"{status_of(error).name}: {error.details()}"
 
 
 def _answers_in_plain_http(error: grpc.RpcError) -> bool:
@@ -94,7 +102,7 @@ class Client(contextlib.AbstractContextManager["Client"]):
             try:
                 readiness = self.ask_readiness()
             except grpc.RpcError as error:
-                if error.code() not in (*_TEMPORARY, grpc.StatusCode.NOT_FOUND) or _answers_in_plain_http(error):
+                if status_of(error) not in (*_TEMPORARY, grpc.StatusCode.NOT_FOUND) or _answers_in_plain_http(error):
                     raise self.explain(error) from None
                 last_answer = describe_failure(error)
             else:

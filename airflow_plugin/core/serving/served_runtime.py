@@ -1,15 +1,17 @@
 """A served model as a `Runtime`, so that it is recorded and fed like any other."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import grpc
 
 from airflow_plugin.core.data.blocks import Arrays
+from airflow_plugin.core.data.opening import open_dataset
 from airflow_plugin.core.data.tensor_matching import match_tensors
 from airflow_plugin.core.documents.endpoint import Credentials, Endpoint
 from airflow_plugin.core.documents.tensor import Tensor
+from airflow_plugin.core.execution.job import Job
 from airflow_plugin.core.runtimes.examples import answers_made_up_inputs, made_up_inputs
 from airflow_plugin.core.runtimes.runtime import Runtime
 from airflow_plugin.core.serving import lease
@@ -20,11 +22,23 @@ from airflow_plugin.core.wording.errors import InputError, QuantgateError
 class ServedRuntime(Runtime):
     """Calls the version that the endpoint names. If it names none, that is the latest at construction."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, example: Callable[[], Arrays] | None = None) -> None:
+        """`example` gives a request's inputs, for a server that does not describe its model."""
         self._client, self._endpoint = client, client.endpoint
         self.served_model = client.protocol.describe_model(self._send, self._endpoint.name, self._endpoint.version)
-        self.inputs = with_facts_of_file(self.served_model.inputs, self._endpoint.inputs)
-        self.outputs = with_facts_of_file(self.served_model.outputs, self._endpoint.outputs)
+        served = self.served_model.inputs, self.served_model.outputs
+        if all(served):
+            self.inputs, self.outputs = map(with_facts_of_file, served, (self._endpoint.inputs, self._endpoint.outputs))
+        elif self._endpoint.inputs:
+            self.inputs, self.outputs = self._endpoint.inputs, self._endpoint.outputs
+        elif example:
+            inputs = example()
+            self.inputs, self.outputs = _tensors_like(inputs), _tensors_like(self.run(inputs))
+        else:
+            raise InputError(
+                f'the server does not describe the inputs and outputs of "{self._endpoint.name}"; '
+                "give dataset, whose arrays are then sent under their own names, or those of input_map"
+            )
 
     @property
     def fixed_batch(self) -> int:
@@ -52,6 +66,19 @@ class ServedRuntime(Runtime):
             raise self._client.explain(error) from None
 
 
+def _tensors_like(arrays: Arrays) -> list[Tensor]:
+    return [Tensor(name=name, dtype=array.dtype.name, shape=(-1,) * array.ndim) for name, array in arrays.items()]
+
+
+def example_from(job: Job, input_map: Mapping[str, str] | None) -> Callable[[], Arrays] | None:
+    def first_sample() -> Arrays:
+        arrays = open_dataset(job.inputs["dataset"]).first_sample().arrays
+        inputs = {array: model_input for model_input, array in (input_map or {}).items()}
+        return {inputs.get(name, name): values for name, values in arrays.items()}
+
+    return first_sample if "dataset" in job.inputs else None
+
+
 def with_facts_of_file(served: list[Tensor], in_file: list[Tensor]) -> list[Tensor]:
     """Add what only the model's own file says of the served tensors: their scales and their signature keys."""
     file_tensor_by_served_name = match_tensors(served, in_file)
@@ -71,12 +98,14 @@ def with_facts_of_file(served: list[Tensor], in_file: list[Tensor]) -> list[Tens
 
 
 @contextlib.contextmanager
-def connect(endpoint: Endpoint, credentials: Credentials) -> Iterator[ServedRuntime]:
+def connect(
+    endpoint: Endpoint, credentials: Credentials, example: Callable[[], Arrays] | None = None
+) -> Iterator[ServedRuntime]:
     """Yield the endpoint as a runtime. A server that Quantgate started is kept from timing out meanwhile."""
     lease.check_host(endpoint)
     renewal = lease.renewing(Path(endpoint.folder)) if endpoint.folder else contextlib.nullcontext()
     with renewal, Client(endpoint, credentials) as client:
-        yield ServedRuntime(client)
+        yield ServedRuntime(client, example)
 
 
 def wait_for_first_answer(

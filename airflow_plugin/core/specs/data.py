@@ -43,7 +43,7 @@ class SourceSpec(Spec):
     label_map: dict[Annotated[str, Field(pattern=r"^(\*|[0-5]?\d{1,4}|#[0-9a-fA-F]{6})$")], _MaskValue] | None = Field(
         None, description="The model's class for each value or #rrggbb in the masks, as OLD=NEW, with * for the rest."
     )
-    metadata: OptionalInput = Field(None, description="A CSV that gives each file further columns, such as a camera.")
+    metadata: OptionalInput = Field(None, description="A table that gives each file further columns, such as a camera.")
     columns: list[str] | None = Field(
         None, description="Arrays or table columns of numbers that are only for slicing and grouping."
     )
@@ -51,7 +51,8 @@ class SourceSpec(Spec):
         None, description="The table's columns that the model reads, in its order. Default: all that hold numbers."
     )
     preprocess: Annotated[str | None, Role.AUTHOR] = Field(
-        None, description="Your module:function from one file or row to a dict of arrays, or to a list of such windows."
+        None,
+        description="Your module:function from one file, sound or row to a dict of arrays, or to a list of such windows.",
     )
     sample_rate: Annotated[int, Field(ge=100, le=768_000)] | None = Field(
         None, description="Read sound files, mix them down and resample them to this many Hz, such as 16000."

@@ -12,7 +12,7 @@ from airflow_plugin.core.load_testing.subject import Subject, prepare_baseline, 
 from airflow_plugin.core.load_testing.traffic import Traffic
 from airflow_plugin.core.recording.reading import Recording, open_recording
 from airflow_plugin.core.serving.client import Client
-from airflow_plugin.core.serving.served_runtime import ServedRuntime
+from airflow_plugin.core.serving.served_runtime import ServedRuntime, example_from
 from airflow_plugin.core.specs.serving import LoadTestSpec
 from airflow_plugin.core.wording.errors import QuantgateError
 
@@ -35,7 +35,7 @@ def run(spec: LoadTestSpec, job: Job) -> LoadTestSummary:
             measured, comparison = subject.clients.measure(traffic), None
         test = _describe(subject, measured, traffic, recording, spec)
         test.baseline = comparison
-        _check_both_servers(test, subject, job)
+        _check_both_servers(test, subject, spec, job)
         if test.figures.wrong_answers and max(spec.batch_size, subject.endpoint.max_batch_size or 1) > 1:
             test.figures.invalidate(_BATCHES_AS_A_CAUSE)
         test.sweep = _sweep(subject, traffic, spec, job)
@@ -74,7 +74,7 @@ def _describe(
     )
 
 
-def _check_both_servers(test: LoadTest, subject: Subject, job: Job) -> None:
+def _check_both_servers(test: LoadTest, subject: Subject, spec: LoadTestSpec, job: Job) -> None:
     """Make the test invalid if the baseline's run was faulty, or if the model's server went away."""
     figures = test.figures
     if test.baseline:
@@ -82,16 +82,16 @@ def _check_both_servers(test: LoadTest, subject: Subject, job: Job) -> None:
             figures.invalidate(f"for the baseline, {reason}")
         if test.baseline.figures.failed:
             figures.invalidate(f"{test.baseline.figures.failed:,} of the baseline's requests failed")
-    if figures.failed and not _still_answers(subject.endpoint, job):
+    if figures.failed and not _still_answers(subject.endpoint, spec, job):
         figures.invalidate("the server stopped answering during the test")
     if figures.errors.get("NOT_FOUND"):
         figures.invalidate(f"the server unloaded version {subject.version} during the test")
 
 
-def _still_answers(endpoint: Endpoint, job: Job) -> bool:
+def _still_answers(endpoint: Endpoint, spec: LoadTestSpec, job: Job) -> bool:
     try:
         with Client(endpoint, job.credentials) as client:
-            ServedRuntime(client)  # It asks the server about the model.
+            ServedRuntime(client, example_from(job, spec.input_map))  # It asks the server about the model.
     except QuantgateError as error:
         job.note(str(error))
         return False

@@ -28,10 +28,10 @@ def run(spec: RecordSpec, job: Job) -> RecordSummary:
 
 @contextlib.contextmanager
 def _open_server(spec: RecordSpec, job: Job) -> Iterator[tuple[Runtime, DescribeModel]]:
-    from airflow_plugin.core.serving.served_runtime import connect  # Only a server needs gRPC imported.
+    from airflow_plugin.core.serving.served_runtime import connect, example_from  # Only a server needs gRPC imported.
 
     assert spec.endpoint
-    with connect(spec.endpoint, job.credentials) as served:
+    with connect(spec.endpoint, job.credentials, example_from(job, spec.input_map)) as served:
         yield served, lambda: None
 
 

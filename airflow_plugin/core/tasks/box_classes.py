@@ -49,4 +49,4 @@ def labels_and_answers(detections: Array, labelled: Array) -> Array:
         return np.empty((0, 2), int)
     covers = overlaps(detections, boxes[:, 1:5]) >= OVERLAPS[0]
     surest = np.where(covers, detections[:, 4:5], -np.inf).argmax(axis=0)
-    return np.column_stack([boxes[:, 0], detections[surest, 5]])[covers.any(axis=0)].astype(int)
+    return np.asarray(np.column_stack([boxes[:, 0], detections[surest, 5]])[covers.any(axis=0)], int)

@@ -46,7 +46,8 @@ def _has_columns(tensor: Tensor, count: int) -> bool:
 def _boxes(setting: TaskSetting, first_outputs: list[Arrays]) -> Decoder:
     needs = "an output of [boxes, 6], or decoder set to tflite, yolo or module:function"
     name = setting.find_output(needs, lambda tensor: _has_columns(tensor, 6)).name
-    if not have_corners(np.concatenate([outputs[name].reshape(-1, 6) for outputs in first_outputs])):
+    rows = np.concatenate([outputs[name].reshape(-1, 6) for outputs in first_outputs])
+    if not have_corners(rows[(rows[:, 4] > 0) & (rows[:, 5] > -0.5)]):
         raise MisfitError(
             f'the boxes in "{name}" end before they start, as if each were a centre and a size; '
             f"for a raw YOLO head, add {option('decoder', 'yolo')}, and otherwise {OWN_DECODER}"

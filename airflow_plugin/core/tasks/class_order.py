@@ -48,7 +48,8 @@ def offset_finding(fit: ClassFit, chance: float, measure: str = "") -> Finding |
     return Finding(
         code="label_offset",
         title="The labels are off by one",
-        evidence=f"The reference scores {fit.right:.1%}{measure}, but {shifted:.1%} with {offset:+d} added to each label.",
+        evidence=f"The reference scores {fit.right:.1%}{measure}, "
+        f"but {shifted:.1%} with {offset:+d} added to each label.",
         next_step=f"Prepare the dataset with label_offset changed by {offset:+d}. "
         f"If it has none now, that is {option('label_offset', offset)}.",
     )
@@ -82,6 +83,8 @@ def unfound_classes_finding(evaluation: Evaluation) -> Finding | None:
     return Finding(
         code="unfound_classes",
         title="The float model finds few of the labelled classes",
-        evidence=f"It scores under {_FOUND_FROM:.0%} in {len(unfound)} of {len(classes)}, such as {quoted(unfound, 4)}.",
-        next_step=f"Check that the classes are numbered as the model's are, and give its list as {option('classes', 'classes.txt')}.",
+        evidence=f"It scores under {_FOUND_FROM:.0%} in {len(unfound)} of {len(classes)}, "
+        f"such as {quoted(unfound, 4)}.",
+        next_step="Check that the classes are numbered as the model's are, "
+        f"and give its list as {option('classes', 'classes.txt')}.",
     )

@@ -38,7 +38,7 @@ class Regression(Task):
             lambda tensor: shapes_fit(_without_ones(tensor.shape), _without_ones(shape)),
         ).name
         self._label_sums: Array | None = np.zeros((2, math.prod(shape)))
-        """For each value of a label: its sum, and how often it is known. None once the labels have turned out to differ in size."""
+        """Each value's sum, and how often it is known. None once the labels have turned out to differ in size."""
         has_one_size = -1 not in ((setting.target and setting.target.shape) or ())
         self._watches_each_value = has_one_size and 1 < math.prod(shape) <= _MAX_VALUES_WATCHED
 

@@ -80,13 +80,12 @@ def head_by_values(outputs: list[Array], class_counts: set[int], mask_weights: i
 
 def have_corners(rows: Array) -> bool:
     """Tell boxes that end after they start. A centre and a size seldom look so."""
-    scored = rows[rows[:, 4] > 0]
-    return not len(scored) or bool((scored[:, 2:4] >= scored[:, :2]).all(axis=1).mean() > _MOST)
+    return not len(rows) or bool((rows[:, 2:4] >= rows[:, :2]).all(axis=1).mean() > _MOST)
 
 
 def _are_finished(rows: Array) -> bool:
     has_classes = np.abs(rows[:, 5] - np.rint(rows[:, 5])).max() < _ROUNDING
-    return bool(has_classes and 0 < rows[:, 4].max() <= 1 + _ROUNDING and have_corners(rows))
+    return bool(has_classes and 0 < rows[:, 4].max() <= 1 + _ROUNDING and have_corners(rows[rows[:, :4].any(axis=1)]))
 
 
 def _starts_with_objectness(scores: Array) -> bool:

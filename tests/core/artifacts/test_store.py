@@ -1,10 +1,12 @@
 """Reuse, and what a fault leaves behind."""
 
+import contextlib
 import dataclasses
 import errno
 import os
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -13,9 +15,10 @@ from blake3 import blake3
 
 from airflow_plugin.core.artifacts.cache import Cache
 from airflow_plugin.core.artifacts.digests import digest_file
-from airflow_plugin.core.artifacts.locations import RemoteLocation
+from airflow_plugin.core.artifacts.locations import Location, RemoteLocation
 from airflow_plugin.core.execution import runner
 from airflow_plugin.core.wording.errors import InputError
+from tests.support.images import shade, tree
 from tests.support.running import COMMAND
 
 X = np.arange(4000, dtype="f").reshape(-1, 4)
@@ -106,9 +109,52 @@ def remote(quantgate, tmp_path):
     return quantgate
 
 
-def test_a_store_that_is_read_only_can_be_read(remote, monkeypatch):
+def denial_by(cloud):
+    """Return the error as that cloud's own library raises it."""
+    if cloud == "azure":
+        error = pytest.importorskip("azure.core.exceptions").HttpResponseError("This request is not authorized.")
+        error.status_code = 403
+        return error
+    if cloud == "google":
+        with pytest.raises(OSError) as caught:
+            pytest.importorskip("gcsfs.retry").validate_response(403, b"No access.", "used/mark")
+        return caught.value
+    return PermissionError("Access Denied")
+
+
+@pytest.fixture
+def _without_hard_links(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EOPNOTSUPP, "Operation not supported")
+
+    monkeypatch.setattr(os, "link", refuse)
+
+
+@pytest.mark.usefixtures("_without_hard_links")
+def test_without_hard_links_just_one_of_many_writers_is_first(tmp_path):
+    def claim(number):
+        with contextlib.suppress(FileExistsError):
+            Location(str(tmp_path / str(number // 8))).write(str(number).encode(), exclusive=True)
+            return number
+
+    with ThreadPoolExecutor(8) as pool:
+        winners = [number for number in pool.map(claim, range(160)) if number is not None]
+    assert winners == [int((tmp_path / str(entry)).read_text()) for entry in range(20)]
+
+
+@pytest.mark.usefixtures("_without_hard_links")
+def test_without_hard_links_a_dataset_grows_and_a_remote_one_is_fetched(quantgate):
+    photos = tree(quantgate.folder / "photos", {f"{level}.png": shade(level) for level in range(3)})
+    quantgate.dataset(source=photos)
+    assert quantgate.dataset(source=tree(photos, {"README": b"Ours."})).summary["reused_samples"] == 3
+    (source := quantgate.store.locate(f"memory://{quantgate.folder.name}/data.npz")).upload(quantgate.npz(x=X))
+    assert quantgate.dataset(source=source.uri).summary["count"] == len(X)
+
+
+@pytest.mark.parametrize("cloud", ["amazon", "google", "azure"])
+def test_a_store_that_is_read_only_can_be_read(remote, monkeypatch, cloud):
     def denied(*_, **__):
-        raise PermissionError("Access Denied")
+        raise denial_by(cloud)
 
     source = remote.npz(x=X)
     dataset = remote.dataset(source=source)

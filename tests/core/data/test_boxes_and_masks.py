@@ -85,7 +85,7 @@ def coco_with(**changes):
     [
         ("labels/a.txt", b"0 80 35 40 30", "line 1: the box does not lie in its image; YOLO's boxes are a centre"),
         ("labels/a.txt", b"\ncat 0.5 0.5 0.1 0.1", 'line 2: "cat 0.5 0.5 0.1 0.1" is not a class number'),
-        ("labels/other.txt", b"", "no text file that is named like an image"),
+        ("labels/other.txt", b"", "no .txt, .xml or mask that is named like an image"),
         ("labels.json", coco_with(bbox=[0.1, 0.1, 0.5, 0.5]), "in shares of the image, but COCO's are in pixels"),
         ("labels.json", coco_with(bbox=[250, 120, 310, 150]), "x, y, width and height"),
         ("labels.json", coco_with(category_id=4), "category 4"),

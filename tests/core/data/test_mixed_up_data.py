@@ -71,11 +71,11 @@ NAMES = ["cat", "90 ㎡", "sea lion, eared"]
 )
 def test_a_class_list_in_json_or_python_is_read_as_what_it_is(tmp_path, text):
     (tmp_path / "classes.txt").write_text(text, newline="")
-    assert read_classes(tmp_path / "classes.txt") == NAMES
+    assert read_classes(tmp_path / "classes.txt").names == NAMES
 
 
 @pytest.mark.parametrize(
-    "text", ['[\n"cat",\n"dog"\n', "[cat, dog]", '{"0": "cat", "2": "dog"}', '[{"name": "cat"}]', "[]", '{"a": "b"}']
+    "text", ['[\n"cat",\n"dog"\n', "[cat, dog]", '{"2": "cat", "3": "dog"}', '[{"name": "cat"}]', "[]", '{"a": "b"}']
 )
 def test_a_class_list_that_only_looks_like_json_is_refused(tmp_path, text):
     (tmp_path / "classes.txt").write_text(text)
@@ -86,7 +86,7 @@ def test_a_class_list_that_only_looks_like_json_is_refused(tmp_path, text):
 @pytest.mark.parametrize("names", [["[UNK]", "yes", "[noise]"], ["(none)", "cat"], ["[", "a", "]"], ["(", ")", "+"]])
 def test_names_may_have_brackets(tmp_path, names):
     (tmp_path / "classes.txt").write_text("\n".join(names))
-    assert read_classes(tmp_path / "classes.txt") == names
+    assert read_classes(tmp_path / "classes.txt").names == names
 
 
 def test_names_are_shown_as_typed():

@@ -262,4 +262,15 @@ def test_a_promoted_onnx_lies_in_tritons_layout(quantgate, model, data):
     )
     folder = Path(quantgate.promote(model=candidate, verdict=verdict).summary["location"]).parent
     assert sorted(str(path.relative_to(folder)) for path in folder.rglob("*")) == ["1", "1/model.onnx", "config.pbtxt"]
-    assert text_format.Parse((folder / "config.pbtxt").read_text(), ModelConfig()).backend == "onnxruntime"
+    written = (file := folder / "config.pbtxt").read_text()
+    config = text_format.Parse(written, ModelConfig())
+    assert (config.backend, config.max_batch_size) == ("onnxruntime", 0)
+    assert [(tensor.name, tensor.dims) for tensor in (*config.input, *config.output)] == [
+        ("x", [-1, 3, 8, 8]),
+        ("y", [-1, 10]),
+    ]
+    edited = written + "instance_group { count: 2 }"
+    for found, left in (('backend: "onnxruntime"\n', written), (edited, edited)):
+        file.write_text(found)
+        quantgate.promote(model=candidate, verdict=verdict)
+        assert file.read_text() == left

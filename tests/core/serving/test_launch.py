@@ -60,12 +60,12 @@ def test_a_standing_server_gets_staged_versions_and_keeps_the_old_one_if_a_new_o
             quantgate.serve(model=broken, conn_id="c", credentials=credentials)
         stop(quantgate, second, credentials)
         names = sorted(path.name for path in (repository / "model").iterdir())
-        assert names == [str(first["version"]), f"quantgate-expiry-of-{first['version']}"]
+        assert names == [str(first["version"])]
 
 
 def test_a_staged_version_that_nobody_took_off_expires_and_no_other_does(tmp_path, zoo, monkeypatch):
-    model, folder, now = identify_model(zoo.dense(), "model"), Location(str(tmp_path)), time.time()
-    (tmp_path / "1").mkdir()
+    model, folder, now = identify_model(zoo.dense(), "model"), Location(str(tmp_path / "model")), time.time()
+    (tmp_path / "model/1").mkdir(parents=True)
     forgotten, leased = (stage_version(model, folder, seconds) for seconds in (60, 3 * 86400))
     assert sorted(version_folders(folder)) == [1, forgotten, leased]
     monkeypatch.setattr(time, "time", lambda: now + 2 * 86400)

@@ -1,8 +1,11 @@
 """The embedded server under Triton's own client, and our client against a port that speaks something else."""
 
+import contextlib
 import http.server
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
@@ -12,6 +15,7 @@ from tritonclient.utils import InferenceServerException
 
 from airflow_plugin.core.documents.endpoint import Credentials
 from airflow_plugin.core.serving.protocols.open_inference import OpenInferenceProtocol
+from airflow_plugin.core.wording.errors import QuantgateError
 from tests.support.onnx_models import bare_session_outputs, convolutions, images
 from tests.support.running import Quantgate, refused
 from tests.support.servers import channel, scripted, serving, stop
@@ -136,3 +140,47 @@ def test_the_wrong_protocol_for_a_port_is_named(quantgate):
         with refused("answers in plain HTTP"):
             quantgate.load_test(target=f"127.0.0.1:{server.server_port}", name="model", protocol="oip")
         server.shutdown()
+
+
+@contextlib.contextmanager
+def without_versions_or_metadata(knows_the_model):
+    """It echoes "x" as KServe's Python server would, or lacks the model as MLServer does."""
+
+    class Service(service_pb2_grpc.GRPCInferenceServiceServicer):
+        def ModelReady(self, request, context):
+            if not knows_the_model:
+                context.abort(grpc.StatusCode.UNKNOWN, "Unexpected <class 'ModelNotFound'>: Model net not found")
+            return service_pb2.ModelReadyResponse(ready=True)
+
+        def ModelMetadata(self, request, context):
+            return service_pb2.ModelMetadataResponse(name=request.name)
+
+        def ModelInfer(self, request, context):
+            output = {"name": "y", "datatype": "FP32", "shape": request.inputs[0].shape}
+            return service_pb2.ModelInferResponse(outputs=[output], raw_output_contents=request.raw_input_contents)
+
+    server = grpc.server(ThreadPoolExecutor(2))
+    service_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(Service(), server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    try:
+        yield f"127.0.0.1:{port}"
+    finally:
+        server.stop(0)
+
+
+def test_a_server_that_describes_nothing_gets_the_datasets_arrays(quantgate):
+    with without_versions_or_metadata(True) as target:
+        endpoint = {"target": target, "name": "net", "protocol": "oip"}
+        np.testing.assert_array_equal(quantgate.arrays("record", endpoint=endpoint, dataset=quantgate.npz(x=X))["y"], X)
+
+
+@pytest.mark.parametrize(
+    ("knows_the_model", "cause"), [(True, "answers for any version"), (False, "not available after")]
+)
+def test_a_staged_version_is_waited_for_and_never_confused_with_another(quantgate, knows_the_model, cause):
+    model, repository = convolutions(quantgate.folder / "model.onnx"), quantgate.folder / "models"
+    with without_versions_or_metadata(knows_the_model) as target, pytest.raises(QuantgateError, match=cause):
+        credentials = Credentials(target=target, repository=str(repository), protocol="oip")
+        quantgate.serve(model=model, conn_id="c", credentials=credentials, startup_timeout_seconds=1)
+    assert not list(repository.iterdir())

@@ -3,6 +3,7 @@
 The embedded server answers with these same messages.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -17,6 +18,7 @@ from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.serving.protocols.wire_protocol import Readiness, SendCall, ServedModel, WireProtocol
 from airflow_plugin.core.wording.errors import InputError
 
+_VERSION_THAT_NOBODY_HAS = 2**62
 INFERENCE_SERVICE = "inference.GRPCInferenceService"
 
 OIP_MESSAGES = Messages(
@@ -69,13 +71,19 @@ class OpenInferenceProtocol(WireProtocol):
 
     def describe_model(self, send: SendCall, name: str, version: int | None) -> ServedModel:
         reply = OIP_MESSAGES.ModelMetadataResponse.FromString(_ask(send, "ModelMetadata", name, version))
-        if not (reply.inputs and reply.outputs):
+        if version is not None and str(version) not in reply.versions and self._has_every_version(send, name):
             raise InputError(
-                f'the server does not describe the inputs and outputs of "{name}"; add them to its settings'
+                f'the server answers for any version of "{name}", as KServe does, so nothing shows that it runs '
+                f"version {version}; load the model there yourself, and test it by its target and name alone"
             )
         if version is None:  # A version is any text here, and only a number can be told to be the latest.
             version = max((int(text) for text in reply.versions if text.isdecimal()), default=None)
         return ServedModel(name, version, list(map(_describe, reply.inputs)), list(map(_describe, reply.outputs)))
+
+    def _has_every_version(self, send: SendCall, name: str) -> bool:
+        with contextlib.suppress(InputError):
+            return self.ask_readiness(send, name, _VERSION_THAT_NOBODY_HAS).is_ready
+        return False
 
     def build_request(self, model: ServedModel, inputs: Arrays) -> bytes:
         request = OIP_MESSAGES.ModelInferRequest(model_name=model.name, model_version=_as_text(model.version))

@@ -20,7 +20,7 @@ class ServedModel:
     """None where the server does not number its versions."""
     inputs: list[Tensor]
     outputs: list[Tensor]
-    """Their shapes have the batch axis, and their names are those that requests and replies use."""
+    """Their shapes have the batch axis, and their names are those that requests and replies use. They may be empty."""
     signature: str = ""
 
 
