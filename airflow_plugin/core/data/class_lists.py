@@ -13,7 +13,7 @@ _NUMBER_HEADINGS = {"id", "index", "idx", "number", "no", "classid", "labelid", 
 _HEADINGS = NAME_HEADINGS | _NUMBER_HEADINGS
 _YAML_NAMES = re.compile(r"(?m)^names\s*:\s*(#.*)?($|\[|\{)")
 _TENSORFLOW_ITEM = re.compile(r"(?m)^\s*item\s*\{([^{}]*)")
-_COLOURED_CLASS = re.compile(r"([^:]+):\s*(\d{1,3}),\s*(\d{1,3}),\s*(\d{1,3})\s*(?::.*)?")
+_COLOURED_CLASS = re.compile(r"([^:]+):\s*(\d{1,3})\s*,\s*(\d{1,3})\s*,\s*(\d{1,3})\s*(?::.*)?")
 """A line of CVAT's labelmap.txt."""
 
 

@@ -15,6 +15,7 @@ from airflow_plugin.core.wording.errors import InputError, quoted
 
 _NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)$"
 _GROUPED_DIGITS = r"^[-+]?\d[\d.,\s']*$"
+_TOTAL = r"(?i)^(grand |sub)?totals?:?$"
 _ROWS_ABOVE_A_HEADING, _LINES_OF_A_TITLE = 20, 6
 
 
@@ -44,6 +45,8 @@ def read_csv(path: Path, note: Callable[[str], None]) -> CsvTable:
     # pandas writes its index under no heading.
     cells = pyarrow.table({name: data.cells.column(place) for place, name in enumerate(heading) if name})
     _refuse_a_heading_that_is_data(f"{path}, line {line}", cells)
+    if cells.num_columns > 1 and _matches(data.cells.column(0), _TOTAL).nonzero()[0].tolist() == [len(cells) - 1]:
+        raise InputError(f"{path}, line {data.lines[-1]}: it seems to be a total, and no sample; remove it")
     if cells.num_columns == 1 and (spanning := np.flatnonzero(_matches(cells.column(0), "\n"))).size:
         note(f"{path.name}: quotation marks join several lines into one sample, as at line {data.lines[spanning[0]]}")
     return CsvTable(cells, data.lines, delimiter)

@@ -1,6 +1,7 @@
 """Reading CSV, TSV, Parquet and JSON Lines into named columns, from one file or from several."""
 
 import bisect
+import contextlib
 import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -52,7 +53,7 @@ def read_table(paths: Sequence[Path], as_typed: Collection[str], note: Callable[
             tables.append(pyarrow.table(cells, names))
             lines.append(("line", found.lines))
         else:
-            tables.append(table)
+            tables.append(_with_quoted_numbers_read(table, as_typed) if _JSON_NAME.fullmatch(path.name) else table)
             lines.append(("row", np.arange(1, len(table) + 1)))
     starts = np.cumsum([0, *map(len, tables)]).tolist()
 
@@ -92,7 +93,10 @@ def _read_json_lines(path: Path) -> Any:
     import pyarrow
     import pyarrow.json
 
-    content = read_text(path).encode()
+    text = read_text(path)
+    if "NaN" in text:  # Python writes it for a missing number, though JSON has only null.
+        text = re.sub(r'("(?:[^"\\]++|\\.)*+")|NaN', lambda match: match[1] or "null", text)
+    content = text.encode()
     if not content.strip():
         return pyarrow.table({})
 
@@ -110,6 +114,18 @@ def _read_json_lines(path: Path) -> Any:
         ) from None
     dates = [field.name for field in table.schema if pyarrow.types.is_temporal(field.type)]
     return read(dates).select(table.column_names) if dates else table  # It would rewrite a text that looks like a date.
+
+
+def _with_quoted_numbers_read(table: Any, as_typed: Collection[str]) -> Any:
+    """JSON that was converted from a CSV often holds every number as a text."""
+    import pyarrow
+
+    for place, field in enumerate(table.schema):
+        for kind in ("int64", "float64") if field.type == pyarrow.string() and field.name not in as_typed else ():
+            with contextlib.suppress(pyarrow.ArrowInvalid):
+                table = table.set_column(place, field.name, table[place].cast(kind))
+                break
+    return table
 
 
 def _joined(tables: dict[Path, Any], paths: Sequence[Path]) -> Any:

@@ -52,7 +52,7 @@ class SourceSpec(Spec):
     )
     preprocess: Annotated[str | None, Role.AUTHOR] = Field(
         None,
-        description="Your module:function from one file, sound or row to a dict of arrays, or to a list of such windows.",
+        description="Your module:function from a file, sound or row to a dict of arrays, or a list of such windows.",
     )
     sample_rate: Annotated[int, Field(ge=100, le=768_000)] | None = Field(
         None, description="Read sound files, mix them down and resample them to this many Hz, such as 16000."

@@ -91,6 +91,7 @@ def test_every_sentence_of_a_tsv_is_a_sample(quantgate, sentences):
         ("a.csv", "text\nfine\ngood, but long\nbad\n", "line 3: it has 2 cells, and the heading 1"),
         ("a.csv", 'a,text\n1,"open\n2,shut\n', "line 2: a cell starts with a quotation mark"),
         ("a.csv", 'a,text\n1,"two\nlines"\nx,y\n2,z\n', 'line 4: "a" is "x"'),
+        ("a.csv", "site,a\nyard,1\ndock,2\nTotal,3\n", "line 4: it seems to be a total"),
         ("a.csv", "5.1,3.5,setosa\n4.9,3,setosa\n", "needs a heading"),
         ("a.csv", "a,label,Label\n1,0,1\n", "set label_feature"),
         ("a.csv", "a,label\n1,\n2,\n", "the column of labels is empty"),
@@ -102,6 +103,12 @@ def test_every_sentence_of_a_tsv_is_a_sample(quantgate, sentences):
 def test_an_unclear_table_is_refused_with_its_cause(quantgate, name, content, cause):
     with refused(cause):
         quantgate.dataset(source=tree(quantgate.folder, {name: content.encode()}) / name)
+
+
+def test_json_may_quote_its_numbers_and_write_nan_for_a_gap(quantgate):
+    lines = b'{"a": "1.5", "site": "NaN 1", "label": NaN}\n{"a": "2", "site": "yard", "label": 0.5}\n'
+    arrays = quantgate.arrays("dataset", source=tree(quantgate.folder, {"a.jsonl": lines}) / "a.jsonl")
+    np.testing.assert_equal(arrays, {"input": [[1.5], [2]], "site": ["NaN 1", "yard"], "label": [np.nan, 0.5]})
 
 
 def test_each_guess_is_stated(quantgate):
