@@ -11,7 +11,7 @@ from airflow_plugin.core.wording.errors import InputError
 
 _NUMBER_HEADINGS = {"id", "index", "idx", "number", "no", "classid", "labelid", "classindex", "categoryid"}
 _HEADINGS = NAME_HEADINGS | _NUMBER_HEADINGS
-_YAML_NAMES = re.compile(r"(?m)^names\s*:\s*(#.*)?($|\[|\{)")
+_YAML_NAMES = re.compile(r"(?m)^names\s*:(\s*#.*)*\s*([\[{]|- |['\"]?\d+['\"]?\s*:)")
 _TENSORFLOW_ITEM = re.compile(r"(?m)^\s*item\s*\{([^{}]*)")
 _COLOURED_CLASS = re.compile(r"([^:]+):\s*(\d{1,3})\s*,\s*(\d{1,3})\s*,\s*(\d{1,3})\s*(?::.*)?")
 """A line of CVAT's labelmap.txt."""
@@ -48,12 +48,13 @@ def _read_yaml(path: Path, text: str) -> ClassList:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())[:200]}") from None
     if not isinstance(content, dict):
         return ClassList(names_in(path, content))
-    if "names" not in content and {"train", "val", "nc"} & content.keys():
+    describes_a_dataset = bool({"train", "val"} & content.keys())
+    if "names" not in content and describes_a_dataset:
         raise InputError(f'{path} has no "names"; add them, or give a file with one class on each line')
     names = names_in(path, content)
     if whole_number(str(content.get("nc", len(names)))) != len(names):
         raise InputError(f'{path} has {len(names)} names, but "nc" is {content["nc"]}')
-    return ClassList(names, has_key_points="kpt_shape" in content)
+    return ClassList(names, has_key_points="kpt_shape" in content or (False if describes_a_dataset else None))
 
 
 def _number_and_name(item: str) -> tuple[int | None, str]:

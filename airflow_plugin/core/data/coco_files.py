@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from airflow_plugin.core.data.blocks import Arrays
 from airflow_plugin.core.data.box_files import BoxLabels, check_corners
 from airflow_plugin.core.data.label_tables import FileFinder
-from airflow_plugin.core.data.labels import composed, number_named_labels
+from airflow_plugin.core.data.labels import composed, number_named_labels, places_in_list
 from airflow_plugin.core.data.text_tables import read_text
 from airflow_plugin.core.wording.errors import InputError, quoted
 
@@ -82,8 +82,21 @@ def read_coco(path: Path, files: list[str], classes: list[str] | None) -> BoxLab
         check_corners(corners, where, "COCO's boxes are x, y, width and height, in pixels")
         boxes[row].append([numbers[annotation.category_id], *corners, bool(annotation.iscrowd)])
     sizes = [(image.height, image.width) for image in images]
-    class_ids = None if classes or list(names) == list(range(len(names))) else list(names)
-    return BoxLabels(boxes, classes or list(names.values()), sizes, _extra_fields(images), class_ids)
+    class_ids = _ids_of(classes, names) if classes else list(names)
+    return BoxLabels(
+        boxes,
+        classes or list(names.values()),
+        sizes,
+        _extra_fields(images),
+        None if class_ids == list(range(len(class_ids))) else class_ids,
+    )
+
+
+def _ids_of(classes: list[str], names: dict[int, str]) -> list[int]:
+    """A listed class that is no category gets -1."""
+    places = places_in_list(names.values(), classes)
+    ids = {places[name]: category for category, name in names.items()}
+    return [ids.get(place, -1) for place in range(len(classes))]
 
 
 def _unused_parents(coco: _CocoFile) -> set[int]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from airflow_plugin.core.data.blocks import Array
 from airflow_plugin.core.data.labels import as_number
-from airflow_plugin.core.data.text_tables import NOT_DATA, Grid, StrayQuoteError, read_text, split_text
+from airflow_plugin.core.data.text_tables import NOT_DATA, Grid, StrayQuoteError, TextRow, read_text, split_text
 from airflow_plugin.core.wording.errors import InputError, quoted
 
 _NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)$"
@@ -36,8 +36,9 @@ def read_csv(path: Path, note: Callable[[str], None]) -> CsvTable:
     if (start := _place_of_heading(grid)) is None:
         raise InputError(f"{path} holds no samples")
     *above, (line, heading) = grid.rows(start + 1)
-    if any(not NOT_DATA.match(row.cells[0]) for row in above):
+    if any(not NOT_DATA.match(row.cells[0]) or len(row.cells) == len(heading) > 1 for row in above):
         note(f"{path.name}: line {line} is taken for the heading, and what stands above it for a title")
+    heading = [heading[0].removeprefix("# "), *heading[1:]]
     if repeated := [name for name, count in Counter(filter(None, heading)).items() if count > 1]:
         raise InputError(f"{path} has the heading {quoted(repeated)} more than once")
     data = _without_comments_or_headings(grid[np.arange(start + 1, len(grid.lines))], heading)
@@ -78,7 +79,11 @@ def _delimiter_of(path: Path, text: str) -> str:
 def _place_of_heading(grid: Grid) -> int | None:
     """Return the first row that is no comment, unless it is a title: narrow, with wider rows and no other below."""
     rows = grid.rows(2 * _ROWS_ABOVE_A_HEADING)
-    filled = {place: sum(map(bool, row.cells)) for place, row in enumerate(rows) if not NOT_DATA.match(row.cells[0])}
+    filled = {
+        place: sum(map(bool, row.cells)) + (not row.cells[0] and all(row.cells[1:]))  # pandas leaves the first empty.
+        for place, row in enumerate(rows)
+        if not NOT_DATA.match(row.cells[0]) or _is_a_commented_heading(*rows[place : place + 2])
+    }
     if not filled:
         return None
     first, wide = min(filled), next(place for place, count in filled.items() if 2 * count > max(filled.values()))
@@ -86,6 +91,13 @@ def _place_of_heading(grid: Grid) -> int | None:
     is_a_title = filled[first] == 1 or grid.widths[first] < grid.widths[wide] or wide > first + 1
     is_a_title = is_a_title and sum(place < wide for place in filled) <= _LINES_OF_A_TITLE
     return wide if is_a_title and is_regular_below and wide < max(filled) else first
+
+
+def _is_a_commented_heading(row: TextRow, below: TextRow | None = None) -> bool:
+    """NumPy writes its heading after "# ", and a column may be called "# of rooms"."""
+    if below is None or not row.cells[0].startswith("#") or not 1 < len(row.cells) == len(below.cells):
+        return False
+    return below.cells[:2] != ["0", "1"] and any(as_number(cell) is not None for cell in below.cells)
 
 
 def _without_comments_or_headings(data: Grid, heading: list[str]) -> Grid:

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from airflow_plugin.core.artifacts.listing import list_files
@@ -30,7 +31,15 @@ def names_drawn_labels(path: Path) -> bool:
 def without_masks(images: list[str]) -> list[str]:
     """Roboflow puts NAME_mask.png beside each photo, and Pascal VOC has folders for masks. Neither is a sample."""
     masks = {posixpath.splitext(name)[0] + MASK_SUFFIX for name in images}
-    return [name for name in images if posixpath.splitext(name)[0] not in masks and not _MASK_FOLDER.search(name)]
+    return [
+        name
+        for name in images
+        if _is_jpeg(name) or not (posixpath.splitext(name)[0] in masks or _MASK_FOLDER.search(name))
+    ]
+
+
+def _is_jpeg(name: str) -> bool:
+    return name.lower().endswith((".jpg", ".jpeg"))
 
 
 def read_drawn_labels(
@@ -43,7 +52,7 @@ def read_drawn_labels(
         boxes = read_coco(path, files, classes.names if classes else None)
         return boxes, boxes.classes
     names = [name for name in list_files(path)[1] if not _NO_CLASS_LABELS.search(name)]
-    kind, by_row = _label_files(path, names, files, {base / name for name in files})
+    kind, by_row = _label_files(path, names, files, {base / name for name in files}, hints.note)
     own_file = next((name for name in _CLASS_FILES if name in names), None)
     if own_file and not classes:
         classes = read_classes(path / own_file)
@@ -68,24 +77,26 @@ def _colours_by_name(path: Path, listed: list[str] | None) -> dict[int, int]:
     return {colour: numbers[place] for colour, place in (own.colours or {}).items()}
 
 
-def _label_files(folder: Path, names: list[str], files: list[str], samples: set[Path]) -> tuple[str, dict[int, str]]:
-    """Return the one kind of file that is named like the images, and each image's own by its row."""
+def _label_files(
+    folder: Path, names: list[str], files: list[str], samples: set[Path], note: Callable[[str], None]
+) -> tuple[str, dict[int, str]]:
+    """Return the kind of file that most images have, and each image's own by its row."""
     pictures = [name for name in names if has_image_suffix(name) and folder / name not in samples]
-    photos = {name for name in pictures if name.lower().endswith((".jpg", ".jpeg"))}
+    photos = set(filter(_is_jpeg, pictures))
     kinds = {
         "YOLO boxes": [name for name in names if name.lower().endswith(".txt") and name not in _CLASS_FILES],
-        "VOC boxes": [name for name in names if name.lower().endswith(".xml")],
         "masks": [name for name in pictures if name not in photos],
+        "VOC boxes": [name for name in names if name.lower().endswith(".xml")],
     }
     found = {kind: by_row for kind, of_kind in kinds.items() if (by_row := files_beside(of_kind, files))}
     if not found and (by_row := files_beside(sorted(photos), files)):
         found = {"masks": by_row}
     if not found:
         raise InputError(_why_no_labels(folder, names, files[0]))
-    if len(found) > 1:
-        examples = " and ".join(f'{kind} such as "{next(iter(by_row.values()))}"' for kind, by_row in found.items())
-        raise InputError(f"{folder} holds {examples}; give a folder with only one kind")
-    kind, by_row = found.popitem()
+    kind = max(found, key=lambda kind: len(found[kind]))
+    by_row = found.pop(kind)
+    if found:
+        note(f"the labels are the {kind} in {folder.name}; for its {' or '.join(found)}, give a folder with only those")
     refuse_folders_of_several_splits(folder, {part for name in by_row.values() for part in name.split("/")[:-1]})
     return kind, by_row
 

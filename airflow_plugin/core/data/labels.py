@@ -14,7 +14,7 @@ from airflow_plugin.core.wording.errors import InputError, quoted
 _NUMBER = re.compile(r"[+-]?[0-9]{1,9}(,00?|\.[0-9]*)?([eE][+-][0-9]{1,2})?")
 """A number as a spreadsheet may write a whole one: 3, 3.0, 3,00 or 1.1E+01."""
 _TRUTH_VALUES = {"true": "1", "false": "0"}
-_GAPS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"}
+_GAPS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null"}
 """How people and their tools write a number that is missing."""
 _AMBIGUOUS = -1
 

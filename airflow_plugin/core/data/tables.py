@@ -58,12 +58,17 @@ class Table:
         if not self._label_names:
             return rows
         for name in self._label_names:
-            if not all(np.isscalar(cell) for cell in self.cells[name].flat):
+            if not all(cell is None or np.isscalar(cell) for cell in self.cells[name].flat):
                 raise InputError(
                     f'{self.where}: the labels in "{name}" are lists of different lengths, or objects; '
                     "give a 0 or 1 for each class, or rename the column and let preprocess return the label"
                 )
         cells = np.column_stack([self.cells[name].reshape(len(ids), -1).astype(str) for name in self._label_names])
+        cells[
+            np.column_stack(
+                [np.equal(self.cells[name], np.array(None)).reshape(len(ids), -1) for name in self._label_names]
+            )
+        ] = ""
         are_names = bool(self._hints.label_offset)
         numbers, values, self.classes = labels_from_text(self.where, cells, self.classes, are_names, self.place_of)
         if values is not None and len(self._label_names) == 1:
@@ -80,6 +85,13 @@ class TableSource(SequentialSource):
 
     def __init__(self, table: Table, hints: Hints) -> None:
         numeric = {name: cells for name, cells in table.unclaimed.items() if cells.dtype != object}
+        lists = [
+            name
+            for name, cells in table.unclaimed.items()
+            if name not in numeric and any(isinstance(cell, np.ndarray) for cell in cells)
+        ]
+        if lists and not hints.features:
+            hints.note(f"{quoted(lists)} is no input, since it is not a list of as many numbers in every row")
         if texts := [name for name in hints.features if name not in numeric]:
             raise InputError(f"features names {quoted(texts)}, which is a label, a column or text")
         chosen = {name: numeric[name] for name in hints.features or numeric}

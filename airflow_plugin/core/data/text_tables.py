@@ -111,13 +111,23 @@ def _tidy_quotes(path: Path, text: str, delimiter: str) -> tuple[str, bool]:
     mark = re.escape(delimiter or _NO_DELIMITER)
     space = "" if delimiter == " " else " *+"
     cell = re.compile(rf'(?<![^{mark}\n]){space}(?:("(?:[^"]++|"")*+"){space}(?![^{mark}\n])|")')
+    doubtful = None
+
+    def place(match: re.Match[str]) -> str:
+        return f"{path}, line {len(text[: match.start() + 1].splitlines())}"
+
     for match in cell.finditer(text) if '"' in text else ():
-        swallows_rows = match[1] and delimiter == "\t" and "\t" in match[1] and "\n" in match[1]
-        if swallows_rows or (not match[1] and delimiter in ("\t", "")):
+        if not match[1] and delimiter in ("\t", ""):
             return text, False
         if not match[1]:
-            line = text.count("\n", 0, match.start()) + 1
-            raise StrayQuoteError(f"{path}, line {line}: a cell starts with a quotation mark, but does not end with it")
+            raise StrayQuoteError(f"{place(match)}: a cell starts with a quotation mark, but does not end with it")
+        if delimiter == "\t" and "\t" in match[1] and "\n" in match[1]:
+            doubtful = doubtful or match
+    if doubtful and len({line.count("\t") for line in text.split("\n") if line}) == 1:
+        raise InputError(
+            f"{place(doubtful)}: quotation marks may join several lines into one cell, or be part of each line's "
+            "text; save the table as CSV, Parquet or JSON Lines"
+        )
     return cell.sub(r"\1", text) if '"' in text else text, True
 
 

@@ -19,13 +19,22 @@ def configure_triton(facts: ModelFacts, model_folder: Location, every_version: b
     if (backend := format_named(facts.model_format).triton_backend) is None:
         return
     lines = [f'backend: "{backend}"', "max_batch_size: 0", *["version_policy { all {} }"] * every_version]
-    lines += [_entry("input", tensor) for tensor in facts.inputs] + [
-        _entry("output", tensor) for tensor in facts.outputs
-    ]
+    lines += _entries(facts)
     file, content = model_folder / _FILE_NAME, _signed("".join(f"{line}\n" for line in lines)).encode()
     present = file.read()
     if present != content and (present is None or _is_replaceable(present)):  # Any write makes Triton load it again.
         file.write(content)
+
+
+def is_configured(model_folder: Location) -> bool:
+    return _FILE_NAME in model_folder.children()
+
+
+def is_configured_for_other_tensors(facts: ModelFacts, model_folder: Location) -> bool:
+    """Only a file that Quantgate wrote is compared."""
+    present = (model_folder / _FILE_NAME).read() or b""
+    entries = re.findall(r"(?m)^(?:input|output) .*", present.decode(errors="replace"))
+    return _is_replaceable(present) and entries not in ([], _entries(facts))
 
 
 def remove_triton_configuration(model_folder: Location) -> None:
@@ -34,6 +43,11 @@ def remove_triton_configuration(model_folder: Location) -> None:
     if model_folder.children() == [_FILE_NAME] and _is_replaceable(file.read() or b""):
         file.remove()
         model_folder.remove_if_empty()
+
+
+def _entries(facts: ModelFacts) -> list[str]:
+    sides = {"input": facts.inputs, "output": facts.outputs}
+    return [_entry(side, tensor) for side, tensors in sides.items() for tensor in tensors]
 
 
 def _entry(side: str, tensor: Tensor) -> str:

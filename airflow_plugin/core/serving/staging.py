@@ -10,7 +10,12 @@ from airflow_plugin.core.documents.endpoint import Credentials
 from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.formats.model_format import ModelFile
 from airflow_plugin.core.formats.publishing import publish
-from airflow_plugin.core.formats.triton import configure_triton, remove_triton_configuration
+from airflow_plugin.core.formats.triton import (
+    configure_triton,
+    is_configured,
+    is_configured_for_other_tensors,
+    remove_triton_configuration,
+)
 from airflow_plugin.core.wording.errors import InputError
 from airflow_plugin.core.wording.options import option
 
@@ -48,6 +53,12 @@ def stage_version(
     `facts` are needed for a model that Triton can run.
     """
     _remove_expired(model_folder)
+    is_in_use = bool(version_folders(model_folder)) and is_configured(model_folder)
+    if facts and is_in_use and is_configured_for_other_tensors(facts, model_folder):
+        raise InputError(
+            f"{model_folder.uri} holds a model with other inputs or outputs, and Triton has one configuration "
+            f"for all versions; stage under another name with {option('name', 'NAME')}"
+        )
     while True:
         # It comes from the clock, since a server remembers the numbers of versions that were removed.
         highest = max(version_folders(model_folder), default=0)
@@ -55,7 +66,7 @@ def stage_version(
         with contextlib.suppress(FileExistsError):  # Another run took that number.
             expiry = time.time() + max(lease_seconds, _MIN_STAGED_SECONDS)
             _expiry_file(model_folder, version).write(f"{expiry:.0f}".encode())
-            if facts:
+            if facts and not is_in_use:
                 configure_triton(facts, model_folder, every_version=True)  # Several runs may each be testing their own.
             publish(model, model_folder / str(version))
             return version

@@ -92,11 +92,9 @@ def _yolo(setting: TaskSetting, first_outputs: list[Arrays]) -> Decoder:
     prototypes = [sizes for sizes in map(_sizes, setting.reference.description.tensors) if len(sizes) == 3]
     mask_weights = _USUAL_MASK_WEIGHTS if prototypes and _USUAL_MASK_WEIGHTS in prototypes[0] else 0
     if setting.card:
-        head = head_by_metadata(setting.card, heads[0].shape, mask_weights)
+        head = head_by_metadata(setting.card, heads, mask_weights)
     else:
-        ids = setting.class_ids
-        counts = {len(setting.class_names or ()), *((max(ids), max(ids) + 1) if ids else ())} - {0}
-        head = head_by_values(heads, counts, mask_weights)
+        head = head_by_values(heads, len(setting.class_names) if setting.class_names else None, mask_weights)
     if head.has_objectness:
         setting.note(f'"{name}" is read as a YOLOv5 head, with objectness before the scores of the classes')
     return Decoder(

@@ -42,14 +42,14 @@ class YoloHead(NamedTuple):
         return _suppress(np.vstack([corners[:, anchors], scores[anchors], by_class[:, anchors].argmax(axis=0)]).T)
 
 
-def head_by_metadata(card: ModelCard, shape: tuple[int, ...], mask_weights: int) -> YoloHead:
+def head_by_metadata(card: ModelCard, outputs: list[Array], mask_weights: int) -> YoloHead:
     if card.task not in ("detect", "segment", "pose") or card.head not in _KNOWN_HEADS:
         what = "rotated boxes" if card.task == "obb" else f'the task "{card.task}" with the head "{card.head}"'
         raise MisfitError(f"the file says that it is for {what}, which the decoder yolo cannot read; {OWN_DECODER}")
-    classes, more = len(card.classes), card.key_point_values + mask_weights
+    shape, classes, more = outputs[0].shape, len(card.classes), card.key_point_values + mask_weights
     if shape[0] == 4 + classes + more and card.head != "RTDETRDecoder":
         return YoloHead(0, classes)
-    if shape[1] == 6 + more:
+    if shape[1] == 6 + more and (card.head or _are_finished(np.concatenate(outputs))):
         return YoloHead(1, None, has_corners=card.head != "RTDETRDecoder")
     if shape[1] == 4 + classes + more:
         return YoloHead(1, classes)
@@ -58,17 +58,17 @@ def head_by_metadata(card: ModelCard, shape: tuple[int, ...], mask_weights: int)
     )
 
 
-def head_by_values(outputs: list[Array], class_counts: set[int], mask_weights: int) -> YoloHead:
-    """`outputs` are those of some images, and `class_counts` how many classes the labels suggest."""
+def head_by_values(outputs: list[Array], class_count: int | None, mask_weights: int) -> YoloHead:
+    """`outputs` are those of some images, and `class_count` is the length of the class list."""
     shape = outputs[0].shape
     if shape[1] >= 6 and _are_finished(np.concatenate(outputs)):
         return YoloHead(1, None, has_corners=True)
-    listed = [axis for axis, size in enumerate(shape) if size - 4 - mask_weights in class_counts]
-    axis = listed[0] if listed else shape.index(min(shape))
+    listed = [axis for axis, size in enumerate(shape) if size - 4 - mask_weights == class_count]
+    axis = listed[0] if listed else shape.index(min(shape))  # There are more anchors than classes.
     count = shape[axis] - 4 - mask_weights
     scores = np.concatenate([np.moveaxis(output, axis, 1)[:, 4 : 4 + count] for output in outputs])
     are_scores = count > 0 and scores.min() >= -_ROUNDING and scores.max() <= 1 + _ROUNDING
-    if are_scores and axis == 1 and _starts_with_objectness(scores):
+    if not listed and are_scores and axis == 1 and _starts_with_objectness(scores):
         return YoloHead(1, count - 1, has_objectness=True)
     if listed or (are_scores and not _fire_together(scores)):
         return YoloHead(axis, count)

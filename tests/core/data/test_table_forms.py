@@ -92,6 +92,7 @@ def test_every_sentence_of_a_tsv_is_a_sample(quantgate, sentences):
         ("a.csv", 'a,text\n1,"open\n2,shut\n', "line 2: a cell starts with a quotation mark"),
         ("a.csv", 'a,text\n1,"two\nlines"\nx,y\n2,z\n', 'line 4: "a" is "x"'),
         ("a.csv", "site,a\nyard,1\ndock,2\nTotal,3\n", "line 4: it seems to be a total"),
+        ("a.tsv", 'text\tlabel\n"one\tx\ntwo"\ty\n', "line 2: quotation marks may join"),
         ("a.csv", "5.1,3.5,setosa\n4.9,3,setosa\n", "needs a heading"),
         ("a.csv", "a,label,Label\n1,0,1\n", "set label_feature"),
         ("a.csv", "a,label\n1,\n2,\n", "the column of labels is empty"),
@@ -109,6 +110,12 @@ def test_json_may_quote_its_numbers_and_write_nan_for_a_gap(quantgate):
     lines = b'{"a": "1.5", "site": "NaN 1", "label": NaN}\n{"a": "2", "site": "yard", "label": 0.5}\n'
     arrays = quantgate.arrays("dataset", source=tree(quantgate.folder, {"a.jsonl": lines}) / "a.jsonl")
     np.testing.assert_equal(arrays, {"input": [[1.5], [2]], "site": ["NaN 1", "yard"], "label": [np.nan, 0.5]})
+
+
+def test_the_first_sample_never_becomes_the_heading(quantgate):
+    assert texts_in(quantgate, "a.csv", ",text\n0,hello\n1,world\n2,again") == ["hello", "world", "again"]
+    assert texts_in(quantgate, "b.csv", "# of rooms,text\n1,paris\n2,rome") == ["paris", "rome"]
+    assert texts_in(quantgate, "c.tsv", 'text\tlabel\n"a\tb\nc\nd"\t1\ne\t0') == ["a\tb\nc\nd", "e"]
 
 
 def test_each_guess_is_stated(quantgate):

@@ -49,13 +49,17 @@ def prepared(quantgate, files, source="images", labels="labels", **more):
             {},
         ),
         ({"labels/a.txt": f"{YOLO} 0.2 0.3 2 0 0 0".encode()}, {}),
-        ({"labels/a.txt": f"{YOLO} 0.2 0.3 2".encode()}, {}),
+        ({"labels/a.txt": f"{YOLO} 0.2 0.3 2".encode(), "labels/a.xml": voc(), "labels/preview/a.png": COLOURED}, {}),
+        ({"labels/a.txt": f"{YOLO} 0.2 0.3 1 0.2 0.3 1".encode(), "labels/data.yaml": b"names: [bolt, nut]"}, {}),
         (
             {"labels/a.txt": f"{YOLO} 0.2 0.3 0.3 0.5".encode(), "data.yaml": b"kpt_shape: [2, 2]\nnames: [bolt, nut]"},
             {"classes": "data.yaml"},
         ),
         (
-            {"labels/a.txt": b"1 0.125 0.25 0.375 0.25 0.375 0.625 0.125 0.625", "data.yaml": b"names:\n- bolt\n- nut"},
+            {
+                "labels/a.txt": b"1 0.125 0.25 0.375 0.25 0.375 0.625 0.125 0.625",
+                "data.yaml": b"val: images\nnames:\n- bolt\n- nut",
+            },
             {"classes": "data.yaml"},
         ),
     ],
@@ -114,7 +118,6 @@ def test_masks_beside_the_photos_are_never_calibrated_on(quantgate):
     ("files", "labels", "cause"),
     [
         ({"labels/a.png": COLOURED}, "labels", "--label-map '#000000=0,#c8285a=1'"),
-        ({"labels/a.xml": voc(), "labels/masks/a.png": COLOURED}, "labels", 'VOC boxes such as "a.xml" and masks'),
         ({"labels/a.xml": voc(corners=[60, 20, 40, 30])}, "labels", "object 1 does not lie in its image"),
         ({"labels/a.xml": voc()[:-3]}, "labels", "is not valid XML"),
         (

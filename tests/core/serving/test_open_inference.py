@@ -16,7 +16,7 @@ from tritonclient.utils import InferenceServerException
 from airflow_plugin.core.documents.endpoint import Credentials
 from airflow_plugin.core.serving.protocols.open_inference import OpenInferenceProtocol
 from airflow_plugin.core.wording.errors import QuantgateError
-from tests.support.onnx_models import bare_session_outputs, convolutions, images
+from tests.support.onnx_models import bare_session_outputs, convolutions, images, tokens
 from tests.support.running import Quantgate, refused
 from tests.support.servers import channel, scripted, serving, stop
 
@@ -109,6 +109,8 @@ def test_a_staged_version_is_laid_out_for_triton_and_its_answers_are_checked(qua
     endpoint = quantgate.serve(model=model, name="staged", conn_id="c", credentials=credentials).summary
     config = text_format.Parse((repository / "staged/config.pbtxt").read_text(), model_config_pb2.ModelConfig())
     assert (endpoint["protocol"], config.version_policy.WhichOneof("policy_choice")) == ("oip", "all")
+    with refused("other inputs or outputs"):
+        quantgate.serve(model=tokens(tmp_path / "other.onnx"), name="staged", conn_id="c", credentials=credentials)
     load = {"endpoint": endpoint, "credentials": credentials, "dataset": data, "requests": 100}
     other = quantgate.quantize(model=model, calibration=data)
     tests = [

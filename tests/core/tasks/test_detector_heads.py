@@ -94,7 +94,7 @@ def test_a_head_is_told_by_its_shape_and_values(quantgate, outputs):
 )
 def test_a_head_that_is_not_understood_is_refused(quantgate, head, decoder, cause):
     with refused(cause, "--decoder module:function"):
-        evaluate(quantgate, coco_dataset(quantgate), {"y": head}, decoder=decoder)
+        evaluate(quantgate, coco_dataset(quantgate, ids=(1, 2, 3)), {"y": head}, decoder=decoder)
 
 
 def exported(path, answers, **metadata):
@@ -175,10 +175,16 @@ def test_a_tflite_keeps_its_metadata_when_it_is_quantised(quantgate, zoo):
     ],
 )
 def test_cocos_ids_are_matched_to_the_models_numbers(quantgate, ids, parent, answered):
-    dataset = coco_dataset(quantgate, ids, parent=parent)
+    dataset = coco_dataset(quantgate, ids, parent=parent, like=coco_dataset(quantgate, ids, parent=parent))
     assert mean_average_precision(
         evaluate(quantgate, dataset, {"y": finished(np.take(answered, CLASSES))})
     ) == pytest.approx(1)
+
+
+def test_a_raw_head_may_have_a_slot_for_each_of_cocos_ids(quantgate):
+    head = np.insert(raw(), [4, 5, 5, 5], 0, axis=1)
+    evaluation = evaluate(quantgate, coco_dataset(quantgate, (1, 5, 6)), {"y": head}, decoder="yolo")
+    assert mean_average_precision(evaluation) == pytest.approx(1)
 
 
 def test_a_shift_is_named_and_its_remedy_works(quantgate):
