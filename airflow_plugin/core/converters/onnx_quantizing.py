@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 from onnxruntime import quantization
-from onnxruntime.quantization import calibrate, registry
+from onnxruntime.quantization import calibrate, quant_utils, registry
 
 from airflow_plugin.core.converters import onnx_edits
 from airflow_plugin.core.converters.calibration import CalibrationSet
@@ -56,6 +56,7 @@ def _editing(source: Path, destination: Path) -> Iterator[Any]:
 class QuantizableOnnx:
     def __init__(self, source: Path, samples: CalibrationSet | None, folder: Path) -> None:
         self._samples, self._folder, self._prepared = samples, folder, folder / "prepared.onnx"
+        self._known_ranges: dict[object, dict[str, Any]] = {}
         folder.mkdir()
         with _explaining_failure():
             model = read_model_with_weights(source)
@@ -83,18 +84,21 @@ class QuantizableOnnx:
             raise InputError("the recipe has layers with 16-bit activations, which only a .tflite can have")
         # With 8-bit activations, the sums of signed weights overflow on an x86 processor without VNNI.
         needs_unsigned_weights = recipe.mode != "int16"
-        shared = {
-            "per_channel": recipe.per_channel,
-            "weight_type": quantization.QuantType.QUInt8 if needs_unsigned_weights else quantization.QuantType.QInt8,
-            "use_external_data_format": self._is_large,
-        }
+        weights = quantization.QuantType.QUInt8 if needs_unsigned_weights else quantization.QuantType.QInt8
         with _explaining_failure():
             if recipe.mode == "dynamic":
                 # No type is inferred for what ONNX Runtime's own fused operators give.
                 options = {"EnableSubgraph": True, "DefaultTensorType": onnx.TensorProto.FLOAT}
-                quantization.quantize_dynamic(self._file_for([]), path, extra_options=options, **shared)
+                quantization.quantize_dynamic(
+                    self._file_for([]),
+                    path,
+                    per_channel=recipe.per_channel,
+                    weight_type=weights,
+                    use_external_data_format=self._is_large,
+                    extra_options=options,
+                )
             else:
-                self._quantize_statically(recipe, path, shared)
+                self._quantize_statically(recipe, path, weights)
         with _editing(path, path) as model:
             graph = OnnxGraph(model.graph, path.parent)
             onnx_edits.restore_layer_names(graph, self._layer_names)
@@ -105,7 +109,7 @@ class QuantizableOnnx:
             if needs_unsigned_weights:
                 onnx_edits.make_lstm_weights_unsigned(model, path.parent)
 
-    def _quantize_statically(self, recipe: Recipe, path: Path, shared: dict[str, Any]) -> None:
+    def _quantize_statically(self, recipe: Recipe, path: Path, weights: Any) -> None:
         if self._graph.has_weights_in_branches and not any(layer.weights for layer in self._graph.layers):
             raise InputError(
                 f"the model's layers lie inside an If or a Loop, where mode {recipe.mode} cannot reach them; "
@@ -114,16 +118,21 @@ class QuantizableOnnx:
         nodes_in_float = self._nodes_left_in_float(recipe)
         # With signed activations, ONNX Runtime leaves a residual network's convolutions in float on x86.
         activations = quantization.QuantType.QUInt16 if recipe.mode == "int16" else quantization.QuantType.QUInt8
-        quantization.quantize_static(
-            self._file_for(nodes_in_float),
-            path,
-            calibration_cache_path=self._file_of_ranges(recipe),
-            op_types_to_quantize=self._operators,
+        # The function quantize_static would raise a model with 16-bit activations to an opset that few runtimes load.
+        quantizer = quantization.QDQQuantizer(
+            quant_utils.load_model_with_shape_infer(self._file_for(nodes_in_float)),
+            per_channel=recipe.per_channel,
+            reduce_range=False,
+            weight_qType=weights,
+            activation_qType=activations,
+            tensors_range=self._ranges(recipe),
+            nodes_to_quantize=[],
             nodes_to_exclude=nodes_in_float,
-            activation_type=activations,
+            op_types_to_quantize=self._operators,
             extra_options={"WeightSymmetric": True, **self._options_for_attention()},
-            **shared,
         )
+        quantizer.quantize_model()
+        quantizer.model.save_model_to_file(path, self._is_large)
 
     def _file_for(self, nodes_in_float: list[str]) -> Path:
         path = self._folder / "separated.onnx"
@@ -184,18 +193,20 @@ class QuantizableOnnx:
             node for node in activations if read & {node.input[0], node.output[0]} or not self._graph.passes_zero(node)
         ]
 
-    def _file_of_ranges(self, recipe: Recipe) -> Path:
-        """Write each activation's range, once for all the recipes that differ only in their layers."""
+    def _ranges(self, recipe: Recipe) -> Any:
+        """Find each activation's range once for all the recipes that differ only in their layers."""
         assert self._samples
-        path = self._folder / f"ranges-{recipe.range_percentile}-{recipe.without_outliers}.json"
-        if not path.exists():
-            unclipped, ways_out, ranges = recipe.changed(range_percentile=100), self._graph.ways_out(), {}
-            for name, extremes in self._extremes.items():
-                rule = unclipped if name in ways_out else recipe  # The highest scores would become ties.
-                ends = self._samples.range_under(rule, np.nan_to_num(extremes))
-                ranges[name] = tuple(np.array([end], np.float32) for end in ends)
-            calibrate.save_tensors_data(calibrate.TensorsData(calibrate.CalibrationMethod.MinMax, ranges), path)
-        return path
+        if (key := (recipe.range_percentile, recipe.without_outliers)) not in self._known_ranges:
+            unclipped, ways_out = recipe.changed(range_percentile=100), self._graph.ways_out()
+            self._known_ranges[key] = {
+                # The highest scores would become ties if they were clipped.
+                name: self._samples.range_under(unclipped if name in ways_out else recipe, np.nan_to_num(extremes))
+                for name, extremes in self._extremes.items()
+            }
+        ranges = {
+            name: tuple(np.array([end], np.float32) for end in ends) for name, ends in self._known_ranges[key].items()
+        }
+        return calibrate.TensorsData(calibrate.CalibrationMethod.MinMax, ranges)
 
     @cached_property
     def _extremes(self) -> dict[str, Array]:

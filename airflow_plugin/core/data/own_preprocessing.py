@@ -21,9 +21,9 @@ from airflow_plugin.core.data.labels import composed
 from airflow_plugin.core.data.sounds import (
     SET_A_RATE,
     has_sound_suffix,
+    is_sound,
     read_sound,
     refuse_sound_that_is_easily_misread,
-    starts_as_sound,
 )
 from airflow_plugin.core.data.source import SequentialSource, describe_block
 from airflow_plugin.core.data.splits import check_one_whole_split
@@ -118,8 +118,18 @@ def _tables_of_rows(path: Path) -> list[Path]:
 
 def _rows_of(paths: list[Path], hints: Hints) -> _Items:
     table = Table(paths, hints)
-    if hints.sound and not any(_is_sound(cells[0]) for cells in table.cells.values()):
-        raise InputError(f"sample_rate is set, but no column of {paths[0]} holds sound; give the folder of sound files")
+    sounds = [name for name, cells in table.cells.items() if hints.sound and is_sound(file_in_cell(cells[0]) or b"")]
+    if hints.sound and len(sounds) != 1:
+        raise InputError(
+            f"sample_rate is set, but {len(sounds)} columns of {paths[0]} hold sound; "
+            "give a table with one such column, or a folder of sound files"
+        )
+    if sounds:
+        return (
+            table.rows(with_whole_numbers=True),
+            lambda row: file_in_cell(table.cells[sounds[0]][row]) or b"",
+            table.classes,
+        )
 
     def row_as_dict(row: int) -> dict[str, Any]:
         cells = {name: column[row] for name, column in table.cells.items()}
@@ -152,23 +162,10 @@ def _files_in(path: Path, hints: Hints) -> _Items:
     return origins, lambda row: base / files[row], labels.classes
 
 
-def _is_sound(cell: object) -> bool:
-    return starts_as_sound(file_in_cell(cell) or b"")
-
-
-def _with_sound_decoded(item: Path | dict[str, Any], form: SoundForm, name: str) -> Any:
-    if isinstance(item, Path):
-        return read_sound(item, form, name)
-    return {
-        column: read_sound(file_in_cell(cell) or b"", form, name) if _is_sound(cell) else cell
-        for column, cell in item.items()
-    }
-
-
 def _call(function: str, sound: SoundForm | None, items: list[tuple[str, Any]]) -> list[Arrays | list[Arrays]]:
     results: list[Arrays | list[Arrays]] = []
     for name, item in items:
-        item = _with_sound_decoded(item, sound, name) if sound else item
+        item = read_sound(item, sound, name) if sound else item
         try:
             result = _load_once(function)(item)
             is_windows = isinstance(result, list | Iterator)

@@ -15,15 +15,18 @@ from airflow_plugin.core.wording.options import option
 SET_A_RATE = option("sample_rate", 16000)
 AS_THEY_ARE = f"{__name__}:as_they_are"
 _SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".m4a")
-_FIRST_BYTES = (b"fLaC", b"OggS", b"ID3")
 
 
 def has_sound_suffix(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
 
-def starts_as_sound(content: bytes) -> bool:
-    return content.startswith(_FIRST_BYTES) or content[8:12] == b"WAVE"
+def is_sound(content: bytes) -> bool:
+    import soundfile
+
+    with contextlib.suppress(soundfile.LibsndfileError):
+        return bool(soundfile.info(io.BytesIO(content)).samplerate)
+    return False
 
 
 def as_they_are(samples: Array) -> Arrays:

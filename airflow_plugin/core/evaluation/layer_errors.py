@@ -59,7 +59,9 @@ def _align(reference: list[Layer], candidate: list[Layer]) -> list[tuple[int, in
     pairs = []
     for match in difflib.SequenceMatcher(None, reference_steps, candidate_steps, autojunk=False).get_matching_blocks():
         pairs += [(match.a + step, match.b + step) for step in range(match.size)]
-    return pairs
+    # A tool that fuses operators keeps some layers' names, but may move their biases into the next layer.
+    names, named_pairs = {layer.name for layer in reference if layer.tensor}, set(by_name)
+    return [pair for pair in pairs if pair in named_pairs or candidate[pair[1]].name not in names]
 
 
 def _places_by_identity(layers: list[Layer]) -> dict[object, int]:

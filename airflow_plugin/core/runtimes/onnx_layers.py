@@ -41,7 +41,8 @@ class OnnxLayer:
     def name(self) -> str:
         """Nodes need no names, but their outputs have them. ONNX Runtime adds a suffix to an integer operator's."""
         node = self.nodes[0]
-        name = node.name if self.operator == node.op_type else re.sub(r"_(quant|(matmul_)?Q[48]|Bnb4)$", "", node.name)
+        name = node.name if self.operator == node.op_type else node.name.removesuffix("_quant")
+        name = re.sub(r"_((matmul_)?Q[48]|Bnb4)$", "", name)
         return str(name or first_output(node))
 
     @property

@@ -66,7 +66,7 @@ class TaskSpec(Spec):
     def _only_what_the_task_uses(self) -> Self:
         if self.threshold is not None and self.task not in _TASKS_WITH_A_THRESHOLD:
             raise ValueError(f"threshold needs task to be one of {', '.join(_TASKS_WITH_A_THRESHOLD)}")
-        if self.decoder and self.task != "detection":
+        if self.decoder and self.task not in (None, "detection"):
             raise ValueError("decoder needs task to be detection")
         return self
 

@@ -36,7 +36,7 @@ _TASKS_OF_ULTRALYTICS = {
 
 def choose_task(setting: TaskSetting) -> Task | None:
     """Return the task that the user named, or else classification. None leaves a model to its output errors."""
-    name = setting.spec.task
+    name = setting.spec.task or (Detection.name if setting.spec.decoder else None)
     if not name and setting.card and setting.target and (name := _TASKS_OF_ULTRALYTICS.get(setting.card.task)):
         setting.note(f"the task is {name}, as the model's file says")
     if name:

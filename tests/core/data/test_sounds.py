@@ -37,7 +37,7 @@ def clips(quantgate, *names):
 
 
 def middle(sound):
-    return {"audio": (sound["audio"] if isinstance(sound, dict) else sound)[1000:2000]}
+    return {"audio": sound[1000:2000]}
 
 
 def size_of(path):

@@ -63,6 +63,19 @@ def test_a_float16_candidate_is_judged(quantgate, path, keeps_float32_ends):
     assert status == 0, printed
 
 
+def test_a_layer_whose_bias_was_fused_into_the_next_is_not_blamed(quantgate, path):
+    first, last = node("MatMul", ["x", "w"], ["product"], "first"), node("MatMul", ["active", "w"], ["y"], "second")
+    constants = {"w": graphs.matrix(0), "b": 5 * ROWS[0]}
+    plain = [node("Add", ["product", "b"], ["biased"]), node("Gelu", ["biased"], ["active"], domain="com.microsoft")]
+    fused = [node("BiasGelu", ["product", "b"], ["active"], domain="com.microsoft"), node("Neg", ["x"], ["unread"])]
+    sides = [
+        importing(graphs.on_rows(path.with_stem(str(side)), [first, *nodes, last], constants), "com.microsoft")
+        for side, nodes in enumerate((plain, fused))
+    ]
+    layers = stored(evaluate_models(quantgate, *sides, quantgate.npz(x=ROWS)), "evaluation.json")["layers"]
+    assert min(layer["sqnr_db"] for layer in layers) > 60
+
+
 def test_layers_inside_an_if_name_the_mode_that_reaches_them(quantgate, path):
     with refused("inside an If", "--mode dynamic"):
         quantgate.quantize(model=graphs.weights_only_in_branches(path), calibration=quantgate.npz(x=ROWS))
@@ -117,11 +130,12 @@ def test_a_text_beside_the_scores_is_passed_over(quantgate, path):
     assert evaluation.summary["metrics"]["top1"]["reference"] == 1
 
 
-@pytest.mark.parametrize("mode", ["int8", "dynamic"])
+@pytest.mark.parametrize("mode", ["int8", "int16", "dynamic"])
 def test_a_quantised_file_asks_no_more_of_the_runtime_than_it_uses(quantgate, path, mode):
     quantized = quantgate.quantize(model=convolutions(path), mode=mode, calibration=quantgate.npz(x=images(9)))
     model = onnx.load(onnx_of(quantized))
-    assert ([(entry.domain, entry.version) for entry in model.opset_import], model.ir_version) == ([("", 13)], 8)
+    imports = {entry.domain: entry.version for entry in model.opset_import}
+    assert (imports, model.ir_version) == ({"": 13} | ({"com.microsoft": 1} if mode == "int16" else {}), 8)
 
 
 def test_an_embedder_of_tokens_is_judged_on_their_mean_without_the_padding(quantgate):

@@ -46,6 +46,14 @@ def test_a_perfect_detector_scores_1(quantgate, decoder, outputs):
     assert evaluate(quantgate, outputs, decoder=decoder).summary["metrics"]["map"]["reference"] == pytest.approx(1)
 
 
+def test_a_decoder_names_the_task(quantgate):
+    path, data = (
+        quantgate.npz("outputs", y=np.dstack([CORNERS, SCORES, CLASSES])),
+        quantgate.npz(x=SCORES, label=LABELS),
+    )
+    assert "map" in quantgate.evaluate(reference=path, candidate=path, dataset=data, decoder="boxes").summary["metrics"]
+
+
 def test_boxes_in_other_units_or_in_another_form_are_refused(quantgate):
     in_shares = {"y": np.dstack([SHARES, SCORES, CLASSES])}
     with refused("the model's boxes are in shares of the image, but the labels' are in pixels"):
