@@ -19,7 +19,7 @@ CORE_TESTS := tests --ignore tests/scheduler --ignore tests/cluster --ignore tes
 	$(COMPILE)
 	touch $@
 
-.venv/.everything: .venv/.created pyproject.toml constraints.txt airflow_plugin/core/environment/tools.py
+.venv/.everything: .venv/.created pyproject.toml constraints.txt airflow_plugin/core/base/tools.py
 	$(INSTALL) --editable ".[demo,torch,onnx,arm,mlflow]" --group dev
 	$(COMPILE)
 	$(BIN)/quantgate install-tool tosa

@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.chain import running
+from airflow_plugin.core import checking as running
+from airflow_plugin.core.base.errors import InputError, QuantgateError, from_os_error
+from airflow_plugin.core.base.settings import Settings
 from airflow_plugin.core.documents.verdict import MARKDOWN_FILE, REPORT_FILE, VerdictSummary, file_to_send
-from airflow_plugin.core.environment.settings import Settings
 from airflow_plugin.core.execution.invocation import Invocation
 from airflow_plugin.core.execution.reporter import Reporter
-from airflow_plugin.core.wording.errors import InputError, QuantgateError, from_os_error
+from airflow_plugin.core.store.store import Store
 
 __all__ = ["CheckResult", "InputError", "QuantgateError", "check"]
 

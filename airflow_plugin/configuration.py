@@ -5,10 +5,10 @@ from functools import cache
 from typing import Any
 
 from airflow_plugin.airflow_names import conf
-from airflow_plugin.core.artifacts.locations import connect_by_environment
-from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.environment.settings import Settings
-from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line
+from airflow_plugin.core.base.errors import InputError, QuantgateError, first_line
+from airflow_plugin.core.base.settings import Settings
+from airflow_plugin.core.store.locations import connect_by_environment
+from airflow_plugin.core.store.store import Store
 
 
 def configured_store(python: str | None = None) -> Store:

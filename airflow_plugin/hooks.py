@@ -6,9 +6,9 @@ from typing import Any
 from airflow.sdk import BaseHook
 
 from airflow_plugin.airflow_names import AirflowNotFoundException
+from airflow_plugin.core.base.errors import InputError, QuantgateError
+from airflow_plugin.core.base.extras import require_modules
 from airflow_plugin.core.documents.endpoint import DEFAULT_PROTOCOL, Credentials, Endpoint
-from airflow_plugin.core.environment.extras import require_modules
-from airflow_plugin.core.wording.errors import InputError, QuantgateError
 
 __all__ = ["TensorFlowServingHook"]
 

@@ -37,8 +37,8 @@ def notify_verdict(notifier: Callable[[Any], None]) -> Callable[[Any], None]:
 
 def _notice_of(context: Any) -> _Notice:
     from airflow_plugin.core.documents.verdict import VerdictSummary
-    from airflow_plugin.core.report.markdown import headline_markdown, verdict_markdown
-    from airflow_plugin.core.specs.judging import GateSpec
+    from airflow_plugin.core.report.text import headline_markdown, verdict_markdown
+    from airflow_plugin.core.stages.gate.spec import GateSpec
 
     # The task's own memory serves, since the store or the database may be what failed.
     if "reason" in context and context.get("exception") is None:  # Only a DAG's callback is given a reason.

@@ -11,7 +11,7 @@ def get_slim_provider_info() -> dict[str, Any]:
 
 
 def get_provider_info() -> dict[str, Any]:
-    from airflow_plugin.core.environment.settings import SETTING_DESCRIPTIONS
+    from airflow_plugin.core.base.settings import SETTING_DESCRIPTIONS
 
     options = {
         name: {"description": text, "version_added": "0.1.0", "type": "string", "example": None, "default": ""}

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from airflow_plugin.core.environment.host import describe_host
+from airflow_plugin.core.base.host import describe_host
 
 NAMES = (
     "parsing",

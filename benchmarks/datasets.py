@@ -4,13 +4,13 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
+from airflow_plugin.core.base.host import usable_cores
 from airflow_plugin.core.data.blocks import Block
-from airflow_plugin.core.data.images import Decoding
-from airflow_plugin.core.data.recipes import with_preset_defaults
-from airflow_plugin.core.data.recognise import Hints, recognise
-from airflow_plugin.core.data.tensor_records import write_tensor_records
+from airflow_plugin.core.data.images.encoded import Decoding
+from airflow_plugin.core.data.images.recipes import with_preset_defaults
+from airflow_plugin.core.data.opening import Hints, recognise
+from airflow_plugin.core.data.sources.tensor_records import write_tensor_records
 from airflow_plugin.core.documents.dataset import Preprocessing
-from airflow_plugin.core.environment.host import usable_cores
 from benchmarks.measuring import DATA, in_turn, middle, quantgate, ratio, report, seconds
 
 

@@ -2,8 +2,8 @@
 
 from unittest import mock
 
-from airflow_plugin.core.artifacts.locations import Location
 from airflow_plugin.core.history.promotions import Ledger
+from airflow_plugin.core.store.locations import Location
 from benchmarks.measuring import report, seconds
 from tests.support.airflow_site import Site
 from tests.support.made_up_nights import DAG, fill

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import numpy as np
 
+from airflow_plugin.core.data.protobuf.messages import TENSORFLOW_MESSAGES
 from airflow_plugin.core.data.protobuf.tensor_proto import encode_tensor, set_shape
-from airflow_plugin.core.data.protobuf.tensorflow_messages import TENSORFLOW_MESSAGES
 from airflow_plugin.core.serving.client import LARGE_MESSAGES
 from airflow_plugin.core.serving.embedded.services import metadata_response
 from airflow_plugin.core.serving.protocols.tensorflow_serving import PREDICTION_SERVICE, SERVING_MESSAGES

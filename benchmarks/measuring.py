@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from airflow_plugin.core.environment.settings import Settings
+from airflow_plugin.core.base.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 DATA = Path(os.environ.get("QUANTGATE_REFERENCE_DATA") or ROOT.parent / "shared" / "data").absolute()

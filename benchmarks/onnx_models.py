@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from airflow_plugin.core.environment.host import usable_cores
+from airflow_plugin.core.base.host import usable_cores
 from benchmarks.measuring import DATA, ROOT, in_turn, middle, quantgate, ratio, repair_into, report, rival, seconds
 from benchmarks.nncf_detector import SIDE, labelled_by, mean_average_precision, samples
 from benchmarks.recording import cached

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from airflow_plugin.core.environment.host import usable_cores
+from airflow_plugin.core.base.host import usable_cores
 from benchmarks.measuring import in_turn, middle, quantgate, ratio, report, seconds
 from tests.support.networks import ResNet18
 

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
+from airflow_plugin.core.base.host import usable_cores
 from airflow_plugin.core.data.blocks import Block
-from airflow_plugin.core.data.tensor_records import write_tensor_records
-from airflow_plugin.core.environment.host import usable_cores
+from airflow_plugin.core.data.sources.tensor_records import write_tensor_records
 from benchmarks.measuring import DATA, in_turn, middle, quantgate, ratio, report, seconds
 
 BARE_SECONDS = 20

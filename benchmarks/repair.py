@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from airflow_plugin.core.runtimes.tflite_graph import TfliteGraph
+from airflow_plugin.core.backends.tflite.graph import TfliteGraph
 from benchmarks.measuring import DATA, in_turn, middle, quantgate, ratio, repair_into, report, rival
 from tests.support.faults import photo_crops, with_hard_layers
 from tests.support.running import Quantgate, bare_outputs

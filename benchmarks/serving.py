@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
-from airflow_plugin.core.environment.processes import GuardedProcess
+from airflow_plugin.core.base.processes import GuardedProcess
 from airflow_plugin.core.serving.client import LARGE_MESSAGES
 from benchmarks.measuring import QUANTGATE, in_turn, middle, quantgate, ratio, report, seconds
 from benchmarks.perf_analyzer import run_perf_analyzer

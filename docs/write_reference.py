@@ -7,11 +7,10 @@ from pathlib import Path
 from airflow_plugin import operators
 from airflow_plugin.cli.arguments import help_of, option_of
 from airflow_plugin.cli.main import build_parser
-from airflow_plugin.core.chain.options import OPTIONS_BY_STAGE
-from airflow_plugin.core.environment.settings import SETTING_DESCRIPTIONS
-from airflow_plugin.core.specs.base import Role
-from airflow_plugin.core.specs.parsing import value_type
-from airflow_plugin.core.specs.table import SPECS
+from airflow_plugin.core.base.settings import SETTING_DESCRIPTIONS
+from airflow_plugin.core.chain import OPTIONS_BY_STAGE
+from airflow_plugin.core.options.spec import Role, value_type
+from airflow_plugin.core.stages.table import SPECS
 
 INTRODUCTION = """# Every operator, command and setting
 

@@ -5,9 +5,8 @@ import subprocess
 import grpc
 import pytest
 
-from airflow_plugin.core.runtimes.runtime import RuntimeOptions
-from airflow_plugin.core.serving.embedded.open_inference_services import OpenInferenceServices
-from airflow_plugin.core.serving.embedded.services import TensorFlowServingServices
+from airflow_plugin.core.backends.runtime import RuntimeOptions
+from airflow_plugin.core.serving.embedded.services import OpenInferenceServices, TensorFlowServingServices
 from airflow_plugin.core.serving.embedded.versions import LoadedVersions
 from airflow_plugin.core.serving.embedded.workers import Capacity
 

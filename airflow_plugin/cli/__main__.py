@@ -3,7 +3,7 @@
 import os
 import sys
 
-from airflow_plugin.core.environment.importing import without_collecting
+from airflow_plugin.core.base.processes import without_collecting
 from airflow_plugin.core.execution.child import start_ahead
 
 _FIRST_STAGE_BY_COMMAND = {"check": "export"} | {

@@ -8,8 +8,7 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from airflow_plugin.core.specs.base import Role, Spec
-from airflow_plugin.core.specs.parsing import value_type
+from airflow_plugin.core.options.spec import Role, Spec, value_type
 
 _IN_AIRFLOW_ONLY = ("conn_id", "endpoint", "lease_seconds", "enabled", "already_quantized")
 """Connections and endpoints come from Airflow, and a server in the foreground lives as long as its command. Only a

@@ -12,10 +12,10 @@ from airflow_plugin.cli.arguments import (
     values_from,
 )
 from airflow_plugin.cli.commands import Commands
-from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.chain.options import OPTIONS, OPTIONS_BY_STAGE
-from airflow_plugin.core.chain.running import check
+from airflow_plugin.core.chain import OPTIONS, OPTIONS_BY_STAGE
+from airflow_plugin.core.checking import check
 from airflow_plugin.core.execution.invocation import Invocation
+from airflow_plugin.core.store.store import Store
 
 
 def register(commands: Commands) -> None:

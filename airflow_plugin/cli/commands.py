@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-from airflow_plugin.core.artifacts.store import Store
+from airflow_plugin.core.store.store import Store
 
 Handler = Callable[[argparse.Namespace, Store], int]
 

@@ -8,15 +8,14 @@ import sys
 from airflow_plugin.cli import terminal
 from airflow_plugin.cli.arguments import add_python_option
 from airflow_plugin.cli.commands import Commands
-from airflow_plugin.core.actions import rollback
-from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.documents.night import KeyFigures
+from airflow_plugin.core.base.wording import show
+from airflow_plugin.core.documents.history import KeyFigures
 from airflow_plugin.core.execution.invocation import Invocation
-from airflow_plugin.core.history.listing import ListedNight, list_nights
 from airflow_plugin.core.history.nights import list_pipelines
-from airflow_plugin.core.history.promotions import Ledger
-from airflow_plugin.core.specs.keeping import RollbackSpec
-from airflow_plugin.core.wording.numbers import show
+from airflow_plugin.core.history.promotions import Ledger, ListedNight, list_nights
+from airflow_plugin.core.stages.rollback import action as rollback
+from airflow_plugin.core.stages.rollback.spec import RollbackSpec
+from airflow_plugin.core.store.store import Store
 
 
 def register(commands: Commands) -> None:

@@ -9,16 +9,16 @@ from airflow_plugin import __version__
 from airflow_plugin.cli import terminal
 from airflow_plugin.cli.arguments import add_python_option
 from airflow_plugin.cli.commands import Commands
-from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.documents.base import Json
-from airflow_plugin.core.environment.extras import install_command
-from airflow_plugin.core.environment.host import usable_cores
-from airflow_plugin.core.environment.libraries import library_versions
-from airflow_plugin.core.environment.tools import TOOL_PINS, install_tool, tool_versions
+from airflow_plugin.core.base.errors import QuantgateError
+from airflow_plugin.core.base.extras import install_command
+from airflow_plugin.core.base.host import usable_cores
+from airflow_plugin.core.base.libraries import library_versions
+from airflow_plugin.core.base.tools import TOOL_PINS, install_tool, tool_versions
+from airflow_plugin.core.base.values import Json
 from airflow_plugin.core.execution.invocation import Result
 from airflow_plugin.core.execution.launcher import LocalLauncher
-from airflow_plugin.core.serving.model_server_binary import find_binary
-from airflow_plugin.core.wording.errors import QuantgateError
+from airflow_plugin.core.serving.tensorflow_model_server import find_binary
+from airflow_plugin.core.store.store import Store
 from airflow_plugin.demo.examples import copy_example_dags, write_demo_data
 from airflow_plugin.demo.local_airflow import create_pool
 

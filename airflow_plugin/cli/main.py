@@ -10,9 +10,9 @@ import sys
 from airflow_plugin import __version__
 from airflow_plugin.cli import checking, history, installation, results, stages, terminal, tryout
 from airflow_plugin.cli.commands import Commands
-from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.environment.settings import Settings
-from airflow_plugin.core.wording.errors import QuantgateError, first_line, from_os_error
+from airflow_plugin.core.base.errors import QuantgateError, first_line, from_os_error
+from airflow_plugin.core.base.settings import Settings
+from airflow_plugin.core.store.store import Store
 
 
 def build_parser() -> tuple[argparse.ArgumentParser, Commands]:

@@ -5,18 +5,18 @@ import argparse
 from airflow_plugin.cli import terminal
 from airflow_plugin.cli.arguments import add_python_option
 from airflow_plugin.cli.commands import Commands
-from airflow_plugin.core.artifacts.artifact import Artifact
-from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.documents.base import Json
+from airflow_plugin.core.base.errors import InputError, quoted
+from airflow_plugin.core.base.values import Json
+from airflow_plugin.core.base.wording import show
+from airflow_plugin.core.documents.history import KeyFigures
 from airflow_plugin.core.documents.manifest import Manifest
-from airflow_plugin.core.documents.night import KeyFigures
 from airflow_plugin.core.execution.invocation import Invocation, Result
-from airflow_plugin.core.history.lineage import lineage_differences
-from airflow_plugin.core.history.listing import known_history
-from airflow_plugin.core.history.reproducing import reproduce
+from airflow_plugin.core.history.changes import lineage_differences
+from airflow_plugin.core.history.promotions import known_history
 from airflow_plugin.core.report.text import Row
-from airflow_plugin.core.wording.errors import InputError, quoted
-from airflow_plugin.core.wording.numbers import show
+from airflow_plugin.core.reproducing import reproduce
+from airflow_plugin.core.store.artifact import Artifact
+from airflow_plugin.core.store.store import Store
 
 _RESULT_HELP = "An artifact's URI, or a verdict as PIPELINE or PIPELINE@DATE."
 

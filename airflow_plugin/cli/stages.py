@@ -8,17 +8,18 @@ from pathlib import Path
 from airflow_plugin.cli import terminal
 from airflow_plugin.cli.arguments import add_options, add_python_option, add_reuse_option, add_verbose_option, spec_from
 from airflow_plugin.cli.commands import Commands
-from airflow_plugin.core.actions.table import perform
-from airflow_plugin.core.artifacts.store import Store
+from airflow_plugin.core.base.errors import QuantgateError
 from airflow_plugin.core.execution.invocation import Invocation
-from airflow_plugin.core.execution.job import JobContext
 from airflow_plugin.core.execution.runner import run_stage
-from airflow_plugin.core.serving import lease
+from airflow_plugin.core.job import JobContext
+from airflow_plugin.core.serving import keeper as lease
 from airflow_plugin.core.serving.keeper import LOG_FILE
-from airflow_plugin.core.specs.keeping import MlflowSpec, PruneSpec
-from airflow_plugin.core.specs.serving import ServeSpec
-from airflow_plugin.core.specs.table import SPECS
-from airflow_plugin.core.wording.errors import QuantgateError
+from airflow_plugin.core.stages.log_to_mlflow.spec import MlflowSpec
+from airflow_plugin.core.stages.performing import perform
+from airflow_plugin.core.stages.prune.spec import PruneSpec
+from airflow_plugin.core.stages.serve.spec import ServeSpec
+from airflow_plugin.core.stages.table import SPECS
+from airflow_plugin.core.store.store import Store
 
 
 def register(commands: Commands) -> None:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from airflow_plugin.core.documents.base import strict_json
+from airflow_plugin.core.base.values import strict_json
 from airflow_plugin.core.documents.verdict import REPORT_FILE
 from airflow_plugin.core.execution.invocation import Result
 from airflow_plugin.core.execution.reporter import Reporter

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from airflow_plugin.cli import terminal
 from airflow_plugin.cli.commands import Commands
-from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.documents.night import Night
-from airflow_plugin.core.environment.processes import last_lines
+from airflow_plugin.core.base.errors import QuantgateError
+from airflow_plugin.core.base.processes import last_lines
+from airflow_plugin.core.documents.history import Night
 from airflow_plugin.core.execution.invocation import Result
 from airflow_plugin.core.history.dag_results import DagResults
 from airflow_plugin.core.history.nights import History
-from airflow_plugin.core.wording.errors import QuantgateError
+from airflow_plugin.core.store.store import Store
 from airflow_plugin.demo.examples import copy_example_dags, write_demo_data
 from airflow_plugin.demo.local_airflow import LocalAirflow
 

@@ -4,12 +4,12 @@ import importlib.util
 import shutil
 from pathlib import Path
 
-from airflow_plugin.core.artifacts.locations import Location
-from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.environment.extras import require_modules
-from airflow_plugin.core.environment.processes import module_command
-from airflow_plugin.core.environment.temporary import temporary_folder
-from airflow_plugin.core.environment.tools import run_program
+from airflow_plugin.core.base.extras import require_modules
+from airflow_plugin.core.base.processes import module_command
+from airflow_plugin.core.base.temporary import temporary_folder
+from airflow_plugin.core.base.tools import run_program
+from airflow_plugin.core.store.locations import Location
+from airflow_plugin.core.store.store import Store
 
 
 def copy_example_dags(folder: Path, replace: bool) -> dict[str, bool]:

@@ -13,11 +13,10 @@ from airflow.sdk import BaseOperator, XComArg
 from airflow.sdk.definitions.param import DagParam
 
 from airflow_plugin.airflow_names import AirflowFailException
-from airflow_plugin.core.artifacts.mlflow_models import is_mlflow_uri
-from airflow_plugin.core.documents.base import strict_json
-from airflow_plugin.core.specs.base import Role, Spec
-from airflow_plugin.core.specs.parsing import value_type
-from airflow_plugin.core.wording.errors import InputError, QuantgateError, from_os_error, with_argument_names
+from airflow_plugin.core.base.errors import InputError, QuantgateError, from_os_error, with_argument_names
+from airflow_plugin.core.base.values import strict_json
+from airflow_plugin.core.options.spec import Role, Spec, value_type
+from airflow_plugin.core.store.mlflow_models import is_mlflow_uri
 from airflow_plugin.links import ResultLink
 from airflow_plugin.operators import trust
 from airflow_plugin.operators.parameters import as_text_field, refuse_beyond_its_bounds, storable
@@ -25,12 +24,12 @@ from airflow_plugin.operators.parameters import as_text_field, refuse_beyond_its
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_plugin.core.artifacts.store import Store
+    from airflow_plugin.core.base.settings import Settings
     from airflow_plugin.core.documents.endpoint import Credentials
-    from airflow_plugin.core.environment.settings import Settings
     from airflow_plugin.core.execution.invocation import AirflowRun, Result
     from airflow_plugin.core.execution.launcher import Launcher
     from airflow_plugin.core.history.dag_results import TaskTry
+    from airflow_plugin.core.store.store import Store
 
 _T = TypeVar("_T")
 Arg: TypeAlias = _T | str | XComArg | DagParam | None
@@ -123,11 +122,11 @@ class StageOperator(BaseOperator):
 
     def _perform(self, context: "Context") -> tuple[Spec, "Result"]:
         from airflow_plugin.configuration import configured_store
-        from airflow_plugin.core.actions.table import perform
         from airflow_plugin.core.execution.invocation import Invocation
         from airflow_plugin.core.execution.reporter import Reporter
         from airflow_plugin.core.execution.untrusted import refuse_untrusted
         from airflow_plugin.core.history.dag_results import DagResults
+        from airflow_plugin.core.stages.performing import perform
 
         run = context["dag_run"]
         attempt = self._describe_try(context)

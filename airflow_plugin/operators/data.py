@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from airflow_plugin.core.specs.data import DatasetSpec, SampleSpec
+from airflow_plugin.core.stages.dataset.spec import DatasetSpec
+from airflow_plugin.core.stages.sample.spec import SampleSpec
 from airflow_plugin.operators.base import Arg, StageOperator
 
 

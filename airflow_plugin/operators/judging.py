@@ -5,8 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Asset, AssetAlias
 
-from airflow_plugin.core.specs.judging import BaselineSpec, CompareSpec, EvaluateSpec, GateSpec
-from airflow_plugin.core.specs.keeping import PromoteSpec, PruneSpec, RollbackSpec
+from airflow_plugin.core.stages.baseline.spec import BaselineSpec
+from airflow_plugin.core.stages.compare.spec import CompareSpec
+from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
+from airflow_plugin.core.stages.gate.spec import GateSpec
+from airflow_plugin.core.stages.promote.spec import PromoteSpec
+from airflow_plugin.core.stages.prune.spec import PruneSpec
+from airflow_plugin.core.stages.rollback.spec import RollbackSpec
 from airflow_plugin.operators.base import Arg, StageOperator
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from airflow.providers.openlineage.extractors import OperatorLineage
 from openlineage.client.event_v2 import Dataset
 from openlineage.client.facet_v2 import dataset_version_dataset
 
-from airflow_plugin.core.artifacts.locations import is_url, locate
-from airflow_plugin.core.artifacts.mlflow_models import is_mlflow_uri
 from airflow_plugin.core.execution.invocation import Result
+from airflow_plugin.core.store.locations import is_url, locate
+from airflow_plugin.core.store.mlflow_models import is_mlflow_uri
 
 
 def lineage_of(named_inputs: Mapping[str, str], result: Result | None) -> Any:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from airflow_plugin.airflow_names import AirflowSkipException
-from airflow_plugin.core.specs.base import Spec
-from airflow_plugin.core.specs.keeping import MlflowSpec
+from airflow_plugin.core.options.spec import Spec
+from airflow_plugin.core.stages.log_to_mlflow.spec import MlflowSpec
 from airflow_plugin.operators.base import Arg, StageOperator
 
 if TYPE_CHECKING:

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from airflow_plugin.core.specs.models import CompileSpec, ExportSpec, QuantizeSpec
+from airflow_plugin.core.stages.compile.spec import CompileSpec
+from airflow_plugin.core.stages.export.spec import ExportSpec
+from airflow_plugin.core.stages.quantize.spec import QuantizeSpec
 from airflow_plugin.operators.base import Arg, StageOperator
 
 

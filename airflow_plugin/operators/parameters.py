@@ -5,8 +5,8 @@ from typing import Any
 
 from airflow.sdk.definitions.param import DagParam
 
-from airflow_plugin.core.specs.limit_types import amount_of
-from airflow_plugin.core.wording.errors import InputError
+from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.options.limits import amount_of
 
 _BOUNDS = {
     "minimum": operator.ge,

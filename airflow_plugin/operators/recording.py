@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from airflow_plugin.core.specs.recording import JoinSpec, RecordSpec
+from airflow_plugin.core.stages.join.spec import JoinSpec
+from airflow_plugin.core.stages.record.spec import RecordSpec
 from airflow_plugin.operators.base import Arg, StageOperator
 
 

@@ -4,9 +4,10 @@ import datetime
 from collections.abc import Mapping
 from typing import Any
 
-from airflow_plugin.core.specs.base import Spec
-from airflow_plugin.core.specs.models import QuantizeSpec, QuantizingSpec
-from airflow_plugin.core.specs.repairing import RepairSpec, RepairSwitch
+from airflow_plugin.core.options.models import QuantizingSpec
+from airflow_plugin.core.options.spec import Spec
+from airflow_plugin.core.stages.quantize.spec import QuantizeSpec
+from airflow_plugin.core.stages.repair.spec import RepairSpec, RepairSwitch
 from airflow_plugin.operators.base import Arg, StageOperator
 
 

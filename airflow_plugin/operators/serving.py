@@ -2,13 +2,15 @@
 
 from typing import TYPE_CHECKING, Any
 
-from airflow_plugin.core.specs.serving import LoadTestSpec, ServeSpec, StopSpec
+from airflow_plugin.core.stages.load_test.spec import LoadTestSpec
+from airflow_plugin.core.stages.serve.spec import ServeSpec
+from airflow_plugin.core.stages.stop.spec import StopSpec
 from airflow_plugin.operators.base import Arg, StageOperator
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_plugin.core.environment.settings import Settings
+    from airflow_plugin.core.base.settings import Settings
     from airflow_plugin.core.execution.invocation import Result
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from airflow.sdk import XComArg
 from airflow.sdk.definitions.param import DagParam
 
-from airflow_plugin.core.wording.errors import InputError, quoted
+from airflow_plugin.core.base.errors import InputError, quoted
 
 _JINJA_CODE = re.compile(r"\{[{%].*?[}%]\}", re.DOTALL)
 _JUST_A_PARAM = re.compile(r"""\{\{\s*params(?:\.(\w+)|\[["'](\w+)["']\])\s*\}\}""")

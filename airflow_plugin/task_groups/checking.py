@@ -9,14 +9,14 @@ from airflow.sdk import TaskGroup, XComArg
 
 from airflow_plugin import operators
 from airflow_plugin.airflow_names import AirflowSkipException
-from airflow_plugin.core.chain.options import OPTIONS
-from airflow_plugin.core.chain.steps import run_chain
-from airflow_plugin.core.specs.base import Spec
-from airflow_plugin.core.specs.judging import BaselineSpec, EvaluateSpec
-from airflow_plugin.core.specs.recording import RecordSpec
-from airflow_plugin.core.specs.repairing import RepairSpec, RepairSwitch
-from airflow_plugin.core.specs.serving import LOAD_TEST_POOL, LoadTestSpec
-from airflow_plugin.core.wording.errors import InputError, quoted
+from airflow_plugin.core.base.errors import InputError, quoted
+from airflow_plugin.core.chain import OPTIONS, run_chain
+from airflow_plugin.core.options.spec import Spec
+from airflow_plugin.core.stages.baseline.spec import BaselineSpec
+from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
+from airflow_plugin.core.stages.load_test.spec import LOAD_TEST_POOL, LoadTestSpec
+from airflow_plugin.core.stages.record.spec import RecordSpec
+from airflow_plugin.core.stages.repair.spec import RepairSpec, RepairSwitch
 from airflow_plugin.notifications import notify_verdict
 from airflow_plugin.operators.base import Arg
 from airflow_plugin.operators.parameters import storable

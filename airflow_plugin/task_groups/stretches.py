@@ -6,8 +6,8 @@ from typing import Any
 from airflow.sdk import BaseOperator, TaskGroup, XComArg
 
 from airflow_plugin.airflow_names import AirflowFailException
-from airflow_plugin.core.specs.judging import ScoringSpec
-from airflow_plugin.core.specs.serving import ServerOptions, ServeSpec
+from airflow_plugin.core.options.scoring import ScoringSpec
+from airflow_plugin.core.stages.serve.spec import ServerOptions, ServeSpec
 from airflow_plugin.operators import (
     CompareWithPromotedOperator,
     EvaluateQuantizationOperator,

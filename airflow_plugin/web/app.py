@@ -12,7 +12,7 @@ from fastapi.exception_handlers import http_exception_handler
 from fastapi.responses import HTMLResponse, RedirectResponse
 
 from airflow_plugin.configuration import configured_store
-from airflow_plugin.core.wording.errors import QuantgateError
+from airflow_plugin.core.base.errors import QuantgateError
 from airflow_plugin.links import airflow_root, web_root
 from airflow_plugin.web.pages import DagPages, Page, message_page
 from airflow_plugin.web.run_states import RunStates

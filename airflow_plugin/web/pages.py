@@ -6,20 +6,17 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 from urllib.parse import quote, urlencode
 
-from airflow_plugin.core.artifacts.artifact import ARTIFACT_PATH
-from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.documents.airflow_task import AirflowTaskResult
-from airflow_plugin.core.documents.metric import MetricLabel
-from airflow_plugin.core.documents.night import UNFINISHED, Night, shared_metric
-from airflow_plugin.core.documents.promotion import Promotion
+from airflow_plugin.core.documents.history import UNFINISHED, AirflowTaskResult, Night, Promotion, shared_metric
+from airflow_plugin.core.documents.measurements import MetricLabel
 from airflow_plugin.core.documents.verdict import REPORT_FILE, file_to_send
 from airflow_plugin.core.history.dag_results import DagResults
-from airflow_plugin.core.history.dates import is_in_the_future
-from airflow_plugin.core.history.nights import History
+from airflow_plugin.core.history.nights import History, is_in_the_future
 from airflow_plugin.core.history.promotions import Ledger
 from airflow_plugin.core.report.rendering import render
 from airflow_plugin.core.report.text import Row, summary_rows
 from airflow_plugin.core.report.trend import polyline, trend_panels
+from airflow_plugin.core.store.artifact import ARTIFACT_PATH
+from airflow_plugin.core.store.store import Store
 
 if TYPE_CHECKING:
     from airflow_plugin.web.run_states import FailedRun, RunStates, TaskState

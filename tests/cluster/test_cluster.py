@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
-from airflow_plugin.core.environment.processes import last_lines
+from airflow_plugin.core.base.processes import last_lines
 from tests.support.cluster import Cluster, compose_config
 from tests.support.documents import ROOT
 from tests.support.running import COMMAND, alive, bare_outputs, descendants, wait_for

@@ -6,9 +6,9 @@ import time
 import numpy as np
 import pytest
 
-from airflow_plugin.core.artifacts.locations import locate
-from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.wording.errors import InputError, QuantgateError
+from airflow_plugin.core.base.errors import InputError, QuantgateError
+from airflow_plugin.core.store.locations import locate
+from airflow_plugin.core.store.store import Store
 from tests.support import emulators
 from tests.support.images import encoded
 from tests.support.running import bare_outputs, refused

@@ -1,6 +1,6 @@
 import pytest
 
-from airflow_plugin.core.report import pages
+from airflow_plugin.core.stages.gate import page as pages
 
 
 @pytest.fixture(autouse=True)

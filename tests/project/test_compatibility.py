@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from airflow_plugin.cli.main import build_parser
-from airflow_plugin.core.documents import codes
+from airflow_plugin.core.base.settings import SETTING_DESCRIPTIONS
+from airflow_plugin.core.documents import check as codes
 from airflow_plugin.core.documents.comparison import ComparisonSummary
 from airflow_plugin.core.documents.evaluation import EvaluationSummary
 from airflow_plugin.core.documents.load_test import LoadTestSummary
@@ -18,9 +19,8 @@ from airflow_plugin.core.documents.manifest import Manifest
 from airflow_plugin.core.documents.model import QuantizeSummary
 from airflow_plugin.core.documents.repair import RepairSummary
 from airflow_plugin.core.documents.verdict import VerdictSummary
-from airflow_plugin.core.environment.settings import SETTING_DESCRIPTIONS
 from airflow_plugin.core.execution.runner import result_key
-from airflow_plugin.core.specs.table import SPECS
+from airflow_plugin.core.stages.table import SPECS
 from tests.support.documents import ROOT, all_operators
 from tests.support.running import stored
 
@@ -138,7 +138,7 @@ def test_a_store_of_the_first_release_opens_whole(quantgate):
 
 def test_a_store_of_version_2_opens_whole(quantgate):
     """It holds a detector's night with slices, a regression model's dataset and recording, and a repaired model."""
-    from airflow_plugin.core.documents.recipe import Recipe, RecipeFile
+    from airflow_plugin.core.documents.model import Recipe, RecipeFile
 
     shutil.copytree(TESTS / "store_v2", quantgate.root)
     by_kind = {path.parent.parent.name: path for path in sorted(quantgate.artifacts(), key=lambda path: path.name)}
@@ -158,7 +158,7 @@ def test_a_store_of_version_2_opens_whole(quantgate):
 
 def test_a_store_of_release_0_3_opens_whole(quantgate):
     """It holds three grey images, an .onnx that gives an image's mean, and a recording of the two."""
-    from airflow_plugin.core.documents.matching import DecodedImages, FedParts
+    from airflow_plugin.core.documents.recording import DecodedImages, FedParts
 
     shutil.copytree(TESTS / "store_v3", quantgate.root)
     assert all(quantgate.main("show", path)[0] == 0 for path in quantgate.artifacts())

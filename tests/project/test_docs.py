@@ -16,7 +16,7 @@ import pytest
 from airflow_plugin.cli.arguments import spec_from
 from airflow_plugin.cli.main import build_parser
 from airflow_plugin.core.execution.invocation import AirflowRun
-from airflow_plugin.core.specs.table import SPECS
+from airflow_plugin.core.stages.table import SPECS
 from airflow_plugin.core.tasks.table import TASKS
 from tests.support.documents import PAGES, ROOT, blocks, commands
 from tests.support.images import encoded, tree, write_digit_photos

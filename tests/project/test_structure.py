@@ -4,8 +4,8 @@ import ast
 import re
 import tomllib
 
-from airflow_plugin.core.environment.extras import MODULES_BY_EXTRA
-from airflow_plugin.core.formats.table import FORMATS
+from airflow_plugin.core.backends.table import FORMATS
+from airflow_plugin.core.base.extras import MODULES_BY_EXTRA
 from tests.support.documents import ROOT
 
 PACKAGE = ROOT / "airflow_plugin"

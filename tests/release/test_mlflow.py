@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from airflow_plugin import api
-from airflow_plugin.core.environment.host import free_port
-from airflow_plugin.core.environment.processes import GuardedProcess
-from airflow_plugin.core.wording.errors import InputError, QuantgateError
+from airflow_plugin.core.base.errors import InputError, QuantgateError
+from airflow_plugin.core.base.host import free_port
+from airflow_plugin.core.base.processes import GuardedProcess
 from tests.support.environments import VirtualEnvironment
 from tests.support.running import in_process, refused, wait_for
 from tests.support.zoo import tflite_of

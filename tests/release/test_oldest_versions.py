@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import pytest
 
-from airflow_plugin.core.environment.host import free_port
+from airflow_plugin.core.base.host import free_port
 from tests.support.airflow_site import Site
 from tests.support.documents import readme_dag
 from tests.support.environments import VirtualEnvironment

@@ -7,10 +7,10 @@ import os
 import numpy as np
 import pytest
 
+from airflow_plugin.core.base.errors import QuantgateError
+from airflow_plugin.core.base.host import free_port
+from airflow_plugin.core.base.processes import GuardedProcess
 from airflow_plugin.core.documents.endpoint import Credentials
-from airflow_plugin.core.environment.host import free_port
-from airflow_plugin.core.environment.processes import GuardedProcess
-from airflow_plugin.core.wording.errors import QuantgateError
 from tests.support.cluster import listens
 from tests.support.environments import VirtualEnvironment
 from tests.support.onnx_models import bare_session_outputs, convolutions, images

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import tritonclient.grpc
 
+from airflow_plugin.core.base.errors import QuantgateError
 from airflow_plugin.core.documents.endpoint import Credentials
-from airflow_plugin.core.documents.promotion import Promotion
+from airflow_plugin.core.documents.history import Promotion
 from airflow_plugin.core.execution.invocation import Invocation
 from airflow_plugin.core.history.promotions import Ledger
-from airflow_plugin.core.wording.errors import QuantgateError
 from tests.support.documents import ROOT, blocks
 from tests.support.images import tree
 from tests.support.onnx_graphs import sure_boxes

@@ -12,8 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from airflow_plugin.core.environment.host import free_port
-from airflow_plugin.core.environment.processes import GuardedProcess
+from airflow_plugin.core.base.host import free_port
+from airflow_plugin.core.base.processes import GuardedProcess
 from tests.support.airflow_site import Site
 from tests.support.documents import ROOT
 from tests.support.running import COMMAND, wait_for

@@ -5,8 +5,8 @@ import io
 import numpy as np
 
 from airflow_plugin.core.data.blocks import Block, join_blocks
-from airflow_plugin.core.data.recognise import Hints, recognise
-from airflow_plugin.core.data.tensor_records import write_tensor_records
+from airflow_plugin.core.data.opening import Hints, recognise
+from airflow_plugin.core.data.sources.tensor_records import write_tensor_records
 
 
 def records(**columns):

@@ -9,8 +9,8 @@ import sys
 import threading
 from pathlib import Path
 
-from airflow_plugin.core.environment.host import free_port
-from airflow_plugin.core.environment.processes import GuardedProcess
+from airflow_plugin.core.base.host import free_port
+from airflow_plugin.core.base.processes import GuardedProcess
 from tests.support.cluster import listens
 from tests.support.running import wait_for
 

@@ -4,7 +4,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
-from airflow_plugin.core.converters.tflite_edits import packed
+from airflow_plugin.core.backends.tflite.edits import packed
 from docs.tutorial_files import write_model_that_quantises_badly
 
 _CONVOLUTIONS = (schema.BuiltinOperator.CONV_2D, schema.BuiltinOperator.DEPTHWISE_CONV_2D)

@@ -3,9 +3,8 @@
 import datetime
 import random
 
-from airflow_plugin.core.documents.night import KeyFigures, Night, Provenance
-from airflow_plugin.core.documents.promotion import Promotion
-from airflow_plugin.core.environment.host import describe_host
+from airflow_plugin.core.base.host import describe_host
+from airflow_plugin.core.documents.history import KeyFigures, Night, Promotion, Provenance
 from airflow_plugin.core.history.dag_results import DagResults
 from airflow_plugin.core.history.nights import History
 

@@ -15,18 +15,18 @@ import psutil
 import pytest
 
 from airflow_plugin.cli.main import run
-from airflow_plugin.core.actions.table import perform
-from airflow_plugin.core.artifacts.store import Store
+from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.base.settings import Settings
 from airflow_plugin.core.documents.endpoint import Credentials
-from airflow_plugin.core.environment.settings import Settings
 from airflow_plugin.core.execution.invocation import AirflowRun, Invocation
-from airflow_plugin.core.execution.job import StageRequest
 from airflow_plugin.core.execution.launcher import LocalLauncher
 from airflow_plugin.core.execution.untrusted import refuse_untrusted
-from airflow_plugin.core.specs.serving import StopSpec
-from airflow_plugin.core.specs.table import SPECS
+from airflow_plugin.core.job import StageRequest
 from airflow_plugin.core.stages.__main__ import answer
-from airflow_plugin.core.wording.errors import InputError
+from airflow_plugin.core.stages.performing import perform
+from airflow_plugin.core.stages.stop.spec import StopSpec
+from airflow_plugin.core.stages.table import SPECS
+from airflow_plugin.core.store.store import Store
 
 COMMAND = [sys.executable, "-m", "airflow_plugin.cli"]
 

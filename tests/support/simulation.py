@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from airflow_plugin.core.documents.metric import Scope
-from airflow_plugin.core.gate.budgets import position_of
-from airflow_plugin.core.tasks.box_matching import MATCH
-from airflow_plugin.core.tasks.intervals import drop_interval, has_interval, widened_intervals
-from airflow_plugin.core.tasks.neighbours import nearest_neighbours
-from airflow_plugin.core.tasks.resampling import compare_metric
+from airflow_plugin.core.documents.measurements import Scope
+from airflow_plugin.core.metrics.boxes import MATCH
+from airflow_plugin.core.metrics.intervals import drop_interval, has_interval, widened_intervals
+from airflow_plugin.core.metrics.resampling import compare_metric
+from airflow_plugin.core.stages.gate.rules.budgets import position_of
+from airflow_plugin.core.tasks.decisions import decisions_at
+from airflow_plugin.core.tasks.embedding import nearest_neighbours
 from airflow_plugin.core.tasks.table import TASKS
-from airflow_plugin.core.tasks.thresholds import decisions_at
 
 STATED_RATE = 0.025
 POPULATION = 400_000

@@ -6,7 +6,7 @@ import subprocess
 
 import numpy as np
 
-from airflow_plugin.core.environment.tools import tool_program
+from airflow_plugin.core.base.tools import tool_program
 
 
 def run_reference_model(quantgate, path, x):

@@ -12,8 +12,8 @@ import onnxruntime
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
-from airflow_plugin.core.environment.host import free_port
-from airflow_plugin.core.environment.processes import GuardedProcess
+from airflow_plugin.core.base.host import free_port
+from airflow_plugin.core.base.processes import GuardedProcess
 from tests.support.environments import VirtualEnvironment
 from tests.support.running import wait_for
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from zlib_ng import zlib_ng
 
-from airflow_plugin.core.data.limits import check_expansion
-from airflow_plugin.core.wording.errors import InputError
+from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.data.blocks import check_expansion
 
 
 def looks_compressed(head: bytes) -> bool:

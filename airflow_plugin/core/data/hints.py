@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from airflow_plugin.core.data.class_lists import ClassList
-from airflow_plugin.core.data.images import Decoding
+from airflow_plugin.core.data.images.encoded import Decoding
 from airflow_plugin.core.documents.dataset import SoundForm
 
 

@@ -6,16 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from airflow_plugin.core.data import recipes
-from airflow_plugin.core.data.blocks import Array, Block, regroup
-from airflow_plugin.core.data.images import ImageSource
-from airflow_plugin.core.data.limits import rows_per_block
-from airflow_plugin.core.data.placement import BOXES_IN_PIXELS, MASK, are_shares, plan_placement
+from airflow_plugin.core.base.errors import InputError, quoted
+from airflow_plugin.core.data.blocks import Array, Block, regroup, rows_per_block
+from airflow_plugin.core.data.images import recipes
+from airflow_plugin.core.data.images.encoded import ImageSource
+from airflow_plugin.core.data.images.placement import BOXES_IN_PIXELS, MASK, are_shares, plan_placement
 from airflow_plugin.core.data.source import Rows, Source
 from airflow_plugin.core.data.tensor_matching import may_be_a_column
 from airflow_plugin.core.documents.dataset import Preprocessing
 from airflow_plugin.core.documents.tensor import Tensor, format_shape
-from airflow_plugin.core.wording.errors import InputError, quoted
 
 
 class PreparedSource(Source):

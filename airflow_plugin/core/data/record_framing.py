@@ -14,11 +14,10 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from google_crc32c import value as crc32c
 
-from airflow_plugin.core.data.blocks import Array
+from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.data.blocks import MAX_RECORD_BYTES, Array, check_record_size
 from airflow_plugin.core.data.compression import first_bytes, looks_compressed, open_stream
-from airflow_plugin.core.data.limits import MAX_RECORD_BYTES, check_record_size
-from airflow_plugin.core.data.protobuf.tensorflow_messages import TENSORFLOW_MESSAGES
-from airflow_plugin.core.wording.errors import InputError
+from airflow_plugin.core.data.protobuf.messages import TENSORFLOW_MESSAGES
 
 _HEADER = struct.Struct("<QI")
 _READ_BYTES = 2 << 20

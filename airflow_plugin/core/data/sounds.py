@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.base.wording import option
 from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.documents.dataset import SoundForm
-from airflow_plugin.core.wording.errors import InputError
-from airflow_plugin.core.wording.options import option
 
 SET_A_RATE = option("sample_rate", 16000)
 AS_THEY_ARE = f"{__name__}:as_they_are"

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from airflow_plugin.core.artifacts.shards import even_share
+from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.data.blocks import Array, Block, join_blocks
 from airflow_plugin.core.documents.dataset import Description
 from airflow_plugin.core.documents.tensor import Tensor
-from airflow_plugin.core.wording.errors import InputError
+from airflow_plugin.core.store.shards import even_share
 
 Rows = range | Array | None
 """Ascending row numbers, or None for all."""

@@ -6,8 +6,8 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from airflow_plugin.core.artifacts.listing import SHARD_NAME
-from airflow_plugin.core.wording.errors import InputError, quoted
+from airflow_plugin.core.base.errors import InputError, quoted
+from airflow_plugin.core.store.listing import SHARD_NAME
 
 _SPLIT_WORD = re.compile(r"(train|test|val|eval|calib|dev|holdout)(?:ing|id|idation|uation|ration)?(?:set|data)?")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
+from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.documents.tensor import Tensor
-from airflow_plugin.core.wording.errors import InputError, quoted
 
 _Rule = Callable[[Tensor, Tensor], bool]
 

@@ -1,25 +1,13 @@
-"""The three base classes: a typed value, a stored JSON file, and a stage's summary."""
+"""The base classes of a stored JSON file and of a stage's summary."""
 
 import json
-import math
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ValidationError
 
-from airflow_plugin.core.wording.errors import InputError
-
-Json = dict[str, Any]
-
-
-class Value(BaseModel):
-    """A typed value that travels between processes as JSON, or sits inside a document."""
-
-    model_config = ConfigDict(defer_build=True, protected_namespaces=())
-
-    def to_json(self) -> Json:
-        content: Json = strict_json(self.model_dump(mode="json"))
-        return content
+from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.base.values import Json, Value
 
 
 class Summary(Value):
@@ -78,28 +66,3 @@ class Document(Value):
 
 
 DocumentType = TypeVar("DocumentType", bound=Document)
-
-
-def omitted_when(default: object) -> Any:
-    """Declare a field that is left out of the JSON while it has its default.
-
-    Later results are keyed by a file's bytes, so a field that a result does not use must not change them.
-    """
-    return Field(default=default, exclude_if=lambda value: value == default)
-
-
-def strict_json(value: Any) -> Any:
-    """Turn a value into plain JSON types. NaN and infinity become null, since XCom and JSON readers refuse them."""
-    if value is None or type(value) in (str, int, bool):
-        return value
-    if isinstance(value, BaseModel):
-        return strict_json(value.model_dump(mode="json"))
-    if isinstance(value, dict):
-        return {str(key): strict_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [strict_json(item) for item in value]
-    if hasattr(value, "tolist"):  # A NumPy array or scalar.
-        return strict_json(value.tolist())
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value

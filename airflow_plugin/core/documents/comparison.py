@@ -1,8 +1,9 @@
 """comparison.json: several verdicts side by side, as a sweep of quantisation settings gives them."""
 
-from airflow_plugin.core.documents.base import Document, Summary, Value, omitted_when
+from airflow_plugin.core.base.values import Value, omitted_when
+from airflow_plugin.core.documents.base import Document, Summary
 from airflow_plugin.core.documents.evaluation import FindingSummary
-from airflow_plugin.core.documents.night import KeyFigures
+from airflow_plugin.core.documents.history import KeyFigures
 
 
 class ComparedModel(Value):

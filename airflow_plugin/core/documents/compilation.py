@@ -1,6 +1,7 @@
 """compilation.json: a model compiled to TOSA, and what it would cost on an Arm Ethos-U NPU."""
 
-from airflow_plugin.core.documents.base import Document, Summary, Value
+from airflow_plugin.core.base.values import Value
+from airflow_plugin.core.documents.base import Document, Summary
 
 TOSA_FILE = "model.tosa"
 """The compiled model, which lies beside the document."""

@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-from airflow_plugin.core.documents.base import Document, Json, Summary, Value, omitted_when
+from airflow_plugin.core.base.values import Json, Value, omitted_when
+from airflow_plugin.core.documents.base import Document, Summary
 from airflow_plugin.core.documents.tensor import Tensor
 
 

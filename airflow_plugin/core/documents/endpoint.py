@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from airflow_plugin.core.documents.base import Json, Summary, Value, omitted_when
+from airflow_plugin.core.base.values import Json, Value, omitted_when
+from airflow_plugin.core.documents.base import Summary
 from airflow_plugin.core.documents.tensor import Tensor
 
 DEFAULT_PROTOCOL = "tensorflow_serving"

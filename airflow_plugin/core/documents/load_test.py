@@ -1,6 +1,7 @@
 """load_test.json: what a server did under load. docs/reference/serving.md says how to read it."""
 
-from airflow_plugin.core.documents.base import Document, Summary, Value, omitted_when
+from airflow_plugin.core.base.values import Value, omitted_when
+from airflow_plugin.core.documents.base import Document, Summary
 
 _MAX_OTHER_CPU_SHARE = 0.25
 

@@ -1,21 +1,11 @@
 """manifest.json: how an artifact was made. It is written last, so a folder without one is unfinished."""
 
-from airflow_plugin.core.documents.base import Document, Json, Value
-from airflow_plugin.core.documents.digest import digest_json
+from airflow_plugin.core.base.host import Host
+from airflow_plugin.core.base.values import Json, Value, digest_json
+from airflow_plugin.core.documents.base import Document
 
 INSTRUCTIONS = "the processor's instructions"
 """Their name among a manifest's libraries, where they choose the kernels just as a library's version does."""
-
-
-class Host(Value):
-    name: str
-    system: str
-    processor: str
-    cores: int
-
-    def hardware(self) -> Json:
-        """Return all but the name, which cannot change a result, and is new at every start of a container."""
-        return self.model_dump(exclude={"name"})
 
 
 class StoredFile(Value):
@@ -57,3 +47,22 @@ class Manifest(Document):
         """A digest of the artifact's content, which is the same whichever attempt wrote it."""
         files = {name: file.digest for name, file in self.files.items()}
         return digest_json([files, [self.inputs[name].digest for name in self.members]])
+
+
+class Listing(Value):
+    """The objects behind one URL, as the storage describes them without sending their content."""
+
+    uri: str
+    beside: list[str] = []
+    """Further objects that belong to a single file, as an .onnx's data files do."""
+    digest: str
+
+
+class Sighting(Document):
+    FORMAT = "quantgate.sighting"
+
+    artifact: str
+    """The result's path within the store."""
+    inputs: dict[str, InputOrigin]
+    listings: list[Listing]
+    """Of every input, and of the result."""

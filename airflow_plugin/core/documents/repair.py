@@ -1,8 +1,7 @@
 """What a repair tried and chose. It is part of the stage's summary, and the gate copies it into the verdict."""
 
-from airflow_plugin.core.documents.base import Value
-from airflow_plugin.core.documents.model import QuantizeSummary
-from airflow_plugin.core.documents.recipe import Recipe
+from airflow_plugin.core.base.values import Value
+from airflow_plugin.core.documents.model import QuantizeSummary, Recipe
 
 
 class Trial(Value):

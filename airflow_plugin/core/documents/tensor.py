@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from airflow_plugin.core.documents.base import Value
+from airflow_plugin.core.base.values import Value
 
 
 class Tensor(Value):

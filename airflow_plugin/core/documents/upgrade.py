@@ -4,16 +4,19 @@ import math
 import re
 from collections.abc import Iterator
 
-from airflow_plugin.core.documents.base import Json
-from airflow_plugin.core.documents.classification import (
+from airflow_plugin.core.base.values import Json
+from airflow_plugin.core.documents.measurements import (
     CLASS_AGREEMENT,
     CLASS_RECALL,
     FALSE_ANSWERS,
     RIGHT_DECISIONS,
     TOP1,
     TOP5,
+    Measurement,
+    MetricLabel,
+    PairedDrops,
+    Scope,
 )
-from airflow_plugin.core.documents.metric import Measurement, MetricLabel, PairedDrops, Scope
 
 _ALL_CLASSES = "all classes together"
 

@@ -3,13 +3,21 @@
 import datetime
 from typing import Self
 
-from airflow_plugin.core.documents.base import Document, Summary, Value, omitted_when
+from airflow_plugin.core.base.values import Value, omitted_when
+from airflow_plugin.core.documents.base import Document, Summary
 from airflow_plugin.core.documents.check import Check, Status
 from airflow_plugin.core.documents.compilation import Compilation
 from airflow_plugin.core.documents.evaluation import Evaluation, FindingSummary, findings_without_samples
+from airflow_plugin.core.documents.history import (
+    Change,
+    KeyFigures,
+    Night,
+    OwnNight,
+    Promotion,
+    Provenance,
+    with_warning_count,
+)
 from airflow_plugin.core.documents.load_test import LoadTest
-from airflow_plugin.core.documents.night import Change, KeyFigures, Night, Provenance, with_warning_count
-from airflow_plugin.core.documents.promotion import OwnNight, Promotion
 from airflow_plugin.core.documents.repair import Repair
 
 REPORT_FILE = "report.html"

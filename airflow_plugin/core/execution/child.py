@@ -5,8 +5,8 @@ import os
 import subprocess
 from typing import BinaryIO, NamedTuple
 
-from airflow_plugin.core.environment.processes import GuardedProcess, child_environment, module_command
-from airflow_plugin.core.environment.temporary import temporary_folder
+from airflow_plugin.core.base.processes import GuardedProcess, child_environment, module_command
+from airflow_plugin.core.base.temporary import temporary_folder
 
 
 class Child(NamedTuple):

@@ -5,14 +5,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from airflow_plugin.core.artifacts.artifact import Artifact
-from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.documents.airflow_task import StageUse
-from airflow_plugin.core.documents.base import Json
+from airflow_plugin.core.base.values import Json
 from airflow_plugin.core.documents.endpoint import Credentials
+from airflow_plugin.core.documents.history import StageUse
 from airflow_plugin.core.documents.manifest import InputOrigin
 from airflow_plugin.core.execution.launcher import Launcher, LocalLauncher
 from airflow_plugin.core.execution.reporter import Reporter
+from airflow_plugin.core.store.artifact import Artifact
+from airflow_plugin.core.store.store import Store
 
 _BY_THE_SETTINGS = LocalLauncher()
 """Stands for a launcher with the interpreter that the store's settings name."""

@@ -6,20 +6,19 @@ import uuid
 from pathlib import Path
 
 from airflow_plugin import __version__
-from airflow_plugin.core.artifacts.forerunners import Forerunners
-from airflow_plugin.core.artifacts.inputs import InputFetcher, LocalInput
-from airflow_plugin.core.artifacts.locations import is_url
-from airflow_plugin.core.artifacts.mlflow_models import is_mlflow_uri
-from airflow_plugin.core.artifacts.sightings import LastSighting
-from airflow_plugin.core.documents.base import Json
-from airflow_plugin.core.documents.digest import digest_json
+from airflow_plugin.core.base.errors import InputError, QuantgateError, from_os_error
+from airflow_plugin.core.base.tools import tool_versions
+from airflow_plugin.core.base.values import Json, digest_json
 from airflow_plugin.core.documents.manifest import INSTRUCTIONS, Manifest, StoredFile
-from airflow_plugin.core.environment.tools import tool_versions
 from airflow_plugin.core.execution.invocation import Invocation, Result
-from airflow_plugin.core.execution.job import Delivery, Job, JobContext, StageRequest
 from airflow_plugin.core.execution.launcher import RunningStage
-from airflow_plugin.core.specs.base import Spec
-from airflow_plugin.core.wording.errors import InputError, QuantgateError, from_os_error
+from airflow_plugin.core.execution.reuse import Forerunners
+from airflow_plugin.core.job import Delivery, Job, JobContext, StageRequest
+from airflow_plugin.core.options.spec import Spec
+from airflow_plugin.core.store.inputs import InputFetcher, LocalInput
+from airflow_plugin.core.store.locations import is_url
+from airflow_plugin.core.store.mlflow_models import is_mlflow_uri
+from airflow_plugin.core.store.sightings import LastSighting
 
 _ONNX_LIBRARIES = ("onnxruntime", "onnx", "onnxscript")
 

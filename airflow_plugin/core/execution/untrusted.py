@@ -5,12 +5,12 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from airflow_plugin.core.artifacts.listing import list_files
-from airflow_plugin.core.artifacts.locations import is_url, locate
-from airflow_plugin.core.artifacts.mlflow_models import is_mlflow_uri
-from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.specs.base import Spec, argument_of
-from airflow_plugin.core.wording.errors import InputError
+from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.options.spec import Spec, argument_of
+from airflow_plugin.core.store.listing import list_files
+from airflow_plugin.core.store.locations import is_url, locate
+from airflow_plugin.core.store.mlflow_models import is_mlflow_uri
+from airflow_plugin.core.store.store import Store
 
 
 def refuse_untrusted(spec: Spec, untrusted: Collection[str], store: Store) -> None:

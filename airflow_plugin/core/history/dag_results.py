@@ -5,13 +5,12 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 from urllib.parse import quote
 
-from airflow_plugin.core.artifacts.locations import Location
-from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.documents.airflow_task import AirflowTaskResult
-from airflow_plugin.core.documents.digest import digest_json
-from airflow_plugin.core.documents.night import Night
+from airflow_plugin.core.base.values import digest_json
+from airflow_plugin.core.documents.history import AirflowTaskResult, Night
 from airflow_plugin.core.execution.invocation import AirflowRun, Result
 from airflow_plugin.core.history.nights import History
+from airflow_plugin.core.store.locations import Location
+from airflow_plugin.core.store.store import Store
 
 
 def _path_step(name: str) -> str:

@@ -3,18 +3,20 @@
 Such a file is a `Night`. A date has several if the gate ran several times, and then the last one counts.
 """
 
+import datetime
 import functools
 import re
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from airflow_plugin.core.artifacts.artifact import new_attempt_name
-from airflow_plugin.core.artifacts.locations import Location
-from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.documents.night import UNFINISHED, Night
-from airflow_plugin.core.specs.base import NAME_PATTERN
-from airflow_plugin.core.wording.errors import InputError
+from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.documents.history import UNFINISHED, Night
+from airflow_plugin.core.execution.invocation import today_in_utc
+from airflow_plugin.core.options.spec import NAME_PATTERN
+from airflow_plugin.core.store.artifact import new_attempt_name
+from airflow_plugin.core.store.locations import Location
+from airflow_plugin.core.store.store import Store
 
 _FILE_NAME = re.compile(r"(?P<date>\d{4}-\d\d-\d\d)_[0-9T]+-[0-9a-f]+_(?P<outcome>accepted|rejected|unfinished)\.json")
 """DATE_ATTEMPT_OUTCOME.json, where the attempt starts with the time, so that names sort in the order of the runs."""
@@ -104,3 +106,13 @@ class History:
             with ThreadPoolExecutor(_PARALLEL_READS) as pool:  # Each read waits for the network.
                 nights = list(pool.map(_read_night, locations))
         return [night for night in nights if night is not None]
+
+
+def is_in_the_future(date: str) -> bool:
+    """Tell whether no place on earth has reached the date. East of Greenwich it can be tomorrow already."""
+    return date > str(today_in_utc() + datetime.timedelta(days=1))
+
+
+def refuse_future_date(subject: str, date: str) -> None:
+    if is_in_the_future(date):
+        raise InputError(f"{subject} is {date}, which is in the future; gate with the date of the night itself")

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from airflow_plugin.core.artifacts.artifact import Artifact
-from airflow_plugin.core.artifacts.listing import EXTRA_ASSETS
-from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.documents.airflow_task import StageUse
+from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.documents.history import StageUse
 from airflow_plugin.core.documents.manifest import InputOrigin, Manifest
 from airflow_plugin.core.documents.verdict import Origins
-from airflow_plugin.core.specs.repairing import RepairSpec
-from airflow_plugin.core.wording.errors import InputError
+from airflow_plugin.core.stages.repair.spec import RepairSpec
+from airflow_plugin.core.store.artifact import Artifact
+from airflow_plugin.core.store.listing import EXTRA_ASSETS
+from airflow_plugin.core.store.store import Store
 
 _TOWARDS_THE_MODEL = ("evaluation", "candidate", "shards.0", "model")
 _TOWARDS_THE_DATA = ("dataset", "source", "candidate", "shards.0")

@@ -6,26 +6,25 @@ again. The version's folder follows, and whoever finds it missing finishes it.
 
 import bisect
 import contextlib
+import datetime
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from airflow_plugin.core.artifacts.listing import EXTRA_ASSETS
-from airflow_plugin.core.artifacts.locations import Location, RemoteLocation
-from airflow_plugin.core.artifacts.model_repository import version_folders
-from airflow_plugin.core.artifacts.store import Store
-from airflow_plugin.core.documents.codes import HOLDS
+from airflow_plugin.core.base.errors import InputError, quoted
+from airflow_plugin.core.base.values import Json
+from airflow_plugin.core.base.wording import switch
+from airflow_plugin.core.documents.check import HOLDS
 from airflow_plugin.core.documents.evaluation import Evaluation
+from airflow_plugin.core.documents.history import Night, OwnNight, Promotion
 from airflow_plugin.core.documents.model import ModelFacts
-from airflow_plugin.core.documents.night import Night
-from airflow_plugin.core.documents.promotion import OwnNight, Promotion
 from airflow_plugin.core.documents.verdict import Verdict
 from airflow_plugin.core.execution.invocation import Invocation, today_in_utc
-from airflow_plugin.core.formats.publishing import is_published, publish, ready_to_publish
-from airflow_plugin.core.formats.triton import configure_triton
-from airflow_plugin.core.history.dates import is_in_the_future
-from airflow_plugin.core.history.nights import History, pipeline_folder
-from airflow_plugin.core.wording.errors import InputError
-from airflow_plugin.core.wording.options import switch
+from airflow_plugin.core.history.nights import History, is_in_the_future, list_pipelines, pipeline_folder
+from airflow_plugin.core.serving.repository import configure_triton, is_published, publish, ready_to_publish
+from airflow_plugin.core.store.listing import EXTRA_ASSETS, version_folders
+from airflow_plugin.core.store.locations import Location, RemoteLocation
+from airflow_plugin.core.store.store import Store
 
 _AFTER_EVERY_DATE = "9999"
 WITHDRAWN = f"a version made from this float model was rolled back; to ship it, promote with {switch('reinstate')}"
@@ -214,3 +213,54 @@ class Ledger:
             contextlib.suppress(FileExistsError),  # Another run has just done the same.
         ):
             publish(model, self.version_folder(entry), resume=True)
+
+
+@dataclass(frozen=True)
+class ListedNight:
+    night: Night
+    uri: str | None
+    """The verdict's artifact."""
+    version: int | None
+    rolled_back: bool
+
+    def to_json(self) -> Json:
+        return {
+            **self.night.model_dump(include={"pipeline", "date", "verdict", "accepted", "reason", "run_id"}),
+            **self.night.figures.to_json(),
+            **self.night.figures.any_tasks_metric(),
+            "changed": [change.what for change in self.night.changes],
+            "warnings": self.night.warnings,
+            "version": self.version,
+            "rolled_back": self.rolled_back,
+            "uri": self.uri,
+        }
+
+
+def known_history(store: Store, pipeline: str) -> History:
+    pipelines = list_pipelines(store)
+    if pipeline not in pipelines:
+        raise InputError(f'the store {store.root} has no pipeline "{pipeline}"; it has {quoted(pipelines)}')
+    return History(store, pipeline)
+
+
+def list_nights(store: Store, pipeline: str, since: datetime.date | None, every_run: bool) -> list[ListedNight]:
+    nights = known_history(store, pipeline).nights(every_run=every_run)
+    entries = Ledger(store, pipeline).entries()
+    promotions = [entry for entry in entries if entry.restores is None]
+    version_by_verdict = {entry.verdict: entry.version for entry in promotions}
+    # A second run that passes the same model on the same date adds no entry of its own.
+    version_by_date_and_model: dict[tuple[str, str | None], int] = {
+        (entry.date, entry.model_digest): entry.version for entry in promotions
+    }
+    listed = []
+    for night in nights:
+        if since and night.date < str(since):
+            continue
+        version = version_by_verdict.get(night.artifact)
+        if version is None and night.accepted:
+            version = version_by_date_and_model.get((night.date, night.provenance.candidate))
+        rolled_back = version is not None and night.provenance.candidate in entries[-1].withdrawn
+        listed.append(
+            ListedNight(night, (store.root / night.artifact).uri if night.artifact else None, version, rolled_back)
+        )
+    return listed

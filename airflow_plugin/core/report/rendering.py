@@ -2,7 +2,7 @@
 
 import jinja2
 
-from airflow_plugin.core.wording.numbers import show, show_range
+from airflow_plugin.core.base.wording import show, show_range
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__),

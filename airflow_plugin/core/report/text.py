@@ -1,25 +1,29 @@
 """A stage's summary as a few lines, for a terminal or a task log."""
 
+import re
 from collections.abc import Iterator, Sequence
 
-from airflow_plugin.core.documents.base import Json
+from airflow_plugin.core.base.errors import quoted
+from airflow_plugin.core.base.values import Json
+from airflow_plugin.core.base.wording import show
 from airflow_plugin.core.documents.comparison import ComparisonSummary
-from airflow_plugin.core.documents.evaluation import EvaluationSummary, Finding
+from airflow_plugin.core.documents.evaluation import EvaluationSummary, Finding, JudgedSlice
+from airflow_plugin.core.documents.history import with_warning_count
 from airflow_plugin.core.documents.load_test import LoadTestSummary
-from airflow_plugin.core.documents.metric import MetricSummary
-from airflow_plugin.core.documents.night import with_warning_count
+from airflow_plugin.core.documents.measurements import MetricSummary
 from airflow_plugin.core.documents.repair import RepairSummary
-from airflow_plugin.core.documents.task_results import JudgedSlice
 from airflow_plugin.core.documents.verdict import VerdictSummary
-from airflow_plugin.core.wording.errors import quoted
-from airflow_plugin.core.wording.numbers import show
 
 Row = tuple[str, str]
 """A label, and the text beside it."""
-
 _MAX_LIST_ITEMS = 8
 _MAX_SLICES = 5
 _NUMBERS_THAT_ARE_NAMES = ("pid", "port", "version", "restores", "seed", "id")
+_MARKUP = re.compile(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])|\.(?=[^\W\d])")
+"""What can start markup within a line, or make a name look like a host's. An underscore between two letters cannot."""
+_BECOMES_A_LINK = re.compile(r"(?<=@)|(?<=:)(?=\S*[/:])|(?<=www)(?=\.)|(?<=#)(?=\d)", re.IGNORECASE)
+"""The places that make a mention, an address, an emoji or an issue's number of plain text, even if it is escaped."""
+_WORD_JOINER = "\u2060"
 
 
 def summary_rows(command: str, summary: Json) -> list[Row]:
@@ -235,3 +239,29 @@ def _comparison_rows(summary: ComparisonSummary) -> Iterator[Row]:
         budget, median = show(figures.budget, figures.main_metric.drop_unit), show(figures.p50_ms, "ms")
         verdict = with_warning_count(model.verdict, len(model.warnings))
         yield verdict, f"{model.name}: {size}, drop {drop}, budget {budget}, p50 {median}"
+
+
+def verdict_markdown(summary: VerdictSummary) -> str:
+    return "\n".join(_lines(summary.without_samples())) + "\n"
+
+
+def headline_markdown(headline: str, reason: str) -> str:
+    return f"## {_escaped(headline)}\n\n**Reason:** {_escaped(reason)}\n"
+
+
+def _lines(summary: VerdictSummary) -> Iterator[str]:
+    yield headline_markdown(summary.headline, summary.reason)
+    yield "| Result | Check | Value | Limit |\n|---|---|--:|--:|"
+    for check in summary.checks:
+        cells = (check.status, check.title.rstrip(","), show(check.value, check.unit), check.limit_in_words)
+        yield f"| {' | '.join(map(_escaped, cells))} |"
+    yield ""
+    for label, text in summary_rows("gate", summary.to_json()):
+        if label not in ("verdict", "reason"):
+            yield f"- **{_escaped(label[0].upper() + label[1:])}:** {_escaped(text)}"
+
+
+def _escaped(text: str) -> str:
+    """Make sure that names from users' files are shown as they are, and do nothing."""
+    one_line = printable(" ".join(text.split()))
+    return _MARKUP.sub(r"\\\g<0>", _BECOMES_A_LINK.sub(_WORD_JOINER, one_line))

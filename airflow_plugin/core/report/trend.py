@@ -8,8 +8,8 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from airflow_plugin.core.documents.night import KeyFigures, Night, shared_metric
-from airflow_plugin.core.wording.numbers import Unit
+from airflow_plugin.core.base.wording import Unit
+from airflow_plugin.core.documents.history import KeyFigures, Night, shared_metric
 
 _TOP, _BOTTOM = 10, 120
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import grpc
 
+from airflow_plugin.core.backends.runtime import ModelError
+from airflow_plugin.core.base.errors import InputError, QuantgateError
+from airflow_plugin.core.base.wording import option
 from airflow_plugin.core.documents.endpoint import Credentials, Endpoint
-from airflow_plugin.core.runtimes.runtime import ModelError
 from airflow_plugin.core.serving.protocols.table import PROTOCOLS, protocol_named
 from airflow_plugin.core.serving.protocols.wire_protocol import Readiness
-from airflow_plugin.core.wording.errors import InputError, QuantgateError
-from airflow_plugin.core.wording.options import option
 
 LARGE_MESSAGES = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
 CHANNEL_OPTIONS = [

@@ -7,18 +7,23 @@ Usage: python -m airflow_plugin.core.serving.keeper FOLDER
 """
 
 import contextlib
+import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-from airflow_plugin.core.documents.base import Value
-from airflow_plugin.core.environment.processes import GuardedProcess
+from airflow_plugin.core.base.errors import InputError, QuantgateError
+from airflow_plugin.core.base.processes import GuardedProcess, describe_exit, last_lines
+from airflow_plugin.core.base.values import Value
+from airflow_plugin.core.documents.endpoint import Endpoint
 
 ORDER_FILE = "launch.json"
 LEASE_FILE = "lease"
@@ -26,6 +31,7 @@ LEASE_FILE = "lease"
 LOG_FILE = "server.log"
 PID_FILE = "pid"
 EXIT_STATUS_FILE = "exit"
+_CLEANUP_TIMEOUT_SECONDS = 20
 
 
 class KeeperOrder(Value):
@@ -84,3 +90,58 @@ if __name__ == "__main__":
         keep(Path(sys.argv[1]))
     finally:
         shutil.rmtree(sys.argv[1], ignore_errors=True)
+
+
+def check_host(endpoint: Endpoint) -> None:
+    """Refuse a server that was started on another machine, where this one cannot reach its socket or its lease."""
+    if endpoint.host and endpoint.host != socket.gethostname():
+        raise InputError(
+            f'the server was started on the host "{endpoint.host}", and this task runs on "{socket.gethostname()}"; '
+            "where tasks share no host, use LoadTestOperator(model=...) or a standing server. "
+            "That server ends with its lease"
+        )
+
+
+def describe_crash(folder: Path) -> str | None:
+    """Return how the server ended, with its last output, or None if it has not ended."""
+    with contextlib.suppress(FileNotFoundError):
+        status = int((folder / EXIT_STATUS_FILE).read_text())
+        return f"the server {describe_exit(status)}. Its log:\n{last_lines(folder / LOG_FILE)}"
+    return None
+
+
+@contextlib.contextmanager
+def renewing(folder: Path) -> Iterator[None]:
+    """Keep the lease from running out until the block ends."""
+    if not (folder / LEASE_FILE).exists():
+        raise InputError(
+            "the server is gone: it was stopped, or its lease ran out; run the task that starts it again, "
+            "with a longer lease_seconds if this one waits for long"
+        )
+    done = threading.Event()
+
+    def renew() -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.utime(folder / LEASE_FILE)
+            while not done.wait(0.25):
+                os.utime(folder / LEASE_FILE)
+
+    threading.Thread(target=renew, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def withdraw(folder: Path) -> bool:
+    """End the lease, and wait for the keeper to clean up. Returns False if the server was gone already."""
+    try:
+        (folder / LEASE_FILE).unlink()
+    except FileNotFoundError:
+        return False
+    deadline = time.monotonic() + _CLEANUP_TIMEOUT_SECONDS
+    while folder.exists():
+        if time.monotonic() > deadline:
+            raise QuantgateError(f"the server's keeper did not remove {folder}; it may have been killed")
+        time.sleep(0.02)
+    return True

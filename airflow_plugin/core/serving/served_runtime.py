@@ -6,17 +6,17 @@ from pathlib import Path
 
 import grpc
 
+from airflow_plugin.core.backends.examples import answers_made_up_inputs, made_up_inputs
+from airflow_plugin.core.backends.runtime import Runtime
+from airflow_plugin.core.base.errors import InputError, QuantgateError
 from airflow_plugin.core.data.blocks import Arrays
 from airflow_plugin.core.data.opening import open_dataset
 from airflow_plugin.core.data.tensor_matching import match_tensors
 from airflow_plugin.core.documents.endpoint import Credentials, Endpoint
 from airflow_plugin.core.documents.tensor import Tensor
-from airflow_plugin.core.execution.job import Job
-from airflow_plugin.core.runtimes.examples import answers_made_up_inputs, made_up_inputs
-from airflow_plugin.core.runtimes.runtime import Runtime
-from airflow_plugin.core.serving import lease
+from airflow_plugin.core.job import Job
+from airflow_plugin.core.serving import keeper as lease
 from airflow_plugin.core.serving.client import Client
-from airflow_plugin.core.wording.errors import InputError, QuantgateError
 
 
 class ServedRuntime(Runtime):

@@ -1,1 +1,1 @@
-"""One module for each stage. Each has a `run(spec, job)`, which a process of its own calls."""
+"""One folder for each command: its spec, and its `action.py`, its `run.py` or both."""

@@ -15,17 +15,18 @@ import threading
 import traceback
 from collections.abc import Callable
 
-from airflow_plugin.core.documents.base import Json, Summary
-from airflow_plugin.core.environment.extras import missing_module_error
-from airflow_plugin.core.environment.importing import without_collecting
-from airflow_plugin.core.execution.job import Event, StageRequest
-from airflow_plugin.core.wording.errors import InputError, QuantgateError, first_line, from_os_error
+from airflow_plugin.core.base.errors import InputError, QuantgateError, first_line, from_os_error
+from airflow_plugin.core.base.extras import missing_module_error
+from airflow_plugin.core.base.processes import without_collecting
+from airflow_plugin.core.base.values import Json
+from airflow_plugin.core.documents.base import Summary
+from airflow_plugin.core.job import Event, StageRequest
 
 
 def answer(request: StageRequest, emit: Callable[[Event], None]) -> Json:
     """Run the request's job and return its summary, or write out its delivery."""
     if request.delivery:
-        from airflow_plugin.core.delivery.writing import deliver
+        from airflow_plugin.core.stages.delivering import deliver
 
         deliver(request.delivery)
         return {}

@@ -5,11 +5,11 @@ from collections import Counter
 
 import numpy as np
 
+from airflow_plugin.core.base.errors import quoted
+from airflow_plugin.core.base.wording import option
 from airflow_plugin.core.data.blocks import Array
-from airflow_plugin.core.documents.classification import ClassFit
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding
-from airflow_plugin.core.wording.errors import quoted
-from airflow_plugin.core.wording.options import option
+from airflow_plugin.core.documents.measurements import ClassFit
 
 _MIN_OFFSET_FACTOR, _MIN_OFFSET_GAIN = 2, 0.2
 """Labels are called off by one if shifting them multiplies top-1 by this factor, and also adds this much."""

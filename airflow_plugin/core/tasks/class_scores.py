@@ -5,12 +5,12 @@ import re
 
 import numpy as np
 
+from airflow_plugin.core.backends.feeding import dequantize
+from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.data.blocks import Array
 from airflow_plugin.core.data.source import Source
 from airflow_plugin.core.documents.tensor import Tensor, format_shape
-from airflow_plugin.core.runtimes.quantization import dequantize
 from airflow_plugin.core.tasks.task import MisfitError, TaskSetting
-from airflow_plugin.core.wording.errors import InputError, quoted
 
 NO_CLASS = -1
 """The decision on a sample whose scores hold NaN. It is never right."""

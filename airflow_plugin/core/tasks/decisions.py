@@ -1,20 +1,34 @@
-"""Measuring decisions class by class, since a rare class can vanish while the main metric hardly moves.
-
-A classifier's top class and a score's side of its threshold are measured alike, so that they are judged alike.
-"""
+"""What a model decides, in each class and at a threshold, and which of those decisions a candidate loses."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from airflow_plugin.core.data.blocks import Array
-from airflow_plugin.core.documents.classification import CLASS_RECALL, FALSE_ANSWERS
-from airflow_plugin.core.documents.metric import Measurement, MetricLabel, PairedDrops, Scope
-from airflow_plugin.core.documents.task_results import CLASS_COLUMN
+from airflow_plugin.core.documents.evaluation import CLASS_COLUMN, ClassLoss, Decisions, ThresholdShift
+from airflow_plugin.core.documents.measurements import (
+    CLASS_RECALL,
+    FALSE_ANSWERS,
+    RIGHT_DECISIONS,
+    Measurement,
+    MetricLabel,
+    PairedDrops,
+    Scope,
+)
+from airflow_plugin.core.metrics.definitions import RANK, Evidence, MeanOf, Ranking, RatioOf
+from airflow_plugin.core.metrics.resampling import compare_metric
+from airflow_plugin.core.tasks.task import Paired
 
 _BALANCED_ACCURACY = MetricLabel(name="balanced_accuracy", title="balanced accuracy", unit="share")
 _RARE_BELOW_SAMPLES = 12
+RECALL = RatioOf(CLASS_RECALL, "is_hit", "is_positive", "is_positive")
+PRECISION = RatioOf(MetricLabel(name="precision", title="precision", unit="share"), "is_hit", "fires", "is_positive")
+F1 = RatioOf(MetricLabel(name="f1", title="F1", unit="share"), "is_hit", "f1_weight", "is_positive")
+POOLED_RECALL = RatioOf(RECALL.label, "hit_count", "positive_count", "positive_count")
+POOLED_PRECISION = RatioOf(PRECISION.label, "hit_count", "answer_count", "positive_count")
+"""These two count over all classes at once, and so also see answers in a class that no label has."""
+_RIGHT_DECISIONS = MeanOf(RIGHT_DECISIONS, "decided_rightly")
 
 
 def measure_classes(
@@ -73,3 +87,91 @@ def _rows_by_value(values: Array) -> Iterator[tuple[int, Array]]:
 
 def _of_rows(groups: Array | None, rows: Array) -> Array | None:
     return None if groups is None else groups[rows]
+
+
+def decisions_at(threshold: float, scores: Array, is_positive: Array) -> Evidence:
+    fires = scores >= threshold
+    return {"fires": fires, "is_hit": fires & is_positive, "f1_weight": (fires.astype(np.float32) + is_positive) / 2}
+
+
+def at_threshold(measurements: Iterable[Measurement]) -> Iterator[Measurement]:
+    return (found.model_copy(update={"is_side": True, "at_threshold": True}) for found in measurements)
+
+
+def right_decisions(paired: Paired, groups: Array | None) -> Measurement:
+    """Measure the share of all decisions that are right, which for two classes is a classifier's main metric."""
+    sides = []
+    for side in (paired.reference, paired.candidate):
+        is_right = (side["fires"] == side["is_positive"]).reshape(len(side["fires"]), -1)
+        shares = is_right.mean(axis=1, where=~np.isnan(side["score"]).reshape(is_right.shape))
+        sides.append({"decided_rightly": is_right[:, 0] if is_right.shape[1] == 1 else shares})
+    return compare_metric(_RIGHT_DECISIONS, sides[0] | {RANK: paired.reference[RANK]}, sides[1], groups).overall
+
+
+def best_balanced_accuracy(reference: Evidence) -> Iterator[Measurement]:
+    """Measure the reference at each class's best threshold, since its own threshold need not be known."""
+    scores, flags = (reference[name].reshape(len(reference[name]), -1).T for name in ("score", "is_positive"))
+    recalls, sizes = [], []
+    for positives, negatives in (
+        Ranking(*pair).counts(np.ones(len(pair[0]), bool)) for pair in zip(scores, flags, strict=True)
+    ):
+        if positives[-1] and negatives[-1]:
+            best = np.argmax(positives / positives[-1] - negatives / negatives[-1])
+            recalls += [positives[best] / positives[-1], 1 - negatives[best] / negatives[-1]]
+            sizes += [positives[-1], negatives[-1]]
+    if recalls:
+        yield balanced_accuracy(np.array(recalls), np.array(sizes), chance=0.5)
+
+
+def threshold_shift(threshold: float, is_given: bool, reference: Evidence, candidate: Evidence) -> ThresholdShift:
+    is_positive = reference["is_positive"]
+
+    def decisions(scores: Array, level: float) -> Decisions:
+        fires = scores >= level
+        return Decisions(
+            threshold=level, false_alarms=(fires & ~is_positive).sum(), misses=(is_positive & ~fires).sum()
+        )
+
+    before, after = (decisions(side["score"], threshold) for side in (reference, candidate))
+    was_right, is_right = ((side["score"] >= threshold) == is_positive for side in (reference, candidate))
+    return ThresholdShift(
+        is_given=is_given,
+        reference=before,
+        candidate=after,
+        restored=decisions(candidate["score"], _restoring_threshold(before, candidate)),
+        classes=[
+            ClassLoss(
+                label=label,
+                name=name,
+                samples=rows.sum(),
+                lost=(rows & was_right & ~is_right).sum(),
+                gained=(rows & is_right & ~was_right).sum(),
+                reference_right=(rows & was_right).sum(),
+            )
+            for label, name, rows in ((0, "negative", ~is_positive), (1, "positive", is_positive))
+        ],
+    )
+
+
+def _restoring_threshold(wanted: Decisions, candidate: Evidence) -> float:
+    """Return the threshold with the rates closest to the wanted ones, and among equals the nearest to the old one."""
+    ranking = Ranking(candidate["score"], candidate["is_positive"])
+    positives, negatives = ranking.counts(np.ones(len(candidate["score"]), bool))
+    miss_gap = np.abs(positives[-1] - positives - wanted.misses) / max(1, positives[-1])
+    distance = miss_gap + np.abs(negatives - wanted.false_alarms) / max(1, negatives[-1])
+    closest = np.flatnonzero(distance == distance.min())
+    # Each point of the curve holds from just above the next lower score up to its own.
+    highest, lowest = np.append(np.inf, ranking.thresholds)[closest], np.append(ranking.thresholds, -np.inf)[closest]
+    if ((lowest < wanted.threshold) & (wanted.threshold <= highest)).any():
+        return wanted.threshold
+    best = np.abs(np.clip(wanted.threshold, lowest, highest) - wanted.threshold).argmin()
+    return _shortest_between(float(lowest[best]), float(highest[best]))
+
+
+def _shortest_between(lowest: float, highest: float) -> float:
+    """Return a number well inside the range that has few digits, so that it survives being printed and pasted."""
+    if np.isinf(lowest) or np.isinf(highest):
+        return highest if np.isinf(lowest) else float(np.nextafter(lowest, np.inf))
+    middle = lowest / 2 + highest / 2
+    rounded = (float(f"{middle:.{digits}g}") for digits in range(1, 18))
+    return next((value for value in rounded if abs(value - middle) < (highest - lowest) / 4), highest)

@@ -1,26 +1,25 @@
 """Models that find objects. Their boxes are matched to the labelled ones, and never compared slot by slot."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 from airflow_plugin.core.data.blocks import Array, Arrays, row_count, slice_arrays
-from airflow_plugin.core.data.placement import BOXES_IN_PIXELS, are_shares, image_size_of
-from airflow_plugin.core.documents.classification import CLASS_RECALL, class_name
-from airflow_plugin.core.documents.evaluation import Evaluation, Finding
-from airflow_plugin.core.documents.metric import Measurement, MetricLabel, Scope
-from airflow_plugin.core.documents.task_results import CLASS_COLUMN
+from airflow_plugin.core.data.class_numbers import places_in_list
+from airflow_plugin.core.data.images.placement import BOXES_IN_PIXELS, are_shares, image_size_of
+from airflow_plugin.core.documents.evaluation import CLASS_COLUMN, Evaluation, Finding
+from airflow_plugin.core.documents.measurements import CLASS_RECALL, Measurement, MetricLabel, Scope, class_name
 from airflow_plugin.core.documents.tensor import Tensor, format_shape
-from airflow_plugin.core.tasks.box_classes import Numbering, labels_and_answers, possible_numberings
+from airflow_plugin.core.metrics.boxes import OVERLAPS, MeanAveragePrecision, match_boxes, overlaps
+from airflow_plugin.core.metrics.definitions import Evidence, RatioOf
+from airflow_plugin.core.metrics.resampling import compare_metric
 from airflow_plugin.core.tasks.box_decoders import choose_decoder
-from airflow_plugin.core.tasks.box_matching import OVERLAPS, MeanAveragePrecision, match_boxes, overlaps
 from airflow_plugin.core.tasks.class_order import class_fit, offset_finding, order_finding, unfound_classes_finding
-from airflow_plugin.core.tasks.metrics import Evidence, RatioOf
-from airflow_plugin.core.tasks.resampling import compare_metric
+from airflow_plugin.core.tasks.decisions import POOLED_PRECISION, POOLED_RECALL, at_threshold
 from airflow_plugin.core.tasks.segmentation import class_colour
 from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting
-from airflow_plugin.core.tasks.thresholds import POOLED_PRECISION, POOLED_RECALL, at_threshold
 
 _MAP = MeanAveragePrecision(MetricLabel(name="map", title="mAP", unit="share"), len(OVERLAPS))
 _MAP50 = MeanAveragePrecision(MetricLabel(name="map50", title="mAP at IoU 0.5", unit="share"), 1)
@@ -30,6 +29,48 @@ _NEEDS = "boxes as [samples, boxes, 5]: class, x1, y1, x2, y2"
 _MAX_CLASSES = 100_000
 _DEFAULT_SURE_SCORE = 0.3
 """From this score on, or from `threshold`, a box counts as an answer, and is drawn. The mAP counts every box."""
+
+
+class Numbering(NamedTuple):
+    how: str = ""
+    model_numbers: tuple[int, ...] = ()
+    """For each of the dataset's classes, or -1 if the model lacks it. With none, the numbers are the same."""
+
+    def as_the_datasets(self, answers: Array) -> Array:
+        """A class that only the model has gets a number beyond the dataset's."""
+        if not self.model_numbers:
+            return answers
+        numbers, count = np.array(self.model_numbers), len(self.model_numbers)
+        table = count + np.arange(1 + max(numbers.max(), int(answers.max(initial=0))))
+        table[numbers[numbers >= 0]] = np.flatnonzero(numbers >= 0)
+        return np.asarray(table[answers.astype(int)])
+
+
+def possible_numberings(setting: TaskSetting) -> list[Numbering]:
+    """Return the likeliest first."""
+    numberings = [Numbering()]
+    if ids := setting.class_ids:
+        numberings.append(Numbering("by their ids in the COCO file", tuple(ids)))
+        numberings.append(Numbering("by their ids in the COCO file, less 1", tuple(number - 1 for number in ids)))
+    if setting.card and setting.class_names:
+        places = places_in_list(setting.class_names, setting.card.classes)
+        numbers = tuple(-1 if (place := places[name]) is None else place for name in setting.class_names)
+        numberings.insert(0 if min(numbers) >= 0 else 1, Numbering("by the names in the model's file", numbers))
+    distinct: dict[tuple[int, ...], Numbering] = {}
+    for numbering in numberings:
+        is_plain = numbering.model_numbers == tuple(range(len(numbering.model_numbers)))
+        distinct.setdefault(() if is_plain else numbering.model_numbers, Numbering() if is_plain else numbering)
+    return list(distinct.values())
+
+
+def labels_and_answers(detections: Array, labelled: Array) -> Array:
+    """Return a row for each labelled box that a detection covers: its class, and that of the surest such detection."""
+    boxes = labelled[labelled[:, 5] == 0]
+    if not len(detections):
+        return np.empty((0, 2), int)
+    covers = overlaps(detections, boxes[:, 1:5]) >= OVERLAPS[0]
+    surest = np.where(covers, detections[:, 4:5], -np.inf).argmax(axis=0)
+    return np.asarray(np.column_stack([boxes[:, 0], detections[surest, 5]])[covers.any(axis=0)], int)
 
 
 class Detection(Task):

@@ -4,24 +4,23 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from airflow_plugin.core.backends.feeding import dequantize
 from airflow_plugin.core.data.blocks import Array, Arrays
-from airflow_plugin.core.documents.classification import class_name
-from airflow_plugin.core.documents.metric import Measurement
-from airflow_plugin.core.runtimes.quantization import dequantize
+from airflow_plugin.core.documents.measurements import Measurement, class_name
+from airflow_plugin.core.metrics.definitions import AUC, AVERAGE_PRECISION, Evidence, ranking_scores
 from airflow_plugin.core.tasks.class_scores import vector_length
-from airflow_plugin.core.tasks.decisions import measure_classes, with_the_rarest_together
-from airflow_plugin.core.tasks.metrics import Evidence
-from airflow_plugin.core.tasks.ranking import AUC, AVERAGE_PRECISION, ranking_scores
-from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting
-from airflow_plugin.core.tasks.thresholds import (
+from airflow_plugin.core.tasks.decisions import (
     F1,
     POOLED_PRECISION,
     RECALL,
     at_threshold,
     best_balanced_accuracy,
     decisions_at,
+    measure_classes,
     right_decisions,
+    with_the_rarest_together,
 )
+from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting
 
 _NEEDS = "0 or 1 for each class"
 _NAMES_LISTED = 6

@@ -5,15 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from airflow_plugin.core.base.wording import show
 from airflow_plugin.core.data.blocks import Array, Arrays
-from airflow_plugin.core.documents.evaluation import Evaluation
-from airflow_plugin.core.documents.metric import Measurement, MetricLabel, Scope
-from airflow_plugin.core.documents.task_results import Chart, Series
+from airflow_plugin.core.documents.evaluation import Chart, Evaluation, Series
+from airflow_plugin.core.documents.measurements import Measurement, MetricLabel, Scope
 from airflow_plugin.core.documents.tensor import format_shape, shapes_fit
-from airflow_plugin.core.tasks.metrics import Evidence, MeanOf
-from airflow_plugin.core.tasks.resampling import compare_metric
+from airflow_plugin.core.metrics.definitions import Evidence, MeanOf
+from airflow_plugin.core.metrics.resampling import compare_metric
 from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting
-from airflow_plugin.core.wording.numbers import show
 
 _RMSE = MeanOf(MetricLabel(name="rmse", title="RMSE", higher_is_better=False), "squared_error", True, "known_share")
 _MAE = MeanOf(MetricLabel(name="mae", title="MAE", higher_is_better=False), "absolute_error", False, "known_share")

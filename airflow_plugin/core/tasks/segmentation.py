@@ -6,17 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
+from airflow_plugin.core.backends.feeding import dequantize
+from airflow_plugin.core.base.wording import option, show
 from airflow_plugin.core.data.blocks import Array, Arrays
-from airflow_plugin.core.data.placement import IGNORED_PIXEL, resize_mask
+from airflow_plugin.core.data.images.placement import IGNORED_PIXEL, resize_mask
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding
-from airflow_plugin.core.documents.metric import MetricLabel
+from airflow_plugin.core.documents.measurements import MetricLabel
 from airflow_plugin.core.documents.tensor import Tensor, format_shape
-from airflow_plugin.core.runtimes.quantization import dequantize
+from airflow_plugin.core.metrics.definitions import Evidence, RatioOf, divide, mean_over_classes
 from airflow_plugin.core.tasks.class_order import unfound_classes_finding
-from airflow_plugin.core.tasks.metrics import Evidence, RatioOf, divide, mean_over_classes
 from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting
-from airflow_plugin.core.wording.numbers import show
-from airflow_plugin.core.wording.options import option
 
 _NEEDS = "a mask of class numbers for each sample"
 _GOLDEN_RATIO = 0.618034

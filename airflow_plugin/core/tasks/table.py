@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.base.wording import option
 from airflow_plugin.core.documents.evaluation import Evaluation
-from airflow_plugin.core.tasks.anomaly import Anomaly
-from airflow_plugin.core.tasks.binary import Binary
+from airflow_plugin.core.tasks.binary import Anomaly, Binary
 from airflow_plugin.core.tasks.class_scores import why_no_classifier
 from airflow_plugin.core.tasks.classification import Classification
 from airflow_plugin.core.tasks.detection import Detection
@@ -13,8 +14,6 @@ from airflow_plugin.core.tasks.multilabel import Multilabel
 from airflow_plugin.core.tasks.regression import Regression
 from airflow_plugin.core.tasks.segmentation import Segmentation
 from airflow_plugin.core.tasks.task import MisfitError, Task, TaskSetting
-from airflow_plugin.core.wording.errors import InputError
-from airflow_plugin.core.wording.options import option
 
 _EVERY_TASK: list[type[Task]] = [
     Classification,

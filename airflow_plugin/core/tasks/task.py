@@ -8,16 +8,16 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from PIL import Image
 
+from airflow_plugin.core.backends.feeding import dequantize
+from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.data.blocks import Array, Arrays, row_count, single_samples
 from airflow_plugin.core.data.source import Source
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding
-from airflow_plugin.core.documents.metric import Measurement
+from airflow_plugin.core.documents.measurements import Measurement
 from airflow_plugin.core.documents.model import ModelCard
 from airflow_plugin.core.documents.tensor import Tensor, format_shape
-from airflow_plugin.core.runtimes.quantization import dequantize
-from airflow_plugin.core.specs.judging import EvaluateSpec
-from airflow_plugin.core.tasks.metrics import Evidence, MetricDefinition
-from airflow_plugin.core.wording.errors import InputError, quoted
+from airflow_plugin.core.metrics.definitions import Evidence, MetricDefinition
+from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
 
 _SAMPLES_TO_LOOK_AT = 32
 

@@ -5,9 +5,10 @@ from unittest import mock
 import pytest
 from blake3 import blake3
 
-from airflow_plugin.core.artifacts import digests, known_digests, onnx_files
-from airflow_plugin.core.artifacts.inputs import InputFetcher
-from airflow_plugin.core.artifacts.known_digests import KnownDigests
+from airflow_plugin.core.store import digests, onnx_files
+from airflow_plugin.core.store import digests as known_digests
+from airflow_plugin.core.store.digests import KnownDigests
+from airflow_plugin.core.store.inputs import InputFetcher
 from tests.support.onnx_models import convolutions
 
 

@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 from blake3 import blake3
 
-from airflow_plugin.core.artifacts.cache import Cache
-from airflow_plugin.core.artifacts.digests import digest_file
-from airflow_plugin.core.artifacts.locations import Location, RemoteLocation
+from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.execution import runner
-from airflow_plugin.core.wording.errors import InputError
+from airflow_plugin.core.store.cache import Cache
+from airflow_plugin.core.store.digests import digest_file
+from airflow_plugin.core.store.locations import Location, RemoteLocation
 from tests.support.images import shade, tree
 from tests.support.running import COMMAND
 
@@ -71,7 +71,7 @@ def test_a_url_with_a_password_is_refused_without_repeating_it(quantgate):
 def test_the_store_and_the_inputs_can_be_urls_and_a_shard_fetches_only_its_share(quantgate, tmp_path):
     import fsspec
 
-    from airflow_plugin.core.artifacts.inputs import InputFetcher
+    from airflow_plugin.core.store.inputs import InputFetcher
 
     bucket = f"memory://{tmp_path.name}"
     fsspec.filesystem("memory").pipe(f"{bucket}/in/data.npz", quantgate.npz(x=X).read_bytes())

@@ -8,9 +8,9 @@ import numpy as np
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from airflow_plugin.core.data import limits
+from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.data import blocks as limits
 from airflow_plugin.core.data.record_framing import masked_checksum
-from airflow_plugin.core.wording.errors import InputError
 from tests.support.data_files import read, records, same, write
 from tests.support.running import refused
 

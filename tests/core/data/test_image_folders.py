@@ -1,6 +1,6 @@
 import numpy as np
 
-from airflow_plugin.core.data import recipes
+from airflow_plugin.core.data.images import recipes
 from tests.support.images import shade, tree
 from tests.support.running import refused, stored
 

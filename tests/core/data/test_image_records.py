@@ -1,4 +1,4 @@
-from airflow_plugin.core.data.protobuf.tensorflow_messages import TENSORFLOW_MESSAGES
+from airflow_plugin.core.data.protobuf.messages import TENSORFLOW_MESSAGES
 from airflow_plugin.core.data.record_framing import frame_record
 from tests.support.images import shade, tree
 from tests.support.running import refused

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from airflow_plugin.core.data import recipes
+from airflow_plugin.core.data.images import recipes
 from tests.support.images import encoded, shade, tree
 from tests.support.running import refused
 

@@ -3,8 +3,8 @@ import unicodedata
 import pytest
 
 from airflow_plugin.core.data.class_lists import read_classes
-from airflow_plugin.core.data.label_tables import read_label_table
-from airflow_plugin.core.data.labels import number_named_labels
+from airflow_plugin.core.data.class_numbers import number_named_labels
+from airflow_plugin.core.data.labels.tables import read_label_table
 from tests.support.images import tree
 from tests.support.running import refused
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from airflow_plugin.core.data.class_lists import read_classes
-from airflow_plugin.core.data.labels import number_named_labels
+from airflow_plugin.core.data.class_numbers import number_named_labels
 from tests.support.running import bare_outputs, refused
 
 

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from airflow_plugin.core.data.protobuf.tensorflow_messages import TENSORFLOW_MESSAGES
+from airflow_plugin.core.data.protobuf.messages import TENSORFLOW_MESSAGES
 from airflow_plugin.core.data.record_framing import frame_record
 from tests.support.data_files import read, records, same, write
 from tests.support.running import refused

@@ -144,7 +144,7 @@ CELLS = st.text(alphabet='ab ,;|\t"\n#é1', max_size=8).map(lambda text: f"x{tex
 @settings(max_examples=60)
 @given(st.lists(st.lists(CELLS, min_size=1, max_size=4), min_size=1, max_size=6), st.sampled_from(",;|"), st.booleans())
 def test_what_pythons_own_writer_wrote_is_split_back(rows, delimiter, quotes_all):
-    from airflow_plugin.core.data.text_tables import split_text
+    from airflow_plugin.core.data.text.delimited import split_text
 
     quoting = csv.QUOTE_ALL if quotes_all else csv.QUOTE_MINIMAL
     csv.writer(file := io.StringIO(), delimiter=delimiter, lineterminator="\n", quoting=quoting).writerows(rows)
@@ -159,7 +159,7 @@ def test_what_pythons_own_writer_wrote_is_split_back(rows, delimiter, quotes_all
     st.sampled_from([",.", ";.", ";,", "|."]),
 )
 def test_what_pandas_wrote_is_read_back(tmp_path_factory, rows, marks):
-    from airflow_plugin.core.data.table_files import read_table
+    from airflow_plugin.core.data.text.table_files import read_table
 
     frame, path = pd.DataFrame(rows, columns=["text", "real", "whole"]), tmp_path_factory.getbasetemp() / "written.csv"
     frame.to_csv(path, sep=marks[0], decimal=marks[1])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from airflow_plugin.core.data.protobuf.tensorflow_messages import TENSORFLOW_MESSAGES
+from airflow_plugin.core.data.protobuf.messages import TENSORFLOW_MESSAGES
 
 pytestmark = pytest.mark.slow
 

@@ -186,8 +186,8 @@ def test_any_names_survive_yaml_and_cvats_label_map(tmp_path_factory, names, num
 @settings(max_examples=40)
 @given(st.lists(CORNERS, min_size=1, max_size=4), st.integers(0, 5))
 def test_any_box_is_the_same_in_voc_in_yolo_with_key_points_and_as_a_polygon(tmp_path_factory, boxes, points):
-    from airflow_plugin.core.data.voc_files import read_voc
-    from airflow_plugin.core.data.yolo_files import read_yolo
+    from airflow_plugin.core.data.labels.voc import read_voc
+    from airflow_plugin.core.data.labels.yolo import read_yolo
 
     folder, shares = tmp_path_factory.getbasetemp(), np.divide(boxes, [160, 80, 160, 80])
     for row, (x1, y1, x2, y2) in enumerate(shares.tolist()):

@@ -1,7 +1,7 @@
 import pytest
 
-from airflow_plugin.core.environment.host import cgroup_quota
-from airflow_plugin.core.environment.processes import child_environment
+from airflow_plugin.core.base.host import cgroup_quota
+from airflow_plugin.core.base.processes import child_environment
 
 pytestmark = pytest.mark.slow
 

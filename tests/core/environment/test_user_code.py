@@ -1,4 +1,4 @@
-from airflow_plugin.core.environment.user_code import load_function
+from airflow_plugin.core.base.user_code import load_function
 from tests.support.running import refused
 
 

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from airflow_plugin.core.artifacts import known_digests
-from airflow_plugin.core.artifacts.locations import RemoteLocation
-from airflow_plugin.core.data import saving_images
-from airflow_plugin.core.data.images import EncodedImage
-from airflow_plugin.core.runtimes.litert import LiteRtRuntime
+from airflow_plugin.core.backends.tflite.runtime import LiteRtRuntime
+from airflow_plugin.core.data.images.encoded import EncodedImage
+from airflow_plugin.core.stages.dataset import images as saving_images
+from airflow_plugin.core.store import digests as known_digests
+from airflow_plugin.core.store.locations import RemoteLocation
 from tests.support.images import encoded, tree
 from tests.support.running import bare_outputs, refused, wait_for
 from tests.support.zoo import spec

@@ -8,8 +8,8 @@ import time
 import numpy as np
 import pytest
 
-from airflow_plugin.core.artifacts.locations import Location
-from airflow_plugin.core.specs.table import SPECS
+from airflow_plugin.core.stages.table import SPECS
+from airflow_plugin.core.store.locations import Location
 from tests.support import onnx_models
 from tests.support.images import write_digit_photos
 from tests.support.nights import night
@@ -59,7 +59,7 @@ def test_a_killed_command_leaves_no_file_in_the_store_or_the_temporary_folder(qu
 
 
 def test_a_temporary_folder_that_outlived_its_whole_family_is_removed_and_one_in_use_is_not(quantgate):
-    from airflow_plugin.core.environment.temporary import temporary_folder
+    from airflow_plugin.core.base.temporary import temporary_folder
 
     with temporary_folder() as in_use:
         (abandoned := in_use.with_name("quantgate-tmp-0123456789ab")).mkdir()

@@ -11,7 +11,7 @@ from airflow_plugin import __version__
 from airflow_plugin.core.execution.invocation import Invocation
 from airflow_plugin.core.execution.launcher import LocalLauncher
 from airflow_plugin.core.execution.runner import run_stage
-from airflow_plugin.core.specs.data import DatasetSpec
+from airflow_plugin.core.stages.dataset.spec import DatasetSpec
 from tests.support.documents import ROOT
 from tests.support.images import tree
 from tests.support.running import in_process, refused

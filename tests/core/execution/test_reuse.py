@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from airflow_plugin.core.base.errors import InputError, QuantgateError
 from airflow_plugin.core.data.parts import PartWriter
-from airflow_plugin.core.wording.errors import InputError, QuantgateError
 from tests.support.running import refused
 
 X = np.arange(4000, dtype="f").reshape(-1, 4)

@@ -5,9 +5,9 @@ import shutil
 import numpy as np
 import pytest
 
-from airflow_plugin.core.artifacts.store import Store
 from airflow_plugin.core.execution.untrusted import refuse_untrusted
-from airflow_plugin.core.specs.models import ExportSpec
+from airflow_plugin.core.stages.export.spec import ExportSpec
+from airflow_plugin.core.store.store import Store
 from tests.support.running import refused
 
 X = np.arange(4000, dtype="f").reshape(-1, 4)

@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 from onnx import helper
 
-from airflow_plugin.core.converters import onnx_quantizing
+from airflow_plugin.core.backends.onnx import quantizer as onnx_quantizing
 from tests.support import onnx_graphs as graphs
 from tests.support.onnx_graphs import WIDTH, normal
 from tests.support.onnx_models import bare_session_outputs, onnx_of, save, value

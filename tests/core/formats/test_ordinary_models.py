@@ -10,7 +10,7 @@ import tensorflow as tf
 import tf_keras
 from ai_edge_litert import schema_py_generated as schema
 
-from airflow_plugin.core.converters import tensorflow as converters
+from airflow_plugin.core.backends.tensorflow import converter as converters
 from tests.support.running import bare_outputs, refused
 from tests.support.zoo import spec, tflite_of
 

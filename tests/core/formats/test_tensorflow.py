@@ -126,7 +126,7 @@ def test_padding_with_minus_infinity_is_quantised_and_any_other_infinity_is_name
 
 
 def test_keep_float_holds_for_tensors_that_are_named_as_litert_torch_names_them(quantgate, digits):
-    from airflow_plugin.core.converters.tflite_edits import with_tensors_renamed
+    from airflow_plugin.core.backends.tflite.edits import with_tensors_renamed
 
     model, content = quantgate.folder / "renamed.tflite", tflite_of(digits.float).read_bytes()
     names = [tensor["name"] for tensor in Interpreter(model_content=content).get_tensor_details()]

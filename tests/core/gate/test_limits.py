@@ -4,14 +4,13 @@ import json
 
 import pytest
 
-from airflow_plugin.core.documents.classification import TOP1
 from airflow_plugin.core.documents.compilation import Compilation
 from airflow_plugin.core.documents.evaluation import Evaluation, OwnMetricResult
 from airflow_plugin.core.documents.load_test import BaselineLoad, Distribution, LoadTest
-from airflow_plugin.core.documents.metric import PairedDrops
-from airflow_plugin.core.gate.case import Case
-from airflow_plugin.core.gate.rules import judge
-from airflow_plugin.core.specs.judging import GateSpec
+from airflow_plugin.core.documents.measurements import TOP1, PairedDrops
+from airflow_plugin.core.stages.gate.rules.case import Case
+from airflow_plugin.core.stages.gate.rules.table import judge
+from airflow_plugin.core.stages.gate.spec import GateSpec
 from tests.support.documents import ROOT
 
 FIGURES = {

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from airflow_plugin.core.documents.evaluation import Evaluation
-from airflow_plugin.core.documents.promotion import OwnNight
-from airflow_plugin.core.gate.own_night import by_stored_results
-from airflow_plugin.core.specs.judging import GateSpec
+from airflow_plugin.core.documents.history import OwnNight
+from airflow_plugin.core.stages.gate.rules.promoted import by_stored_results
+from airflow_plugin.core.stages.gate.spec import GateSpec
 from tests.support.outputs import evaluate
 
 RANDOM = np.random.default_rng(0)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from airflow_plugin.core.documents.evaluation import Evaluation
-from airflow_plugin.core.gate.case import Case
-from airflow_plugin.core.gate.rules import judge
-from airflow_plugin.core.specs.judging import GateSpec
+from airflow_plugin.core.stages.gate.rules.case import Case
+from airflow_plugin.core.stages.gate.rules.table import judge
+from airflow_plugin.core.stages.gate.spec import GateSpec
 from airflow_plugin.core.tasks.table import TASKS
 from tests.support.task_examples import evaluate_example, example
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from airflow_plugin.core.specs.judging import MAIN_METRICS
+from airflow_plugin.core.options.scoring import MAIN_METRICS
 from airflow_plugin.core.tasks.table import TASKS
 from tests.support.outputs import evaluate
 from tests.support.running import refused

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from airflow_plugin.core.documents import codes
-from airflow_plugin.core.specs.judging import GateSpec
+from airflow_plugin.core.documents import check as codes
+from airflow_plugin.core.stages.gate.spec import GateSpec
 from tests.support.documents import ROOT
 from tests.support.outputs import evaluate
 from tests.support.running import refused

@@ -8,11 +8,11 @@ import keras
 import numpy as np
 import pytest
 
-from airflow_plugin.core.artifacts.locations import Location
-from airflow_plugin.core.documents.night import Provenance
+from airflow_plugin.core.documents.history import Provenance
 from airflow_plugin.core.execution.invocation import AirflowRun
 from airflow_plugin.core.history import nights
 from airflow_plugin.core.history.changes import what_changed
+from airflow_plugin.core.store.locations import Location
 from tests.support.nights import night, ship
 from tests.support.outputs import evaluate
 

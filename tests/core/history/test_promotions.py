@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from airflow_plugin.core.history import dates
+from airflow_plugin.core.history import nights as dates
 from airflow_plugin.core.history.promotions import Ledger
 from tests.support.nights import night, ship
 from tests.support.running import refused, stored

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from airflow_plugin.core.artifacts.locations import Location
+from airflow_plugin.core.store.locations import Location
 from tests.support.documents import ROOT
 from tests.support.nights import night
 

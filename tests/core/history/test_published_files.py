@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from airflow_plugin.core.artifacts.locations import RemoteLocation
+from airflow_plugin.core.base.errors import QuantgateError
 from airflow_plugin.core.execution.invocation import AirflowRun
-from airflow_plugin.core.wording.errors import QuantgateError
+from airflow_plugin.core.store.locations import RemoteLocation
 from tests.support.nights import night, ship
 
 pytestmark = pytest.mark.slow

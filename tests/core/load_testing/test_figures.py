@@ -1,11 +1,9 @@
 import numpy as np
 import pytest
 
-from airflow_plugin.core.load_testing.experiments import search_highest_rate
-from airflow_plugin.core.load_testing.figures import load_figures
-from airflow_plugin.core.load_testing.histogram import Histogram
-from airflow_plugin.core.load_testing.measurement import Timings
-from airflow_plugin.core.load_testing.traffic import Traffic
+from airflow_plugin.core.stages.load_test.experiments import load_figures, search_highest_rate
+from airflow_plugin.core.stages.load_test.timings import Histogram, Timings
+from airflow_plugin.core.stages.load_test.traffic import Traffic
 
 pytestmark = pytest.mark.slow
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_plugin.core.data.blocks import Block
-from airflow_plugin.core.data.tensor_records import TensorRecordSource, write_tensor_records
-from airflow_plugin.core.recording.engine import whole_batches
+from airflow_plugin.core.data.sources.tensor_records import TensorRecordSource, write_tensor_records
+from airflow_plugin.core.stages.record.engine import whole_batches
 from tests.support.running import bare_outputs, refused
 from tests.support.zoo import spec
 

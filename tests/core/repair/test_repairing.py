@@ -10,9 +10,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from airflow_plugin.core.base.errors import QuantgateError
 from airflow_plugin.core.execution.invocation import AirflowRun
-from airflow_plugin.core.repair.tuning import TuningData
-from airflow_plugin.core.wording.errors import QuantgateError
+from airflow_plugin.core.stages.repair.tuning import TuningData
 from tests.support.documents import ROOT, blocks
 from tests.support.faults import with_hard_keras_layer
 from tests.support.running import Quantgate, bare_outputs, refused
@@ -85,7 +85,7 @@ def test_a_search_ends_with_its_trials_or_its_time(quantgate, hard, budget, note
 
 
 def test_an_interrupted_search_resumes_and_each_attempt_calibrates_once(quantgate, hard):
-    from airflow_plugin.core.converters import tensorflow
+    from airflow_plugin.core.backends.tensorflow import converter as tensorflow
 
     whole = Quantgate(quantgate.folder / "elsewhere").repair(**hard)
     probe, probes = TuningData.probe, []

@@ -2,9 +2,9 @@
 
 import pytest
 
-from airflow_plugin.core.documents.recipe import Recipe
+from airflow_plugin.core.documents.model import Recipe
 from airflow_plugin.core.documents.repair import Trial
-from airflow_plugin.core.repair.search import Choices, Search, closest
+from airflow_plugin.core.stages.repair.search import Choices, Search, closest
 
 ALL_MODES = ("int8", "int16", "dynamic", "float16")
 

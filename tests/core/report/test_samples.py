@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from airflow_plugin.core.artifacts.store import Store
+from airflow_plugin.core.store.store import Store
 
 PICTURE, ID = "data:image/png", "patient-"
 

@@ -3,11 +3,11 @@ import re
 import numpy as np
 import pytest
 
+from airflow_plugin.core.base.wording import show
 from airflow_plugin.core.execution.invocation import Result
 from airflow_plugin.core.history.dag_results import DagResults, TaskTry
 from airflow_plugin.core.history.nights import History
 from airflow_plugin.core.report.text import summary_rows
-from airflow_plugin.core.wording.numbers import show
 from airflow_plugin.web.pages import DagPages
 from tests.support.made_up_nights import DAG, fill
 from tests.support.pages import opened

@@ -18,7 +18,7 @@ from tensorflow_serving.apis import get_model_metadata_pb2, get_model_status_pb2
 from tensorflow_serving.apis.model_service_pb2_grpc import ModelServiceStub
 from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
 
-from airflow_plugin.core.environment.processes import GuardedProcess
+from airflow_plugin.core.base.processes import GuardedProcess
 from tests.support.running import Quantgate
 from tests.support.servers import channel, request, serving
 

@@ -5,11 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from airflow_plugin.core.runtimes.runtime import RuntimeOptions
-from airflow_plugin.core.serving.embedded.batcher import Batcher
+from airflow_plugin.core.backends.runtime import RuntimeOptions
 from airflow_plugin.core.serving.embedded.status import StatusError
 from airflow_plugin.core.serving.embedded.versions import LoadedVersions
-from airflow_plugin.core.serving.embedded.workers import Capacity
+from airflow_plugin.core.serving.embedded.workers import Batcher, Capacity
 from tests.support.running import refused
 from tests.support.servers import X, answer, serving, stand_in_binary
 from tests.support.zoo import spec

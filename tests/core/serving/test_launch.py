@@ -4,13 +4,13 @@ import time
 import numpy as np
 import pytest
 
-from airflow_plugin.core.artifacts.locations import Location
-from airflow_plugin.core.artifacts.model_repository import version_folders
+from airflow_plugin.core.backends.finding import identify_model
+from airflow_plugin.core.base.errors import QuantgateError
 from airflow_plugin.core.documents.endpoint import Credentials
-from airflow_plugin.core.formats.finding import identify_model
-from airflow_plugin.core.serving.model_server_binary import find_binary
-from airflow_plugin.core.serving.staging import stage_version
-from airflow_plugin.core.wording.errors import QuantgateError
+from airflow_plugin.core.serving.tensorflow_model_server import find_binary
+from airflow_plugin.core.stages.serve.action import stage_version
+from airflow_plugin.core.store.listing import version_folders
+from airflow_plugin.core.store.locations import Location
 from tests.support.running import alive, bare_outputs, descendants, refused, wait_for
 from tests.support.servers import X, answer, predict, serving, stand_in_binary, stop
 from tests.support.zoo import spec

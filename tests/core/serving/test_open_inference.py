@@ -13,9 +13,9 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2, service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
+from airflow_plugin.core.base.errors import QuantgateError
 from airflow_plugin.core.documents.endpoint import Credentials
 from airflow_plugin.core.serving.protocols.open_inference import OpenInferenceProtocol
-from airflow_plugin.core.wording.errors import QuantgateError
 from tests.support.onnx_models import bare_session_outputs, convolutions, images, tokens
 from tests.support.running import Quantgate, refused
 from tests.support.servers import channel, scripted, serving, stop

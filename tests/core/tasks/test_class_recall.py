@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from airflow_plugin.core.documents.classification import TOP1
 from airflow_plugin.core.documents.evaluation import Evaluation
-from airflow_plugin.core.gate import scopes
-from airflow_plugin.core.gate.case import Case
-from airflow_plugin.core.gate.rules import judge
-from airflow_plugin.core.specs.judging import GateSpec
+from airflow_plugin.core.documents.measurements import TOP1
+from airflow_plugin.core.stages.gate.rules import scopes
+from airflow_plugin.core.stages.gate.rules.case import Case
+from airflow_plugin.core.stages.gate.rules.table import judge
+from airflow_plugin.core.stages.gate.spec import GateSpec
 from airflow_plugin.core.tasks.decisions import measure_classes, share_kept, with_the_rarest_together
 
 STATED_RATE = 0.025

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy.stats import binom
 
-from airflow_plugin.core.tasks.intervals import drop_interval
-from airflow_plugin.core.tasks.resampling import compare_metric
+from airflow_plugin.core.metrics.intervals import drop_interval
+from airflow_plugin.core.metrics.resampling import compare_metric
 from airflow_plugin.core.tasks.table import TASKS
 from tests.support import simulation
 from tests.support.simulation import SCENARIOS, STATED_RATE, Scenario

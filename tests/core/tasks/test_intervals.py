@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from airflow_plugin.core.tasks.intervals import student_interval, tango_interval, unpaired_drop_of_a_share
+from airflow_plugin.core.metrics.intervals import student_interval, tango_interval, unpaired_drop_of_a_share
 
 
 def test_the_interval_matches_a_published_example():

@@ -5,7 +5,7 @@ import pytest
 from sklearn import metrics as sk
 from sklearn.neighbors import NearestNeighbors
 
-from airflow_plugin.core.tasks.neighbours import nearest_neighbours
+from airflow_plugin.core.tasks.embedding import nearest_neighbours
 from tests.support.coco import mean_average_precisions, random_scene
 from tests.support.outputs import evaluate
 

@@ -1,25 +1,22 @@
 """One loaded version of a model, which checks and answers a Predict request in TensorFlow Serving's way and words."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import grpc
 
+from airflow_plugin.core.backends.format import WARMUP_FILE, ModelFormat
+from airflow_plugin.core.backends.runtime import DEFAULT_SIGNATURE, Runtime, callable_signatures, choose_signature
+from airflow_plugin.core.backends.tflite.edits import default_signature
 from airflow_plugin.core.data.blocks import Arrays
-from airflow_plugin.core.data.protobuf.tensor_proto import (
-    decode_tensor,
-    dtype_of,
-    encode_tensor,
-    tensorflow_name,
-)
-from airflow_plugin.core.data.protobuf.tensorflow_messages import TENSORFLOW_MESSAGES
+from airflow_plugin.core.data.protobuf.messages import TENSORFLOW_MESSAGES
+from airflow_plugin.core.data.protobuf.tensor_proto import decode_tensor, dtype_of, encode_tensor, tensorflow_name
+from airflow_plugin.core.data.record_framing import frame_record, read_record_groups
 from airflow_plugin.core.documents.tensor import Tensor
-from airflow_plugin.core.formats.model_format import ModelFormat
-from airflow_plugin.core.runtimes.runtime import DEFAULT_SIGNATURE, Runtime, callable_signatures, choose_signature
-from airflow_plugin.core.runtimes.served_signature import default_signature
 from airflow_plugin.core.serving.embedded.status import StatusError, invalid_argument
 from airflow_plugin.core.serving.embedded.workers import Capacity, Workers
 from airflow_plugin.core.serving.protocols.tensorflow_serving import SERVING_MESSAGES
@@ -180,3 +177,23 @@ def _read_output_filter(requested_outputs: list[str], signature: Any) -> list[st
         if key in requested_outputs[:place]:
             raise invalid_argument(f"duplicate output tensor alias: {key}")
     return requested_outputs or list(signature.outputs)
+
+
+def write_warmup_request(request: Any, extra_assets: Path) -> None:
+    """Store one Predict request, unless the model came with requests of its own."""
+    extra_assets.mkdir(exist_ok=True)
+    if not (extra_assets / WARMUP_FILE).exists():
+        log = SERVING_MESSAGES.PredictionLog()
+        log.predict_log.request.CopyFrom(request)
+        (extra_assets / WARMUP_FILE).write_bytes(frame_record(log.SerializeToString(deterministic=True)))
+
+
+def read_warmup_requests(extra_assets: Path) -> Iterator[Any]:
+    """Yield the Predict requests. The file may also hold those of methods that the embedded server lacks."""
+    if not (extra_assets / WARMUP_FILE).is_file():
+        return
+    for group in read_record_groups(extra_assets / WARMUP_FILE):
+        for payload in group.payloads:
+            log = SERVING_MESSAGES.PredictionLog.FromString(payload.data)
+            if log.HasField("predict_log"):
+                yield log.predict_log.request

@@ -12,15 +12,14 @@ from pathlib import Path
 import grpc
 import uvloop
 
-from airflow_plugin.core.documents.base import Value
-from airflow_plugin.core.runtimes.runtime import RuntimeOptions
+from airflow_plugin.core.backends.runtime import RuntimeOptions
+from airflow_plugin.core.base.values import Value
+from airflow_plugin.core.options.models import Kernels
 from airflow_plugin.core.serving.client import LARGE_MESSAGES
-from airflow_plugin.core.serving.embedded.open_inference_services import OpenInferenceServices
-from airflow_plugin.core.serving.embedded.services import TensorFlowServingServices
+from airflow_plugin.core.serving.embedded.services import OpenInferenceServices, TensorFlowServingServices
 from airflow_plugin.core.serving.embedded.versions import LoadedVersions
 from airflow_plugin.core.serving.embedded.workers import Capacity
 from airflow_plugin.core.serving.keeper import write_number
-from airflow_plugin.core.specs.models import Kernels
 
 PORT_FILE = "port"
 """Written beside the configuration once the server listens."""

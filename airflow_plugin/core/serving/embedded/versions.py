@@ -5,16 +5,14 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from airflow_plugin.core.artifacts.listing import EXTRA_ASSETS
-from airflow_plugin.core.artifacts.locations import Location
-from airflow_plugin.core.artifacts.model_repository import version_folders
-from airflow_plugin.core.formats.finding import identify_model
-from airflow_plugin.core.runtimes.runtime import RuntimeOptions
-from airflow_plugin.core.serving.embedded.servable import Servable
-from airflow_plugin.core.serving.embedded.warmup import read_warmup_requests
+from airflow_plugin.core.backends.finding import identify_model
+from airflow_plugin.core.backends.runtime import RuntimeOptions
+from airflow_plugin.core.base.errors import first_line
+from airflow_plugin.core.serving.embedded.servable import Servable, read_warmup_requests
 from airflow_plugin.core.serving.embedded.workers import Capacity
 from airflow_plugin.core.serving.protocols.tensorflow_serving import VersionState
-from airflow_plugin.core.wording.errors import first_line
+from airflow_plugin.core.store.listing import EXTRA_ASSETS, version_folders
+from airflow_plugin.core.store.locations import Location
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.data.blocks import Array, Arrays
-from airflow_plugin.core.data.protobuf.builder import Messages
+from airflow_plugin.core.data.protobuf.messages import Messages
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.serving.protocols.wire_protocol import Readiness, SendCall, ServedModel, WireProtocol
-from airflow_plugin.core.wording.errors import InputError
 
 _VERSION_THAT_NOBODY_HAS = 2**62
 INFERENCE_SERVICE = "inference.GRPCInferenceService"

@@ -1,9 +1,9 @@
 """Every wire protocol. An endpoint names the one that its server speaks."""
 
+from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.serving.protocols.open_inference import OpenInferenceProtocol
 from airflow_plugin.core.serving.protocols.tensorflow_serving import TensorFlowServingProtocol
 from airflow_plugin.core.serving.protocols.wire_protocol import WireProtocol
-from airflow_plugin.core.wording.errors import InputError, quoted
 
 PROTOCOLS: list[WireProtocol] = [TensorFlowServingProtocol(), OpenInferenceProtocol()]
 

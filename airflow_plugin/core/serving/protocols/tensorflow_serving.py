@@ -5,11 +5,10 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from airflow_plugin.core.backends.runtime import callable_signatures, choose_signature
 from airflow_plugin.core.data.blocks import Arrays
-from airflow_plugin.core.data.protobuf.builder import Messages
+from airflow_plugin.core.data.protobuf.messages import TENSORFLOW_MESSAGES, Messages
 from airflow_plugin.core.data.protobuf.tensor_proto import decode_tensor, encode_tensor, signature_tensors
-from airflow_plugin.core.data.protobuf.tensorflow_messages import TENSORFLOW_MESSAGES
-from airflow_plugin.core.runtimes.runtime import callable_signatures, choose_signature
 from airflow_plugin.core.serving.protocols.wire_protocol import Readiness, SendCall, ServedModel, WireProtocol
 
 PREDICTION_SERVICE = "tensorflow.serving.PredictionService"

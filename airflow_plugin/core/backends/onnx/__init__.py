@@ -1,0 +1,1 @@
+"""ONNX, which ONNX Runtime runs and quantises."""

@@ -1,0 +1,138 @@
+"""The interface of everything that runs a model, in this process or on a server."""
+
+import abc
+import contextlib
+import queue
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from airflow_plugin.core.base.errors import InputError, quoted
+from airflow_plugin.core.data.blocks import Array, Arrays
+from airflow_plugin.core.documents.model import ModelCard, Structure
+from airflow_plugin.core.documents.recording import Layer
+from airflow_plugin.core.documents.tensor import Tensor, fixed_batch
+from airflow_plugin.core.options.models import Kernels
+
+DEFAULT_SIGNATURE = "serving_default"
+
+
+class ModelError(InputError):
+    """The model refused its inputs, or failed on them."""
+
+
+@dataclass(frozen=True)
+class RuntimeOptions:
+    signature: str | None = None
+    threads: int = 1
+    kernels: Kernels = "xnnpack"
+    delegate: str | None = None
+    delegate_options: dict[str, str] = field(default_factory=dict)
+    provider: str | None = None
+
+
+class Runtime(abc.ABC):
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    card: ModelCard | None = None
+    stateful: bool = False
+    """Whether a run leaves something behind, so that each sample needs a `reset` before it."""
+    exact_batches: bool = False
+    """Whether a batch can be expected to give the very bits of single rows."""
+    why_no_batches: str | None = None
+    outputs_without_batch_axis: frozenset[str] = frozenset()
+    """Those that are known to have none, even when their first size happens to be the batch's."""
+    insists_on_exact_batches: bool = False
+    """Whether even a batch size that the user set is dropped if it gives other bits."""
+
+    @abc.abstractmethod
+    def run(self, inputs: Arrays) -> Arrays:
+        """Run one batch. Raises ModelError."""
+
+    def for_thread(self) -> "Runtime":
+        """Return a runtime that another thread can use at the same time as this one."""
+        return self
+
+    def served_signatures(self) -> dict[str, bytes]:
+        """Return the serialised SignatureDefs that TensorFlow Serving would find in the file."""
+        return {}
+
+    def for_signature(self, name: str) -> "Runtime":
+        """Return a runtime for one of the served signatures."""
+        return self
+
+    def reset(self) -> None:  # noqa: B027
+        """Go back to the state after loading."""
+
+    def structure(self) -> Structure:
+        return Structure()
+
+    def can_overflow(self) -> bool:
+        """Tell whether this model's integer sums can overflow on this processor, though they would not on another."""
+        return False
+
+    def trace(self, inputs: Arrays) -> Iterator[tuple[Layer, Array]]:
+        """Yield each layer's output in float, with channels last. A runtime that cannot look inside yields nothing."""
+        return iter(())
+
+    @property
+    def fixed_batch(self) -> int:
+        return fixed_batch(self.inputs)
+
+
+class ThreadSafeRuntime(Runtime):
+    """A runtime of which one instance serves every thread, unless the model keeps state."""
+
+    def __init__(self, path: Path, options: RuntimeOptions) -> None:
+        self._path, self._options = path, options
+
+    def for_thread(self) -> Runtime:
+        if not self.stateful:
+            return self
+        other = type(self)(self._path, self._options)
+        other.stateful = True
+        return other
+
+
+class RuntimePool:
+    """A runtime for each of several threads."""
+
+    def __init__(self, runtime: Runtime, size: int) -> None:
+        self._idle: queue.SimpleQueue[Runtime] = queue.SimpleQueue()
+        self._idle.put(runtime)
+        for _ in range(size - 1):
+            self._idle.put(runtime.for_thread())
+
+    @contextlib.contextmanager
+    def borrow(self) -> Iterator[Runtime]:
+        runtime = self._idle.get()
+        try:
+            yield runtime
+        finally:
+            self._idle.put(runtime)
+
+
+def lists_among(outputs: list[Tensor], inputs: list[Tensor]) -> frozenset[str]:
+    """For a model that selects rows: return the outputs whose first size is open, though the batch's is not."""
+    if not all(tensor.shape and tensor.shape[0] > 0 for tensor in inputs):
+        return frozenset()
+    return frozenset(tensor.name for tensor in outputs if tensor.shape and tensor.shape[0] < 0)
+
+
+def callable_signatures(names: Iterable[str]) -> list[str]:
+    """Leave out TensorFlow's own entries, such as __saved_model_init_op."""
+    return sorted(name for name in names if not name.startswith("__"))
+
+
+def choose_signature(requested: str | None, available: list[str]) -> str:
+    """Return the requested signature, or else the default one, or else the only one."""
+    names = quoted(available, len(available))
+    if requested:
+        if requested not in available:
+            raise InputError(f'signature is "{requested}", but the model has {names}')
+        return requested
+    if DEFAULT_SIGNATURE in available:
+        return DEFAULT_SIGNATURE
+    if len(available) != 1:
+        raise InputError(f"the model has the signatures {names}; set signature to one")
+    return available[0]

@@ -1,0 +1,1 @@
+"""SavedModels and Keras files, which ship as TFLite."""

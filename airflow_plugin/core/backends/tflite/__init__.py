@@ -1,0 +1,1 @@
+"""TFLite, which LiteRT runs and TensorFlow's converter quantises."""

@@ -1,0 +1,144 @@
+"""Small changes to a .tflite's bytes, which the tools that read it need."""
+
+import copy
+import io
+import zipfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from flatbuffers import flexbuffers
+
+from airflow_plugin.core.base.errors import quoted
+from airflow_plugin.core.data.protobuf.messages import TENSORFLOW_MESSAGES
+from airflow_plugin.core.data.protobuf.tensor_proto import TYPE_NUMBERS, set_shape
+from airflow_plugin.core.documents.tensor import Tensor
+
+_WEIGHT_ALIGNMENT_BYTES = 16
+_METADATA_NAME = "TFLITE_METADATA"
+
+
+def carry_over_metadata(source: Path, quantized: Path, interface: str, note: Callable[[str], None]) -> None:
+    """Append the files, such as labels, that LiteRT's metadata tools appended to the source as a zip archive."""
+    if names := _append_files_of(source.read_bytes(), quantized):
+        note(f"the files that were appended to the float model are kept: {quoted(names)}")
+    if _has_metadata(source) and not _has_metadata(quantized):
+        note("the float model's metadata does not survive quantisation; add it to the result again")
+    elif _has_metadata(source) and interface != "float32":
+        note(f"the metadata is kept, but its normalisation is that of a float input; check that it suits {interface}")
+
+
+def _append_files_of(source: bytes, tflite: Path) -> list[str]:
+    if not zipfile.is_zipfile(io.BytesIO(source)):
+        return []
+    with zipfile.ZipFile(io.BytesIO(source)) as appended, zipfile.ZipFile(tflite, "a") as archive:
+        for member in appended.infolist():
+            archive.writestr(copy.copy(member), appended.read(member))
+        return appended.namelist()
+
+
+def add_legacy_signature(tflite: Path, name: str, signature_def: bytes) -> None:
+    """Store a serialised SignatureDef in the one place where TensorFlow Serving looks for it."""
+    table = flexbuffers.Builder()
+    with table.Map():
+        table.Key(name)
+        # The server reads a string, and the builder's own method for those takes only text.
+        table._WriteBlob(signature_def, append_zero=True, type_=flexbuffers.Type.STRING)
+    add_metadata(tflite, "signature_defs_metadata", bytes(table.Finish()))
+
+
+def add_metadata(tflite: Path, name: str, value: bytes) -> None:
+    content = tflite.read_bytes()
+    model = unpacked(content)
+    model.buffers.append(schema.BufferT(data=np.frombuffer(value, np.uint8)))
+    entry = schema.MetadataT(name=name, buffer=len(model.buffers) - 1)
+    model.metadata = [*(model.metadata or []), entry]
+    tflite.write_bytes(packed(model, len(content)))
+    _append_files_of(content, tflite)
+
+
+def unpacked(content: bytes) -> Any:
+    """Return the model as objects that can be changed."""
+    model = schema.ModelT.InitFromPackedBuf(content)
+    for buffer in model.buffers:
+        if buffer.offset > 1:  # Its weights lie after the flatbuffer, where packing it again would lose them.
+            buffer.data, buffer.offset, buffer.size = np.frombuffer(content, np.uint8, buffer.size, buffer.offset), 0, 0
+    return model
+
+
+class _AligningBuilder(flatbuffers.Builder):  # type: ignore[misc]
+    """The schema wants weights at multiples of 16 bytes, and a microcontroller relies on it. Python's code omits it."""
+
+    def CreateNumpyVector(self, values: Any) -> Any:
+        if values.dtype == np.uint8:
+            self.Prep(_WEIGHT_ALIGNMENT_BYTES, values.size)
+        return super().CreateNumpyVector(values)
+
+
+def packed(model: Any, size: int) -> bytes:
+    builder = _AligningBuilder(size)
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
+
+
+def read_metadata(tflite: Path, name: str) -> bytes | None:
+    model = schema.Model.GetRootAs(tflite.read_bytes())
+    for entry in map(model.Metadata, range(model.MetadataLength())):
+        if entry.Name() == name.encode():
+            return bytes(model.Buffers(entry.Buffer()).DataAsNumpy())
+    return None
+
+
+def _has_metadata(tflite: Path) -> bool:
+    return read_metadata(tflite, _METADATA_NAME) is not None
+
+
+def with_plain_constants(tflite: bytes) -> bytes:
+    """Drop litert-torch's mark on its weights, which would make the quantiser leave them in float.
+
+    The mark is renamed to a word of the same length, so that every offset in the file stays right.
+    """
+    return tflite.replace(b"keep_stablehlo_constant", b"drop_stablehlo_constant")
+
+
+def with_tensors_renamed(tflite: bytes, new_names: Mapping[str, str]) -> bytes:
+    if not new_names:
+        return tflite
+    model = unpacked(tflite)
+    encoded = {old.encode(): new.encode() for old, new in new_names.items()}
+    for tensor in model.subgraphs[0].tensors:
+        tensor.name = encoded.get(tensor.name, tensor.name)
+    return packed(model, len(tflite))
+
+
+def with_fixed_shapes(tflite: bytes) -> bytes:
+    """Fix a dynamic batch at one sample. It would convert to TOSA, but the result would not be valid."""
+    model = unpacked(tflite)
+    for graph in model.subgraphs:
+        for tensor in graph.tensors:
+            tensor.shapeSignature = None  # This leaves `shape`, which is that of one sample.
+    return packed(model, len(tflite))
+
+
+def default_signature(inputs: list[Tensor], outputs: list[Tensor]) -> Any:
+    """Key the tensors by their names in the graph, cut at the colon, as TensorFlow Serving does for a .tflite.
+
+    Where that would give two the same key, they keep their whole names.
+    """
+    signature = TENSORFLOW_MESSAGES.SignatureDef(method_name="tensorflow/serving/predict")
+    for infos, tensors in ((signature.inputs, inputs), (signature.outputs, outputs)):
+        names = [tensor.tensor_name or tensor.name for tensor in tensors]
+        keys = names if collide_when_cut(names) else [name.partition(":")[0] for name in names]
+        for key, name, tensor in zip(keys, names, tensors, strict=True):
+            infos[key].name, infos[key].dtype = name, TYPE_NUMBERS[tensor.dtype]
+            # The server reports a .tflite's stored shape, whose batch is 1. Only such tensors have a graph name here.
+            shape = (1, *tensor.shape[1:]) if tensor.shape and tensor.tensor_name else tensor.shape
+            set_shape(infos[key].tensor_shape, shape)
+    return signature
+
+
+def collide_when_cut(names: list[str]) -> bool:
+    return len({name.partition(":")[0] for name in names}) < len(names)

@@ -1,0 +1,1 @@
+"""PyTorch, which ships as ONNX or TFLite."""

@@ -1,0 +1,60 @@
+"""Numbers and options as people read them."""
+
+import json
+import shlex
+from decimal import Decimal
+from typing import Literal
+
+Unit = Literal["number", "count", "share", "points", "ratio", "bytes", "dB", "ms", "samples/s", "KiB"]
+"""A share of 0.01 reads "1.00%". The difference between two shares is in points, and 0.01 reads "1 point"."""
+_SUFFIXES = {"number": "", "count": "", "ratio": "×"}
+
+
+def show(value: float | None, unit: Unit = "number") -> str:
+    """Write the value with its unit, rounded as suits that unit. A missing value is a dash."""
+    if value is None:
+        return "–"
+    if unit == "share":
+        return f"{value:.2%}" if value == 0 or abs(value) >= 1e-4 else f"{100 * value:.2g}%"
+    if unit == "bytes":
+        return _show_bytes(value)
+    digits = _digits(value, unit).replace("-", "−")
+    return digits + (" point" if unit == "points" and digits in ("1", "−1") else _SUFFIXES.get(unit, f" {unit}"))
+
+
+def show_range(lower: float, upper: float, unit: Unit) -> str:
+    """Write an interval, and name points only once."""
+    return f"{show(lower, unit).partition(' point')[0]} to {show(upper, unit)}"
+
+
+def _digits(value: float, unit: Unit) -> str:
+    # Adding 0 turns the -0.0 that rounding can give into 0.0.
+    if unit == "points":
+        points = round(100.0 * value, 2) + 0
+        is_whole = points.is_integer() and (points != 0 or abs(value) < 1e-11)  # "0 points" would deny a small loss.
+        return f"{points:.{0 if is_whole else 2}f}"
+    if unit == "count" or abs(value) >= 999.5:
+        return f"{value:,.0f}" if abs(value) < 1e12 else f"{value:.3g}"
+    if unit == "dB":
+        return f"{round(value, 1) + 0:.1f}"
+    return f"{value:.5g}" if unit == "number" else f"{Decimal(f'{value:.3g}'):f}"
+
+
+def _show_bytes(size: float) -> str:
+    for scale, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+        if size >= scale:
+            return f"{size / scale:.4g} {name}"
+    return f"{size:.4g} B"
+
+
+def option(name: str, value: str | float) -> str:
+    """Return both spellings, as in `--mode int16` (in a DAG, `mode="int16"`)."""
+    # The command line could take a value that starts with a dash for another option.
+    separator = "=" if str(value).startswith("-") else " "
+    flag = f"--{name.replace('_', '-')}{separator}{shlex.quote(str(value))}"
+    return f"`{flag}` (in a DAG, `{name}={json.dumps(value, ensure_ascii=False)}`)"
+
+
+def switch(name: str) -> str:
+    """Return both spellings of an argument that is only on or off."""
+    return f"`--{name.replace('_', '-')}` (in a DAG, `{name}=True`)"

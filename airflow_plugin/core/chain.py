@@ -1,0 +1,226 @@
+"""Which stage follows which, and what each is given. The command, `api.check` and the task groups all take this way.
+
+It never looks at a value beyond whether it is given, since in a DAG most are known only when a task runs.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from pydantic import Field, PositiveInt
+from pydantic.fields import FieldInfo
+
+from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.base.user_code import names_function
+from airflow_plugin.core.options.scoring import NightSpec, ScoringSpec
+from airflow_plugin.core.options.source import SourceSpec
+from airflow_plugin.core.options.spec import Input, OptionalInput, Spec
+from airflow_plugin.core.stages.baseline.spec import BaselineSpec
+from airflow_plugin.core.stages.dataset.spec import DatasetSpec
+from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
+from airflow_plugin.core.stages.export.spec import ExportSpec
+from airflow_plugin.core.stages.gate.spec import GateSpec
+from airflow_plugin.core.stages.load_test.spec import LoadTestSpec
+from airflow_plugin.core.stages.quantize.spec import QuantizeSpec
+from airflow_plugin.core.stages.record.spec import RecordSpec
+from airflow_plugin.core.stages.repair.spec import RepairSpec
+from airflow_plugin.core.stages.sample.spec import SampleSpec
+
+DEFAULT_CALIBRATION_COUNT = 200
+
+
+class _OwnOptions(Spec):
+    model: Input = Field(description="The float model: a file, an MLflow URI, or a PyTorch module:function.")
+    dataset: Input = Field(description="The samples that both models are judged on.")
+    calibration: OptionalInput = Field(None, description="Other samples, from which the calibration set is picked.")
+    candidate: OptionalInput = Field(None, description="Or a model that is quantised already.")
+    repair: bool = Field(
+        False, description="Search for a model within the limits, on a part of the dataset. The rest then judges it."
+    )
+    calibration_count: PositiveInt | None = Field(
+        None, description=f"Samples to calibrate on. Default: {DEFAULT_CALIBRATION_COUNT}, or all if there are fewer."
+    )
+    seed: int = Field(0, description="Another seed picks other calibration samples, and splits the dataset otherwise.")
+    requests: PositiveInt | None = Field(
+        None, description="Also serve the model, and measure its latency with this many requests."
+    )
+    ignore: list[str] | None = Field(None, description="Default checks and warnings of any stage to turn off.")
+
+
+PREPARING = [*SourceSpec.model_fields]
+PREPARING_THE_POOL = [
+    "label_offset", "image_feature", "label_feature", "columns", "preprocess", "skip_bad_images", "workers",
+]  # fmt: skip
+"""The pool gets the rest of its preprocessing from the prepared dataset. Labels in files of their own are not its."""
+QUANTIZING = ["mode", "interface", "keep_float", "per_channel", "format", "signature", "input_map", "recipe"]
+SEARCHING = ["integer_only", "allow_int16", "max_trials", "max_seconds"]
+RECORDING = ["workers", "threads", "batch_size", "signature", "input_map", "layer_samples", "ignore"]
+RUNNING_THE_CANDIDATE = ["kernels", "provider", "delegate", "delegate_options"]
+SCORING = [*ScoringSpec.model_fields, "output_map", "ignore"]
+LOADING = ["concurrency", "server", "protocol"]
+GATING = ["limits", *GateSpec.limit_names(), *NightSpec.model_fields, "fail_if_rejected"]
+LIMITS_ON_LATENCY = [
+    "max_p50_ms", "max_p99_ms", "min_samples_per_second", "max_error_rate", "max_latency_ratio", "min_throughput_ratio",
+]  # fmt: skip
+_LIMITS_ON_AN_NPU = ("max_npu_cycles", "max_sram_kib", "max_flash_kib", "max_cpu_operators")
+
+
+def _fields(spec_class: type[Spec], names: list[str]) -> dict[str, FieldInfo]:
+    return {name: spec_class.model_fields[name] for name in names if name not in _OwnOptions.model_fields}
+
+
+OPTIONS_BY_STAGE = {
+    "check": _OwnOptions.model_fields,
+    "dataset": _fields(DatasetSpec, PREPARING),
+    "quantize": _fields(QuantizeSpec, ["weights", *QUANTIZING]),
+    "repair": _fields(DatasetSpec, ["tuning_share"]) | _fields(RepairSpec, SEARCHING),
+    "record": _fields(RecordSpec, ["threads", "batch_size", "layer_samples", *RUNNING_THE_CANDIDATE]),
+    "evaluate": _fields(EvaluateSpec, SCORING),
+    "load-test": _fields(LoadTestSpec, LOADING),
+    "gate": _fields(GateSpec, [name for name in GATING if name not in _LIMITS_ON_AN_NPU]),
+}
+OPTIONS = {name: field for fields in OPTIONS_BY_STAGE.values() for name, field in fields.items()}
+
+
+class Step(Protocol):
+    def __call__(self, name: str, spec_class: type[Spec], /, **arguments: Any) -> Any:
+        """Run a stage, or add it to a DAG, and return what later steps take as its result.
+
+        A name such as "quality.evaluate" begins with its group.
+        """
+
+
+@dataclass(frozen=True)
+class ChainEnds:
+    model: Any
+    verdict: Any
+
+
+def run_chain(step: Step, options: Mapping[str, Any]) -> ChainEnds:
+    """Take every step. `options` holds only those that were given."""
+    _refuse_contradictions(options)
+    return _Chain(step, options).run()
+
+
+class _Chain:
+    def __init__(self, step: Step, options: Mapping[str, Any]) -> None:
+        self._step, self._options = step, options
+
+    def run(self) -> ChainEnds:
+        # Usually the model tells the data its image size. A model that must be traced needs the data first.
+        is_pytorch = names_function(str(self._options["model"]))
+        if is_pytorch or "preprocess" in self._options:
+            dataset, tuning = self._prepare_data(model=None)
+            calibration = self._sample_calibration(dataset)
+            exported, reference = self._export(examples=dataset if calibration is None else calibration)
+        else:
+            exported, reference = self._export(examples=None)
+            dataset, tuning = self._prepare_data(model=reference)
+            calibration = self._sample_calibration(dataset)
+        # TensorFlow's converter has more modes for a SavedModel. PyTorch's would only make the reference once more.
+        candidate = self._quantize(reference if is_pytorch else exported, calibration, tuning)
+        recording, evaluation, baseline_evaluation = self._compare(reference, candidate, dataset)
+        verdict = self._step(
+            "gate",
+            GateSpec,
+            evaluation=evaluation,
+            baseline_evaluation=baseline_evaluation,
+            load_test=self._load_test(reference, candidate, dataset, recording),
+            **self._given(GATING),
+        )
+        return ChainEnds(candidate, verdict)
+
+    def _given(self, names: Iterable[str]) -> dict[str, Any]:
+        return {name: self._options[name] for name in names if name in self._options}
+
+    def _export(self, examples: Any) -> tuple[Any, Any]:
+        """Return the model as its framework runs it, and the same in float in the candidate's format."""
+        shared = {"dataset": examples, **self._given(["signature", "ignore"])}
+        exported = self._step("export", ExportSpec, format="native", **self._given(["model", "weights"]), **shared)
+        is_pytorch = names_function(model := str(self._options["model"])) or model.endswith(".pt2")
+        target = self._options.get("format", "native" if is_pytorch and "candidate" in self._options else "auto")
+        return exported, self._step("export_float", ExportSpec, model=exported, format=target, **shared)
+
+    def _prepare_data(self, model: Any) -> tuple[Any, Any]:
+        """Return the evaluation data, and the tuning data if there may be a repair."""
+        arguments = {"source": self._options["dataset"], "model": model, **self._given(PREPARING)}
+        if "repair" not in self._options:
+            return self._step("prepare_dataset", DatasetSpec, **arguments), None
+        arguments |= self._given(["seed", "tuning_share", "group_by"])
+        return (
+            self._step("prepare_dataset", DatasetSpec, split="evaluation", **arguments),
+            self._step("prepare_tuning", DatasetSpec, split="tuning", **arguments),
+        )
+
+    def _sample_calibration(self, dataset: Any) -> Any:
+        if "calibration" not in self._options:
+            return None
+        return self._step(
+            "sample_calibration",
+            SampleSpec,
+            dataset=self._options["calibration"],
+            count=self._options.get("calibration_count", DEFAULT_CALIBRATION_COUNT),
+            allow_fewer=None if "calibration_count" in self._options else True,
+            like=dataset,
+            exclude=dataset,
+            **self._given(["seed", *PREPARING_THE_POOL]),
+        )
+
+    def _quantize(self, exported: Any, calibration: Any, tuning: Any) -> Any:
+        if "candidate" in self._options:
+            arguments = {"model": self._options["candidate"], **self._given(["signature"])}
+            return self._step("quantize", QuantizeSpec, already_quantized=True, **arguments)
+        arguments = {"model": exported, "calibration": calibration, **self._given(QUANTIZING)}
+        if tuning is None:
+            return self._step("quantize", QuantizeSpec, already_quantized=False, **arguments)
+        wanted = [*SEARCHING, *SCORING, *GATING, *RUNNING_THE_CANDIDATE]
+        arguments |= self._given(name for name in wanted if name in RepairSpec.model_fields)
+        arguments["fail_if_rejected"] = False  # The gate judges the closest model, so that there is a report.
+        return self._step("quantize", RepairSpec, dataset=tuning, **arguments)
+
+    def _compare(self, reference: Any, candidate: Any, dataset: Any) -> tuple[Any, Any, Any]:
+        """Return the candidate's recording, and its evaluations against the reference and the promoted model."""
+        recording = {"dataset": dataset, **self._given(RECORDING)}
+        expected = self._step("quality.record_reference", RecordSpec, model=reference, **recording)
+        recording |= self._given(RUNNING_THE_CANDIDATE)
+        actual = self._step("quality.record_candidate", RecordSpec, model=candidate, **recording)
+        compared = {"candidate": actual, "dataset": dataset}
+        scoring, task = self._given(SCORING), self._given(BaselineSpec.model_fields.keys() - compared.keys())
+        return (
+            actual,
+            self._step("quality.evaluate", EvaluateSpec, reference=expected, **compared, **scoring),
+            self._step("quality.compare_with_promoted", BaselineSpec, **compared, **task),
+        )
+
+    def _load_test(self, reference: Any, candidate: Any, dataset: Any, recording: Any) -> Any:
+        if "requests" not in self._options:
+            return None
+        return self._step(
+            "load_test",
+            LoadTestSpec,
+            model=candidate,
+            baseline_model=reference,
+            dataset=dataset,
+            recording=recording,
+            fail_if_invalid=False,
+            **self._given(["requests", *LOADING, "kernels", "provider", "signature", "input_map"]),
+        )
+
+
+def _refuse_contradictions(options: Mapping[str, Any]) -> None:
+    """Refuse an option that would otherwise do nothing, and leave the user believing that it did."""
+    for name in ("model", "dataset"):
+        if name not in options:
+            raise InputError(f"{name} is required")
+    needed_by = {
+        "repair": ["tuning_share", *SEARCHING],
+        "calibration": ["repair", "calibration_count"],
+        "requests": [*LOADING, *LIMITS_ON_LATENCY],
+    }
+    about_quantizing = ["calibration", "repair", "mode", "interface", "keep_float", "per_channel", "recipe"]
+    for excluding, names in {"candidate": about_quantizing, "repair": ["recipe"]}.items():
+        if excluding in options and (given := [name for name in names if name in options]):
+            raise InputError(f"give either {excluding} or {given[0]}")
+    for needed, names in needed_by.items():
+        if needed not in options and (given := [name for name in names if name in options]):
+            raise InputError(f"{given[0]} needs {needed}")

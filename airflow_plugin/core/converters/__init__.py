@@ -1,1 +1,0 @@
-"""The calls into TensorFlow, PyTorch and Arm's tools that convert and quantise models. `formats` chooses them."""

@@ -1,0 +1,1 @@
+"""Labels that lie in files of their own: tables, boxes and masks."""

@@ -1,0 +1,1 @@
+"""Tables, and other text that is split into cells."""

@@ -1,1 +1,0 @@
-"""Copying a result out of the store, for a command's `--output`."""

@@ -1,0 +1,199 @@
+"""What a task measures: a metric in a scope, and the figures of a classifier."""
+
+from typing import Any, Literal
+
+from airflow_plugin.core.base.values import Value, omitted_when
+from airflow_plugin.core.base.wording import Unit
+
+
+class Interval(Value):
+    """A confidence interval around an estimate."""
+
+    estimate: float
+    lower: float
+    upper: float
+
+
+class PairedDrops(Value):
+    """How much worse the candidate scored than the reference, sample by sample.
+
+    It is enough to compute the drop's interval at any confidence, so a gate needs no samples.
+    """
+
+    count: int
+    """The samples, or the groups of them, that are independent of each other."""
+    mean: float
+    deviation: float = 0.0
+    lost_and_gained: tuple[int, int] | None = None
+    """Where every score is 0 or 1: how many samples only the reference gets right, and how many only the candidate."""
+    stake: float | None = omitted_when(None)
+    """What the metric would lose with one sample's answer, times `count`. It is set where the jackknife was used."""
+    freedom: float | None = omitted_when(None)
+    """The degrees of freedom of that jackknife's `deviation`."""
+    are_groups: bool = omitted_when(False)
+    is_share: bool = omitted_when(False)
+    samples_per_group: float = omitted_when(1)
+    """Beside `lost_and_gained`, where samples are related: how many of them count as one."""
+
+    @property
+    def counted(self) -> str:
+        return "groups" if self.are_groups else "samples"
+
+
+class MetricLabel(Value):
+    """What a metric is called, and how to read it."""
+
+    name: str
+    """Its key in summaries, such as "mae"."""
+    title: str
+    """Its name within a sentence, such as "mean error"."""
+    unit: Unit = "number"
+    higher_is_better: bool = True
+    by_labels: bool = omitted_when(True)
+    """False for likeness to the reference, which cannot tell the better of two models that were trained apart."""
+
+    @property
+    def heading(self) -> str:
+        has_its_own_capitals = self.title[1:2].isupper()  # As "mAP" has.
+        return self.title if has_its_own_capitals else self.title[:1].upper() + self.title[1:]
+
+    @property
+    def drop_unit(self) -> Unit:
+        return "points" if self.unit == "share" else self.unit
+
+    def measured(
+        self, reference: float | None, candidate: float | None, drops: PairedDrops | None = None, **more: Any
+    ) -> "Measurement":
+        """Return this metric with both models' values."""
+        label = {name: getattr(self, name) for name in MetricLabel.model_fields}
+        return Measurement(**label, reference=reference, candidate=candidate, drops=drops, **more)
+
+
+class Metric(MetricLabel):
+    """One metric of both models. A positive drop always means that the candidate is worse."""
+
+    reference: float | None
+    candidate: float | None
+    drops: PairedDrops | None = None
+    """None where no interval can be given."""
+    chance: float | None = omitted_when(None)
+    """What a model that knows nothing would score, where the reference is held to that."""
+    reference_error: float | None = omitted_when(None)
+    candidate_error: float | None = omitted_when(None)
+    """The standard errors of the two values, each by itself."""
+
+
+class Scope(Value, frozen=True):
+    """What a measurement is about: the whole set, a class, a slice of the samples, or a channel of the output."""
+
+    kind: Literal["whole", "class", "slice", "channel"] = "whole"
+    column: str = ""
+    value: str | None = None
+    """None where `column` is words for several at once, such as "the 12 rarest classes together"."""
+    samples: int = 0
+
+    @property
+    def title(self) -> str:
+        return self.column if self.value is None else f'{self.column} "{self.value}"'
+
+
+class Measurement(Metric):
+    """One metric in one scope. It is all that a task tells the gate's rules."""
+
+    scope: Scope = omitted_when(Scope())
+    is_side: bool = omitted_when(False)
+    """No budget can name it. It is watched for gross damage that the main metric is blind to."""
+    at_threshold: bool = omitted_when(False)
+    """It counts decisions, and so means nothing to someone who chooses the threshold afresh for each model."""
+    why_undefined: str | None = omitted_when(None)
+
+
+class MetricSummary(Metric):
+    drop: Interval | None
+    """At 95% confidence."""
+
+
+TOP1 = MetricLabel(name="top1", title="top-1", unit="share")
+TOP5 = MetricLabel(name="top5", title="top-5", unit="share")
+CLASS_RECALL = MetricLabel(name="recall", title="recall", unit="share")
+CLASS_AGREEMENT = MetricLabel(name="agreement", title="agreement with the reference", unit="share", by_labels=False)
+FALSE_ANSWERS = MetricLabel(
+    name="false_answers", title="share of new mistakes among its answers", unit="share", higher_is_better=False
+)
+RIGHT_DECISIONS = MetricLabel(name="accuracy", title="accuracy", unit="share")
+
+
+class TopK(Value):
+    """The share of samples whose label has the highest score, and one of the five highest."""
+
+    top1: float
+    top5: float
+
+
+class Accuracy(Value):
+    reference: TopK
+    candidate: TopK
+    lost: int
+    """Samples that only the reference gets right."""
+    gained: int
+    """Samples that only the candidate gets right."""
+    classes: int
+    labels_out_of_range: int
+    top1_by_offset: dict[int, float]
+    """The reference's top-1 if the key were added to every label."""
+    top1_if_renumbered: float | None = omitted_when(None)
+    """About what the reference would score with the classes in another order, where that is clearly more."""
+    classes_in_data: int | None = omitted_when(None)
+
+    def summary(self, drop: Interval) -> "AccuracySummary":
+        return AccuracySummary(
+            reference=self.reference, candidate=self.candidate, lost=self.lost, gained=self.gained, drop=drop
+        )
+
+
+class AccuracySummary(Value):
+    reference: TopK
+    candidate: TopK
+    lost: int
+    gained: int
+    drop: Interval
+
+    def metrics(self, count: int) -> list[MetricSummary]:
+        drops = PairedDrops(count=count, mean=self.drop.estimate, lost_and_gained=(self.lost, self.gained))
+        top1 = TOP1.measured(self.reference.top1, self.candidate.top1, drops)
+        top5 = TOP5.measured(self.reference.top5, self.candidate.top5)
+        return [MetricSummary(**dict(top1), drop=self.drop), MetricSummary(**dict(top5), drop=None)]
+
+
+class Confidence(Value):
+    """The mean probability that each model gives its top class."""
+
+    reference: float | None
+    candidate: float | None
+    shift: float | None
+
+
+class Flip(Value):
+    """A sample on which the two models name different classes. The class -1 stands for scores that hold NaN."""
+
+    id: int | str
+    row: int
+    label: int | None
+    reference: int
+    candidate: int
+    reference_confidence: float | None
+    candidate_confidence: float | None
+    picture: str | None = None
+    """A PNG, in base 64."""
+
+
+def class_name(names: list[str] | None, label: int) -> str | None:
+    return names[label] if names and 0 <= label < len(names) else None
+
+
+class ClassFit(Value):
+    """The share of right answers with the labels as they are, with 1 added or taken off, and in another order."""
+
+    right: float
+    by_offset: dict[int, float]
+    if_renumbered: float | None = None

@@ -1,1 +1,0 @@
-"""Comparing a candidate's recording with a reference's. `comparing.compare_recordings` is the way in."""

@@ -1,0 +1,1 @@
+"""Metrics, and how far a drop in one can be trusted."""

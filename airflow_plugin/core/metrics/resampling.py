@@ -1,0 +1,125 @@
+"""How far any metric's drop can be trusted, found by leaving some of the samples out at a time (the jackknife).
+
+The result is a spread and a stake. `intervals.guarded_interval` turns the two into an interval at any confidence.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from airflow_plugin.core.data.blocks import Array, row_count
+from airflow_plugin.core.documents.measurements import Measurement, PairedDrops
+from airflow_plugin.core.metrics.definitions import RANK, Evidence, MetricDefinition, finite_or_none, mean_over_classes
+
+_MAX_FOLDS = 50
+"""With more, an interval would be under 3% narrower."""
+
+
+class ComparedMetric(NamedTuple):
+    overall: Measurement
+    by_class: dict[int, Measurement]
+    """Each class that the labels hold, if the metric is a mean over several."""
+
+
+def rank_by_content(reference: Evidence, candidate: Evidence, inputs: Array | None) -> Array:
+    """Rank the rows so that their order, the numbers of the classes and the units do not decide their folds.
+
+    `inputs` is a hash of each row's input, which tells rows with the same evidence apart.
+    """
+    keys = []
+    for array in (array for side in (reference, candidate) for array in side.values()):
+        if array.dtype.kind == "f" or (array.dtype.kind == "i" and array.ndim > 1):
+            keys.append(np.fmax.reduce(array.reshape(len(array), -1), axis=1))
+        elif array.dtype == object and array[0].dtype.names:  # A detector's boxes.
+            keys.append(np.array([boxes["score"].sum() for boxes in array]))
+    keys += [] if inputs is None else [inputs]
+    ranks = np.arange(row_count(reference))
+    ranks[np.lexsort(keys[::-1]) if keys else ranks] = ranks.copy()
+    return ranks
+
+
+def compare_metric(
+    definition: MetricDefinition, reference: Evidence, candidate: Evidence, groups: Array | None = None
+) -> ComparedMetric:
+    """Measure both models, and the drop between them. `groups` holds a number for each sample."""
+    before, after = definition.hits(reference), definition.hits(candidate)
+    if before is not None and after is not None and groups is None:
+        return _compare_hits(definition, before, after)
+    units = _units(reference.get(RANK, np.arange(row_count(reference))), groups)
+    reference_figures, candidate_figures = (_leave_out(definition, side, units) for side in (reference, candidate))
+    drops = (reference_figures - candidate_figures) * (1 if definition.label.higher_is_better else -1)
+    stakes = [definition.dependence * stake for stake in definition.stakes(reference)]
+    is_defined = ~np.isnan(reference_figures[0, :-1])
+
+    def compared(column: int, column_stakes: list[Array]) -> Measurement:
+        paired = _paired_drops(drops[:, column], [np.bincount(units, stake) for stake in column_stakes])
+        if paired:
+            paired.deviation *= definition.dependence
+            paired.are_groups, paired.is_share = groups is not None, definition.label.unit == "share"
+        values = (finite_or_none(figures[0, column]) for figures in (reference_figures, candidate_figures))
+        return definition.label.measured(next(values), next(values), paired)
+
+    classes = np.flatnonzero(is_defined).tolist() if len(is_defined) > 1 else []
+    overall = compared(-1, [stake[:, is_defined].sum(axis=1) / max(1, is_defined.sum()) for stake in stakes])
+    overall.reference_error, overall.candidate_error = (
+        finite_or_none(math.sqrt(np.square(_influences(figures[1:, -1])).sum()))
+        for figures in (reference_figures, candidate_figures)
+    )
+    return ComparedMetric(overall, {label: compared(label, [stake[:, label] for stake in stakes]) for label in classes})
+
+
+def _units(ranks: Array, groups: Array | None) -> Array:
+    """Number what is independent, each sample or each group, from 0 in the order of the ranks."""
+    if groups is not None:
+        places = np.unique(groups, return_inverse=True)[1]
+        lowest = np.full(places.max() + 1, ranks.max())
+        np.minimum.at(lowest, places, ranks)
+        ranks = lowest[places]
+    return ranks if groups is None and ranks.max() < len(ranks) else np.unique(ranks, return_inverse=True)[1]
+
+
+def _compare_hits(definition: MetricDefinition, before: Array, after: Array) -> ComparedMetric:
+    count, lost, gained = len(before), int((before & ~after).sum()), int((after & ~before).sum())
+    drops = PairedDrops(count=count, mean=(lost - gained) / count, lost_and_gained=(lost, gained))
+    metric = definition.label.measured(before.mean(), after.mean(), drops)
+    metric.reference_error, metric.candidate_error = (float(side.std()) / math.sqrt(count) for side in (before, after))
+    return ComparedMetric(metric, {})
+
+
+def _leave_out(definition: MetricDefinition, evidence: Evidence, units: Array) -> Array:
+    """Return a row for all samples, then one without each fold. Its columns are the classes, and last their mean."""
+    unit_count = int(units.max()) + 1
+    fold_count = min(unit_count, _MAX_FOLDS)
+    folds = (np.random.default_rng(0).permutation(unit_count) % fold_count).astype(np.int8)[units]
+    measure = definition.measure(evidence)
+    rows = [measure(folds != fold) for fold in range(-1, fold_count)]
+    return np.array([[*figures, mean_over_classes(figures)] for figures in rows])
+
+
+def _influences(without_each_fold: Array) -> Array:
+    """Return what each fold adds to a figure, scaled so that their squares sum to its variance."""
+    count = len(without_each_fold)
+    return np.asarray((without_each_fold.mean() - without_each_fold) * math.sqrt((count - 1) / count))
+
+
+def _paired_drops(drops: Array, stakes_by_kind: list[Array]) -> PairedDrops | None:
+    if not np.isfinite(drops[0]):
+        return None
+    count = len(stakes_by_kind[0])
+    if not np.isfinite(drops).all():  # The metric hangs on one fold, such as that of the only positive.
+        return PairedDrops(count=count, mean=drops[0], stake=0, freedom=0)
+    influences = _influences(drops[1:])
+    variance = np.square(influences).sum()
+    stakes_by_kind = [stakes for stakes in stakes_by_kind if stakes.any()]
+    # Damage strikes a share of the metric, so a sample is struck in proportion to its stake.
+    typical_stakes = [stakes @ stakes / stakes.sum() for stakes in stakes_by_kind]
+    effective_counts = [stakes.sum() ** 2 / (stakes @ stakes) for stakes in stakes_by_kind]
+    skew = (influences**3).sum() / variance if variance else 0  # It is the size of the losses, if they are few.
+    return PairedDrops(
+        count=count,
+        mean=drops[0],
+        deviation=math.sqrt(variance * count),
+        stake=max(0, skew, *typical_stakes) * count,
+        freedom=min([len(influences), *effective_counts]) - 1,
+    )

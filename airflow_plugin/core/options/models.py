@@ -1,0 +1,75 @@
+"""How a model is run and quantised."""
+
+import typing
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.documents.model import Mode, Recipe
+from airflow_plugin.core.options.spec import Input, OptionalInput, Role, Spec
+
+FRAMEWORKS = ("numpy", "tensorflow", "keras", "tf-keras", "ai-edge-litert", "torch", "torchao")
+IMAGE_LIBRARIES = ("pillow", "simplejpeg", "opencv-python-headless")
+"""A stage that is given a folder of images decodes them itself."""
+_QuantizedFormat = Literal["tflite", "pt2", "onnx"]
+QUANTIZED_FORMATS = typing.get_args(_QuantizedFormat)
+Kernels = Literal["xnnpack", "builtin", "reference"]
+KERNELS_HELP = "LiteRT's kernel set. INT8 results differ between them."
+Provider = Annotated[str | None, Role.AUTHOR]
+PROVIDER_HELP = "ONNX Runtime's execution provider for an .onnx, such as CUDA. Default: CPU."
+Delegate = Annotated[str | None, Role.AUTHOR]
+DELEGATE_HELP = "Path of an external delegate library."
+DelegateOptions = Annotated[dict[str, str] | None, Role.AUTHOR]
+DELEGATE_OPTIONS_HELP = "The delegate's options, as KEY=VALUE."
+WEIGHTS_HELP = "A .safetensors file or state dict for a PyTorch function."
+SIGNATURE_HELP = "Signature to use. Default: serving_default, or the only one."
+INPUT_MAP_HELP = "Which array feeds which input, as INPUT=ARRAY, where names do not tell."
+
+
+class QuantizingSpec(Spec):
+    """What to quantise and how, which `quantize` and `repair` are both told."""
+
+    KIND = "model"
+    LIBRARIES: ClassVar[tuple[str, ...]] = (*FRAMEWORKS, *IMAGE_LIBRARIES)
+    TOOLS = ("litert-torch",)
+
+    model: Input = Field(description="A float model, or an already quantised one to take as it is.")
+    calibration: OptionalInput = Field(
+        None, description="Samples that set the ranges, for int8 and int16. A quantisation-aware model needs none."
+    )
+    mode: Mode = Field(
+        "int8", description="Full INT8; INT8 weights with int16 activations; dynamic range; or float16 weights."
+    )
+    interface: Literal["float32", "int8", "uint8", "int16"] = Field(
+        "float32", description="Type of a .tflite's inputs and outputs."
+    )
+    keep_float: list[str] | None = Field(None, description="Layers to leave in float, as the report names them.")
+    per_channel: bool = Field(True, description="One weight scale per output channel, not per tensor.")
+    format: _QuantizedFormat | None = Field(
+        None, description="Default: tflite for TensorFlow and onnx for PyTorch, whose pt2 only simulates INT8."
+    )
+    signature: str | None = Field(None, description=SIGNATURE_HELP)
+    input_map: dict[str, str] | None = Field(None, description=INPUT_MAP_HELP)
+    weights: OptionalInput = Field(None, description=WEIGHTS_HELP)
+
+    @model_validator(mode="after")
+    def _interface_suits_mode(self) -> Self:
+        if not getattr(self, "recipe", None) and (misfit := self.why_interface_rules_out(self.mode)):
+            raise ValueError(misfit)
+        return self
+
+    def why_interface_rules_out(self, mode: str) -> str | None:
+        allowed = ("float32", *{"int8": ("int8", "uint8"), "int16": ("int16",)}.get(mode, ()))
+        if self.interface in allowed:
+            return None
+        return f"mode {mode} has no {self.interface} interface; use {' or '.join(allowed)}"
+
+    def plain_recipe(self) -> Recipe:
+        """Return the recipe that the arguments themselves state."""
+        if self.keep_float and self.mode != "int8":
+            raise InputError(f"keep_float is for mode int8, not {self.mode}")
+        return Recipe(mode=self.mode, per_channel=self.per_channel, keep_float=tuple(self.keep_float or ()))
+
+    def output_formats(self) -> tuple[str, ...]:
+        return QUANTIZED_FORMATS

@@ -1,1 +1,0 @@
-"""From a stage's float model to a stored quantised one, for `quantize` and `repair` alike."""

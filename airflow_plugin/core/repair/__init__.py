@@ -1,1 +1,0 @@
-"""The search for a quantised model that passes the gate. `search.py` decides what to try, and `bench.py` tries it."""

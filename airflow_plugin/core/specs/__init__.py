@@ -1,1 +1,0 @@
-"""Each stage's arguments, defined once. Safe to import while a DAG is parsed."""

@@ -1,0 +1,1 @@
+"""Compiling a model for an Arm NPU."""

@@ -1,0 +1,85 @@
+"""Read a source once, preprocess it and store it."""
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from airflow_plugin.core.backends.finding import find_model
+from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.data.blocks import Array
+from airflow_plugin.core.data.columns import read_cells, refuse_empty_groups
+from airflow_plugin.core.data.images.encoded import ImageSource
+from airflow_plugin.core.data.opening import open_prepared
+from airflow_plugin.core.data.prepared import PreparedSource
+from airflow_plugin.core.data.saving import Survey, save_dataset
+from airflow_plugin.core.data.source import Source
+from airflow_plugin.core.data.sources.synthetic import SyntheticSource, sample_tensors
+from airflow_plugin.core.documents.dataset import DatasetSummary, Preprocessing
+from airflow_plugin.core.documents.tensor import Tensor
+from airflow_plugin.core.job import Job
+from airflow_plugin.core.stages.dataset.images import save_images
+from airflow_plugin.core.stages.dataset.spec import DEFAULT_TUNING_SHARE, DatasetSpec, FittedDatasetSpec
+
+
+def rows_of_split(source: Source, spec: DatasetSpec) -> Array:
+    catalog = source.whole_catalog()
+    fingerprints = catalog.source_fingerprints()
+    column = spec.group_by or source.description.window_column
+    units = list(map(str, (read_cells(source, catalog, column, "group_by") if column else fingerprints).tolist()))
+    if column:
+        refuse_empty_groups(column, units)
+    hashes = np.array([xxh3_64_intdigest(unit.encode(), spec.seed) for unit in units], np.uint64)
+    is_for_tuning = hashes / 2**64 < (spec.tuning_share or DEFAULT_TUNING_SHARE)
+    # Groups on both sides can hold the same sample, such as a silent frame. The evaluation keeps it.
+    is_judged = np.isin(fingerprints, fingerprints[~is_for_tuning])
+    rows = np.flatnonzero((~is_judged if spec.split == "tuning" else ~is_for_tuning)[: spec.count])
+    if not len(rows):
+        counted = f"{len(set(units)):,} {'groups' if column else 'samples'}"
+        raise InputError(f"split is {spec.split}, but none of the {counted} fell to it; change tuning_share or seed")
+    return rows
+
+
+def run(spec: FittedDatasetSpec, job: Job) -> DatasetSummary:
+    runtime = find_model(job.inputs["model"]).open() if "model" in job.inputs else None
+    model_inputs, card = (runtime.inputs, runtime.card) if runtime else (spec.model_inputs or [], spec.model_card)
+    if spec.synthetic:
+        source = _synthetic_source(spec, model_inputs)
+    else:
+        source = open_prepared(job.inputs["source"], spec, job, model_inputs, card)
+    if spec.count and spec.count > source.total():
+        raise InputError(f"count is {spec.count:,}, but the source has only {source.total():,} samples")
+    survey = Survey()
+    rows = rows_of_split(source, spec) if spec.split else range(spec.count) if spec.count else None
+    # A sample of a split keeps its row in the whole set as its id.
+    description = source.description.model_copy(update={"has_ids": True}) if spec.split else source.description
+    if isinstance(source.source, ImageSource):
+        summary = save_images(job, source, description, rows, survey)
+    else:
+        stored = save_dataset(job, description, source.read(rows), source.count if rows is None else len(rows), survey)
+        summary = DatasetSummary(**dict(stored), skipped=0)
+    if spec.label_offset is None and not source.description.classes:
+        _note_labels_from_one(survey, job)
+    return summary
+
+
+def _note_labels_from_one(survey: Survey, job: Job) -> None:
+    if len(survey.label_counts) > 1 and min(survey.label_counts) == 1:
+        job.note("the labels start at 1; if the model counts its classes from 0, set label_offset to -1")
+
+
+def _synthetic_source(spec: DatasetSpec, model_inputs: list[Tensor]) -> PreparedSource:
+    assert spec.synthetic and spec.count
+    for_real_data = {*Preprocessing.model_fields, "like", "classes", "labels", "metadata", "preprocess", "sample_rate"}
+    for_real_data -= {"shape", "dtype"}
+    if given := sorted(name for name in for_real_data if getattr(spec, name) is not None):
+        raise InputError(f"{given[0]} does not apply to synthetic data; use shape, dtype and value_range")
+    if spec.shape and len(model_inputs) > 1:
+        raise InputError("shape describes one input, but the model has several; leave it out")
+    if spec.shape:
+        name = model_inputs[0].name if model_inputs else "input"
+        tensors = [Tensor(name=name, dtype="float32", shape=tuple(spec.shape))]
+    else:
+        tensors = sample_tensors(model_inputs)
+    if spec.dtype:
+        tensors = [tensor.model_copy(update={"dtype": spec.dtype}) for tensor in tensors]
+    source = SyntheticSource(tensors, spec.count, spec.seed, spec.synthetic, spec.value_range)
+    return PreparedSource(source, settings=None, label_offset=0)

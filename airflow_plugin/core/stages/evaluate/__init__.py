@@ -1,0 +1,1 @@
+"""Comparing a candidate's recording with a reference's."""

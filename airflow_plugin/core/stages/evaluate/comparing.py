@@ -1,0 +1,236 @@
+"""From two recordings that are lined up to their evaluation."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from airflow_plugin.core.base.errors import InputError, quoted
+from airflow_plugin.core.data.blocks import Array, fingerprints_from_text, slice_arrays
+from airflow_plugin.core.documents.evaluation import CLASS_COLUMN, Evaluation
+from airflow_plugin.core.documents.measurements import Measurement, Scope, class_name
+from airflow_plugin.core.documents.model import Calibration, ModelFacts
+from airflow_plugin.core.job import Job
+from airflow_plugin.core.metrics.definitions import RANK, finite_or_none
+from airflow_plugin.core.metrics.resampling import compare_metric, rank_by_content
+from airflow_plugin.core.stages.evaluate.examples import add_pictures, worst_examples
+from airflow_plugin.core.stages.evaluate.findings import diagnose
+from airflow_plugin.core.stages.evaluate.layers import compare_layers
+from airflow_plugin.core.stages.evaluate.pairing import Lineup
+from airflow_plugin.core.stages.evaluate.reading import Tally
+from airflow_plugin.core.stages.evaluate.samples import (
+    CLASS_NAMES,
+    Column,
+    compare_recorded_content,
+    count_tuning_samples,
+    input_fingerprints,
+    read_column,
+    refuse_other_dataset,
+)
+from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
+from airflow_plugin.core.stages.record.reading import Recording
+from airflow_plugin.core.tasks.decisions import at_threshold
+from airflow_plugin.core.tasks.task import MisfitError, Paired, Task
+
+_MAX_SLICES = 1000
+_TASK_SETTINGS = {"task", "threshold", "decoder", "group_by", "slice_by"}
+_UNDEFINED_SLICES_NOTED = 5
+
+
+def measure(task: Task, paired: Paired, groups: Array | None, class_names: list[str] | None) -> Iterator[Measurement]:
+    """Yield all but the slices. `groups` has a number for each row of the evidence."""
+    chances = task.chance(paired.reference)
+    compared = [compare_metric(definition, paired.reference, paired.candidate, groups) for definition in task.metrics]
+    for metric, _ in compared:
+        if metric.drops and paired.first_rows is not None:
+            metric.drops.are_groups = True
+        if metric.name in chances:
+            metric.chance = finite_or_none(chances[metric.name])
+        yield metric
+    if task.class_counts:
+        sizes = np.count_nonzero(paired.reference[task.class_counts], axis=0).tolist()
+        for label, metric in compared[0].by_class.items():
+            name = class_name(class_names, label) or str(label)
+            metric.scope = Scope(kind="class", column=CLASS_COLUMN, value=name, samples=sizes[label])
+            yield metric
+    yield from task.more_measurements(paired, groups)
+
+
+def measure_slices(
+    name: str, column: Column, task: Task, paired: Paired, groups: Array | None
+) -> Iterator[Measurement]:
+    if len(column.values) > _MAX_SLICES:
+        raise InputError(
+            f'slice_by is "{name}", which has {len(column.values):,} different values, and {_MAX_SLICES:,} is the '
+            "most; if it marks samples that belong together, give it as group_by"
+        )
+    for place, value in enumerate(column.values):
+        if (rows := np.flatnonzero(column.places == place)).size:
+            sides = slice_arrays(paired.reference, rows), slice_arrays(paired.candidate, rows)
+            main, *decisions = (
+                compare_metric(definition, *sides, None if groups is None else groups[rows]).overall
+                for definition in (task.metrics[0], *task.decision_metrics)
+            )
+            main.why_undefined = task.why_undefined if main.reference is None else None
+            for found in (main, *at_threshold(decisions)):
+                found.scope = Scope(kind="slice", column=name, value=value, samples=len(rows))
+                yield found
+
+
+def by_row_of_evidence(cells: Array, paired: Paired, argument: str) -> Array:
+    """Return a column for the rows of evidence, each of which may stand for several samples that must then agree."""
+    if paired.first_rows is None:
+        return cells
+    if not np.array_equal(cells[paired.first_rows][paired.units], cells):
+        raise InputError(f"{argument} names a column that varies among the windows that make up one score")
+    return np.asarray(cells[paired.first_rows])
+
+
+def compare_recordings(lineup: Lineup, calibration: Calibration | None, spec: EvaluateSpec, job: Job) -> Evaluation:
+    if calibration:
+        lineup.check_classes_of("the calibration set", calibration.classes)
+    if lineup.dataset and "different_data" not in (spec.ignore or ()):
+        refuse_other_dataset(lineup, job.inputs["dataset"].origin.digest)
+    was_calibrated_on = _calibration_samples(calibration, lineup) if calibration else None
+    counts_those = was_calibrated_on is None or "calibration_overlap" in (spec.ignore or ())
+    tally = Tally(lineup, spec, job, None if counts_those else was_calibrated_on)
+    columns = _columns_to_slice_by(lineup, tally, spec)
+    try:
+        tally.read_all_samples()
+        evaluation = _assemble(lineup, tally, calibration, job)
+        if was_calibrated_on is not None:
+            evaluation.calibration_overlap = int(was_calibrated_on.sum())
+            evaluation.only_calibration_samples = bool(was_calibrated_on.all()) and not counts_those
+        evaluation.task_settings = spec.model_dump(include=_TASK_SETTINGS, exclude_none=True)
+        if tally.task:
+            _add_task_results(evaluation, tally, lineup, columns, job)
+    except MisfitError as misfit:
+        raise InputError(f"the task {tally.task and tally.task.name} does not fit: {misfit}") from None
+    for flip in evaluation.flips:  # The task saw only the distinct samples, and numbered those.
+        flip.row = flip.row if tally.rows is None else int(tally.rows[flip.row])
+    if lineup.dataset:
+        add_pictures(evaluation.flips, lineup.dataset)
+    evaluation.findings = diagnose(evaluation)
+    evaluation.left_out += _diagnoses_left_out(lineup, evaluation)
+    if tally.missing_values:
+        samples = f", as are the {tally.unlabelled:,} samples that have no other" if tally.unlabelled else ""
+        evaluation.left_out.append(
+            f"{tally.missing_values:,} values of the labels are missing, and are left out{samples}."
+        )
+    if uncompared := [name for name in evaluation.outputs if name in tally.incomparable_outputs]:
+        evaluation.left_out.append(
+            f"The raw values of {quoted(uncompared)} are not compared, since their differences mean nothing."
+        )
+    return evaluation
+
+
+def _columns_to_slice_by(lineup: Lineup, tally: Tally, spec: EvaluateSpec) -> dict[str, Column | None]:
+    """Read the columns first, so that a misspelt one costs no time. None stands for the task's own classes."""
+    if spec.slice_by and not (tally.task and tally.task.metrics):
+        raise InputError("slice_by needs a metric to judge the slices by: give a dataset with labels, or set task")
+    own_classes = CLASS_NAMES if tally.task and tally.task.class_counts else ()
+    return {
+        name: None if name in own_classes else read_column(lineup, name, "slice_by").of_rows(tally.rows)
+        for name in spec.slice_by or ()
+    }
+
+
+def _add_task_results(
+    evaluation: Evaluation, tally: Tally, lineup: Lineup, columns: dict[str, Column | None], job: Job
+) -> None:
+    task, paired = tally.task, tally.take_evidence()
+    assert task
+    evaluation.task, evaluation.scores_output = task.name, task.output
+    groups = None if tally.groups is None else by_row_of_evidence(tally.groups, paired, "group_by")
+    if groups is not None and len(np.unique(groups)) == len(groups):
+        groups = None  # Each row is a group of its own.
+    sample_rows = np.arange(tally.count) if tally.rows is None else tally.rows
+    sample_rows = sample_rows if paired.first_rows is None else sample_rows[paired.first_rows]
+    inputs = input_fingerprints(lineup)
+    paired.reference[RANK] = rank_by_content(
+        paired.reference, paired.candidate, None if inputs is None else inputs[sample_rows]
+    )
+    evaluation.measurements = list(measure(task, paired, groups, evaluation.classes))
+    for name, column in columns.items():
+        if column is None:
+            evaluation.measurements += [
+                found.model_copy(update={"scope": found.scope.model_copy(update={"kind": "slice"})})
+                for found in evaluation.measurements_of("class")
+                if not found.is_side
+            ]
+        else:
+            column = Column(column.values, by_row_of_evidence(column.places, paired, "slice_by"))
+            evaluation.measurements += measure_slices(name, column, task, paired, groups)
+    for found in [found for found in evaluation.measurements if found.why_undefined][:_UNDEFINED_SLICES_NOTED]:
+        job.note(f"{found.scope.title} has no {found.title}, since {found.why_undefined}")
+    task.add_results(evaluation, paired.reference, paired.candidate)
+    evaluation.examples = list(worst_examples(task, paired, lineup, sample_rows))
+
+
+def _assemble(lineup: Lineup, tally: Tally, calibration: Calibration | None, job: Job) -> Evaluation:
+    """Return the evaluation without the task's part. The calibration set is described once, and in brief."""
+    reference, candidate = lineup.reference, lineup.candidate
+    recorded_on = [recording.index.dataset_digest for recording in (reference, candidate) if recording.index]
+    given_dataset = job.inputs["dataset"].origin.digest if lineup.dataset else None
+    content = compare_recorded_content(lineup)
+    tuned_on = candidate.model.tuning_fingerprints if candidate.model else ""
+    return Evaluation(
+        count=tally.count,
+        copies=tally.copies,
+        calibration_left_out=reference.source.total() - tally.count - (tally.copies or 0) - tally.unlabelled,
+        unlabelled=tally.unlabelled,
+        identical_outputs=tally.are_identical,
+        are_whole_numbers=tally.are_identical and tally.are_whole_numbers,
+        measurements=[],
+        distinct_outputs=tally.distinct_outputs(),
+        groups=None if tally.groups is None else len(np.unique(tally.groups)),
+        labelled=lineup.labels is not None or lineup.targets is not None,
+        synthetic=lineup.is_synthetic,
+        classes=lineup.class_names,
+        dataset_digest=recorded_on[0] if recorded_on else given_dataset,
+        same_dataset=content.is_same,
+        different_samples=content.different_samples,
+        only_reference_is_quantized=_is_quantized(reference) and not _is_quantized(candidate),
+        settings=candidate.index.settings if candidate.index else {},
+        reference=_without_its_samples(reference.model),
+        candidate=_without_its_samples(candidate.model),
+        calibration=calibration.model_copy(update={"fingerprints": "", "classes": None}) if calibration else None,
+        inputs=candidate.index.inputs if candidate.index else {},
+        can_overflow=bool(candidate.index and candidate.index.can_overflow),
+        outputs=tally.output_errors(),
+        worst_cosines=tally.worst_cosines(),
+        metric=tally.own_metric.result() if tally.own_metric else None,
+        # Each recording traced its own first samples, which are the same ones only if the two are in step.
+        layers=compare_layers(reference, candidate) if lineup.candidate_outputs.order is None else [],
+        calibration_overlap=None,
+        tuning_overlap=count_tuning_samples(lineup, fingerprints_from_text(tuned_on)) if tuned_on else 0,
+    )
+
+
+def _is_quantized(recording: Recording) -> bool:
+    if recording.model:
+        return recording.model.structure.quantized
+    return any(tensor.scale for tensor in recording.source.description.tensors)
+
+
+def _without_its_samples(model: ModelFacts | None) -> ModelFacts | None:
+    return model.model_copy(update={"calibration": None, "tuning_fingerprints": ""}) if model else None
+
+
+def _calibration_samples(calibration: Calibration, lineup: Lineup) -> Array | None:
+    """Mark the samples that the candidate was calibrated on, if their inputs are known."""
+    samples = input_fingerprints(lineup)
+    return None if samples is None else np.isin(samples, fingerprints_from_text(calibration.fingerprints))
+
+
+def _diagnoses_left_out(lineup: Lineup, evaluation: Evaluation) -> Iterator[str]:
+    plain_sides = [side for side in ("reference", "candidate") if getattr(lineup, side).index is None]
+    if plain_sides:
+        lacking = "errors by layer"
+        if "candidate" in plain_sides:
+            lacking += ", input ranges, clipping and saturation"
+        yield (
+            f"The diagnosis leaves out {lacking}, since a plain file of outputs does not describe its model. "
+            f"To get them, give the {' and the '.join(plain_sides)} as the URI that `quantgate record` prints."
+        )
+    if plain_sides and lineup.dataset is None and evaluation.copies is None:
+        yield "Copies of a sample and overlap with the calibration set are not looked for, since no dataset was given."

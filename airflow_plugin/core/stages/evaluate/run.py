@@ -1,0 +1,129 @@
+"""Compare a candidate's recording with a reference's."""
+
+import math
+
+from airflow_plugin.core.backends.calibration import describe_calibration
+from airflow_plugin.core.base.errors import InputError, quoted
+from airflow_plugin.core.data.opening import open_dataset
+from airflow_plugin.core.documents.evaluation import (
+    Evaluation,
+    EvaluationSummary,
+    FindingSummary,
+    JudgedSlice,
+    ModelSize,
+    OutputErrors,
+    OutputErrorsSummary,
+    SampleCosine,
+    Sizes,
+)
+from airflow_plugin.core.documents.measurements import Interval, Measurement, Metric, MetricSummary
+from airflow_plugin.core.documents.model import Calibration, ModelFacts
+from airflow_plugin.core.job import Job
+from airflow_plugin.core.metrics.intervals import drop_interval, has_interval, share_interval, widened_intervals
+from airflow_plugin.core.stages.evaluate.comparing import compare_recordings
+from airflow_plugin.core.stages.evaluate.pairing import Lineup
+from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
+from airflow_plugin.core.stages.record.reading import Recording, open_recording
+from airflow_plugin.core.store.inputs import LocalInput
+
+_SLICES_LISTED = 100
+_COLLAPSED_CHANNELS_LISTED = 20
+
+
+def summarise_evaluation(evaluation: Evaluation) -> EvaluationSummary:
+    metrics = [_with_interval(metric) for metric in evaluation.metrics]
+    accuracy = None
+    if evaluation.accuracy:  # With too few groups for an interval, any drop is possible.
+        unknown = Interval(
+            estimate=(evaluation.accuracy.lost - evaluation.accuracy.gained) / evaluation.count, lower=-1, upper=1
+        )
+        accuracy = evaluation.accuracy.summary(metrics[0].drop or unknown)
+    return EvaluationSummary(
+        count=evaluation.total,
+        distinct=None if evaluation.copies is None else evaluation.total - evaluation.copies,
+        judged=evaluation.count,
+        accuracy=accuracy,
+        groups=evaluation.groups,
+        task=evaluation.task if metrics or evaluation.agreement is not None else None,
+        metrics={metric.name: metric for metric in metrics},
+        slices=list_slices(evaluation.measurements_of("slice"), 0.95)[:_SLICES_LISTED],
+        threshold=evaluation.threshold,
+        agreement=evaluation.agreement,
+        agreement_interval=None
+        if evaluation.agreement is None
+        else share_interval(evaluation.agreement, evaluation.independent_count),
+        confidence=evaluation.confidence,
+        outputs={
+            name: _in_brief(errors, evaluation.worst_cosines.get(name)) for name, errors in evaluation.outputs.items()
+        },
+        metric=evaluation.metric,
+        size=Sizes(
+            reference=_size(evaluation.reference), candidate=_size(evaluation.candidate), ratio=evaluation.size_ratio
+        ),
+        calibration_overlap=evaluation.calibration_overlap,
+        synthetic=evaluation.synthetic,
+        findings=FindingSummary.of_each(evaluation.findings),
+        left_out=evaluation.left_out,
+    )
+
+
+def list_slices(measurements: list[Measurement], confidence: float) -> list[JudgedSlice]:
+    """Return each slice's or class's main metric, worst first by the loss that it is shown to have."""
+    listed = [
+        JudgedSlice(
+            **dict(found), column=found.scope.column, value=found.scope.value, samples=found.scope.samples, drop=drop
+        )
+        for found, drop in zip(measurements, widened_intervals(measurements, confidence), strict=True)
+        if found.scope.value is not None and not found.is_side
+    ]
+
+    def badness(part: JudgedSlice) -> tuple[float, float]:
+        return max(0, part.drop.lower if part.drop else 0), part.drops.mean if part.drops else -math.inf
+
+    return sorted(listed, key=badness, reverse=True)
+
+
+def _with_interval(metric: Metric) -> MetricSummary:
+    has_one = metric.drops is not None and has_interval(metric.drops)
+    return MetricSummary(**dict(metric), drop=drop_interval(metric.drops) if metric.drops and has_one else None)
+
+
+def _in_brief(errors: OutputErrors, worst_cosine: SampleCosine | None) -> OutputErrorsSummary:
+    listed = errors.collapsed_channels[:_COLLAPSED_CHANNELS_LISTED]
+    return OutputErrorsSummary.model_validate(
+        dict(errors) | {"collapsed_channels": listed, "worst_cosine": worst_cosine}
+    )
+
+
+def _size(model: ModelFacts | None) -> ModelSize | None:
+    if model is None:
+        return None
+    return ModelSize(bytes=model.size_bytes, compression_ratio=model.size_bytes / model.compressed_bytes)
+
+
+def run(spec: EvaluateSpec, job: Job) -> EvaluationSummary:
+    reference = _open_whole_recording(job.inputs["reference"])
+    candidate = _open_whole_recording(job.inputs["candidate"])
+    dataset = open_dataset(job.inputs["dataset"], job.note) if "dataset" in job.inputs else None
+    lineup = Lineup(reference, candidate, dataset, spec.output_map)
+    evaluation = compare_recordings(lineup, _calibration_of(candidate, job), spec, job)
+    evaluation.write_into(job.output)
+    return summarise_evaluation(evaluation)
+
+
+def _open_whole_recording(item: LocalInput) -> Recording:
+    recording = open_recording(item)
+    if recording.index and recording.index.shard_count > 1:
+        raise InputError(f"{item.argument} is one of {recording.index.shard_count} shards; join them first")
+    if names := [tensor.name for tensor in recording.source.description.tensors if "complex" in tensor.dtype]:
+        raise InputError(
+            f"{item.argument} has the complex outputs {quoted(names)}; give their real and imaginary parts"
+        )
+    return recording
+
+
+def _calibration_of(candidate: Recording, job: Job) -> Calibration | None:
+    """Describe the calibration set that was given, or else return what the candidate's model knows of its own."""
+    if item := job.inputs.get("calibration"):
+        return describe_calibration(item, open_dataset(item, job.note))
+    return candidate.model.calibration if candidate.model else None

@@ -1,0 +1,151 @@
+"""Telling samples apart by their content: whether two sides hold the same ones, and which are copies."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.base.wording import option
+from airflow_plugin.core.data.blocks import Array, fingerprint
+from airflow_plugin.core.data.checksums import Checksum, hash_arrays
+from airflow_plugin.core.data.columns import column_names, read_cells, refuse_empty_groups
+from airflow_plugin.core.documents.evaluation import CLASS_COLUMN
+from airflow_plugin.core.documents.measurements import class_name
+from airflow_plugin.core.stages.evaluate.pairing import AlignedSource, Lineup
+
+CLASS_NAMES = (CLASS_COLUMN, "label")
+
+
+class RecordedContent(NamedTuple):
+    is_same: bool
+    """False also where the recordings name different datasets and cannot tell more."""
+    different_samples: int
+
+
+def compare_recorded_content(lineup: Lineup) -> RecordedContent:
+    """Tell whether both models were fed the same samples. One source under two preprocessings is neither yes nor no."""
+    reference, candidate = lineup.reference.index, lineup.candidate.index
+    if reference is None or candidate is None or reference.dataset_digest == candidate.dataset_digest:
+        return RecordedContent(True, 0)
+    if reference.fed_checksum is None or candidate.fed_checksum is None:
+        return RecordedContent(False, 0)
+    were_fed_alike = reference.fed_checksum == candidate.fed_checksum
+    different = _count_different(lineup.reference_outputs, lineup.candidate_outputs)
+    if were_fed_alike and not _is_reordered(lineup.reference_outputs, lineup.candidate_outputs):
+        return RecordedContent(True, 0)
+    return RecordedContent(False, different)
+
+
+def refuse_other_dataset(lineup: Lineup, dataset_digest: str) -> None:
+    """Refuse a dataset that holds the samples of neither recording. The same samples in another form are fine."""
+    dataset = lineup.dataset
+    sides = [(lineup.reference, lineup.reference_outputs), (lineup.candidate, lineup.candidate_outputs)]
+    indexes = [recording.index for recording, _ in sides if recording.index]
+    recorded = [outputs for recording, outputs in sides if recording.knows_its_inputs]
+    if dataset is None or not recorded or dataset_digest in [index.dataset_digest for index in indexes]:
+        return
+    different = min(_count_different(outputs, dataset) for outputs in recorded)
+    if not different:
+        return
+    is_reordered = any(_is_reordered(outputs, dataset) for outputs in recorded)
+    if not is_reordered and _checksum_of(dataset) in [index.fed_checksum for index in indexes]:
+        return
+    fault = "are in another order than" if is_reordered else "hold other values than"
+    raise InputError(
+        f"dataset is not what the models were recorded on: {different:,} of its {len(dataset.catalog):,} samples "
+        f"{fault} the recorded ones. Give the dataset that was recorded, or if this one is meant, "
+        f"add {option('ignore', 'different_data')}"
+    )
+
+
+def _count_different(one: AlignedSource, other: AlignedSource) -> int:
+    return int(np.count_nonzero(one.fingerprints() != other.fingerprints()))
+
+
+def _is_reordered(one: AlignedSource, other: AlignedSource) -> bool:
+    is_same_set = np.array_equal(np.sort(one.fingerprints()), np.sort(other.fingerprints()))
+    return is_same_set and _count_different(one, other) > 0
+
+
+def _checksum_of(dataset: AlignedSource) -> str:
+    checksum = Checksum()
+    for block in dataset.source.read():
+        checksum.add(hash_arrays(block))
+    return str(checksum)
+
+
+def input_fingerprints(lineup: Lineup) -> Array | None:
+    """Return a hash of each sample's input, from a recording or else the dataset. Plain files of outputs have none."""
+    if lineup.candidate.knows_its_inputs:
+        return lineup.candidate_outputs.fingerprints()
+    if lineup.reference.knows_its_inputs:
+        return lineup.reference_outputs.fingerprints()
+    return lineup.dataset.fingerprints() if lineup.dataset else None
+
+
+def count_tuning_samples(lineup: Lineup, tuned_on: Array) -> int:
+    """Count the samples that a repair saw. The dataset's own arrays also show those that it read from another file."""
+    was_seen = np.isin(lineup.candidate_outputs.fingerprints(), tuned_on)
+    if dataset := lineup.dataset:
+        as_stored = np.concatenate([fingerprint(block.arrays) for block in dataset.source.read()])
+        was_seen |= np.isin(dataset.in_order(as_stored), tuned_on)
+    return int(was_seen.sum())
+
+
+def first_of_each_sample(lineup: Lineup, groups: Array | None) -> Array | None:
+    """Return the rows that are left without copies, or None if nothing tells what the samples were.
+
+    A copy has the input and the label of an earlier sample. With groups, only a whole group can be a copy, since a
+    group is one piece of evidence already, and its score may be a mean over all of its samples.
+    """
+    inputs = input_fingerprints(lineup)
+    if inputs is None:
+        return None
+    distinct_inputs = 1 + np.count_nonzero(np.diff(np.sort(inputs)))  # np.unique takes many times as long on hashes.
+    if distinct_inputs == len(inputs):
+        return np.arange(len(inputs))
+    columns = [inputs] if lineup.labels is None else [inputs, lineup.labels.astype(np.uint64)]
+    if lineup.targets:
+        columns.append(lineup.targets.fingerprints())
+    if lineup.reference.index is None and lineup.candidate.index is None:
+        # Beside plain outputs, a dataset may be there only for its labels, with filler in place of the inputs.
+        if distinct_inputs == 1:
+            return None
+        columns += [lineup.reference_outputs.fingerprints(), lineup.candidate_outputs.fingerprints()]
+    hashes = fingerprint({"all": np.stack(columns, axis=1)})
+    if groups is None:
+        return np.sort(np.unique(hashes, return_index=True)[1])
+    group_hashes = np.zeros(groups.max() + 1, np.uint64)
+    np.add.at(group_hashes, groups, hashes)
+    return np.flatnonzero(np.isin(groups, np.unique(group_hashes, return_index=True)[1]))
+
+
+class Column(NamedTuple):
+    values: list[str]
+    """The distinct ones."""
+    places: Array
+    """Each sample's place among them."""
+
+    def of_rows(self, rows: Array | None) -> "Column":
+        return self if rows is None else Column(self.values, self.places[rows])
+
+
+def read_column(lineup: Lineup, name: str, argument: str) -> Column:
+    dataset = lineup.dataset
+    is_own_column = dataset is not None and name in column_names(dataset.source)
+    if not is_own_column and name in CLASS_NAMES and lineup.labels is not None:
+        labels, places = np.unique(lineup.labels, return_inverse=True)
+        return Column([class_name(lineup.class_names, label) or str(label) for label in labels.tolist()], places)
+    if dataset is None:
+        raise InputError(f'{argument} names the column "{name}", but no dataset was given')
+    cells = dataset.in_order(read_cells(dataset.source, dataset.catalog, name, argument))
+    values, places = np.unique(cells, return_inverse=True)
+    return Column(list(map(str, values.tolist())), places)
+
+
+def read_groups(lineup: Lineup, name: str | None) -> Array | None:
+    if name is None:
+        return None
+    column = read_column(lineup, name, "group_by")
+    refuse_empty_groups(name, column.values)
+    return column.places

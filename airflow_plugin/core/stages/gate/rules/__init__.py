@@ -1,0 +1,1 @@
+"""The one table of rules, which turns measurements and limits into checks."""

@@ -1,0 +1,204 @@
+"""The budgets of the whole set's metrics, each of which must hold the whole interval of its drop."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from airflow_plugin.core.base.errors import InputError, quoted
+from airflow_plugin.core.base.wording import Unit, option, show, show_range
+from airflow_plugin.core.documents.check import Check, Status
+from airflow_plugin.core.documents.evaluation import CLASSIFICATION, Evaluation, Finding
+from airflow_plugin.core.documents.measurements import Interval, Measurement, MetricLabel
+from airflow_plugin.core.metrics.intervals import drop_interval, has_interval, samples_needed
+from airflow_plugin.core.options.limits import amount_of, why_it_allows_everything
+from airflow_plugin.core.stages.gate.rules.case import NO_EVALUATION, Case, Outcomes
+from airflow_plugin.core.stages.gate.spec import DEFAULT_MAX_ACCURACY_DROP, GateSpec
+
+MIN_SAMPLES_FOR_A_MEAN = 30
+"""Fewer scores say too little of their own spread: two that happen to agree give an interval of no width."""
+_LOOSE_SHARE = 0.2
+_UNMEASURED = MetricLabel(name="accuracy", title="accuracy", unit="share").measured(None, None)
+
+
+class Budget(NamedTuple):
+    argument: str
+    metric: Measurement
+    amount: float
+    is_relative: bool
+    """Whether the amount is a share of the reference's value, and not in the metric's own unit."""
+
+    @property
+    def allowed(self) -> float:
+        """The largest drop, in the metric's own unit."""
+        return self.amount * (
+            abs(self.metric.reference) if self.is_relative and self.metric.reference is not None else 1
+        )
+
+    @property
+    def share(self) -> float:
+        """How much it allows, on a scale that does not depend on the metric's unit."""
+        is_a_share = self.is_relative or self.metric.unit == "share"
+        return self.amount if is_a_share else self.amount / (abs(self.metric.reference or 0) or float("inf"))
+
+
+def like_the_default(argument: str, metric: Measurement, amount: float, evaluation: Evaluation | None) -> Budget:
+    """A classifier's budget is in points. One point would mean little for an mAP of 0.2, and nothing for an RMSE."""
+    return Budget(argument, metric, amount, is_relative=evaluation is not None and evaluation.task != CLASSIFICATION)
+
+
+def as_written(argument: str, metric: Measurement, written: float | str, is_relative: bool = False) -> Budget:
+    """Read a budget in the metric's own unit. An error has no percent of its own, so there that is a share."""
+    if metric.unit == "share" and metric.reference is not None and amount_of(written) >= 1:
+        raise InputError(f"{argument} is {written} for the {metric.title}, but {why_it_allows_everything(written)}")
+    return Budget(
+        argument, metric, amount_of(written), is_relative or (isinstance(written, str) and metric.unit != "share")
+    )
+
+
+def main_metric(evaluation: Evaluation | None) -> Measurement:
+    """Return the main metric, with no values if it could not be measured."""
+    return (evaluation and evaluation.main_metric) or _UNMEASURED
+
+
+def all_budgets(limits: GateSpec, evaluation: Evaluation | None) -> list[Budget]:
+    """Return those that were given, and the main metric's default unless one of them is about that metric."""
+    main, budgets = main_metric(evaluation), []
+    if limits.max_accuracy_drop is not None:
+        budgets.append(like_the_default("max_accuracy_drop", main, limits.max_accuracy_drop, evaluation))
+    if limits.min_relative_accuracy is not None:
+        budgets.append(Budget("min_relative_accuracy", main, 1 - limits.min_relative_accuracy, is_relative=True))
+    for argument, is_relative in (("max_drop", False), ("max_relative_drop", True)):
+        for name, written in (getattr(limits, argument) or {}).items():
+            budgets.append(as_written(argument, _named_metric(argument, name, evaluation), written, is_relative))
+    is_gated = any(budget.metric.name == main.name for budget in budgets) or limits.ignores("max_accuracy_drop")
+    if main is not _UNMEASURED and not is_gated:
+        budgets.insert(0, like_the_default("max_accuracy_drop", main, DEFAULT_MAX_ACCURACY_DROP, evaluation))
+    return budgets
+
+
+def strictest_budget(limits: GateSpec, evaluation: Evaluation, metric: Measurement | None = None) -> Budget:
+    """Return the budget of a metric, or of the main one."""
+    metric = metric or main_metric(evaluation)
+    own = (budget for budget in all_budgets(limits, evaluation) if budget.metric.name == metric.name)
+    default = like_the_default("max_accuracy_drop", metric, DEFAULT_MAX_ACCURACY_DROP, evaluation)
+    return min(own, key=lambda budget: budget.allowed, default=default)
+
+
+def overall_share(limits: GateSpec) -> float:
+    """Return what the model may lose as a whole. A budget that names one metric says nothing of other figures."""
+    kept = limits.min_relative_accuracy
+    given = [share for share in (limits.max_accuracy_drop, None if kept is None else 1 - kept) if share is not None]
+    return min(given, default=DEFAULT_MAX_ACCURACY_DROP)
+
+
+def _named_metric(argument: str, name: str, evaluation: Evaluation | None) -> Measurement:
+    named = {metric.name: metric for metric in evaluation.metrics} if evaluation else {}
+    if named and name not in named:
+        raise InputError(f'{argument} names "{name}", but the evaluation has the metrics {quoted(named)}')
+    return named.get(name) or _UNMEASURED.model_copy(update={"name": name, "title": name})
+
+
+def metrics(case: Case) -> Outcomes:
+    for budget in all_budgets(case.limits, case.evaluation):
+        metric = budget.metric
+        title = title_of_a_loss(metric)
+        check = check_budget(budget, title, case.limits, why_no_metric(case.evaluation, NO_EVALUATION))
+        yield check.model_copy(update={"metric": metric.name})
+
+
+def title_of_a_loss(metric: Measurement) -> str:
+    return f"The {metric.title} {'drop' if metric.higher_is_better else 'increase'}"
+
+
+def own_metric(case: Case) -> Outcomes:
+    if case.limits.max_metric_drop is not None:
+        own = case.evaluation.metric if case.evaluation else None
+        metric = own.measurement(case.evaluation.count) if own and case.evaluation else _UNMEASURED
+        budget = Budget("max_metric_drop", metric, case.limits.max_metric_drop, is_relative=False)
+        yield check_budget(
+            budget, "The drop in your metric", case.limits, metric.why_undefined or "evaluate had no metric"
+        )
+
+
+def why_no_metric(evaluation: Evaluation | None, why_no_evaluation: str) -> str:
+    if evaluation is None:
+        return why_no_evaluation
+    if evaluation.main_metric:
+        return "some samples gave NaN"
+    return "set task or scores_output in evaluate" if evaluation.labelled else "the data has no labels"
+
+
+def check_budget(budget: Budget, title: str, limits: GateSpec, why_missing: str) -> Check:
+    drops, allowed, unit = budget.metric.drops, budget.allowed, budget.metric.drop_unit
+    if budget.is_relative:
+        title += f", whose budget is {round(100 * budget.amount, 9):g}% of the reference's score,"
+    check = Check.of_limit("max_drop", title, drops.mean if drops else None, allowed, unit, why_missing)
+    check.name = budget.argument
+    if drops is None:
+        return check
+    is_a_mean = drops.lost_and_gained is None and drops.stake is None
+    why_no_interval = None
+    if not has_interval(drops):
+        why_no_interval = f"of the {drops.count:,} {drops.counted}, fewer than five decide it"
+    elif is_a_mean and drops.count < (2 if limits.ignores("few_samples") else MIN_SAMPLES_FOR_A_MEAN):
+        why_no_interval = f"at least {MIN_SAMPLES_FOR_A_MEAN} samples are needed, where there are {drops.count:,}"
+        check.samples_needed = MIN_SAMPLES_FOR_A_MEAN
+    if why_no_interval:
+        check.status = "inconclusive"
+        check.detail = f"{title} is {show(drops.mean, unit)}, but has no interval: {why_no_interval}."
+        return check
+    interval = drop_interval(drops, limits.confidence)
+    check = check_interval(budget.argument, title, interval, allowed, unit, limits.confidence)
+    if check.status == "inconclusive" and (needed := samples_needed(drops, allowed, limits.confidence)):
+        check.samples_needed = needed
+        check.detail += f" About {needed:,} {drops.counted} are needed, where there are {drops.count:,}."
+        if abs(interval.estimate - allowed) < allowed / 2:
+            check.detail += " The drop is so near the budget that even those may not decide it."
+        elif interval.estimate > allowed:
+            check.detail += " If the drop stays as it is, they will show that the model fails."
+    return check
+
+
+def position_of(interval: Interval | None, allowed: float) -> Status:
+    """A drop passes if its whole interval is within the budget, and fails if all of it is beyond."""
+    if interval is None or interval.lower <= allowed < interval.upper:
+        return "inconclusive"
+    return "pass" if interval.upper <= allowed else "fail"
+
+
+def check_interval(name: str, title: str, interval: Interval, allowed: float, unit: Unit, confidence: float) -> Check:
+    status = position_of(interval, allowed)
+    position = {"pass": "within", "fail": "beyond", "inconclusive": "on both sides of"}[status]
+    detail = (
+        f"{title} is {show(interval.estimate, unit)}. Its {100 * confidence:g}% interval, "
+        f"{show_range(interval.lower, interval.upper, unit)}, lies {position} the budget of {show(allowed, unit)}."
+    )
+    return Check(
+        name=name,
+        title=title,
+        status=status,
+        value=interval.estimate,
+        limit=allowed,
+        unit=unit,
+        interval=interval,
+        detail=detail,
+    )
+
+
+def loose_budgets(case: Case) -> Outcomes:
+    for argument, subject, share in _shares_allowed(case):
+        if share >= _LOOSE_SHARE - 1e-12:
+            usual = "99%" if argument.startswith("min_") else f"{subject}=1%" if subject else "1%"
+            yield Finding(
+                code="loose_budget",
+                title=f"A loss of {100 * share:.4g}% is allowed" + (f" in {subject}" if subject else ""),
+                evidence=f"With so loose a {argument}, a badly damaged model would pass too.",
+                next_step=f"A usual limit is {option(argument, usual)}.",
+            )
+
+
+def _shares_allowed(case: Case) -> Iterator[tuple[str, str, float]]:
+    for budget in all_budgets(case.limits, case.evaluation):
+        is_named = budget.argument in ("max_drop", "max_relative_drop")
+        yield budget.argument, budget.metric.name if is_named else "", budget.share
+    yield "max_baseline_drop", "", case.limits.max_baseline_drop or 0
+    yield "min_agreement", "", 1 - (case.limits.min_agreement or 1)

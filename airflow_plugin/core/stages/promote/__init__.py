@@ -1,0 +1,1 @@
+"""Publishing a model that passed."""

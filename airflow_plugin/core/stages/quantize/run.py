@@ -1,0 +1,137 @@
+"""Quantise a model after training, or take one that is quantised already."""
+
+from airflow_plugin.core.backends.calibration import CalibrationSet
+from airflow_plugin.core.backends.finding import find_or_build_model
+from airflow_plugin.core.backends.format import ModelFile, Quantizer, Quantizing
+from airflow_plugin.core.backends.runtime import RuntimeOptions
+from airflow_plugin.core.backends.table import format_named
+from airflow_plugin.core.base.errors import InputError, quoted
+from airflow_plugin.core.documents.model import ModelFacts, ModelSummary, QuantizeSummary, Recipe, RecipeFile, Structure
+from airflow_plugin.core.job import Job
+from airflow_plugin.core.options.models import QuantizingSpec
+from airflow_plugin.core.options.spec import ONNX_FORMAT
+from airflow_plugin.core.stages.export.packaging import package_model
+from airflow_plugin.core.stages.quantize.spec import QuantizeSpec
+
+_FLOAT_WEIGHTS_WORTH_A_NOTE = 0.1
+
+
+class FloatModel:
+    def __init__(self, spec: QuantizingSpec, job: Job) -> None:
+        self._spec, self._job = spec, job
+        self.source = find_or_build_model(spec.model, job, "calibration")
+        self.file = self.source.format.runnable(self.source, job, loop_batch_size=1)
+        self._runtime = self.file.open(RuntimeOptions(spec.signature))
+        own, structure = self.file.format, self._runtime.structure()
+        wants_integers = not getattr(spec, "already_quantized", None) and (spec.calibration or spec.mode != "int8")
+        # An .onnx in half precision can be a candidate. As a source, its quantiser says why it will not do.
+        is_a_source = structure.mode == "float16" and own.name == ONNX_FORMAT and wants_integers
+        is_quantized = structure.quantized and not is_a_source
+        stays = is_quantized and own.name in own.quantizes_to
+        self._target = format_named(spec.format or (own.name if stays else own.default_quantized_format))
+        self.is_quantized_already = is_quantized and self._target is own
+
+    @property
+    def modes(self) -> tuple[str, ...]:
+        return self.file.format.modes_towards(self._target)
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        if misfit := self._spec.why_interface_rules_out(recipe.mode):
+            raise InputError(misfit)
+        self.file.format.check_quantization(self._target, recipe.mode, self._spec.interface)
+
+    def calibration_set(self) -> CalibrationSet:
+        return CalibrationSet(self._job, self._runtime, self._spec.input_map)
+
+    def quantizer(self, samples: CalibrationSet | None) -> Quantizer:
+        request = Quantizing(self._runtime, self._target, samples, self._spec, self._job)
+        return self.file.format.quantizer(self.file, request)
+
+    def package(self, quantized: ModelFile, recipe: Recipe, samples: CalibrationSet | None) -> ModelFacts:
+        """Write the quantised model into the job's output, and return its facts."""
+        quantized.format.keep_metadata(self.file.path, quantized.path)
+        facts = package_model(quantized, self.source, self._spec.signature, self._job)
+        refuse_if_nothing_is_quantized(facts.structure, recipe)
+        if (facts.structure.float_weights or 0) > _FLOAT_WEIGHTS_WORTH_A_NOTE:
+            self._job.note(f"{facts.structure.float_weights:.0%} of the weights stay in float")
+        kept = {"keep_float": list(recipe.keep_float)} if recipe.keep_float else {}
+        facts.settings = {"mode": recipe.mode, "interface": self._spec.interface, **kept}
+        facts.settings["per_channel"] = recipe.per_channel
+        facts.possible_modes = list(self.modes)
+        facts.calibration = samples.facts_under(recipe) if samples and recipe.is_calibrated else None
+        return facts
+
+
+def refuse_if_nothing_is_quantized(structure: Structure, recipe: Recipe) -> None:
+    if not structure.quantized:
+        cause = f"the quantiser has no INT8 form of {quoted(structure.float_operators or [])}"
+        if recipe.keep_float:
+            cause = "keep_float names every layer that could be"
+        elif not recipe.is_calibrated:
+            cause = f"mode {recipe.mode} changes only weights, and the model has none that are large enough"
+        raise InputError(f"nothing was quantised: {cause}")
+
+
+def summarise_quantized(facts: ModelFacts, taken_as_it_is: bool = False) -> QuantizeSummary:
+    real_valued = [tensor for tensor in (*facts.inputs, *facts.outputs) if tensor.scale or tensor.dtype == "float32"]
+    return QuantizeSummary(
+        **dict(ModelSummary.of(facts)),
+        mode=facts.settings.get("mode"),
+        found_mode=facts.structure.mode if taken_as_it_is else None,
+        interface=sorted({tensor.dtype for tensor in real_valued}),
+        calibration_samples=facts.calibration.count if facts.calibration else None,
+        operators=facts.structure.operators,
+        float_operators=facts.structure.float_operators,
+        float_weights=facts.structure.float_weights,
+        simulated_int8=facts.structure.simulated_int8,
+    )
+
+
+def run(spec: QuantizeSpec, job: Job) -> QuantizeSummary:
+    given = job.inputs["recipe"].read_document(RecipeFile, within="model") if spec.recipe else None
+    model = FloatModel(spec, job)
+    if spec.already_quantized and not model.is_quantized_already:
+        raise InputError("model is not quantised; to have it quantised, give calibration in its place")
+    if model.is_quantized_already and spec.already_quantized is False:
+        raise InputError("model is quantised already; give it as candidate, and its float model as model")
+    if model.is_quantized_already:
+        facts = _take_as_it_is(model, spec, job)
+    else:
+        facts = _quantize(model, given or RecipeFile(recipe=spec.plain_recipe()), job)
+    if given:
+        facts.recipe, facts.tuning_fingerprints = given.recipe, given.tuning_fingerprints
+        given.write_into(job.output)
+    facts.write_into(job.output)
+    return summarise_quantized(facts, model.is_quantized_already)
+
+
+def _take_as_it_is(model: FloatModel, spec: QuantizeSpec, job: Job) -> ModelFacts:
+    for argument in ("keep_float", "recipe"):
+        if getattr(spec, argument):
+            raise InputError(f"the model is quantised already, so {argument} cannot apply; give the float model")
+    job.note("the model is quantised already, and is taken as it is")
+    return package_model(model.file, model.source, spec.signature, job)
+
+
+def _quantize(model: FloatModel, chosen: RecipeFile, job: Job) -> ModelFacts:
+    recipe = chosen.recipe
+    model.check_recipe(recipe)
+    samples = model.calibration_set() if _needs_calibration(model, recipe, job) else None
+    quantized = model.quantizer(samples).quantize(recipe, job.scratch)
+    quantized.mark_as_tuned_on(chosen.tuning_fingerprints, recipe)
+    return model.package(quantized, recipe, samples)
+
+
+def _needs_calibration(model: FloatModel, recipe: Recipe, job: Job) -> bool:
+    if not model.file.format.is_quantization_aware(model.file):
+        return recipe.is_calibrated
+    if recipe.mode != "int8":
+        job.note(
+            f"the model is quantisation-aware, so the layers that were trained as INT8 stay so in mode {recipe.mode}"
+        )
+        return recipe.is_calibrated
+    if "calibration" in job.inputs or recipe.is_selective:
+        job.note("the model is quantisation-aware, so calibration sets only the ranges that training did not")
+        return True
+    job.note("the model is quantisation-aware, so it has its ranges from training, and needs no calibration set")
+    return False

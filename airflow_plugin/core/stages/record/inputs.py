@@ -1,0 +1,149 @@
+"""What the model was fed, and which samples' outputs an earlier recording holds already."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from airflow_plugin.core.backends.feeding import Feed, dequantize
+from airflow_plugin.core.backends.runtime import Runtime
+from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.base.wording import option
+from airflow_plugin.core.data.blocks import Array, Block, row_count
+from airflow_plugin.core.data.checksums import RowHashes
+from airflow_plugin.core.data.parts import PartsSource, StoredRows, stretches_of
+from airflow_plugin.core.data.saving import range_of
+from airflow_plugin.core.documents.recording import FedPart, FedParts, InputUse, RecordingIndex
+from airflow_plugin.core.documents.tensor import Tensor
+from airflow_plugin.core.store.inputs import LocalInput
+
+HASHES_FILE = "fed.npy"
+NEW = -1
+"""In place of a row of the forerunner, for a sample that it lacks."""
+_ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+
+
+class InputMeter:
+    def __init__(self, runtime: Runtime, feed: Feed) -> None:
+        self._inputs, self._feed = runtime.inputs, feed
+        self._limits = runtime.structure().input_limits
+
+    def nothing_used(self) -> dict[str, InputUse]:
+        return {tensor.name: InputUse() for tensor in self._inputs}
+
+    def add(self, block: Block, uses: dict[str, InputUse]) -> None:
+        for tensor in self._inputs:
+            uses[tensor.name].merge(self._measure(tensor, block.arrays[self._feed.array_names[tensor.name]]))
+
+    def refuse_if_mostly_clipped(self, uses: dict[str, InputUse]) -> None:
+        for tensor in self._inputs:
+            use = uses[tensor.name]
+            if 2 * use.clipped > use.values:
+                low, high = self._limits[tensor.name]
+                remedy = f"scale it as in training, for example with {option('divide_by', 255)}"
+                if tensor.dtype == "uint8":
+                    remedy = f"keep pixels as they are with {option('dtype', 'uint8')}, or {remedy}"
+                raise InputError(
+                    f'{use.clipped / use.values:.0%} of the values of "{tensor.name}" would be clipped: the data lies '
+                    f"from {use.range.min:.4g} to {use.range.max:.4g}, and the model holds {low:.4g} to {high:.4g}. "
+                    f"Prepare the dataset again, and {remedy}. If the data is right, the calibration set was scaled "
+                    f"otherwise. To record it as it is, add {option('ignore', 'clipped_inputs')}"
+                )
+
+    def _measure(self, tensor: Tensor, array: Array) -> InputUse:
+        use = InputUse(range=range_of(array), values=array.size)
+        lowest, highest = use.range.min, use.range.max
+        if lowest is None or highest is None:
+            return use
+        if array.dtype.kind != "f":  # Raw integers are reported as the real values that they stand for.
+            use.range.min, use.range.max = dequantize(
+                np.array([lowest, highest]), tensor.scale, tensor.zero_point
+            ).tolist()
+        elif tensor.name in self._limits:
+            low, high = self._limits[tensor.name]
+            half_step = (high - low) / (2 * (65535 if tensor.dtype == "int16" else 255))  # So much is only rounding.
+            if lowest < low - half_step or highest > high + half_step:
+                use.clipped = int(np.count_nonzero((array < low - half_step) | (array > high + half_step)))
+        return use
+
+
+class MatchedBlock(NamedTuple):
+    samples: Block
+    """It may lack its arrays if none of its samples is new."""
+    earlier_rows: Array
+
+
+def content_hashes(inputs: Iterable[RowHashes]) -> Array:
+    """Hash all that a model sees of each sample. Unlike a fingerprint, it tells types, shapes and inputs apart."""
+    total = np.zeros(1, np.uint64)
+    for hashes in inputs:
+        layout = np.uint64(xxh3_64_intdigest(f"{hashes.array.dtype.str}{hashes.array.shape[1:]}".encode()))
+        total = total * _ODD_MULTIPLIER + (hashes.as_stored ^ layout)
+    return total
+
+
+class Forerunner:
+    """An earlier recording, or with None an empty one."""
+
+    def __init__(self, recording: LocalInput | None) -> None:
+        self.parts: dict[str, FedPart] = {}
+        """By digest."""
+        self.hashes: Array = np.zeros(0, np.uint64)
+        self.reused_count = 0
+        if recording:
+            self._open(recording.path)
+        self._order = np.argsort(self.hashes, kind="stable")
+        self._sorted_hashes = self.hashes[self._order]
+
+    def _open(self, folder: Path) -> None:
+        self.parts = {part.digest: part for part in FedParts.read_from(folder).parts}
+        self.hashes = np.load(folder / HASHES_FILE)
+        self._outputs = StoredRows(PartsSource.in_folder(folder, RecordingIndex.read_from(folder)))
+
+    def rows_of(self, hashes: Array) -> Array:
+        if not len(self.hashes):
+            return np.full(len(hashes), NEW)
+        places = self._sorted_hashes.searchsorted(hashes).clip(max=len(self.hashes) - 1)
+        return np.where(self._sorted_hashes[places] == hashes, self._order[places], NEW)
+
+    def fill_in(
+        self, blocks: Iterable[MatchedBlock], infer: Callable[[Iterable[Block]], Iterator[Block]]
+    ) -> Iterator[Block]:
+        """Yield every sample's outputs in order. Only the new samples go to `infer`, which reads some way ahead."""
+        # For each stretch of known samples those samples, and for each stretch of new ones its length.
+        waiting: deque[MatchedBlock | int] = deque()
+
+        def new_samples() -> Iterator[Block]:
+            for samples, earlier_rows in blocks:
+                for stretch in stretches_of(earlier_rows == NEW):
+                    if earlier_rows[stretch.start] == NEW:
+                        waiting.append(stretch.stop - stretch.start)
+                        yield samples[stretch]
+                    else:
+                        catalog = Block({}, samples.ids, samples.labels, samples.fingerprints)
+                        waiting.append(MatchedBlock(catalog[stretch], earlier_rows[stretch]))
+
+        for outputs in infer(new_samples()):
+            while len(outputs):
+                due = waiting.popleft()
+                if isinstance(due, MatchedBlock):
+                    yield from self._outputs_of(due)
+                    continue
+                if due > len(outputs):
+                    waiting.appendleft(due - len(outputs))
+                yield outputs[:due]
+                outputs = outputs[due:]
+        for due in waiting:
+            assert isinstance(due, MatchedBlock)
+            yield from self._outputs_of(due)
+
+    def _outputs_of(self, known: MatchedBlock) -> Iterator[Block]:
+        start = 0
+        for arrays in self._outputs.take(known.earlier_rows):
+            samples = known.samples[start : start + row_count(arrays)]
+            yield Block(arrays, samples.ids, samples.labels, samples.fingerprints)
+            start += len(samples)
+        self.reused_count += start

@@ -1,0 +1,102 @@
+"""Opening a recording, and the values of the layers that it traced."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from airflow_plugin.core.backends.feeding import Batching
+from airflow_plugin.core.backends.runtime import Runtime
+from airflow_plugin.core.data.blocks import Array, Arrays
+from airflow_plugin.core.data.opening import open_outputs
+from airflow_plugin.core.data.parts import PartsSource, list_parts, write_npz
+from airflow_plugin.core.data.source import Source
+from airflow_plugin.core.data.sources.arrays import open_npz
+from airflow_plugin.core.documents.model import ModelFacts
+from airflow_plugin.core.documents.recording import Layer, RecordingIndex
+from airflow_plugin.core.documents.tensor import Tensor
+from airflow_plugin.core.store.inputs import LocalInput
+
+_VALUES_FILE = "layers.npz"
+_VALUES_PER_SAMPLE = 2048
+_MIN_TRACED_SAMPLES, _MAX_TRACED_SAMPLES = 4, 32
+_TRACED_INPUT_BYTES = 4 << 20
+_FLOAT32_BYTES = 4
+_STRIDE = 1_000_003
+"""A prime, so that the kept positions spread over the whole tensor."""
+
+
+@dataclass(frozen=True)
+class Recording:
+    source: Source
+    """The outputs."""
+    index: RecordingIndex | None = None
+    """None for a plain file."""
+    folder: Path | None = None
+    """Where the traced layers' values are."""
+
+    @property
+    def model(self) -> ModelFacts | None:
+        return self.index.model if self.index else None
+
+    @property
+    def knows_its_inputs(self) -> bool:
+        """Whether the catalog's fingerprints are those of the samples that the model was fed."""
+        return self.index is not None and self.index.fed_checksum is not None
+
+
+def open_recording(item: LocalInput) -> Recording:
+    item.expect("recording")
+    if item.manifest is None:
+        return Recording(open_outputs(item))
+    index = RecordingIndex.read_from(item.path)
+    folders = [item.members[place] for place in index.members] or [item.path]  # Joined shards keep their own parts.
+    parts = []
+    for folder in folders:
+        parts += list_parts(folder, RecordingIndex.read_from(folder))
+    return Recording(PartsSource(index.description, parts), index, folders[0])
+
+
+def default_layer_samples(tensors: list[Tensor]) -> int:
+    """Return how many samples of these arrays to trace. The larger they are, the fewer."""
+    sample_bytes = sum(_FLOAT32_BYTES * abs(math.prod(tensor.shape or ())) for tensor in tensors)
+    samples_that_fit = _TRACED_INPUT_BYTES // max(1, sample_bytes)
+    return max(_MIN_TRACED_SAMPLES, min(_MAX_TRACED_SAMPLES, samples_that_fit))
+
+
+def trace_layers(runtime: Runtime, unbatched: Batching, samples: list[Arrays], folder: Path) -> list[Layer]:
+    """Write the same positions of each layer for each sample, as [positions, channels], and return the layers."""
+    layers: list[Layer] = []
+    values_by_layer: list[list[Array]] = []
+    for inputs in samples:
+        if runtime.stateful:
+            runtime.reset()
+        traced = list(runtime.trace(unbatched.call_inputs(inputs, 0)))
+        if not layers:
+            layers, values_by_layer = [layer for layer, _ in traced], [[] for _ in traced]
+        if [layer.name for layer, _ in traced] != [layer.name for layer in layers]:
+            continue  # This sample took another way through the model.
+        for layer_values, (_, output) in zip(values_by_layer, traced, strict=True):
+            is_padded_batch = output.shape[:1] == (unbatched.rows,)
+            rows = _thin_out(output[:1] if is_padded_batch else output)
+            if not layer_values or rows.shape[1] == layer_values[0].shape[1]:
+                layer_values.append(rows)
+    if layers:
+        arrays = {
+            f"layer_{number}": np.concatenate(layer_values) for number, layer_values in enumerate(values_by_layer)
+        }
+        write_npz(folder / _VALUES_FILE, arrays)
+    return layers
+
+
+def _thin_out(output: Array) -> Array:
+    """Return about `_VALUES_PER_SAMPLE` of the values, at places that depend only on the shape."""
+    rows = output.reshape(-1, output.shape[-1]) if output.ndim and output.size else output.reshape(-1, 1)
+    rows = rows[:, :: math.ceil(rows.shape[1] / _VALUES_PER_SAMPLE)]
+    count = min(len(rows), max(2, _VALUES_PER_SAMPLE // rows.shape[1]))
+    return rows[np.arange(count) * _STRIDE % max(1, len(rows))].astype(np.float32)
+
+
+def read_layer_values(folder: Path) -> list[Array]:
+    return [member.whole() for member in open_npz(folder / _VALUES_FILE).values()]

@@ -1,0 +1,50 @@
+"""Run a dataset through a model, or through a server, and store the outputs."""
+
+import contextlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from airflow_plugin.core.backends.facts import deflated_size, describe_model, stored_facts
+from airflow_plugin.core.backends.finding import find_or_build_model
+from airflow_plugin.core.backends.format import ModelFile
+from airflow_plugin.core.backends.runtime import Runtime, RuntimeOptions
+from airflow_plugin.core.data.opening import open_dataset
+from airflow_plugin.core.documents.recording import RecordSummary
+from airflow_plugin.core.job import Job
+from airflow_plugin.core.stages.record.engine import plan_cores
+from airflow_plugin.core.stages.record.recorder import DescribeModel, record
+from airflow_plugin.core.stages.record.spec import RecordSpec
+
+
+def run(spec: RecordSpec, job: Job) -> RecordSummary:
+    model = None if spec.endpoint else find_or_build_model(str(spec.model), job, "dataset")
+    if model and model.format.rounds_by_threads and plan_cores(spec.workers, spec.threads, None).threads > 1:
+        job.note(f"each worker has one thread, since {model.format.description} can give other bits with more")
+        spec = spec.model_copy(update={"threads": 1})
+    with _open_model(model, spec, job) if model else _open_server(spec, job) as (runtime, describe):
+        source = open_dataset(job.inputs["dataset"], job.note, runtime.inputs, runtime.card)
+        return record(runtime, describe, source, spec, job)
+
+
+@contextlib.contextmanager
+def _open_server(spec: RecordSpec, job: Job) -> Iterator[tuple[Runtime, DescribeModel]]:
+    from airflow_plugin.core.serving.served_runtime import connect, example_from  # Only a server needs gRPC imported.
+
+    assert spec.endpoint
+    with connect(spec.endpoint, job.credentials, example_from(job, spec.input_map)) as served:
+        yield served, lambda: None
+
+
+@contextlib.contextmanager
+def _open_model(model: ModelFile, spec: RecordSpec, job: Job) -> Iterator[tuple[Runtime, DescribeModel]]:
+    threads = plan_cores(spec.workers, spec.threads, sample_count=None).threads
+    options = RuntimeOptions(
+        spec.signature, threads, spec.kernels, spec.delegate, spec.delegate_options or {}, spec.provider
+    )
+    if facts := stored_facts(job.inputs.get("model")):
+        yield model.open(options), lambda: facts
+        return
+    with ThreadPoolExecutor(1) as background:  # Loading the model and planning its batches leave a core idle.
+        compressed_bytes = background.submit(deflated_size, model)
+        runtime = model.open(options)
+        yield runtime, lambda: describe_model(model, runtime, compressed_bytes.result())

@@ -1,0 +1,87 @@
+"""The arguments of `record`."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from airflow_plugin.core.documents.endpoint import Endpoint
+from airflow_plugin.core.documents.recording import FedParts
+from airflow_plugin.core.options.limits import ignorable_in
+from airflow_plugin.core.options.models import (
+    DELEGATE_HELP,
+    DELEGATE_OPTIONS_HELP,
+    INPUT_MAP_HELP,
+    KERNELS_HELP,
+    PROVIDER_HELP,
+    SIGNATURE_HELP,
+    WEIGHTS_HELP,
+    Delegate,
+    DelegateOptions,
+    Kernels,
+    Provider,
+)
+from airflow_plugin.core.options.spec import Input, OptionalInput, Role, Spec
+
+
+class RecordSpec(Spec):
+    """Run a dataset through a model and store the outputs."""
+
+    COMMAND = "record"
+    STAGE = "record"
+    KIND = "recording"
+    REVISION = 6
+    GROWING_INPUT = "dataset"
+    MATCHING_FILE = FedParts.FILE_NAME
+    LIBRARIES = ("numpy", "ai-edge-litert", "tensorflow", "torch", "pillow", "simplejpeg", "opencv-python-headless")
+    OUTPUT_SUFFIXES = (".npz", ".tfrec")
+
+    model: OptionalInput = Field(
+        None, description="A .tflite, .onnx, SavedModel or .pt2, or a PyTorch module:function."
+    )
+    dataset: Input = Field(description="A prepared dataset or any source.")
+    endpoint: Annotated[Endpoint | None, Role.AUTHOR] = Field(
+        None, description="Instead of a model, a running server, as StartServerOperator returns it."
+    )
+    workers: Annotated[int | None, Role.TUNING] = Field(
+        None, ge=1, le=1024, description="Interpreters that run at once. Default: chosen for the cores."
+    )
+    threads: Annotated[int | None, Role.TUNING] = Field(
+        None, ge=1, le=1024, description="Threads of each interpreter. Default: the cores left over."
+    )
+    batch_size: Annotated[PositiveInt | None, Role.TUNING] = Field(
+        None, description="Samples per call, used only if it changes no output. Default: measured."
+    )
+    kernels: Kernels = Field("xnnpack", description=KERNELS_HELP)
+    provider: Provider = Field(None, description=PROVIDER_HELP)
+    delegate: Delegate = Field(None, description=DELEGATE_HELP)
+    delegate_options: DelegateOptions = Field(None, description=DELEGATE_OPTIONS_HELP)
+    signature: str | None = Field(None, description=SIGNATURE_HELP)
+    input_map: dict[str, str] | None = Field(None, description=INPUT_MAP_HELP)
+    weights: OptionalInput = Field(None, description=WEIGHTS_HELP)
+    dequantize: Annotated[bool, Role.TUNING] = Field(
+        False, description="Write --output as float. The stored recording is always raw."
+    )
+    layer_samples: int | None = Field(
+        None, ge=0, le=256, description="Samples traced layer by layer, for diagnosis. Default: 4 to 32, by size."
+    )
+    ignore: Annotated[list[str] | None, ignorable_in("record")] = Field(
+        None, description="clipped_inputs records even if most values lie beyond the range of a quantised input."
+    )
+    shard_count: PositiveInt = Field(1, description="Shards that the dataset is split into.")
+    shard_index: int = Field(0, ge=0, description="The shard to record, from 0.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.model is None) == (self.endpoint is None):
+            raise ValueError("give either model or endpoint")
+        if self.shard_index >= self.shard_count:
+            raise ValueError(f"shard_index is {self.shard_index}, but shard_count is only {self.shard_count}")
+        if self.delegate_options and not self.delegate:
+            raise ValueError("delegate_options needs delegate")
+        return self
+
+    def is_reusable(self) -> bool:
+        return self.endpoint is None
+
+    def shard_of(self, argument: str) -> tuple[int, int] | None:
+        return (self.shard_index, self.shard_count) if argument == "dataset" else None

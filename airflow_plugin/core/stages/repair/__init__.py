@@ -1,0 +1,1 @@
+"""Searching for a quantised model that passes."""

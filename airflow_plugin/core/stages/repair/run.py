@@ -1,0 +1,87 @@
+"""Search for the cheapest quantised model that stays within the gate's budgets on the tuning data."""
+
+from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.documents.model import ModelFacts, RecipeFile
+from airflow_plugin.core.documents.repair import RepairSummary, Trial
+from airflow_plugin.core.job import Job
+from airflow_plugin.core.stages.quantize.run import FloatModel, summarise_quantized
+from airflow_plugin.core.stages.repair.search import Choices, Search, closest
+from airflow_plugin.core.stages.repair.spec import RepairSpec
+from airflow_plugin.core.stages.repair.trials import Bench, SearchSpentError
+from airflow_plugin.core.stages.repair.tuning import TuningData
+
+
+def run(spec: RepairSpec, job: Job) -> RepairSummary:
+    model = _open_float_model(spec, job)
+    samples = model.calibration_set()
+    quantizer = model.quantizer(samples)
+    tuning = TuningData(quantizer.float_model(), spec, job)
+    bench = Bench(quantizer, tuning, spec, job)
+
+    plain = bench.trial(spec.plain_recipe())
+    assert plain
+    found: Trial | None = plain
+    if plain.broken_limit or not (plain.passes_gate or plain.is_good_enough):
+        choices = Choices(
+            modes=[mode for mode in model.modes if spec.allows_mode(mode)],
+            has_outliers=samples.has_outliers,
+            float_layers=spec.gate().max_float_operators != 0,
+            int16_layers=quantizer.has_int16_layers and spec.allow_int16,
+        )
+        found = _search(bench, plain, choices, job)
+    chosen = found or closest(bench.trials)
+
+    facts = model.package(bench.model(chosen.recipe), chosen.recipe, samples)
+    _store_with_recipe(facts, chosen, plain, tuning, job)
+    is_timed = chosen is not plain and not facts.structure.simulated_int8
+    return RepairSummary(
+        **dict(summarise_quantized(facts)),
+        repaired=found is not None and chosen is not plain,
+        within_budget=found is not None,
+        reason=_reason(found, chosen, plain, job),
+        recipe=chosen.recipe,
+        keep_float=list(chosen.recipe.keep_float),
+        trials=len(bench.trials),
+        tried=bench.trials,
+        probes=bench.probe_count,
+        tuning_samples=tuning.count,
+        latency_ratio=tuning.latency_ratio(bench.model(chosen.recipe), bench.model(plain.recipe)) if is_timed else None,
+    )
+
+
+def _open_float_model(spec: RepairSpec, job: Job) -> FloatModel:
+    model = FloatModel(spec, job)
+    if model.is_quantized_already:
+        raise InputError("model is quantised already; a repair starts from the float model")
+    if model.file.format.is_quantization_aware(model.file):
+        raise InputError("model is quantisation-aware, so training has fixed its ranges; repair the model from before")
+    model.check_recipe(spec.plain_recipe())
+    return model
+
+
+def _search(bench: Bench, plain: Trial, choices: Choices, job: Job) -> Trial | None:
+    bench.refuse_what_no_recipe_can_mend()
+    search = Search(bench, plain, choices)
+    try:
+        search.run(job.context.last_recipe)
+    except SearchSpentError as spent:
+        job.note(f"the search ended early, since {spent}")
+    return search.best
+
+
+def _store_with_recipe(facts: ModelFacts, chosen: Trial, plain: Trial, tuning: TuningData, job: Job) -> None:
+    facts.recipe = None if chosen is plain else chosen.recipe
+    facts.tuning_fingerprints = tuning.fingerprints
+    facts.write_into(job.output)
+    RecipeFile(recipe=chosen.recipe, tuning_fingerprints=facts.tuning_fingerprints).write_into(job.output)
+
+
+def _reason(found: Trial | None, chosen: Trial, plain: Trial, job: Job) -> str:
+    if found is None:
+        why_not = chosen.broken_limit or chosen.outcome
+        margin = "" if chosen.broken_limit or (chosen.budget_used or 0) <= 1 else " A margin must be left too."
+        return f"Nothing that was tried fits. The closest is {chosen.recipe}. {why_not}{margin}"
+    if not chosen.passes_gate:
+        job.note("the tuning samples are too few to show that the model is within its budget; more would be safer")
+    verdict = "The model needs no repair" if chosen is plain else f"The model is repaired as {chosen.recipe}"
+    return f"{verdict}. {chosen.outcome}"

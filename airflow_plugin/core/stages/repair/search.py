@@ -1,0 +1,183 @@
+"""Which recipes to try, in what order, and which one to keep. docs/reference/repair.md describes the steps."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from airflow_plugin.core.documents.model import Mode, Recipe
+from airflow_plugin.core.documents.repair import Trial
+from airflow_plugin.core.stages.repair.trials import Bench, by_falling_effect
+
+_FLOAT, _INT16 = "keep_float", "int16_layers"
+"""The two fields of a recipe that give layers more bits."""
+_CLIPPING_PERCENTILES = (90, 50)
+_CLIPPING_MUST_LEAVE = 0.8
+"""Clipping caps what a later, larger input can give, so it is used only if at most this much of the error is left."""
+_CLIPPING_AT_BEST_LEAVES = 0.5
+_HOPELESS_BUDGET_USED = 1.25
+"""A recipe gets no trial if it would use the budget this many times, even if the loss fell as fast as the effect."""
+_MAX_EXTRAPOLATION = 4
+"""A trial says little about recipes whose effect is more than this many times smaller."""
+_SLOWER_MUST_SHRINK_TO = 0.75
+"""16-bit activations and other modes are slower than a few float layers, so they must save this much in size."""
+_FLOAT16_OVER_INT8_SIZE = 2
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the model's format and the user's limits leave open."""
+
+    modes: Sequence[str]
+    has_outliers: bool
+    float_layers: bool
+    int16_layers: bool
+
+
+class Search:
+    """`best` is the trial to keep at any moment, so a search can be ended wherever it is."""
+
+    def __init__(self, bench: Bench, plain: Trial, choices: Choices) -> None:
+        self._bench, self._plain, self._choices = bench, plain, choices
+        # The bench may know more, from an earlier attempt. Using that would lead a resumed search another way.
+        self._seen = {plain.recipe: plain}
+        self.best: Trial | None = None
+
+    def run(self, last_recipe: Recipe | None) -> None:
+        if last_recipe and self._still_works(last_recipe):
+            return
+        if "int8" in self._choices.modes:
+            base = self._try_what_costs_nothing()
+            if self.best:
+                return
+            # Layers cannot help a model that could not be built, or whose only fault is its size.
+            if base in self._seen and not self._seen[base].is_good_enough:
+                self._try_layers(base)
+        self._try_other_modes()
+
+    def _still_works(self, recipe: Recipe) -> bool:
+        """Try an earlier night's recipe, and take back those of its layers that are no longer needed."""
+        keeps_the_users_layers = set(self._plain.recipe.keep_float) <= set(recipe.keep_float)
+        is_allowed = recipe.mode in self._choices.modes and (self._choices.int16_layers or not recipe.int16_layers)
+        if is_allowed and keeps_the_users_layers and self._try(recipe):
+            self._take_back(self._take_back(recipe, _FLOAT), _INT16)
+        return self.best is not None
+
+    def _try_what_costs_nothing(self) -> Recipe:
+        """Try other ranges and per-channel weights, and return the recipe that layers are then added to."""
+        base = self._plain.recipe
+        for remedy in ({"mode": "int8"}, {"without_outliers": self._choices.has_outliers}, {"per_channel": True}):
+            base = base.changed(**remedy)
+            if self._try(base):
+                return base
+        # A few samples cannot tell which of two close recipes is the better, so a near miss gets trials outright.
+        is_near_miss = base in self._seen and (self._seen[base].budget_used or 0) < _HOPELESS_BUDGET_USED
+        for percentile in _CLIPPING_PERCENTILES:
+            if (self._try if is_near_miss else self._is_good_enough)(base.changed(range_percentile=percentile)):
+                break
+        return base
+
+    def _try_layers(self, base: Recipe) -> None:
+        layers = {name: weights for name, weights in self._bench.layers().items() if name not in base.keep_float}
+
+        def effect_of(stretch: Sequence[str]) -> float:
+            others = [layer for layer in layers if layer not in stretch]
+            return self._bench.effect(base.changed(keep_float=(*base.keep_float, *others)))
+
+        ranked: list[str] = []
+        ranking = by_falling_effect(layers, effect_of)
+
+        def with_worst(count: int, field: str) -> Recipe:
+            ranked.extend(itertools.islice(ranking, max(0, count - len(ranked))))
+            recipe = base.changed(**{field: (*getattr(base, field), *ranked[:count])})
+            is_hopeless = self._is_ruled_out(_CLIPPING_AT_BEST_LEAVES * self._bench.effect(recipe))
+            return recipe if is_hopeless else self._with_best_ranges(recipe)
+
+        if self._choices.float_layers:  # With every layer in float, nothing would be quantised.
+            self._add_fewest_layers(_FLOAT, len(layers) - 1, with_worst)
+        if self._choices.int16_layers and self.best is None:
+            self._add_fewest_layers(_INT16, len(layers), with_worst)
+        elif self._choices.int16_layers and self.best and self._could_gain_by(self._plain.size_bytes):
+            added = [layer for layer in self.best.recipe.keep_float if layer in layers]
+            self._is_good_enough(self.best.recipe.changed(keep_float=base.keep_float, int16_layers=added))
+
+    def _add_fewest_layers(self, field: str, most: int, with_worst: Callable[[int, str], Recipe]) -> None:
+        """Add layers until the model is good enough, halve the last step, and take back what is not needed."""
+        too_few, enough = 0, min(1, most)
+        while enough > too_few and not self._is_good_enough(recipe := with_worst(enough, field)):
+            step = math.ceil(enough / (2 if recipe in self._seen else 6))  # A trial is dearer than a probe.
+            too_few, enough = enough, min(enough + step, most)
+        if enough > too_few:
+            fewest = bisect.bisect_left(
+                range(enough), True, lo=too_few + 1, key=lambda count: self._is_good_enough(with_worst(count, field))
+            )
+            self._take_back(with_worst(fewest, field), field)
+
+    def _take_back(self, recipe: Recipe, field: str) -> Recipe:
+        """Quantise each added layer again, the least harmful first, wherever the model stays good enough."""
+        for layer in reversed(getattr(recipe, field)):
+            if layer not in self._plain.recipe.keep_float:
+                fewer = recipe.changed(**{field: [other for other in getattr(recipe, field) if other != layer]})
+                recipe = fewer if self._is_good_enough(fewer) else recipe
+        return recipe
+
+    def _try_other_modes(self) -> None:
+        modes: list[Mode] = ["int16", "dynamic", "float16"] if self._choices.float_layers else ["int16"]
+        for mode in modes:
+            size = self._plain.size_bytes * (_FLOAT16_OVER_INT8_SIZE if mode == "float16" else 1)
+            if mode in self._choices.modes and self._could_gain_by(size):
+                self._try(Recipe(mode=mode))
+
+    def _with_best_ranges(self, recipe: Recipe) -> Recipe:
+        """Clip the ranges more and more, for as long as the probes show that it helps."""
+        for percentile in _CLIPPING_PERCENTILES:
+            clipped = recipe.changed(range_percentile=percentile)
+            if self._bench.effect(clipped) >= _CLIPPING_MUST_LEAVE * self._bench.effect(recipe):
+                break
+            recipe = clipped
+        return recipe
+
+    def _is_good_enough(self, recipe: Recipe) -> bool:
+        """Run a trial, unless a probe and the trials that fell short show that this one would too."""
+        is_hopeless = recipe not in self._seen and self._is_ruled_out(self._bench.effect(recipe))
+        return not is_hopeless and self._try(recipe)
+
+    def _is_ruled_out(self, effect: float) -> bool:
+        for trial in self._seen.values():
+            must_fall_by = min(_MAX_EXTRAPOLATION, max(1, (trial.budget_used or 0) / _HOPELESS_BUDGET_USED))
+            if not trial.is_good_enough and effect >= self._bench.effect(trial.recipe) / must_fall_by:
+                return True
+        return False
+
+    def _try(self, recipe: Recipe) -> bool:
+        """Run a trial, keep it if it is the cheapest that fits, and tell whether its quality is good enough."""
+        trial = self._bench.trial(recipe)
+        if trial is None:
+            return False
+        self._seen[recipe] = trial
+        has_fewer_layers = self.best is not None and _is_part_of(recipe, self.best.recipe)
+        if trial.fits and (has_fewer_layers or self._could_gain_by(trial.size_bytes)):
+            self.best = trial
+        return trial.is_good_enough
+
+    def _could_gain_by(self, size_bytes: int) -> bool:
+        return self.best is None or size_bytes <= _SLOWER_MUST_SHRINK_TO * self.best.size_bytes
+
+
+def _is_part_of(recipe: Recipe, other: Recipe) -> bool:
+    """Tell whether the recipe gives more bits to no layer that the other does not."""
+    within = set(recipe.keep_float) <= set(other.keep_float) and set(recipe.int16_layers) <= set(other.int16_layers)
+    return recipe.mode == other.mode and within
+
+
+def closest(trials: Sequence[Trial]) -> Trial:
+    """Return the trial to hand over where none fits. The user's limits on size come before quality."""
+    return min(
+        trials,
+        key=lambda trial: (
+            trial.broken_limit is not None,
+            not trial.is_good_enough,
+            trial.size_bytes if trial.is_good_enough else trial.budget_used or 0,
+        ),
+    )

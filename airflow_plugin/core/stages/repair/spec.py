@@ -1,0 +1,86 @@
+"""The arguments of `repair`."""
+
+from typing import Annotated
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from airflow_plugin.core.base.values import Json
+from airflow_plugin.core.documents import check as codes
+from airflow_plugin.core.documents.repair import RepairSummary
+from airflow_plugin.core.options.limits import ignorable_in
+from airflow_plugin.core.options.models import (
+    DELEGATE_HELP,
+    DELEGATE_OPTIONS_HELP,
+    KERNELS_HELP,
+    PROVIDER_HELP,
+    Delegate,
+    DelegateOptions,
+    Kernels,
+    Provider,
+    QuantizingSpec,
+)
+from airflow_plugin.core.options.scoring import NightSpec, ScoringSpec
+from airflow_plugin.core.options.spec import Input, Role, Spec
+from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
+from airflow_plugin.core.stages.gate.spec import GateSpec, ModelLimits
+
+
+class RepairSwitch(Spec):
+    enabled: Annotated[bool, Role.TUNING] = Field(
+        True, description="Turn it off to only quantise, as QuantizeModelOperator does, with no need for dataset."
+    )
+
+
+class RepairSpec(RepairSwitch, QuantizingSpec, ScoringSpec, ModelLimits, NightSpec):
+    """Search for the cheapest quantised model that stays within the gate's budgets."""
+
+    COMMAND = "repair"
+    STAGE = "repair"
+    REVISION = 5
+    LIBRARIES = (*QuantizingSpec.LIBRARIES, "scipy")
+
+    model: Input = Field(description="A float model.")
+    calibration: Input = Field(description="Samples that set the ranges.")
+    dataset: Input = Field(description="The tuning data. It must share no sample with the gate's evaluation.")
+    integer_only: bool = Field(False, description="Leave no operator in float, as an NPU or a microcontroller needs.")
+    allow_int16: bool = Field(True, description="Try 16-bit activations, which are small, but slow on a CPU.")
+    kernels: Kernels = Field("xnnpack", description=KERNELS_HELP)
+    provider: Provider = Field(None, description=PROVIDER_HELP)
+    delegate: Delegate = Field(None, description=DELEGATE_HELP)
+    delegate_options: DelegateOptions = Field(None, description=DELEGATE_OPTIONS_HELP)
+    max_trials: PositiveInt = Field(30, description="Most models to measure on all of the tuning data.")
+    max_seconds: PositiveFloat = Field(3600, description="The time after which nothing new is tried.")
+    ignore: Annotated[list[str] | None, ignorable_in("evaluate", "gate")] = Field(
+        None, description="Default checks to turn off, by their codes, as in evaluate and gate."
+    )
+    fail_if_rejected: Annotated[bool, Role.TUNING] = Field(
+        True, description="Fail if nothing fits. Turn it off to let the gate judge the closest trial."
+    )
+
+    def allows_mode(self, mode: str) -> bool:
+        return not self.why_interface_rules_out(mode) and (self.allow_int16 or mode != "int16")
+
+    def evaluation(self) -> EvaluateSpec:
+        """Return the arguments by which each trial is compared with the float model."""
+        arguments = self.model_dump(include={*ScoringSpec.model_fields, "ignore"})
+        return EvaluateSpec.build({"reference": "float", "candidate": "trial", **arguments})
+
+    def gate(self) -> GateSpec:
+        """Return the arguments by which each trial is judged."""
+        limits = self.model_dump(include={*ModelLimits.model_fields, "ignore"})
+        limits["fail_on"] = [code for code in self.fail_on or () if code not in codes.ABOUT_THE_DATA]
+        if self.integer_only:
+            limits["max_float_operators"] = 0
+        return GateSpec.build({"evaluation": "trial", **limits})
+
+    def deciding_settings(self) -> Json:
+        # The night only tells where to find an earlier recipe. With the same inputs, last night's result still holds.
+        settings = super().deciding_settings()
+        return {name: value for name, value in settings.items() if name not in NightSpec.model_fields}
+
+    def is_unfit_to_ship(self, summary: Json) -> bool:
+        return not summary["within_budget"]
+
+    def failure_message(self, summary: Json) -> str | None:
+        repair = RepairSummary.model_validate(summary)
+        return None if repair.within_budget or not self.fail_if_rejected else repair.reason

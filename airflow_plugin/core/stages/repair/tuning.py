@@ -1,0 +1,124 @@
+"""The tuning data, and the two ways to measure a model on it: on all samples as the gate would, or on a few."""
+
+import tempfile
+import time
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from airflow_plugin.core.backends.facts import describe_model
+from airflow_plugin.core.backends.feeding import Feed, dequantize, one_at_a_time
+from airflow_plugin.core.backends.format import ModelFile
+from airflow_plugin.core.backends.runtime import Runtime, RuntimeOptions
+from airflow_plugin.core.data.blocks import Arrays, fingerprint, fingerprints_as_text, single_samples
+from airflow_plugin.core.data.images.encoded import ImageSource
+from airflow_plugin.core.data.opening import open_dataset
+from airflow_plugin.core.data.parts import PartsSource
+from airflow_plugin.core.data.saving import Survey, save_dataset
+from airflow_plugin.core.data.source import Source
+from airflow_plugin.core.documents.dataset import DatasetIndex
+from airflow_plugin.core.documents.evaluation import Evaluation
+from airflow_plugin.core.documents.recording import RecordingIndex
+from airflow_plugin.core.job import Job
+from airflow_plugin.core.stages.evaluate.comparing import compare_recordings
+from airflow_plugin.core.stages.evaluate.pairing import Lineup
+from airflow_plugin.core.stages.record.batch_plan import BatchPlan
+from airflow_plugin.core.stages.record.engine import infer, plan_cores
+from airflow_plugin.core.stages.record.reading import Recording
+from airflow_plugin.core.stages.record.recorder import record
+from airflow_plugin.core.stages.record.spec import RecordSpec
+from airflow_plugin.core.stages.repair.spec import RepairSpec
+
+_MIN_PROBE_SAMPLES, _MAX_PROBE_SAMPLES = 16, 64
+_PROBE_BYTES = 8 << 20
+_SECONDS_PER_PROBED_SAMPLE = 0.005
+"""It only sets how many samples a worker takes at a time, so it is not worth measuring."""
+_TIMED_ROUNDS, _SECONDS_PER_TIMED_ROUND = 5, 0.05
+
+
+class TuningData:
+    def __init__(self, float_model: ModelFile, spec: RepairSpec, job: Job) -> None:
+        self._spec, self._job = spec, job
+        self.options = RuntimeOptions(
+            spec.signature, 1, spec.kernels, spec.delegate, spec.delegate_options or {}, spec.provider
+        )
+        self._float_runtime = float_model.open(RuntimeOptions(spec.signature))  # As the gate's reference is run.
+        self._source = self._decoded(
+            open_dataset(job.inputs["dataset"], job.note, self._float_runtime.inputs, self._float_runtime.card)
+        )
+        self.count = self._source.total()
+        self._reference = self._record(float_model, self._float_runtime, self._new_folder())
+        wanted = _PROBE_BYTES // max(1, self._source.first_sample().row_bytes)
+        probe_count = min(self.count, max(_MIN_PROBE_SAMPLES, min(_MAX_PROBE_SAMPLES, wanted)))
+        self._probe_blocks = list(self._source.read(np.arange(probe_count) * self.count // probe_count))
+
+    @cached_property
+    def fingerprints(self) -> str:
+        """Each sample's hash as its source held it and as it is stored."""
+        hashes = [(block.source_fingerprints(), fingerprint(block.arrays)) for block in self._source.read()]
+        return fingerprints_as_text(np.unique(np.concatenate([part for pair in hashes for part in pair])))
+
+    def evaluate(self, model: ModelFile) -> Evaluation:
+        with tempfile.TemporaryDirectory(dir=self._job.scratch) as folder:
+            return self._compare(self._record(model, model.open(self.options), Path(folder)))
+
+    def evaluate_float_model(self) -> Evaluation:
+        return self._compare(self._reference)
+
+    def probe(self, runtime: Runtime | None = None) -> list[Arrays]:
+        """Return a model's real outputs, or the float model's, for each of a few samples from all over the data."""
+        runtime = runtime or self._float_runtime
+        feed = self._feed_for(runtime)
+        plan = BatchPlan(one_at_a_time(runtime, feed.has_batch_axis), "a probe", _SECONDS_PER_PROBED_SAMPLE)
+        scales = {tensor.name: (tensor.scale, tensor.zero_point) for tensor in runtime.outputs}
+        blocks = infer(runtime, feed, plan, plan_cores(None, None, None).workers, self._probe_blocks, None)
+        return [
+            {name: dequantize(values[0], *scales.get(name, (None, 0))) for name, values in sample.arrays.items()}
+            for sample in single_samples(blocks)
+        ]
+
+    def latency_ratio(self, model: ModelFile, baseline: ModelFile) -> float:
+        """Time both on one sample in turns, and keep the quickest call of each, since other work only slows one."""
+        runtimes = [model.open(self.options), baseline.open(self.options)]
+        quickest = np.min([list(map(self._quickest_call, runtimes)) for _ in range(_TIMED_ROUNDS)], axis=0)
+        return float(quickest[0] / quickest[1])
+
+    def _quickest_call(self, runtime: Runtime) -> float:
+        feed = self._feed_for(runtime)
+        inputs = one_at_a_time(runtime, feed.has_batch_axis).call_inputs(feed.convert(self._probe_blocks[0].arrays), 0)
+        seconds: list[float] = []
+        deadline = time.perf_counter() + _SECONDS_PER_TIMED_ROUND
+        while (start := time.perf_counter()) < deadline or not seconds:
+            runtime.run(inputs)
+            seconds.append(time.perf_counter() - start)
+        return min(seconds)
+
+    def _feed_for(self, runtime: Runtime) -> Feed:
+        return Feed(runtime.inputs, self._source.description.tensors, self._spec.input_map)
+
+    def _decoded(self, source: Source) -> Source:
+        """Decode image files once, and not for each trial."""
+        if not isinstance(source, ImageSource):
+            return source
+        job = self._job_writing_into(self._new_folder())
+        save_dataset(job, source.description, source.read(), source.count, Survey())
+        return PartsSource.in_folder(job.output, DatasetIndex.read_from(job.output))
+
+    def _record(self, model: ModelFile, runtime: Runtime, folder: Path) -> Recording:
+        settings = {"input_map": self._spec.input_map, "layer_samples": 0, "ignore": ["clipped_inputs"]}
+        spec = RecordSpec.build({"model": model.path, "dataset": self._spec.dataset, **settings})
+        record(runtime, lambda: describe_model(model, runtime), self._source, spec, self._job_writing_into(folder))
+        index = RecordingIndex.read_from(folder)
+        return Recording(PartsSource.in_folder(folder, index), index, folder)
+
+    def _compare(self, candidate: Recording) -> Evaluation:
+        lineup = Lineup(self._reference, candidate, self._source)
+        return compare_recordings(lineup, None, self._spec.evaluation(), self._job_writing_into(self._job.scratch))
+
+    def _job_writing_into(self, folder: Path) -> Job:
+        """The notes of a single trial would be taken for notes on the result, so they are dropped."""
+        return self._job.without_notes(output=folder, checkpoints=folder / "unfinished")
+
+    def _new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self._job.scratch))

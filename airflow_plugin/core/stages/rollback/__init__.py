@@ -1,0 +1,1 @@
+"""Publishing an earlier model again."""

@@ -1,0 +1,19 @@
+"""Publish an earlier promoted model again, as its pipeline's newest version."""
+
+from airflow_plugin.core.documents.history import RollbackSummary
+from airflow_plugin.core.execution.invocation import Invocation, Result
+from airflow_plugin.core.history.promotions import Ledger
+from airflow_plugin.core.stages.rollback.spec import RollbackSpec
+
+
+def perform(spec: RollbackSpec, invocation: Invocation) -> Result:
+    ledger = Ledger(invocation.store, spec.pipeline, invocation)
+    entry = ledger.roll_back(spec.to_version)
+    summary = RollbackSummary(
+        version=entry.version,
+        restores=entry.restores,
+        location=ledger.version_folder(entry).uri,
+        pipeline=spec.pipeline,
+        model_digest=entry.model_digest,
+    )
+    return Result(summary.to_json())

@@ -1,0 +1,24 @@
+"""The arguments of `sample`."""
+
+from typing import Literal
+
+from pydantic import Field, PositiveInt
+
+from airflow_plugin.core.options.source import SourceSpec
+from airflow_plugin.core.options.spec import Input, OptionalInput
+
+
+class SampleSpec(SourceSpec):
+    """Pick a seeded, stable calibration set from a pool."""
+
+    COMMAND = "sample"
+    STAGE = "sample"
+
+    dataset: Input = Field(description="The pool: a prepared dataset or any source.")
+    count: PositiveInt = Field(description="Samples to pick.")
+    allow_fewer: bool | None = Field(None, description="Take all of a pool that has fewer samples than count.")
+    seed: int = Field(0, ge=0, lt=2**63, description="Another seed picks other samples.")
+    strategy: Literal["uniform", "stratified"] | None = Field(
+        None, description="Default: stratified where the pool has labels, otherwise uniform."
+    )
+    exclude: OptionalInput = Field(None, description="A dataset whose samples, by content, are never picked.")

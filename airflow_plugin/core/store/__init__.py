@@ -1,0 +1,1 @@
+"""The store: artifacts, the files that they are made from, and where both lie."""
