@@ -59,9 +59,9 @@ def _serve_in_the_foreground(spec: ServeSpec, invocation: Invocation, as_json: b
             rows = [(name, str(result.summary[name])) for name in shown]
             terminal.print_rows([*rows, ("log", str(folder / LOG_FILE))])
         terminal.say("serving; press Ctrl-C to stop")
-        while folder.exists() and not lease.describe_crash(folder):
+        while folder.exists() and not lease.crash_of(folder):
             time.sleep(0.2)
-        raise QuantgateError(lease.describe_crash(folder) or "the server's keeper was ended")
+        raise QuantgateError(lease.crash_of(folder) or "the server's keeper was ended")
     except KeyboardInterrupt:
         return 0
     finally:

@@ -5,6 +5,7 @@ It never looks at a value beyond whether it is given, since in a DAG most are kn
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from pydantic import Field, PositiveInt
@@ -12,6 +13,7 @@ from pydantic.fields import FieldInfo
 
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.user_code import names_function
+from airflow_plugin.core.options.models import RuntimeSpec
 from airflow_plugin.core.options.scoring import NightSpec, ScoringSpec
 from airflow_plugin.core.options.source import SourceSpec
 from airflow_plugin.core.options.spec import Input, OptionalInput, Spec
@@ -52,10 +54,12 @@ PREPARING_THE_POOL = [
     "label_offset", "image_feature", "label_feature", "columns", "preprocess", "skip_bad_images", "workers",
 ]  # fmt: skip
 """The pool gets the rest of its preprocessing from the prepared dataset. Labels in files of their own are not its."""
-QUANTIZING = ["mode", "interface", "keep_float", "per_channel", "format", "signature", "input_map", "recipe"]
+QUANTIZING = [
+    name for name in QuantizeSpec.model_fields if name not in ("model", "calibration", "weights", "already_quantized")
+]
 SEARCHING = ["integer_only", "allow_int16", "max_trials", "max_seconds"]
 RECORDING = ["workers", "threads", "batch_size", "signature", "input_map", "layer_samples", "ignore"]
-RUNNING_THE_CANDIDATE = ["kernels", "provider", "delegate", "delegate_options"]
+RUNNING_THE_CANDIDATE = [*RuntimeSpec.model_fields]
 SCORING = [*ScoringSpec.model_fields, "output_map", "ignore"]
 LOADING = ["concurrency", "server", "protocol"]
 GATING = ["limits", *GateSpec.limit_names(), *NightSpec.model_fields, "fail_if_rejected"]
@@ -102,9 +106,30 @@ def run_chain(step: Step, options: Mapping[str, Any]) -> ChainEnds:
     return _Chain(step, options).run()
 
 
+def compare_models(
+    step: Step, options: Mapping[str, Any], reference: Any, candidate: Any, dataset: Any
+) -> tuple[Any, Any, Any]:
+    """Return the candidate's recording, and its evaluations against the reference and the promoted model."""
+    recording = {"dataset": dataset, **_among(options, RECORDING)}
+    expected = step("quality.record_reference", RecordSpec, model=reference, **recording)
+    recording |= _among(options, RUNNING_THE_CANDIDATE)
+    actual = step("quality.record_candidate", RecordSpec, model=candidate, **recording)
+    compared = {"candidate": actual, "dataset": dataset}
+    scoring, task = _among(options, SCORING), _among(options, BaselineSpec.model_fields.keys() - compared.keys())
+    return (
+        actual,
+        step("quality.evaluate", EvaluateSpec, reference=expected, **compared, **scoring),
+        step("quality.compare_with_promoted", BaselineSpec, **compared, **task),
+    )
+
+
+def _among(options: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: options[name] for name in names if name in options}
+
+
 class _Chain:
     def __init__(self, step: Step, options: Mapping[str, Any]) -> None:
-        self._step, self._options = step, options
+        self._step, self._options, self._given = step, options, partial(_among, options)
 
     def run(self) -> ChainEnds:
         # Usually the model tells the data its image size. A model that must be traced needs the data first.
@@ -119,7 +144,9 @@ class _Chain:
             calibration = self._sample_calibration(dataset)
         # TensorFlow's converter has more modes for a SavedModel. PyTorch's would only make the reference once more.
         candidate = self._quantize(reference if is_pytorch else exported, calibration, tuning)
-        recording, evaluation, baseline_evaluation = self._compare(reference, candidate, dataset)
+        recording, evaluation, baseline_evaluation = compare_models(
+            self._step, self._options, reference, candidate, dataset
+        )
         verdict = self._step(
             "gate",
             GateSpec,
@@ -129,9 +156,6 @@ class _Chain:
             **self._given(GATING),
         )
         return ChainEnds(candidate, verdict)
-
-    def _given(self, names: Iterable[str]) -> dict[str, Any]:
-        return {name: self._options[name] for name in names if name in self._options}
 
     def _export(self, examples: Any) -> tuple[Any, Any]:
         """Return the model as its framework runs it, and the same in float in the candidate's format."""
@@ -177,20 +201,6 @@ class _Chain:
         arguments |= self._given(name for name in wanted if name in RepairSpec.model_fields)
         arguments["fail_if_rejected"] = False  # The gate judges the closest model, so that there is a report.
         return self._step("quantize", RepairSpec, dataset=tuning, **arguments)
-
-    def _compare(self, reference: Any, candidate: Any, dataset: Any) -> tuple[Any, Any, Any]:
-        """Return the candidate's recording, and its evaluations against the reference and the promoted model."""
-        recording = {"dataset": dataset, **self._given(RECORDING)}
-        expected = self._step("quality.record_reference", RecordSpec, model=reference, **recording)
-        recording |= self._given(RUNNING_THE_CANDIDATE)
-        actual = self._step("quality.record_candidate", RecordSpec, model=candidate, **recording)
-        compared = {"candidate": actual, "dataset": dataset}
-        scoring, task = self._given(SCORING), self._given(BaselineSpec.model_fields.keys() - compared.keys())
-        return (
-            actual,
-            self._step("quality.evaluate", EvaluateSpec, reference=expected, **compared, **scoring),
-            self._step("quality.compare_with_promoted", BaselineSpec, **compared, **task),
-        )
 
     def _load_test(self, reference: Any, candidate: Any, dataset: Any, recording: Any) -> Any:
         if "requests" not in self._options:

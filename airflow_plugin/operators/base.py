@@ -7,6 +7,7 @@ import contextlib
 import datetime
 import os
 from collections.abc import Mapping, Sequence
+from inspect import Parameter, Signature, signature
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 from airflow.sdk import BaseOperator, XComArg
@@ -67,9 +68,34 @@ class StageOperator(BaseOperator):
         self._named_inputs: dict[str, str] = {}
         self._result: Result | None = None
 
-    def _keep(self, arguments: Mapping[str, Any]) -> None:
-        """Store the constructor's arguments, given as its `locals()`. Airflow renders the attributes, not the copy."""
-        self._as_written = {name: arguments[name] for name in self.SPEC.model_fields}
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Give a class that names a spec its constructor. `default_args` and `expand` go by a real signature."""
+        super().__init_subclass__(**kwargs)
+        if "SPEC" not in vars(cls):
+            return
+        fields = cls.SPEC.fields_in_order()
+
+        def __init__(self: StageOperator, **kwargs: Any) -> None:
+            as_written = {name: kwargs.pop(name, None) for name in fields}
+            super(cls, self).__init__(**kwargs)
+            self._keep(as_written)
+            self._set_up()
+
+        own = [
+            Parameter(name, Parameter.KEYWORD_ONLY, default=Parameter.empty if field.is_required() else None)
+            for name, field in fields.items()
+        ]
+        first, last = signature(__init__).parameters.values()
+        __init__.__signature__ = Signature([first, *own, last])  # type: ignore[attr-defined]
+        cls.__init__ = __init__  # type: ignore[method-assign]
+        cls.__doc__, cls.template_fields = cls.__doc__ or cls.SPEC.__doc__, tuple(fields)
+
+    def _set_up(self) -> None:
+        """Finish the task's construction."""
+
+    def _keep(self, as_written: dict[str, Any]) -> None:
+        """Store the constructor's arguments. Airflow renders the attributes, and leaves the copy as it is."""
+        self._as_written = as_written
         for name, value in self._as_written.items():
             setattr(self, name, storable(value))
         for key in self._parameters_for_fractions().values() if self.get_dag() else ():

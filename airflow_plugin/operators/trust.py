@@ -13,22 +13,13 @@ from typing import Any
 
 from airflow.sdk import XComArg
 from airflow.sdk.definitions.param import DagParam
+from jinja2 import Environment, TemplateSyntaxError, nodes
 
 from airflow_plugin.core.base.errors import InputError, quoted
 
-_JINJA_CODE = re.compile(r"\{[{%].*?[}%]\}", re.DOTALL)
-_JUST_A_PARAM = re.compile(r"""\{\{\s*params(?:\.(\w+)|\[["'](\w+)["']\])\s*\}\}""")
-_SET_BY_THE_TRIGGER = re.compile(r"\b(conf|run_id|note|partition_key|triggering_asset_events)\b")
-_REACHES_OTHER_TASKS = re.compile(r"\b(ti|task_instance|task|dag|dag_run|var|inlet_events)\b")
-_USE_OF_PARAMS = re.compile(
-    r"""\bparams\b(?:
-          \.get\(\s*["'](\w+)                   # params.get("name")
-        | \.(?!items\b|values\b|get\b)(\w+)     # params.name
-        | \[\s*["'](\w+)["']\s*\]               # params["name"]
-    )?                                          # Any other use has no name, and may read them all.
-    """,
-    re.VERBOSE,
-)
+_SET_BY_THE_TRIGGER = {"conf", "run_id", "note", "partition_key", "triggering_asset_events"}
+_REACHING_OTHER_TASKS = {"ti", "task_instance", "task", "dag", "dag_run", "var", "inlet_events"}
+_JINJA = Environment(extensions=["jinja2.ext.do", "jinja2.ext.loopcontrols"])
 
 
 def refuse_unknown_params(conf: Mapping[str, Any], dag: Any) -> None:
@@ -76,8 +67,12 @@ def parameter_names(as_written: Mapping[str, Any]) -> dict[str, str]:
     for name, written in as_written.items():
         if isinstance(written, DagParam):
             names[name] = written._name
-        elif isinstance(written, str) and (template := _JUST_A_PARAM.fullmatch(written)):
-            names[name] = template[1] or template[2]
+        elif isinstance(written, str):
+            match _parsed(written).body:
+                case [nodes.Output(nodes=[nodes.Getattr() | nodes.Getitem() as only])] if key := _parameter_read_by(
+                    only
+                ):
+                    names[name] = key
     return names
 
 
@@ -133,22 +128,44 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _jinja_code(part: Any) -> str:
-    if _is_set_at_run_time(part):
-        return ""
-    return " ".join(_JINJA_CODE.findall(str(part)))
+def _parsed(part: Any) -> nodes.Template:
+    """What only the DAG's own extensions of Jinja can parse is taken to read everything."""
+    try:
+        return _JINJA.parse("" if _is_set_at_run_time(part) else str(part))
+    except TemplateSyntaxError:
+        return _JINJA.parse("{{ dag_run.conf }}")
+
+
+def _words_in(node: nodes.Node) -> list[str]:
+    """Return the names and attributes that a template uses, and its texts, which may name one too."""
+    found = node.find_all((nodes.Name, nodes.Getattr, nodes.Const))
+    spelt = (getattr(each, field) for each in found for field in ("name", "attr", "value") if field in each.fields)
+    return re.findall(r"\w+", " ".join(map(str, spelt)))
+
+
+def _parameter_read_by(node: nodes.Node) -> str | None:
+    """Return NAME for `params.NAME`, `params["NAME"]` and `params.get("NAME")`."""
+    match node:
+        case nodes.Getattr(node=nodes.Name(name="params"), attr=name) if name not in ("items", "values", "get"):
+            return name
+        case (
+            nodes.Getitem(node=nodes.Name(name="params"), arg=nodes.Const(value=name))
+            | nodes.Call(
+                node=nodes.Getattr(node=nodes.Name(name="params"), attr="get"), args=[nodes.Const(value=name), *_]
+            )
+        ):
+            return str(name)
+    return None
 
 
 def _reads_the_run(part: Any, overridden: Mapping[str, Any]) -> bool:
     """Tell whether the part visibly reads an overridden parameter, or anything else that the trigger sets."""
     if isinstance(part, DagParam):
         return part._name in overridden
-    code = _jinja_code(part)
-    if _SET_BY_THE_TRIGGER.search(code):
-        return True
-    names = {"".join(groups) for groups in _USE_OF_PARAMS.findall(code)}
-    may_read_all = "" in names
-    return bool(overridden) if may_read_all else not names.isdisjoint(overridden)
+    words = _words_in(template := _parsed(part))
+    names = list(filter(None, map(_parameter_read_by, template.find_all(nodes.Node))))
+    may_read_all = words.count("params") > len(names)
+    return bool(_SET_BY_THE_TRIGGER.intersection(words) or (overridden if may_read_all else overridden.keys() & names))
 
 
 def _is_computed(part: Any) -> bool:
@@ -157,7 +174,7 @@ def _is_computed(part: Any) -> bool:
         return False
     if isinstance(part, XComArg):
         return not _is_from_quantgate(part)  # Such a task has checked its own arguments.
-    return _is_set_at_run_time(part) or bool(_REACHES_OTHER_TASKS.search(_jinja_code(part)))
+    return _is_set_at_run_time(part) or not _REACHING_OTHER_TASKS.isdisjoint(_words_in(_parsed(part)))
 
 
 def _is_set_at_run_time(part: Any) -> bool:

@@ -22,8 +22,6 @@ from airflow_plugin.operators.base import Arg
 from airflow_plugin.operators.parameters import storable
 from airflow_plugin.task_groups.stretches import Evaluated, record_in_shards, serve_and_load_test
 
-_OPERATORS = {operator.SPEC: operator for operator in (getattr(operators, name) for name in operators.__all__)}
-
 
 @dataclass(frozen=True)
 class Checked:
@@ -128,7 +126,7 @@ class _StepsAsTasks:
         return output
 
     def _add_task(self, task_id: str, spec_class: type[Spec], arguments: dict[str, Any]) -> XComArg:
-        operator = _OPERATORS[spec_class]
+        operator = operators.OPERATORS[spec_class]
         if spec_class is RecordSpec and self.shards is not None:
             return record_in_shards(shards=self.shards, group_id=task_id, **arguments)
         if spec_class is LoadTestSpec:

@@ -6,11 +6,13 @@ from typing import Any
 from airflow.sdk import BaseOperator, TaskGroup, XComArg
 
 from airflow_plugin.airflow_names import AirflowFailException
-from airflow_plugin.core.options.scoring import ScoringSpec
+from airflow_plugin.core.chain import SCORING, compare_models
+from airflow_plugin.core.options.spec import Spec
+from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
+from airflow_plugin.core.stages.record.spec import RecordSpec
 from airflow_plugin.core.stages.serve.spec import ServerOptions, ServeSpec
 from airflow_plugin.operators import (
-    CompareWithPromotedOperator,
-    EvaluateQuantizationOperator,
+    OPERATORS,
     JoinRecordingsOperator,
     LoadTestOperator,
     RecordOutputsOperator,
@@ -83,33 +85,20 @@ def evaluate_models(
 
     `ignore` goes to the recordings too, and what describes the task to the comparison with the promoted model.
     """
-    shared: dict[str, Any] = {"dataset": dataset} | {
-        name: value for name, value in arguments.items() if name == "ignore"
-    }
 
-    def record(name: str, model: Arg[str]) -> XComArg:
-        if shards is None:
-            return RecordOutputsOperator(task_id=name, model=model, **shared).output
-        return record_in_shards(model=model, shards=shards, group_id=name, **shared)
+    def add_task(name: str, spec_class: type[Spec], /, **given: Any) -> XComArg:
+        task_id = name.rpartition(".")[2]
+        if spec_class is RecordSpec and shards is not None:
+            return record_in_shards(shards=shards, group_id=task_id, **given)
+        output: XComArg = OPERATORS[spec_class](
+            task_id=task_id, **given | (arguments if spec_class is EvaluateSpec else {})
+        ).output
+        return output
 
+    options = {name: value for name, value in arguments.items() if name in SCORING} | {"pipeline": pipeline}
     with _group(group_id, arguments):
-        reference_recording = record("record_reference", reference)
-        candidate_recording = record("record_candidate", candidate)
-        evaluation = EvaluateQuantizationOperator(
-            task_id="evaluate",
-            reference=reference_recording,
-            candidate=candidate_recording,
-            dataset=dataset,
-            **arguments,
-        )
-        baseline = CompareWithPromotedOperator(
-            task_id="compare_with_promoted",
-            candidate=candidate_recording,
-            dataset=dataset,
-            pipeline=pipeline,
-            **{name: value for name, value in arguments.items() if name in ScoringSpec.model_fields},
-        )
-    return Evaluated(evaluation.output, baseline.output, candidate_recording)
+        recording, evaluation, baseline_evaluation = compare_models(add_task, options, reference, candidate, dataset)
+    return Evaluated(evaluation, baseline_evaluation, recording)
 
 
 def serve_and_load_test(

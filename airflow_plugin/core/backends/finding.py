@@ -3,7 +3,7 @@
 import zipfile
 from pathlib import Path
 
-from airflow_plugin.core.backends.format import FileClues, ModelFile
+from airflow_plugin.core.backends.format import FileClues, ModelFile, ModelFormat
 from airflow_plugin.core.backends.table import FORMATS, published_files, published_suffixes
 from airflow_plugin.core.backends.torch.format import PT2
 from airflow_plugin.core.base.errors import InputError
@@ -49,6 +49,13 @@ def identify_model(path: Path, where: object) -> ModelFile:
     if versions := version_folders(Location(str(path))):
         return identify_model(Path(versions[max(versions)].uri), where)
     raise InputError(f"{where} {_why_no_model(clues)}")
+
+
+def may_hold(path: Path, model_format: ModelFormat) -> bool:
+    """Tell by a glance whether a file, or a folder of any layout, holds a model of this format."""
+    if path.is_dir():
+        return any(path.rglob(f"*{model_format.suffix}"))
+    return model_format.recognises(_read_clues(path, path))
 
 
 def _model_that_mlflow_packed(folder: Path, where: object) -> ModelFile:

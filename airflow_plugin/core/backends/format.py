@@ -3,18 +3,16 @@
 import abc
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.values import digest_json
-from airflow_plugin.core.documents.compilation import Compilation
-from airflow_plugin.core.documents.model import ModelFacts, Recipe
+from airflow_plugin.core.documents.model import Recipe
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.options.models import QuantizingSpec
-from airflow_plugin.core.stages.export.spec import ExportSpec
 from airflow_plugin.core.store.digests import digest_file, digest_files
 from airflow_plugin.core.store.listing import EXTRA_ASSETS, extra_assets_in
 
@@ -54,13 +52,16 @@ class Quantizer(abc.ABC):
 
     has_int16_layers = False
 
+    def __init__(self, model: "ModelFile", request: Quantizing) -> None:
+        self._model, self._request = model, request
+
     @abc.abstractmethod
     def quantize(self, recipe: Recipe, folder: Path) -> "ModelFile":
         """Write the quantised model into the folder."""
 
-    @abc.abstractmethod
     def float_model(self) -> "ModelFile":
         """Return the float model in the format of the quantised ones, to compare those with."""
+        return self._model
 
     @abc.abstractmethod
     def layers(self) -> dict[str, int]:
@@ -72,7 +73,7 @@ class Quantizer(abc.ABC):
 
 
 class ModelFormat(abc.ABC):
-    """The defaults are those of a format that can only be recognised. An adapter overrides what its format can do."""
+    """A kind of model file, which leads to its `Runtime` and its `Quantizer`. By default it can only be recognised."""
 
     name: str
     """As arguments and stored files have it."""
@@ -80,23 +81,14 @@ class ModelFormat(abc.ABC):
     """The extension of its file, or "" for a folder."""
     published_file: str | None = None
     """The file that makes a version folder loadable. None for a format that is never served or promoted."""
-    runs_code_when_loaded = False
-    has_kernel_choice = False
-    """Whether `kernels` and `delegate` apply."""
-    has_providers = False
-    rounds_by_threads = False
-    """Whether a recording must keep to one thread for each worker, to be the same however the cores are split."""
-    triton_backend: str | None = None
-    """What Triton runs it with, if Triton can."""
+    runtime_options: tuple[str, ...] = ()
+    """Those of `kernels`, `delegate` and `provider` that apply."""
+    rounds_by_machine_with: tuple[str, ...] = ()
+    """Its runtime's libraries, if those give other bits on another processor or with more threads."""
     exports_to: tuple[str, ...] = ()
-    quantizes_to: tuple[str, ...] = ()
-    """The names of the formats that `export` and `quantize` can write."""
-    quantization_modes: tuple[str, ...] = ("int8",)
-    has_integer_interfaces = False
-    needs_fixed_batch_in_loops = False
-    is_read_by_vela = False
-    reports_failures_as_internal = False
-    """Whether TensorFlow Serving answers a failed inference with INTERNAL, and not INVALID_ARGUMENT."""
+    """The formats that `export` can write. The first is the one in which its own framework runs it."""
+    quantizes_to: dict[str, tuple[str, ...]] = {}
+    """The formats that `quantize` can write, with the modes of each. The first is the default."""
 
     def __str__(self) -> str:
         return self.name
@@ -111,21 +103,16 @@ class ModelFormat(abc.ABC):
         """A model of this format within a sentence."""
         return f"a {self.title}"
 
-    @property
-    def native_format(self) -> str:
-        """The format in which its own framework runs it."""
-        return self.name
-
-    @property
-    def default_quantized_format(self) -> str:
-        return self.quantizes_to[0] if self.quantizes_to else self.name
-
     @abc.abstractmethod
     def recognises(self, clues: FileClues) -> bool: ...
 
     def files(self, path: Path) -> dict[str, Path]:
         """Return the files that make up the model, by their names in a version folder."""
         return {f"model{self.suffix}": path}
+
+    def code_within(self, path: Path) -> str | None:
+        """Name what in the model can act beyond computing its outputs, as in "it has the operator ReadFile"."""
+        return None
 
     def open(self, path: Path, options: "RuntimeOptions") -> "Runtime":
         raise InputError(f"a {self.suffix} file cannot be run as it is; export it to saved_model or tflite first")
@@ -137,20 +124,14 @@ class ModelFormat(abc.ABC):
         """
         return model
 
-    def is_quantization_aware(self, model: "ModelFile") -> bool:
-        """Tell whether the model learnt its ranges in training, and so needs no calibration."""
-        return False
-
-    def export(self, model: "ModelFile", target: "ModelFormat", spec: ExportSpec, job: Job) -> "ModelFile":
+    def export(
+        self, model: "ModelFile", target: "ModelFormat", signature: str | None, batch_size: int | None, job: Job
+    ) -> "ModelFile":
         """Convert the model to one of `exports_to`, in the job's scratch folder."""
-        raise NotImplementedError
+        return model
 
     def quantizer(self, model: "ModelFile", request: Quantizing) -> Quantizer:
-        """Prepare to quantise the model to one of `quantizes_to`."""
         raise NotImplementedError
-
-    def keep_metadata(self, source: Path, quantized: Path) -> None:  # noqa: B027
-        """Give the quantised file what the float one says of itself, if the quantiser dropped it."""
 
     def write_tuning_mark(self, path: Path, mark: str) -> None:
         """Store the mark in the file, without changing what it computes. A format that is quantised to needs this."""
@@ -159,47 +140,8 @@ class ModelFormat(abc.ABC):
     def read_tuning_mark(self, path: Path) -> str:
         return ""
 
-    def compile_to_tosa(self, model: "ModelFile", destination: Path, job: Job) -> None:
-        raise InputError(f"model is a {self.name}; quantise it to an INT8 .tflite first")
-
-    def is_compilation_of(self, compilation: Compilation, evaluated: ModelFacts) -> bool | None:
-        """Tell whether a compilation of this format is about the evaluated model. None if that cannot be known."""
-        return compilation.model_digest == evaluated.digest
-
-    def tensorflow_serving_reaches(self, signature: str | None = None) -> bool:
-        """Tell whether TensorFlow Serving can load this format, and call this signature in it."""
-        return False
-
-    def adapt_for_tensorflow_serving(self, copy: "ModelFile") -> None:  # noqa: B027
-        """Change a copy of the model in place, without changing what it computes."""
-
-    def code_within(self, path: Path) -> str | None:
-        """Name what in the model can act beyond computing its outputs, as in "it has the operator ReadFile"."""
-        return f"loading a {self.title} runs code" if self.runs_code_when_loaded else None
-
-    def tensorflow_serving_flags(self, workers: int) -> dict[str, object]:
-        return {}
-
-    def check_export(self, target: "ModelFormat") -> None:
-        self._check_target(target, self.exports_to)
-
-    def check_quantization(self, target: "ModelFormat", mode: str, interface: str) -> None:
-        self._check_target(target, self.quantizes_to)
-        if interface != "float32" and not target.has_integer_interfaces:
-            raise InputError(f"interface is {interface}, but a {target.suffix} takes and gives float")
-        if mode not in self.modes_towards(target):
-            modes = " or ".join(self.modes_towards(target))
-            other = "" if mode == "float16" else ", or the format onnx"
-            raise InputError(
-                f"mode {mode} needs a Keras model or a SavedModel{other}; {self.description} takes only {modes}"
-            )
-
-    def modes_towards(self, target: "ModelFormat") -> tuple[str, ...]:
-        """Return the modes in which a model of this format can be quantised to the target."""
-        return self.quantization_modes
-
-    def _check_target(self, target: "ModelFormat", possible: tuple[str, ...]) -> None:
-        if target.name not in possible:
+    def refuse_unless_among(self, targets: Collection[str], target: "ModelFormat") -> None:
+        if target.name not in targets:
             raise InputError(f"format is {target}, which a {self.name} model cannot be converted to")
 
 
@@ -215,11 +157,16 @@ class ModelFile:
         from airflow_plugin.core.backends.runtime import RuntimeOptions
 
         options = options or RuntimeOptions()
-        if (options.delegate or options.kernels != "xnnpack") and not self.format.has_kernel_choice:
+        if (options.delegate or options.kernels != "xnnpack") and "kernels" not in self.format.runtime_options:
             raise InputError(f"kernels and delegate are for .tflite models, and this is a {self.format}")
-        if options.provider and not self.format.has_providers:
+        if options.provider and "provider" not in self.format.runtime_options:
             raise InputError(f"provider is for .onnx models, and this is a {self.format}")
         return self.format.open(self.path, options)
+
+    @staticmethod
+    def written(model_format: ModelFormat, content: bytes, folder: Path) -> "ModelFile":
+        (path := folder / f"model{model_format.suffix}").write_bytes(content)
+        return ModelFile(model_format, path)
 
     def files(self) -> dict[str, Path]:
         return self.format.files(self.path)
@@ -254,10 +201,6 @@ class ModelFile:
             return {}
         folder = self.extra_assets.parent
         return {name: folder / name for name in extra_assets_in(folder)}
-
-    def copy_for_serving(self, version_folder: Path) -> None:
-        """Copy the model with whatever TensorFlow Serving needs to be told in addition."""
-        self.format.adapt_for_tensorflow_serving(self.copy_to(version_folder))
 
     def copy_to(self, version_folder: Path) -> "ModelFile":
         """Lay the model out as one of a server's version folders, and return the copy."""

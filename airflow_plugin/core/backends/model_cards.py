@@ -48,11 +48,3 @@ def card_after(path: Path) -> ModelCard | None:
         with contextlib.suppress(*_NOT_THEIRS):
             return card_in(json.loads(content) if name.endswith(".json") else ast.literal_eval(content.decode()))
     return None
-
-
-def copy_appended_metadata(source: Path, destination: Path) -> None:
-    """Give a .tflite that was made from the source its metadata, without which Ultralytics would not know it."""
-    if card_after(source) and not card_after(destination):
-        with zipfile.ZipFile(destination, "a") as archive:
-            for name, content in _appended_metadata(source).items():
-                archive.writestr(zipfile.ZipInfo(name), content)  # With no date, the bytes are always the same.

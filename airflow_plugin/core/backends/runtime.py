@@ -67,6 +67,10 @@ class Runtime(abc.ABC):
     def structure(self) -> Structure:
         return Structure()
 
+    def is_quantization_aware(self) -> bool:
+        """Tell whether the model learnt its ranges in training, and so needs no calibration."""
+        return False
+
     def can_overflow(self) -> bool:
         """Tell whether this model's integer sums can overflow on this processor, though they would not on another."""
         return False

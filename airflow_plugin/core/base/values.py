@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from blake3 import blake3
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 
 Json = dict[str, Any]
 
@@ -18,14 +18,6 @@ class Value(BaseModel):
     def to_json(self) -> Json:
         content: Json = strict_json(self.model_dump(mode="json"))
         return content
-
-
-def omitted_when(default: object) -> Any:
-    """Declare a field that is left out of the JSON while it has its default.
-
-    Later results are keyed by a file's bytes, so a field that a result does not use must not change them.
-    """
-    return Field(default=default, exclude_if=lambda value: value == default)
 
 
 def strict_json(value: Any) -> Any:

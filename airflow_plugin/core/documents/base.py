@@ -23,16 +23,12 @@ class Document(Value):
 
     FORMAT: ClassVar[str]
     VERSION: ClassVar[int] = 1
-    """The newest that this release reads."""
+    """The one that this release writes. It reads the older ones too."""
     FILE_NAME: ClassVar[str]
     """The document's name in an artifact's folder. Those that lie outside artifacts have none."""
 
-    def oldest_version(self) -> int:
-        """Return the version that this content needs, which is what is written. Later keys depend on the bytes."""
-        return self.VERSION
-
     def to_json(self) -> Json:
-        return {"format": self.FORMAT, "format_version": self.oldest_version(), **super().to_json()}
+        return {"format": self.FORMAT, "format_version": self.VERSION, **super().to_json()}
 
     def to_bytes(self) -> bytes:
         return json.dumps(self.to_json(), indent=1, allow_nan=False).encode()

@@ -3,7 +3,7 @@
 import math
 from typing import Literal, Self
 
-from airflow_plugin.core.base.values import Value, omitted_when
+from airflow_plugin.core.base.values import Value
 from airflow_plugin.core.base.wording import Unit, show
 from airflow_plugin.core.documents.measurements import Interval
 
@@ -106,11 +106,11 @@ class Check(Value):
     bound: Literal["at most", "at least"] = "at most"
     interval: Interval | None = None
     samples_needed: int | None = None
-    metric: str | None = omitted_when(None)
+    metric: str | None = None
     """The name of the metric whose drop from the float model it holds to a budget."""
     detail: str
     """One sentence that can stand as the verdict's reason."""
-    next_step: str | None = omitted_when(None)
+    next_step: str | None = None
     """How to go on if a default check has failed something that was meant."""
 
     @property

@@ -1,32 +1,61 @@
 """dataset.json: what a prepared dataset holds. The samples themselves lie beside it, in numbered .npz parts."""
 
-from typing import Literal
+import re
+from typing import Annotated, Literal
 
-from airflow_plugin.core.base.values import Json, Value, omitted_when
+from pydantic import Field, PositiveInt, TypeAdapter, WrapValidator
+
+from airflow_plugin.core.base.values import Json, Value
 from airflow_plugin.core.documents.base import Document, Summary
 from airflow_plugin.core.documents.tensor import Tensor
 
+_Size = Annotated[int, Field(ge=1, le=8192)]
+
+
+def _one_side_or_two(value: object, _handler: object) -> object:
+    """Read 224, or a height and a width as `48x64`, `48,64` or a list."""
+    if isinstance(value, str):
+        value = re.split(r"\s*[x×,]\s*", value.strip("[]() "))
+    sides = value if isinstance(value, list | tuple) else [value]
+    sides = TypeAdapter(Annotated[tuple[_Size, ...], Field(min_length=1, max_length=2)]).validate_python(sides)
+    return sides[0] if sides[0] == sides[-1] else sides
+
 
 class Preprocessing(Value):
-    """What was done to each sample. `SourceSpec` explains the settings."""
+    """What is done to each sample. These are options of `dataset` and `sample`, and are stored with the result."""
 
-    preset: Literal["tensorflow", "torchvision"] | None = None
-    image_size: int | tuple[int, int] | None = None
-    resize: int | None = None
-    channels: int | None = None
-    divide_by: float | None = None
-    mean: list[float] | None = None
-    std: list[float] | None = None
-    layout: Literal["NHWC", "NCHW"] | None = None
-    dtype: str | None = None
-    shape: list[int] | None = None
-    fit: Literal["crop", "stretch", "letterbox"] | None = omitted_when(None)
-    pad_value: int | None = omitted_when(None)
-    channel_order: Literal["RGB", "BGR"] | None = omitted_when(None)
+    preset: Literal["tensorflow", "torchvision"] | None = Field(
+        None, description="Image recipe: resize, centre crop, values and layout. Default: tensorflow."
+    )
+    image_size: Annotated[str | int | tuple[int, int] | None, WrapValidator(_one_side_or_two)] = Field(
+        None, description="Such as 224, or HEIGHTxWIDTH. Default: the model's, or 224 with a preset, or no resizing."
+    )
+    fit: Literal["crop", "stretch", "letterbox"] | None = Field(
+        None, description="How an image gets that size. Default: crop, which takes the centre."
+    )
+    pad_value: int | None = Field(None, ge=0, le=255, description="The grey of a letterbox's bars. Default: 114.")
+    channel_order: Literal["RGB", "BGR"] | None = Field(None, description="Default: RGB.")
+    resize: Annotated[int, Field(ge=1, le=10_000)] | None = Field(
+        None, description="Shorter side before the crop. Default: image_size × 256 / 224."
+    )
+    channels: PositiveInt | None = Field(
+        None, description="1 decodes images to grey, and more than 1 keeps a sound's channels apart."
+    )
+    divide_by: float | None = Field(None, gt=0, description="Divide values by this first, such as 255.")
+    mean: list[float] | None = Field(None, min_length=1, description="Then subtract this: one, or one per channel.")
+    std: list[Annotated[float, Field(gt=0)]] | None = Field(
+        None, min_length=1, description="Then divide by this: one, or one per channel."
+    )
+    layout: Literal["NHWC", "NCHW"] | None = Field(None, description="Axis order to store; sources are NHWC.")
+    dtype: Literal["float32", "float16", "uint8"] | None = Field(None, description="Type to store.")
+    shape: list[PositiveInt] | None = Field(
+        None, description="Shape of one sample, such as 28,28,1: arrays are reshaped to it."
+    )
 
     @property
     def frame(self) -> tuple[int, int] | None:
         """The height and width that images are brought to."""
+        assert not isinstance(self.image_size, str)  # It is parsed already.
         return (self.image_size, self.image_size) if isinstance(self.image_size, int) else self.image_size
 
     @property
@@ -53,21 +82,16 @@ class Description(Value):
     classes: list[str] | None = None
     synthetic: bool = False
     preprocessing: Preprocessing | None = None
-    target: Tensor | None = omitted_when(None)
+    target: Tensor | None = None
     """What each label is, where it is more than a class number: values, a mask or boxes."""
-    columns: list[str] = omitted_when([])
-    window_column: str | None = omitted_when(None)
+    columns: list[str] = []
+    window_column: str | None = None
     """The column that names the file or row from which each sample was cut, where one gave several."""
-    features: list[str] = omitted_when([])
+    features: list[str] = []
     """The columns of a table that make up the arrays, in their order."""
-    sound: SoundForm | None = omitted_when(None)
-    class_ids: list[int] | None = omitted_when(None)
+    sound: SoundForm | None = None
+    class_ids: list[int] | None = None
     """Each class's id in a COCO file, where those are not 0, 1, 2 and so on. Some detectors answer with them."""
-
-    def oldest_version(self) -> int:
-        steps = self.preprocessing or Preprocessing()
-        has_new_steps = steps.fit or steps.channel_order or isinstance(steps.image_size, tuple)
-        return 2 if self.target or self.columns or self.features or has_new_steps else 1
 
 
 class DrawnLabels(Value):
@@ -95,9 +119,6 @@ class DatasetIndex(PartsIndex):
     FORMAT = "quantgate.dataset"
     FILE_NAME = "dataset.json"
     VERSION = 2
-
-    def oldest_version(self) -> int:
-        return self.description.oldest_version()
 
 
 class Outlier(Value):
@@ -130,9 +151,9 @@ class StoredSamplesSummary(Summary):
     inputs: dict[str, Json]
     """Each array's type, shape and range."""
     labelled: bool
-    label: str | None = omitted_when(None)
+    label: str | None = None
     """Its type and shape, where it is no class number."""
-    columns: list[str] = omitted_when([])
+    columns: list[str] = []
     classes: int | None
     synthetic: bool
     preprocessing: Json | None

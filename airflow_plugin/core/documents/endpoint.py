@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from airflow_plugin.core.base.values import Json, Value, omitted_when
+from airflow_plugin.core.base.values import Json, Value
 from airflow_plugin.core.documents.base import Summary
 from airflow_plugin.core.documents.tensor import Tensor
 
@@ -19,7 +19,7 @@ class Endpoint(Summary):
     version: int | None = None
     server: Literal["embedded", "tensorflow_serving", "standing"] = "standing"
     """A standing server is one that Quantgate did not start."""
-    protocol: str = omitted_when(DEFAULT_PROTOCOL)
+    protocol: str = DEFAULT_PROTOCOL
     conn_id: str | None = None
     host: str | None = None
     """Set for a server that only its own machine can reach."""

@@ -3,11 +3,11 @@
 docs/reference/evaluation.md defines each figure.
 """
 
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from pydantic import model_validator
 
-from airflow_plugin.core.base.values import Json, Value, omitted_when
+from airflow_plugin.core.base.values import Json, Value
 from airflow_plugin.core.documents.base import Document, Summary
 from airflow_plugin.core.documents.check import Status
 from airflow_plugin.core.documents.measurements import (
@@ -162,10 +162,10 @@ class OutputErrors(ErrorFigures):
     """Channels whose error is about as large as their signal."""
     worst_channels: list[ChannelError]
     worst_samples: list[SampleError]
-    collapse_is_faint: bool = omitted_when(False)
+    collapse_is_faint: bool = False
     """What collapsed were probabilities that hardly moved, as those of a class that is not in the data."""
-    against_variation: ErrorAgainstVariation | None = omitted_when(None)
-    vanished_channels: list[int] = omitted_when([])
+    against_variation: ErrorAgainstVariation | None = None
+    vanished_channels: list[int] = []
     """In a map of pixels, such as a segmenter's: channels that were the highest somewhere, and hardly are now."""
 
     @property
@@ -179,7 +179,7 @@ class LayerError(Value):
     name: str
     operator: str
     has_weights: bool
-    weights: int = omitted_when(0)
+    weights: int = 0
     """How many it has, where that is known."""
     sqnr_db: float
     channel_sqnr_db: float
@@ -201,9 +201,9 @@ class OwnMetricResult(Value):
     drop: float | None
     deviation: float | None
     lost_and_gained: tuple[int, int] | None = None
-    non_finite: int = omitted_when(0)
+    non_finite: int = 0
     """The samples whose score was NaN or infinite for either model. With any, there are no means."""
-    grouped_drops: PairedDrops | None = omitted_when(None)
+    grouped_drops: PairedDrops | None = None
 
     def drops(self, count: int) -> PairedDrops | None:
         if self.grouped_drops:
@@ -231,22 +231,11 @@ class Finding(Value):
     evidence: str
     next_step: str
     keep_float: list[str] | None = None
-    samples: list[int | str] = omitted_when([])
+    samples: list[int | str] = []
     """The ids of those that it is about. They stand apart from its words, which may be sent to others."""
 
 
-class FindingSummary(Finding):
-    keep_float: list[str] | None = omitted_when(None)
-
-    @staticmethod
-    def of_each(findings: list[Finding]) -> list["FindingSummary"]:
-        return [FindingSummary(**dict(finding)) for finding in findings]
-
-
-_AnyFinding = TypeVar("_AnyFinding", bound=Finding)
-
-
-def findings_without_samples(findings: list[_AnyFinding]) -> list[_AnyFinding]:
+def findings_without_samples(findings: list[Finding]) -> list[Finding]:
     return [finding.model_copy(update={"samples": []}) for finding in findings]
 
 
@@ -257,15 +246,15 @@ class Evaluation(Document):
 
     count: int
     """The samples that the figures rest on."""
-    copies: int | None = omitted_when(None)
+    copies: int | None = None
     """How many more were passed over as copies. None if that was not looked into."""
-    unlabelled: int = omitted_when(0)
+    unlabelled: int = 0
     """The samples that were left out because their labels are missing."""
-    calibration_left_out: int = omitted_when(0)
+    calibration_left_out: int = 0
     """How many more were passed over since the candidate was calibrated on them."""
-    only_calibration_samples: bool = omitted_when(False)
+    only_calibration_samples: bool = False
     """None would have been left, so the figures rest on those."""
-    distinct_outputs: int | None = omitted_when(None)
+    distinct_outputs: int | None = None
     """Where the inputs are not known: how many different pairs of outputs there are."""
     labelled: bool
     synthetic: bool
@@ -273,12 +262,12 @@ class Evaluation(Document):
     dataset_digest: str | None
     same_dataset: bool
     """False if the two recordings name different datasets, unless both models are known to have been fed alike."""
-    different_samples: int = omitted_when(0)
+    different_samples: int = 0
     """How many samples are known to differ in content between the two recordings."""
-    identical_outputs: bool = omitted_when(False)
-    are_whole_numbers: bool = omitted_when(False)
+    identical_outputs: bool = False
+    are_whole_numbers: bool = False
     """Whether both sides are the same to the last bit, and if so, whether they hold only such values as classes."""
-    only_reference_is_quantized: bool = omitted_when(False)
+    only_reference_is_quantized: bool = False
     """As far as the models, or else the types of the outputs, tell. It suggests that the two were swapped."""
     settings: Json
     """The settings of the candidate's recording."""
@@ -286,37 +275,37 @@ class Evaluation(Document):
     candidate: ModelFacts | None
     calibration: Calibration | None
     inputs: dict[str, InputUse]
-    can_overflow: bool = omitted_when(False)
+    can_overflow: bool = False
     """Whether the candidate's integer sums can overflow on the processor that ran it."""
     outputs: dict[str, OutputErrors]
-    worst_cosines: dict[str, SampleCosine] = omitted_when({})
+    worst_cosines: dict[str, SampleCosine] = {}
     """For each output with several values: the sample whose own cosine is lowest."""
-    task: str = omitted_when(CLASSIFICATION)
-    task_settings: Json = omitted_when({})
+    task: str = CLASSIFICATION
+    task_settings: Json = {}
     """The arguments that say how the task was judged, such as its threshold."""
     measurements: list[Measurement]
     """The main metric of the whole set comes first."""
-    groups: int | None = omitted_when(None)
-    threshold: ThresholdShift | None = omitted_when(None)
-    charts: list[Chart] = omitted_when([])
-    examples: list[Example] = omitted_when([])
+    groups: int | None = None
+    threshold: ThresholdShift | None = None
+    charts: list[Chart] = []
+    examples: list[Example] = []
     scores_output: str | None = None
     """The one output that the task read. The next four fields, and `flips`, are a classifier's alone."""
     agreement: float | None = None
     confidence: Confidence | None = None
     accuracy: Accuracy | None = None
-    scores_are_probabilities: bool = omitted_when(False)
+    scores_are_probabilities: bool = False
     metric: OwnMetricResult | None
     flips: list[Flip] = []
     layers: list[LayerError]
     calibration_overlap: int | None
-    tuning_overlap: int = omitted_when(0)
+    tuning_overlap: int = 0
     """How many of the samples a repair chose the candidate on."""
     findings: list[Finding] = []
-    are_samples_hidden: bool = omitted_when(False)
-    box_classes: ClassFit | None = omitted_when(None)
+    are_samples_hidden: bool = False
+    box_classes: ClassFit | None = None
     """For the labelled boxes that the reference found, whatever class it gave them."""
-    left_out: list[str] = omitted_when([])
+    left_out: list[str] = []
     """A sentence for each part of the diagnosis that the inputs did not allow."""
 
     @model_validator(mode="before")
@@ -422,7 +411,7 @@ class EvaluationSummary(Summary):
     size: Sizes
     calibration_overlap: int | None
     synthetic: bool
-    findings: list[FindingSummary]
+    findings: list[Finding]
     left_out: list[str] = []
 
     @property

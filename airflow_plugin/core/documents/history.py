@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, Self
 
 from airflow_plugin.core.base.host import Host
-from airflow_plugin.core.base.values import Json, Value, omitted_when
+from airflow_plugin.core.base.values import Json, Value
 from airflow_plugin.core.documents.base import Document, Summary
 from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.manifest import InputOrigin
@@ -32,7 +32,7 @@ class KeyFigures(Value):
     p50_ms: float | None = None
     p99_ms: float | None = None
     samples_per_second: float | None = None
-    task_metric: Metric | None = omitted_when(None)
+    task_metric: Metric | None = None
     """The main metric of any other task."""
 
     @property
@@ -82,7 +82,7 @@ class Provenance(Value):
     calibration: str | None = None
     calibration_note: str | None = None
     settings: Json
-    recipe: Recipe | None = omitted_when(None)
+    recipe: Recipe | None = None
     libraries: dict[str, str]
     host: Host
 
@@ -109,7 +109,7 @@ class Night(Document):
     """Or UNFINISHED, in a night that stands for a later run of a date that had passed."""
     accepted: bool
     reason: str
-    warnings: list[str] = omitted_when([])
+    warnings: list[str] = []
     """Their codes."""
     figures: KeyFigures
     provenance: Provenance
@@ -118,7 +118,7 @@ class Night(Document):
     """The verdict's path within the store."""
     dag_id: str | None = None
     run_id: str | None = None
-    task: tuple[str, int] | None = omitted_when(None)
+    task: tuple[str, int] | None = None
     """The id and the map index of the gate's task."""
 
     def begun_again(self, run_id: str | None) -> "Night":
@@ -206,8 +206,8 @@ class StageUse(Value):
     command: str
     artifact: str | None
     """The artifact's path within the store, if the stage made one."""
-    inputs: dict[str, InputOrigin] = omitted_when({})
-    from_the_run: dict[str, str] = omitted_when({})
+    inputs: dict[str, InputOrigin] = {}
+    from_the_run: dict[str, str] = {}
     """The arguments that can change its result and that the run's parameters set, each with its name in the form."""
 
 
@@ -219,6 +219,6 @@ class AirflowTaskResult(Document, StageUse):
     """-1 for a task that is not mapped."""
     reused: bool
     summary: Json
-    try_number: int | None = omitted_when(None)
-    error: str | None = omitted_when(None)
+    try_number: int | None = None
+    error: str | None = None
     """Why the task ended with no result."""

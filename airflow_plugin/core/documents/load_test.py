@@ -1,6 +1,6 @@
 """load_test.json: what a server did under load. docs/reference/serving.md says how to read it."""
 
-from airflow_plugin.core.base.values import Value, omitted_when
+from airflow_plugin.core.base.values import Value
 from airflow_plugin.core.documents.base import Document, Summary
 
 _MAX_OTHER_CPU_SHARE = 0.25
@@ -66,7 +66,7 @@ class Resources(Value):
     client_memory_mb: float
     server_cpu_cores: float | None
     server_memory_mb: float | None
-    other_cpu_share: float | None = omitted_when(None)
+    other_cpu_share: float | None = None
     """The share of the machine's processors that was busy with anything but the clients and the server."""
 
     @property
@@ -106,7 +106,7 @@ class LoadSetup(Value):
     name: str
     version: int
     """0 where the server does not number its versions."""
-    protocol: str | None = omitted_when(None)
+    protocol: str | None = None
     """None for TensorFlow Serving's."""
     model_digest: str | None
     """Known if Quantgate started or staged the model, or if its answers match a recording's."""

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from airflow_plugin.core.base.values import Value, omitted_when
+from airflow_plugin.core.base.values import Value
 from airflow_plugin.core.base.wording import Unit
 
 
@@ -26,13 +26,13 @@ class PairedDrops(Value):
     deviation: float = 0.0
     lost_and_gained: tuple[int, int] | None = None
     """Where every score is 0 or 1: how many samples only the reference gets right, and how many only the candidate."""
-    stake: float | None = omitted_when(None)
+    stake: float | None = None
     """What the metric would lose with one sample's answer, times `count`. It is set where the jackknife was used."""
-    freedom: float | None = omitted_when(None)
+    freedom: float | None = None
     """The degrees of freedom of that jackknife's `deviation`."""
-    are_groups: bool = omitted_when(False)
-    is_share: bool = omitted_when(False)
-    samples_per_group: float = omitted_when(1)
+    are_groups: bool = False
+    is_share: bool = False
+    samples_per_group: float = 1
     """Beside `lost_and_gained`, where samples are related: how many of them count as one."""
 
     @property
@@ -49,7 +49,7 @@ class MetricLabel(Value):
     """Its name within a sentence, such as "mean error"."""
     unit: Unit = "number"
     higher_is_better: bool = True
-    by_labels: bool = omitted_when(True)
+    by_labels: bool = True
     """False for likeness to the reference, which cannot tell the better of two models that were trained apart."""
 
     @property
@@ -76,10 +76,10 @@ class Metric(MetricLabel):
     candidate: float | None
     drops: PairedDrops | None = None
     """None where no interval can be given."""
-    chance: float | None = omitted_when(None)
+    chance: float | None = None
     """What a model that knows nothing would score, where the reference is held to that."""
-    reference_error: float | None = omitted_when(None)
-    candidate_error: float | None = omitted_when(None)
+    reference_error: float | None = None
+    candidate_error: float | None = None
     """The standard errors of the two values, each by itself."""
 
 
@@ -100,12 +100,12 @@ class Scope(Value, frozen=True):
 class Measurement(Metric):
     """One metric in one scope. It is all that a task tells the gate's rules."""
 
-    scope: Scope = omitted_when(Scope())
-    is_side: bool = omitted_when(False)
+    scope: Scope = Scope()
+    is_side: bool = False
     """No budget can name it. It is watched for gross damage that the main metric is blind to."""
-    at_threshold: bool = omitted_when(False)
+    at_threshold: bool = False
     """It counts decisions, and so means nothing to someone who chooses the threshold afresh for each model."""
-    why_undefined: str | None = omitted_when(None)
+    why_undefined: str | None = None
 
 
 class MetricSummary(Metric):
@@ -141,9 +141,9 @@ class Accuracy(Value):
     labels_out_of_range: int
     top1_by_offset: dict[int, float]
     """The reference's top-1 if the key were added to every label."""
-    top1_if_renumbered: float | None = omitted_when(None)
+    top1_if_renumbered: float | None = None
     """About what the reference would score with the classes in another order, where that is clearly more."""
-    classes_in_data: int | None = omitted_when(None)
+    classes_in_data: int | None = None
 
     def summary(self, drop: Interval) -> "AccuracySummary":
         return AccuracySummary(

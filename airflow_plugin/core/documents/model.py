@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from airflow_plugin.core.base.values import Json, Value, omitted_when
+from airflow_plugin.core.base.values import Json, Value
 from airflow_plugin.core.documents.base import Document, Summary
 from airflow_plugin.core.documents.dataset import Preprocessing, ValueRange
 from airflow_plugin.core.documents.tensor import Tensor
@@ -88,17 +88,17 @@ class Structure(Value):
     """What a model's graph says of its quantisation."""
 
     quantized: bool = False
-    mode: str | None = omitted_when(None)
+    mode: str | None = None
     """The mode of `quantize` that gives such a graph."""
     simulated_int8: bool = False
     """The integers are simulated in float, so the model's speed here says nothing about a device's."""
-    needs_vnni: bool = omitted_when(False)
+    needs_vnni: bool = False
     """Its integer sums can overflow on an x86 processor without those instructions."""
-    content_digest: str | None = omitted_when(None)
+    content_digest: str | None = None
     """Of a float model's operators and constants, where its file also holds such things as the date of its export."""
     operators: int | None = None
     float_operators: list[str] | None = None
-    float_weights: float | None = omitted_when(None)
+    float_weights: float | None = None
     """The share of the weights that are stored in float32."""
     input_limits: dict[str, tuple[float, float]] = {}
     output_limits: dict[str, tuple[float, float]] = {}
@@ -144,15 +144,15 @@ class ModelFacts(Document):
     inputs: list[Tensor]
     outputs: list[Tensor]
     structure: Structure
-    card: ModelCard | None = omitted_when(None)
+    card: ModelCard | None = None
     settings: Json = {}
     """The arguments with which it was quantised."""
-    possible_modes: list[str] = omitted_when([])
+    possible_modes: list[str] = []
     """The modes that its source can be quantised in, for advice."""
     calibration: Calibration | None = None
-    recipe: Recipe | None = omitted_when(None)
+    recipe: Recipe | None = None
     """Set where a repair had to depart from the plain settings, or where `quantize` was given a recipe."""
-    tuning_fingerprints: str = omitted_when("")
+    tuning_fingerprints: str = ""
     """The hashes of the samples that a repair chose this model on, written as the calibration set's are."""
 
 
@@ -177,7 +177,7 @@ class ModelSummary(Summary):
 class QuantizeSummary(ModelSummary):
     mode: str | None
     """The mode that it was quantised in, if by Quantgate."""
-    found_mode: str | None = omitted_when(None)
+    found_mode: str | None = None
     """For a model that was quantised already: the mode that its graph shows."""
     interface: list[str]
     """The types in which the model takes and gives real values."""

@@ -2,7 +2,7 @@
 
 from pydantic_core import to_json
 
-from airflow_plugin.core.base.values import Json, Value, omitted_when
+from airflow_plugin.core.base.values import Json, Value
 from airflow_plugin.core.documents.base import Document, Summary
 from airflow_plugin.core.documents.dataset import Description, PartsIndex, ValueRange
 from airflow_plugin.core.documents.model import ModelFacts
@@ -13,12 +13,12 @@ class Layer(Value):
 
     name: str
     operator: str
-    tensor: str | None = omitted_when(None)
+    tensor: str | None = None
     """The name of its output in the float model, in a format whose tools keep that."""
     shape: tuple[int, ...]
     """The shape of one sample's output, with channels last."""
     has_weights: bool = False
-    weights: int = omitted_when(0)
+    weights: int = 0
     """How many it has, where that is known."""
     limits: tuple[float, float] | None = None
     """The lowest and highest value that a quantised output can hold."""
@@ -45,22 +45,19 @@ class RecordingIndex(PartsIndex):
 
     dataset_digest: str
     dataset: Description
-    fed_checksum: str | None = omitted_when(None)
+    fed_checksum: str | None = None
     """A hash of the arrays that were fed. With it, the parts hold each sample's fingerprint as its source held it."""
     model: ModelFacts | None
     """None for a server's answers."""
     settings: Json
     inputs: dict[str, InputUse]
-    can_overflow: bool = omitted_when(False)
+    can_overflow: bool = False
     """Whether the model's integer sums can overflow on the processor that ran it."""
     layers: list[Layer] = []
     shard_index: int = 0
     shard_count: int = 1
     members: list[int] = []
     """For joined shards: the place of each among the manifest's members, in the order of the samples."""
-
-    def oldest_version(self) -> int:
-        return self.dataset.oldest_version()
 
 
 class OutputsSummary(Summary):

@@ -3,11 +3,11 @@
 import datetime
 from typing import Self
 
-from airflow_plugin.core.base.values import Value, omitted_when
+from airflow_plugin.core.base.values import Value
 from airflow_plugin.core.documents.base import Document, Summary
 from airflow_plugin.core.documents.check import Check, Status
 from airflow_plugin.core.documents.compilation import Compilation
-from airflow_plugin.core.documents.evaluation import Evaluation, FindingSummary, findings_without_samples
+from airflow_plugin.core.documents.evaluation import Evaluation, Finding, findings_without_samples
 from airflow_plugin.core.documents.history import (
     Change,
     KeyFigures,
@@ -32,9 +32,9 @@ class Origins(Value):
     """The user's own files from which the candidate and the data were made."""
 
     model: str | None = None
-    weights: str | None = omitted_when(None)
+    weights: str | None = None
     data: str | None = None
-    stored_candidate: str | None = omitted_when(None)
+    stored_candidate: str | None = None
     """Where the store holds the candidate's own file."""
 
 
@@ -51,23 +51,23 @@ class Verdict(Document):
     date: str
     confidence: float
     checks: list[Check]
-    warnings: list[FindingSummary] = omitted_when([])
-    not_promotable: str | None = omitted_when(None)
+    warnings: list[Finding] = []
+    not_promotable: str | None = None
     """Why an accepted verdict promotes nothing: it rests on limits or on data that a run's parameters chose."""
     figures: KeyFigures
     provenance: Provenance
     last_good: Night | None
     changes: list[Change]
     promoted: Promotion | None
-    own_night: OwnNight | None = omitted_when(None)
+    own_night: OwnNight | None = None
     """What that model scored by the labels on its own night."""
     evaluation: Evaluation | None
     baseline_evaluation: Evaluation | None
     load_test: LoadTest | None
     compilation: Compilation | None
     inputs: dict[str, str]
-    origins: Origins = omitted_when(Origins())
-    repair: Repair | None = omitted_when(None)
+    origins: Origins = Origins()
+    repair: Repair | None = None
 
     def without_samples(self) -> Self:
         evaluations = {
@@ -117,14 +117,14 @@ class VerdictSummary(Summary):
     accepted: bool
     headline: str = ""
     reason: str
-    warnings: list[FindingSummary] = []
+    warnings: list[Finding] = []
     pipeline: str | None
     date: str
     checks: list[Check]
     figures: KeyFigures
     provenance: Provenance
     changes: list[Change]
-    findings: list[FindingSummary]
+    findings: list[Finding]
     last_good_date: str | None
     synthetic: list[str]
 
@@ -139,7 +139,7 @@ class VerdictSummary(Summary):
         return VerdictSummary(
             **verdict.model_dump(include=set(VerdictSummary.model_fields)),
             headline=verdict.headline,
-            findings=FindingSummary.of_each(findings),
+            findings=findings,
             last_good_date=verdict.last_good.date if verdict.last_good else None,
             synthetic=verdict.synthetic,
         )

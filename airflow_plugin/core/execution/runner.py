@@ -6,21 +6,20 @@ import uuid
 from pathlib import Path
 
 from airflow_plugin import __version__
+from airflow_plugin.core.backends.finding import may_hold
+from airflow_plugin.core.backends.format import ModelFormat
+from airflow_plugin.core.backends.table import FORMATS
 from airflow_plugin.core.base.errors import InputError, QuantgateError, from_os_error
-from airflow_plugin.core.base.tools import tool_versions
 from airflow_plugin.core.base.values import Json, digest_json
-from airflow_plugin.core.documents.manifest import INSTRUCTIONS, Manifest, StoredFile
+from airflow_plugin.core.documents.manifest import Manifest, StoredFile
 from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.execution.launcher import RunningStage
-from airflow_plugin.core.execution.reuse import Forerunners
+from airflow_plugin.core.execution.reuse import Forerunners, Identity, LastSighting
 from airflow_plugin.core.job import Delivery, Job, JobContext, StageRequest
 from airflow_plugin.core.options.spec import Spec
-from airflow_plugin.core.store.inputs import InputFetcher, LocalInput
+from airflow_plugin.core.store.inputs import InputFetcher
 from airflow_plugin.core.store.locations import is_url
 from airflow_plugin.core.store.mlflow_models import is_mlflow_uri
-from airflow_plugin.core.store.sightings import LastSighting
-
-_ONNX_LIBRARIES = ("onnxruntime", "onnx", "onnxscript")
 
 
 def run_stage(
@@ -32,7 +31,7 @@ def run_stage(
     """
     try:
         with (
-            invocation.launcher.start(spec.STAGE, invocation.reporter) as stage,
+            invocation.launcher.start(spec.stage(), invocation.reporter) as stage,
             InputFetcher(invocation.store, invocation.untrusted) as fetcher,
         ):
             last_sighting = _last_sighting(spec, invocation) if circumstances is None else None
@@ -77,12 +76,6 @@ def write_out(kind: str, location: str, path: Path, invocation: Invocation, only
         stage.send(StageRequest(delivery=delivery))
 
 
-def result_key(spec: Spec, input_digests: dict[str, str], versions: dict[str, str], architecture: str) -> str:
-    """Digest all that decides a result. Any change to this list would make every store recompute."""
-    deciding = [spec.COMMAND, spec.REVISION, spec.deciding_settings(), input_digests, versions, architecture]
-    return digest_json(deciding)[:32]
-
-
 def _wants_reuse(spec: Spec, invocation: Invocation) -> bool:
     return not spec.calls_user_code() if invocation.reuse is None else invocation.reuse
 
@@ -93,10 +86,8 @@ def _last_sighting(spec: Spec, invocation: Invocation) -> LastSighting | None:
     is_all_remote = not store.root.local and all(is_url(text) and not is_mlflow_uri(text) for text in inputs.values())
     if not (is_all_remote and spec.is_reusable() and _wants_reuse(spec, invocation)):
         return None
-    environment = invocation.launcher.describe([*spec.LIBRARIES, *_ONNX_LIBRARIES])  # The model's format is unknown.
-    versions = environment.libraries | tool_versions(store.settings.tools, spec.TOOLS)
-    versions |= {INSTRUCTIONS: environment.instructions, "quantgate": __version__}
-    return LastSighting(store, result_key(spec, inputs, versions, environment.architecture))
+    identity = Identity.of(spec, FORMATS, invocation)  # The model's format is unknown.
+    return LastSighting(store, identity.key({**inputs, "quantgate": __version__}))
 
 
 class _StageRun:
@@ -106,22 +97,23 @@ class _StageRun:
         self._spec, self._invocation, self._stage, self._fetcher = spec, invocation, stage, fetcher
         self._store = invocation.store
         self._inputs = {name: fetcher.fetch(name, text, spec.shard_of(name)) for name, text in spec.inputs().items()}
-        self._environment = invocation.launcher.describe(spec.LIBRARIES)
-        self._versions = self._environment.libraries | tool_versions(self._store.settings.tools, spec.TOOLS)
-        if spec.writes_onnx() or (spec.RUNS_THE_MODEL and any(map(LocalInput.holds_onnx, self._models()))):
-            # Only then, so that installing ONNX Runtime or moving to another processor leaves other results reusable.
-            self._versions |= invocation.launcher.describe(_ONNX_LIBRARIES).libraries
-            self._versions[INSTRUCTIONS] = self._environment.instructions
+        self._identity = Identity.of(spec, filter(self._meets, FORMATS), invocation)
+        self._environment = self._identity.environment
         self._origins = {name: item.origin for name, item in self._inputs.items()}
         digests = {name: origin.digest for name, origin in self._origins.items()}
         self._is_reusable = spec.is_reusable() or circumstances is not None
         if circumstances is not None:
             uris, host = [origin.uri for origin in self._origins.values()], self._environment.host.to_json()
             digests["circumstances"] = digest_json([circumstances, uris, host, __version__])
-        self._key = result_key(spec, digests, self._versions, self._environment.architecture)
+        self._key = self._identity.key(digests)
 
-    def _models(self) -> list[LocalInput]:
-        return [self._inputs[name] for name in ("model", "baseline_model") if name in self._inputs]
+    def _meets(self, model_format: ModelFormat) -> bool:
+        """Tell whether the stage writes or runs a model of this format."""
+        if not model_format.rounds_by_machine_with:
+            return False
+        models = [self._inputs[name].path for name in ("model", "baseline_model") if name in self._inputs]
+        is_run = self._spec.RUNS_THE_MODEL and any(may_hold(path, model_format) for path in models)
+        return is_run or getattr(self._spec, "format", None) == model_format.name
 
     def reuse_or_run(self, context: JobContext) -> Result:
         kind, may_reuse = self._spec.KIND, self._is_reusable and _wants_reuse(self._spec, self._invocation)
@@ -145,15 +137,9 @@ class _StageRun:
             return Result(summary, artifact, inputs=self._origins)
 
     def _forerunners(self) -> Forerunners | None:
-        spec, environment = self._spec, self._environment
-        if spec.GROWING_INPUT not in self._inputs or not spec.is_reusable():
-            return None
-        settings = {name: value for name, value in spec.deciding_settings().items() if name != "count"}
-        model = [self._origins[name].digest for name in ("model", "weights") if name in self._origins]
-        # Libraries choose their kernels by the processor, and one result must not mix the rounding of two.
-        processor = [environment.architecture, environment.host.processor, environment.instructions]
-        family = [spec.COMMAND, spec.REVISION, settings, spec.RUNS_THE_MODEL and model, self._versions, processor]
-        return Forerunners(self._store, digest_json(family), self._inputs[spec.GROWING_INPUT])
+        if (data := self._inputs.get(self._spec.GROWING_INPUT or "")) and self._spec.is_reusable():
+            return Forerunners(self._store, self._identity.key_of_one_sample(self._origins), data)
+        return None
 
     def _prepare_job(self, workspace: Path, context: JobContext) -> Job:
         job = Job(
@@ -176,19 +162,15 @@ class _StageRun:
         import_path = self._invocation.launcher.folders_of_user_code() if spec.calls_user_code() else []
         try:
             return self._stage.send(
-                StageRequest(stage=spec.STAGE, spec=spec.to_json(), job=job, import_path=import_path)
+                StageRequest(stage=spec.stage(), spec=spec.to_json(), job=job, import_path=import_path)
             )
-        except InputError as error:
-            self._distrust_files_named_in(str(error), job)
+        except InputError:
+            # Damage by the disk leaves a file's state as it was, so its remembered digest would hide it from each run.
+            for item in filter(None, [*job.inputs.values(), job.forerunner]):
+                self._store.known_digests.forget(item.path, list(item.manifest.files if item.manifest else ()))
             raise
         finally:
             self._refuse_changed_inputs(job)
-
-    def _distrust_files_named_in(self, message: str, job: Job) -> None:
-        """Damage by the disk leaves a file's state as it was, so its remembered digest would hide it from each run."""
-        for item in filter(None, [*job.inputs.values(), job.forerunner]):
-            if item.manifest and str(item.path) in message:
-                self._store.known_digests.forget(item.path, [name for name in item.manifest.files if name in message])
 
     def _refuse_changed_inputs(self, job: Job) -> None:
         """An input that changed while the stage ran spoils the result and the checkpoints, and explains any failure."""
@@ -210,7 +192,7 @@ class _StageRun:
             members=self._spec.members(),
             files=files,
             summary=summary,
-            libraries={"quantgate": __version__, "python": self._environment.python, **self._versions},
+            libraries={"quantgate": __version__, "python": self._environment.python, **self._identity.versions},
             host=self._environment.host,
             created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             duration_seconds=round(seconds, 3),

@@ -8,7 +8,6 @@ from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.documents.history import StageUse
 from airflow_plugin.core.documents.manifest import InputOrigin, Manifest
 from airflow_plugin.core.documents.verdict import Origins
-from airflow_plugin.core.stages.repair.spec import RepairSpec
 from airflow_plugin.core.store.artifact import Artifact
 from airflow_plugin.core.store.listing import EXTRA_ASSETS
 from airflow_plugin.core.store.store import Store
@@ -53,7 +52,7 @@ class Ancestry:
     def repair(self, result_uri: str) -> Manifest | None:
         """Return the manifest of the search that chose the model behind a result, if one did."""
         manifests = (step.artifact.manifest for step in self._steps(result_uri, _TOWARDS_THE_MODEL))
-        return next((manifest for manifest in manifests if manifest.command == RepairSpec.COMMAND), None)
+        return next((manifest for manifest in manifests if manifest.command == "repair"), None)
 
     def libraries(self, result_uris: list[str]) -> dict[str, str]:
         """Return each library's version in the stages behind these results. Stages that disagree give several."""

@@ -15,16 +15,31 @@ IMAGE_LIBRARIES = ("pillow", "simplejpeg", "opencv-python-headless")
 _QuantizedFormat = Literal["tflite", "pt2", "onnx"]
 QUANTIZED_FORMATS = typing.get_args(_QuantizedFormat)
 Kernels = Literal["xnnpack", "builtin", "reference"]
-KERNELS_HELP = "LiteRT's kernel set. INT8 results differ between them."
-Provider = Annotated[str | None, Role.AUTHOR]
-PROVIDER_HELP = "ONNX Runtime's execution provider for an .onnx, such as CUDA. Default: CPU."
-Delegate = Annotated[str | None, Role.AUTHOR]
-DELEGATE_HELP = "Path of an external delegate library."
-DelegateOptions = Annotated[dict[str, str] | None, Role.AUTHOR]
-DELEGATE_OPTIONS_HELP = "The delegate's options, as KEY=VALUE."
-WEIGHTS_HELP = "A .safetensors file or state dict for a PyTorch function."
-SIGNATURE_HELP = "Signature to use. Default: serving_default, or the only one."
-INPUT_MAP_HELP = "Which array feeds which input, as INPUT=ARRAY, where names do not tell."
+Weights = Annotated[OptionalInput, Field(description="A .safetensors file or state dict for a PyTorch function.")]
+SignatureName = Annotated[str | None, Field(description="Signature to use. Default: serving_default, or the only one.")]
+InputMap = Annotated[
+    dict[str, str] | None, Field(description="Which array feeds which input, as INPUT=ARRAY, where names do not tell.")
+]
+
+
+class KernelSpec(Spec):
+    """Which code runs a model, in a stage or in the embedded server."""
+
+    kernels: Kernels = Field("xnnpack", description="LiteRT's kernel set. INT8 results differ between them.")
+    provider: Annotated[str | None, Role.AUTHOR] = Field(
+        None, description="ONNX Runtime's execution provider for an .onnx, such as CUDA. Default: CPU."
+    )
+
+
+class DelegateSpec(Spec):
+    delegate: Annotated[str | None, Role.AUTHOR] = Field(None, description="Path of an external delegate library.")
+    delegate_options: Annotated[dict[str, str] | None, Role.AUTHOR] = Field(
+        None, description="The delegate's options, as KEY=VALUE."
+    )
+
+
+class RuntimeSpec(KernelSpec, DelegateSpec):
+    """How a candidate is run."""
 
 
 class QuantizingSpec(Spec):
@@ -49,9 +64,9 @@ class QuantizingSpec(Spec):
     format: _QuantizedFormat | None = Field(
         None, description="Default: tflite for TensorFlow and onnx for PyTorch, whose pt2 only simulates INT8."
     )
-    signature: str | None = Field(None, description=SIGNATURE_HELP)
-    input_map: dict[str, str] | None = Field(None, description=INPUT_MAP_HELP)
-    weights: OptionalInput = Field(None, description=WEIGHTS_HELP)
+    signature: SignatureName = None
+    input_map: InputMap = None
+    weights: Weights = None
 
     @model_validator(mode="after")
     def _interface_suits_mode(self) -> Self:

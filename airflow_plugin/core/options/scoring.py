@@ -10,14 +10,14 @@ from airflow_plugin.core.options.spec import NAME_PATTERN, Role, Spec
 MAIN_METRICS = {
     "classification": "top1",
     "binary": "auc",
+    "anomaly": "auc",
+    "detection": "map",
+    "segmentation": "miou",
+    "embedding": "neighbour_recall",
     "multilabel": "average_precision",
     "regression": "rmse",
-    "anomaly": "auc",
-    "embedding": "neighbour_recall",
-    "segmentation": "miou",
-    "detection": "map",
 }
-"""Every task, with the metric that `max_accuracy_drop` is about. A scheduler cannot import the tasks themselves."""
+"""Every task, by the name of its file in `tasks`, with its main metric. Advice names them in this order."""
 if TYPE_CHECKING:
     TaskName = str
 else:

@@ -1,26 +1,16 @@
 """How to read and preprocess a source, which `dataset` and `sample` are both told."""
 
-import re
-from typing import Annotated, Literal
+from typing import Annotated
 
-from pydantic import Field, PositiveInt, TypeAdapter, WrapValidator
+from pydantic import Field, PositiveInt
 
+from airflow_plugin.core.documents.dataset import Preprocessing
 from airflow_plugin.core.options.spec import OptionalInput, Role, Spec
 
-_Size = Annotated[int, Field(ge=1, le=8192)]
 _MaskValue = Annotated[int, Field(ge=0, lt=2**16)]
 
 
-def _one_side_or_two(value: object, _handler: object) -> object:
-    """Read 224, or a height and a width as `48x64`, `48,64` or a list."""
-    if isinstance(value, str):
-        value = re.split(r"\s*[x×,]\s*", value.strip("[]() "))
-    sides = value if isinstance(value, list | tuple) else [value]
-    sides = TypeAdapter(Annotated[tuple[_Size, ...], Field(min_length=1, max_length=2)]).validate_python(sides)
-    return sides[0] if sides[0] == sides[-1] else sides
-
-
-class SourceSpec(Spec):
+class SourceSpec(Spec, Preprocessing):
     """How to read and preprocess a source."""
 
     KIND = "dataset"
@@ -59,31 +49,6 @@ class SourceSpec(Spec):
     )
     skip_bad_images: bool = Field(
         False, description="Leave out and count images that cannot be decoded, or lack a mask."
-    )
-    preset: Literal["tensorflow", "torchvision"] | None = Field(
-        None, description="Image recipe: resize, centre crop, values and layout. Default: tensorflow."
-    )
-    image_size: Annotated[str | int | tuple[int, int] | None, WrapValidator(_one_side_or_two)] = Field(
-        None, description="Such as 224, or HEIGHTxWIDTH. Default: the model's, or 224 with a preset, or no resizing."
-    )
-    fit: Literal["crop", "stretch", "letterbox"] | None = Field(
-        None, description="How an image gets that size. Default: crop, which takes the centre."
-    )
-    pad_value: int | None = Field(None, ge=0, le=255, description="The grey of a letterbox's bars. Default: 114.")
-    channel_order: Literal["RGB", "BGR"] | None = Field(None, description="Default: RGB.")
-    resize: _Size | None = Field(None, description="Shorter side before the crop. Default: image_size × 256 / 224.")
-    channels: PositiveInt | None = Field(
-        None, description="1 decodes images to grey, and more than 1 keeps a sound's channels apart."
-    )
-    divide_by: float | None = Field(None, gt=0, description="Divide values by this first, such as 255.")
-    mean: list[float] | None = Field(None, min_length=1, description="Then subtract this: one, or one per channel.")
-    std: list[Annotated[float, Field(gt=0)]] | None = Field(
-        None, min_length=1, description="Then divide by this: one, or one per channel."
-    )
-    layout: Literal["NHWC", "NCHW"] | None = Field(None, description="Axis order to store; sources are NHWC.")
-    dtype: Literal["float32", "float16", "uint8"] | None = Field(None, description="Type to store.")
-    shape: list[PositiveInt] | None = Field(
-        None, description="Shape of one sample, such as 28,28,1: arrays are reshaped to it."
     )
     workers: Annotated[PositiveInt | None, Role.TUNING] = Field(
         None, description="Images decoded, or calls of preprocess, at once. Default: the usable cores."

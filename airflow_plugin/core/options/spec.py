@@ -78,7 +78,6 @@ class Role(enum.Enum):
 
 Input = Annotated[str, Role.INPUT]
 OptionalInput = Annotated[str | None, Role.INPUT]
-ONNX_FORMAT = "onnx"
 
 NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,249}$"
 """Names of pipelines and served models, which also name folders."""
@@ -95,8 +94,7 @@ class Spec(BaseModel):
     )
 
     COMMAND: ClassVar[str]
-    STAGE: ClassVar[str]
-    """The module in `core.stages` that does the work. A command that is only an action has none."""
+    """It names the stage's folder too, with underscores for its dashes."""
     KIND: ClassVar[str | None] = None
     """The kind of artifact that the stage makes, if any. The stage's document is named KIND.json."""
     REVISION: ClassVar[int] = 1
@@ -111,6 +109,10 @@ class Spec(BaseModel):
     """For a stage that takes samples over from its forerunner: the data's argument, and the file that matches them."""
     OUTPUT_SUFFIXES: ClassVar[tuple[str, ...]] = (".json",)
     """What `--output` can end in. For a model, `output_formats` decides."""
+
+    @classmethod
+    def stage(cls) -> str:
+        return cls.COMMAND.replace("-", "_")
 
     @classmethod
     def build(cls, values: Mapping[str, Any]) -> Self:
@@ -172,9 +174,6 @@ class Spec(BaseModel):
     def calls_user_code(self) -> bool:
         """Tell whether the stage runs the user's code, which is not in the key, and so is reused only on request."""
         return bool(self.author_arguments() - {"pipeline", "provider"})  # These are the author's, but name no code.
-
-    def writes_onnx(self) -> bool:
-        return getattr(self, "format", None) == ONNX_FORMAT
 
     def is_reusable(self) -> bool:
         """Tell whether the result follows from the inputs alone. A measurement does not, and is never reused."""

@@ -1,7 +1,7 @@
 """The keeper: a process that owns one server, and ends it when its lease is withdrawn or runs out.
 
 It lives in a session of its own, so it outlasts the task that started it. If it is killed, the server dies too.
-Tasks and the keeper talk through the files below, in one folder for each server. `lease.py` is the tasks' side.
+Tasks and the keeper talk through the files below, in one folder for each server.
 
 Usage: python -m airflow_plugin.core.serving.keeper FOLDER
 """
@@ -84,14 +84,6 @@ def write_number(path: Path, number: int) -> None:
     path.with_suffix(".partial").replace(path)
 
 
-if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    try:
-        keep(Path(sys.argv[1]))
-    finally:
-        shutil.rmtree(sys.argv[1], ignore_errors=True)
-
-
 def check_host(endpoint: Endpoint) -> None:
     """Refuse a server that was started on another machine, where this one cannot reach its socket or its lease."""
     if endpoint.host and endpoint.host != socket.gethostname():
@@ -102,11 +94,12 @@ def check_host(endpoint: Endpoint) -> None:
         )
 
 
-def describe_crash(folder: Path) -> str | None:
+def crash_of(folder: Path) -> QuantgateError | None:
     """Return how the server ended, with its last output, or None if it has not ended."""
     with contextlib.suppress(FileNotFoundError):
         status = int((folder / EXIT_STATUS_FILE).read_text())
-        return f"the server {describe_exit(status)}. Its log:\n{last_lines(folder / LOG_FILE)}"
+        failure = InputError if status == InputError.exit_status else QuantgateError
+        return failure(f"the server {describe_exit(status)}. Its log:\n{last_lines(folder / LOG_FILE)}")
     return None
 
 
@@ -145,3 +138,11 @@ def withdraw(folder: Path) -> bool:
             raise QuantgateError(f"the server's keeper did not remove {folder}; it may have been killed")
         time.sleep(0.02)
     return True
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    try:
+        keep(Path(sys.argv[1]))
+    finally:
+        shutil.rmtree(sys.argv[1], ignore_errors=True)

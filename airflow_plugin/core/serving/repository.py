@@ -12,7 +12,8 @@ from pathlib import Path
 
 from airflow_plugin.core.backends.finding import identify_model
 from airflow_plugin.core.backends.format import ModelFile
-from airflow_plugin.core.backends.table import format_named, published_files
+from airflow_plugin.core.backends.onnx.format import ONNX
+from airflow_plugin.core.backends.table import published_files
 from airflow_plugin.core.base.temporary import removed_if_killed, temporary_folder
 from airflow_plugin.core.base.values import digest_json
 from airflow_plugin.core.documents.model import ModelFacts
@@ -94,9 +95,9 @@ def _copy_and_rename(model: ModelFile, target: Path) -> None:
 
 def configure_triton(facts: ModelFacts, model_folder: Location, every_version: bool = False) -> None:
     """Name the tensors in their whole shapes, which turns Triton's batching off. A file that someone edited stays."""
-    if (backend := format_named(facts.model_format).triton_backend) is None:
+    if facts.model_format != ONNX.name:
         return
-    lines = [f'backend: "{backend}"', "max_batch_size: 0", *["version_policy { all {} }"] * every_version]
+    lines = ['backend: "onnxruntime"', "max_batch_size: 0", *["version_policy { all {} }"] * every_version]
     lines += _entries(facts)
     file, content = model_folder / _FILE_NAME, _signed("".join(f"{line}\n" for line in lines)).encode()
     present = file.read()

@@ -8,7 +8,7 @@ import grpc
 
 from airflow_plugin.core.backends.examples import answers_made_up_inputs, made_up_inputs
 from airflow_plugin.core.backends.runtime import Runtime
-from airflow_plugin.core.base.errors import InputError, QuantgateError
+from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.data.blocks import Arrays
 from airflow_plugin.core.data.opening import open_dataset
 from airflow_plugin.core.data.tensor_matching import match_tensors
@@ -60,9 +60,9 @@ class ServedRuntime(Runtime):
             return self._client.send(method, request)
         except grpc.RpcError as error:
             keeper_folder = self._endpoint.folder  # Only a server that Quantgate started has one.
-            crash = lease.describe_crash(Path(keeper_folder)) if keeper_folder else None
+            crash = lease.crash_of(Path(keeper_folder)) if keeper_folder else None
             if crash:
-                raise QuantgateError(crash) from None
+                raise crash from None
             raise self._client.explain(error) from None
 
 

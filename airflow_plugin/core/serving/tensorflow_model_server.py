@@ -1,11 +1,13 @@
-"""Finding the real `tensorflow_model_server`, and writing its command line."""
+"""The real `tensorflow_model_server`: finding it, what it can load, and its command line."""
 
 import os
 import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from airflow_plugin.core.backends.format import ModelFormat
+from airflow_plugin.core.backends.format import ModelFile, ModelFormat
+from airflow_plugin.core.backends.tensorflow.format import SAVED_MODEL
+from airflow_plugin.core.backends.tflite.format import TFLITE
 from airflow_plugin.core.base.errors import InputError
 
 if TYPE_CHECKING:  # It imports NumPy, which `quantgate doctor` does without.
@@ -42,6 +44,26 @@ def _executable_at(place: Path) -> Path | None:
     return next((path for path in options if path.is_file() and os.access(path, os.X_OK)), None)
 
 
+def can_load(model_format: ModelFormat, signature: str | None = None) -> bool:
+    return model_format is SAVED_MODEL or (model_format is TFLITE and signature in (None, "serving_default"))
+
+
+def copy_for_serving(model: ModelFile, version_folder: Path) -> None:
+    """Store a signature in a .tflite whose outputs the server would lose: with none, it cuts names at the colon."""
+    if (copy := model.copy_to(version_folder)).format is not TFLITE:
+        return
+    from airflow_plugin.core.backends.tflite.edits import add_legacy_signature, collide_when_cut, default_signature
+
+    try:
+        runtime = copy.open()
+    except InputError:  # It needs a delegate, or the choice of a signature, and so is not for that server.
+        return
+    names = [[str(tensor.tensor_name) for tensor in side] for side in (runtime.inputs, runtime.outputs)]
+    if any(map(collide_when_cut, names)) and not runtime.served_signatures():
+        signature = default_signature(runtime.inputs, runtime.outputs)
+        add_legacy_signature(copy.path, "serving_default", signature.SerializeToString(deterministic=True))
+
+
 def model_server_command(
     binary: Path,
     folder: Path,
@@ -60,7 +82,7 @@ def model_server_command(
         "grpc_channel_arguments": "grpc.so_reuseport=0",
         "file_system_poll_wait_seconds": 0,
         "max_num_load_retries": 0,  # By default a broken model is retried for five minutes.
-        **model_format.tensorflow_serving_flags(capacity.workers),
+        **({"prefer_tflite_model": "true", "num_tflite_pools": capacity.workers} if model_format is TFLITE else {}),
     }
     if capacity.max_batch_size:
         (folder / "batching.txt").write_text(_batching_parameters(capacity, pad=fixed_batch > 1))

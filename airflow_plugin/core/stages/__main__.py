@@ -1,4 +1,4 @@
-"""A stage's process. `execution/stage_process.py` is the parent's end.
+"""A stage's process. `execution/launcher.py` is the parent's end.
 
 Usage: python -m airflow_plugin.core.stages STAGE EVENTS_DESCRIPTOR
 
@@ -31,7 +31,7 @@ def answer(request: StageRequest, emit: Callable[[Event], None]) -> Json:
         deliver(request.delivery)
         return {}
     assert request.job
-    stage = importlib.import_module(f"{__package__}.{request.stage}")
+    stage = importlib.import_module(f"{__package__}.{request.stage}.run")
     spec = stage.run.__annotations__["spec"].build(request.spec)
     sys.path += [folder for folder in request.import_path if folder not in sys.path]
     request.job.send_events_to(emit)
@@ -60,7 +60,7 @@ def main(stage_name: str, events_descriptor: int) -> None:
     events, writing = os.fdopen(events_descriptor, "w"), threading.Lock()
     if stage_name:
         with without_collecting(), contextlib.suppress(ImportError):  # The request imports it again, and reports that.
-            importlib.import_module(f"{__package__}.{stage_name}")
+            importlib.import_module(f"{__package__}.{stage_name}.run")
 
     def emit(event: Event) -> None:
         with writing:

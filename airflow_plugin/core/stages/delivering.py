@@ -28,6 +28,7 @@ from airflow_plugin.core.documents.dataset import DrawnLabels
 from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.verdict import JUNIT_FILE, MARKDOWN_FILE, REPORT_FILE, file_to_send
 from airflow_plugin.core.job import Delivery
+from airflow_plugin.core.serving.tensorflow_model_server import copy_for_serving
 from airflow_plugin.core.stages.record.reading import open_recording
 from airflow_plugin.core.store.inputs import LocalInput
 from airflow_plugin.core.store.locations import Location
@@ -90,7 +91,7 @@ def _write_model(result: LocalInput, path: Path) -> None:
         raise InputError(f'output "{path}" exists already, and is kept; the model is at {result.origin.uri}')
     else:
         with _whole_or_nothing(path) as unfinished:
-            model.copy_for_serving(unfinished)
+            copy_for_serving(model, unfinished)
 
 
 def _write_outputs(recorded: Source, path: Path, as_float: bool) -> None:

@@ -14,11 +14,10 @@ from airflow_plugin.core.options.spec import argument_of
 from airflow_plugin.core.store.artifact import Artifact
 from airflow_plugin.core.store.digests import file_state
 from airflow_plugin.core.store.listing import EXTRA_ASSETS, list_files, list_objects
-from airflow_plugin.core.store.locations import RemoteLocation
+from airflow_plugin.core.store.locations import Location, RemoteLocation
 from airflow_plugin.core.store.mlflow_models import download_model, is_mlflow_uri
 from airflow_plugin.core.store.onnx_files import is_onnx_file
 from airflow_plugin.core.store.shards import PART_FILE_PATTERN, parts_of_shard
-from airflow_plugin.core.store.sightings import listing_of
 from airflow_plugin.core.store.store import Store, object_tags, object_versions
 
 
@@ -41,9 +40,6 @@ class LocalInput(Value):
                 f"{self.argument}: {self.origin.uri} is the result of `{self.manifest.command}`, "
                 f"but a {kind.replace('_', ' ')} is needed"
             )
-
-    def holds_onnx(self) -> bool:
-        return is_onnx_file(self.path) or (self.path.is_dir() and any(self.path.rglob("*.onnx")))
 
     def read_document(self, kind: type[DocumentType], within: str | None = None) -> DocumentType:
         """Read the document from a file, or from an artifact: of the document's own kind, or of the kind `within`."""
@@ -167,3 +163,9 @@ def _state_of_files(base: Path, names: list[str], in_artifact: bool) -> str:
 
 def _changed_error(where: object) -> QuantgateError:
     return QuantgateError(f"{where} changed while it was being read; try again once it is fully written")
+
+
+def listing_of(location: Location, beside: Sequence[str] = ()) -> Listing:
+    assert isinstance(location, RemoteLocation)
+    digest = digest_json(object_versions(list_objects(location, beside)[1]))
+    return Listing(uri=location.uri, beside=list(beside), digest=digest)

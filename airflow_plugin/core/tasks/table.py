@@ -1,32 +1,25 @@
 """Every task, and choosing the one that judges a model."""
 
 from dataclasses import replace
+from importlib import import_module
 
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.wording import option
 from airflow_plugin.core.documents.evaluation import Evaluation
-from airflow_plugin.core.tasks.binary import Anomaly, Binary
+from airflow_plugin.core.options.scoring import MAIN_METRICS
+from airflow_plugin.core.tasks.anomaly import Anomaly
 from airflow_plugin.core.tasks.class_scores import why_no_classifier
 from airflow_plugin.core.tasks.classification import Classification
 from airflow_plugin.core.tasks.detection import Detection
-from airflow_plugin.core.tasks.embedding import Embedding
-from airflow_plugin.core.tasks.multilabel import Multilabel
-from airflow_plugin.core.tasks.regression import Regression
 from airflow_plugin.core.tasks.segmentation import Segmentation
 from airflow_plugin.core.tasks.task import MisfitError, Task, TaskSetting
 
-_EVERY_TASK: list[type[Task]] = [
-    Classification,
-    Binary,
-    Anomaly,
-    Detection,
-    Segmentation,
-    Embedding,
-    Multilabel,
-    Regression,
-]
-"""The more particular ones come first, since advice names them in this order."""
-TASKS = {task.name: task for task in _EVERY_TASK}
+TASKS: dict[str, type[Task]] = {
+    name: next(
+        found for found in vars(import_module(f"{__package__}.{name}")).values() if getattr(found, "name", None) == name
+    )
+    for name in MAIN_METRICS
+}
 _TASKS_OF_ULTRALYTICS = {
     **dict.fromkeys(("detect", "segment", "pose", "obb"), Detection.name),
     "semantic": Segmentation.name,

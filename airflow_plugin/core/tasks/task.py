@@ -17,7 +17,7 @@ from airflow_plugin.core.documents.measurements import Measurement
 from airflow_plugin.core.documents.model import ModelCard
 from airflow_plugin.core.documents.tensor import Tensor, format_shape
 from airflow_plugin.core.metrics.definitions import Evidence, MetricDefinition
-from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
+from airflow_plugin.core.options.scoring import ScoringSpec
 
 _SAMPLES_TO_LOOK_AT = 32
 
@@ -38,7 +38,7 @@ class TaskSetting:
     inputs: list[Tensor]
     """The arrays that the models were fed, as far as they are known."""
     class_names: list[str] | None
-    spec: EvaluateSpec
+    spec: ScoringSpec
     note: Callable[[str], None]
     card: ModelCard | None = None
 

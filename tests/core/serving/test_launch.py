@@ -7,7 +7,7 @@ import pytest
 from airflow_plugin.core.backends.finding import identify_model
 from airflow_plugin.core.base.errors import QuantgateError
 from airflow_plugin.core.documents.endpoint import Credentials
-from airflow_plugin.core.serving.tensorflow_model_server import find_binary
+from airflow_plugin.core.serving.tensorflow_model_server import copy_for_serving, find_binary
 from airflow_plugin.core.stages.serve.action import stage_version
 from airflow_plugin.core.store.listing import version_folders
 from airflow_plugin.core.store.locations import Location
@@ -87,7 +87,7 @@ def test_the_signature_is_stored_as_tensorflows_own_reader_expects_it(tmp_path, 
     from tensorflow.lite.tools.flatbuffer_utils import read_model
 
     path = zoo.tflite("two_outputs", lambda x: {"double": 2 * x, "negated": -x}, spec("x", None, 4))
-    identify_model(path, "model").copy_for_serving(tmp_path)
+    copy_for_serving(identify_model(path, "model"), tmp_path)
     model = read_model(str(tmp_path / "model.tflite"))
     (entry,) = [entry for entry in model.metadata if entry.name == b"signature_defs_metadata"]
     stored = flexbuffers.GetRoot(bytes(model.buffers[entry.buffer].data)).AsMap["serving_default"].AsStringBytes

@@ -4,10 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from airflow_plugin.core.backends.format import TUNING_MARK, FileClues, ModelFile, ModelFormat, Quantizer, Quantizing
-from airflow_plugin.core.documents.model import Recipe
 from airflow_plugin.core.job import Job
-from airflow_plugin.core.options.spec import ONNX_FORMAT
-from airflow_plugin.core.stages.export.spec import ExportSpec
 from airflow_plugin.core.store.onnx_files import data_files_beside, starts_as_onnx
 
 if TYPE_CHECKING:
@@ -15,16 +12,14 @@ if TYPE_CHECKING:
 
 
 class OnnxFormat(ModelFormat):
-    name = ONNX_FORMAT
+    name = "onnx"
     suffix = ".onnx"
     description = "an ONNX model"
     published_file = "model.onnx"
-    has_providers = True
-    rounds_by_threads = True
-    triton_backend = "onnxruntime"
-    exports_to = (ONNX_FORMAT,)
-    quantizes_to = (ONNX_FORMAT,)
-    quantization_modes = ("int8", "int16", "dynamic")
+    runtime_options = ("provider",)
+    rounds_by_machine_with = ("onnxruntime", "onnx", "onnxscript")
+    exports_to = ("onnx",)
+    quantizes_to = {"onnx": ("int8", "int16", "dynamic")}
 
     def recognises(self, clues: FileClues) -> bool:
         return starts_as_onnx(clues.head)
@@ -43,11 +38,10 @@ class OnnxFormat(ModelFormat):
         read_model(model.path)  # A fault in its data files is then named where the user keeps them, and not in a copy.
         return model
 
-    def export(self, model: ModelFile, target: ModelFormat, spec: ExportSpec, job: Job) -> ModelFile:
-        return model
-
     def quantizer(self, model: ModelFile, request: Quantizing) -> Quantizer:
-        return _OnnxQuantizer(model, request)
+        from airflow_plugin.core.backends.onnx.quantizer import OnnxQuantizer
+
+        return OnnxQuantizer(model, request)
 
     def write_tuning_mark(self, path: Path, mark: str) -> None:
         from airflow_plugin.core.backends.onnx.reading import read_model
@@ -60,24 +54,6 @@ class OnnxFormat(ModelFormat):
         from airflow_plugin.core.backends.onnx.reading import read_model
 
         return "".join(entry.value for entry in read_model(path).metadata_props if entry.key == TUNING_MARK)
-
-
-class _OnnxQuantizer(Quantizer):
-    def __init__(self, model: ModelFile, request: Quantizing) -> None:
-        from airflow_plugin.core.backends.onnx.quantizer import QuantizableOnnx
-
-        self._model = model
-        self._quantizable = QuantizableOnnx(model.path, request.samples, request.job.scratch / "onnx")
-
-    def quantize(self, recipe: Recipe, folder: Path) -> ModelFile:
-        self._quantizable.save_quantized(recipe, folder / "quantized.onnx")
-        return ModelFile(ONNX, folder / "quantized.onnx")
-
-    def float_model(self) -> ModelFile:
-        return self._model
-
-    def layers(self) -> dict[str, int]:
-        return self._quantizable.quantizable_layers()
 
 
 ONNX = OnnxFormat()

@@ -13,7 +13,7 @@ import onnx
 from onnxruntime import quantization
 from onnxruntime.quantization import calibrate, quant_utils, registry
 
-from airflow_plugin.core.backends.calibration import CalibrationSet
+from airflow_plugin.core.backends.format import ModelFile, Quantizer, Quantizing
 from airflow_plugin.core.backends.onnx.graph import OnnxGraph
 from airflow_plugin.core.backends.onnx.layers import (
     ACTIVATIONS,
@@ -139,13 +139,15 @@ def _editing(source: Path, destination: Path) -> Iterator[Any]:
     destination.write_bytes(model.SerializeToString())
 
 
-class QuantizableOnnx:
-    def __init__(self, source: Path, samples: CalibrationSet | None, folder: Path) -> None:
-        self._samples, self._folder, self._prepared = samples, folder, folder / "prepared.onnx"
+class OnnxQuantizer(Quantizer):
+    def __init__(self, source: ModelFile, request: Quantizing) -> None:
+        super().__init__(source, request)
+        folder = request.job.scratch / "onnx"
+        self._samples, self._folder, self._prepared = request.samples, folder, folder / "prepared.onnx"
         self._known_ranges: dict[object, dict[str, Any]] = {}
         folder.mkdir()
         with _explaining_failure():
-            model = read_model_with_weights(source)
+            model = read_model_with_weights(source.path)
             self._ir_version = model.ir_version
             name_every_node(model)
             self._layer_names = {layer.float_output: layer.name for layer in OnnxGraph(model.graph, folder).layers}
@@ -160,12 +162,13 @@ class QuantizableOnnx:
         every_operator = sorted({*registry.QLinearOpsRegistry, *registry.QDQRegistry})
         self._operators = _HEAVY_OPERATORS if self._graph.has_attention else every_operator
 
-    def quantizable_layers(self) -> dict[str, int]:
+    def layers(self) -> dict[str, int]:
         """Those without weights count too: a detector's last Concat gives its boxes and its scores one scale."""
         layers = [layer for layer in self._graph.layers if layer.operator in self._operators]
         return {layer.name: layer.weights for layer in layers if layer.weights or not self._graph.has_attention}
 
-    def save_quantized(self, recipe: Recipe, path: Path) -> None:
+    def quantize(self, recipe: Recipe, folder: Path) -> ModelFile:
+        path = folder / "quantized.onnx"
         if recipe.int16_layers:
             raise InputError("the recipe has layers with 16-bit activations, which only a .tflite can have")
         # With 8-bit activations, the sums of signed weights overflow on an x86 processor without VNNI.
@@ -194,6 +197,7 @@ class QuantizableOnnx:
             model.ir_version = oldest_ir_version(model, self._ir_version)
             if needs_unsigned_weights:
                 make_lstm_weights_unsigned(model, path.parent)
+        return ModelFile(self._request.target, path)
 
     def _quantize_statically(self, recipe: Recipe, path: Path, weights: Any) -> None:
         if self._graph.has_weights_in_branches and not any(layer.weights for layer in self._graph.layers):

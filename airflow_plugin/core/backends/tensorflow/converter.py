@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
-from python.saved_model import loader_impl
+from tensorflow.python.saved_model import loader_impl
 
 from airflow_plugin.core.backends.calibration import CalibrationSet
 from airflow_plugin.core.backends.format import ModelFile
 from airflow_plugin.core.backends.runtime import DEFAULT_SIGNATURE, callable_signatures, choose_signature
+from airflow_plugin.core.backends.tensorflow.runtime import operators_in
 from airflow_plugin.core.backends.tflite.converter_errors import explaining
-from airflow_plugin.core.backends.tflite.format import TFLITE
 from airflow_plugin.core.backends.tflite.quantizer import (
     TfliteQuantizer,
     refuse_loop,
@@ -31,13 +31,6 @@ def fix_batch_size(saved_model: Path, batch_size: int, signature: str | None, fo
         }
         fixed = tf.function(lambda **inputs: function(**inputs), autograph=False).get_concrete_function(**specs)
         tf.saved_model.save(loaded, str(folder), signatures={DEFAULT_SIGNATURE: fixed})
-
-
-def operators_in(saved_model: Path) -> set[str]:
-    graphs = loader_impl.parse_saved_model(str(saved_model)).meta_graphs
-    bodies = [graph.graph_def.node for graph in graphs]
-    bodies += [function.node_def for graph in graphs for function in graph.graph_def.library.function]
-    return {node.op for body in bodies for node in body}
 
 
 def _converter(saved_model: Path, signature: str | None) -> Any:
@@ -99,8 +92,8 @@ class SavedModelQuantizer(TfliteQuantizer):
             return self._from_calibrated(recipe, folder)
         spec, samples = self._request.spec, self._request.samples if recipe.is_calibrated else None
         content = quantize_saved_model(self._model.path, spec.signature, recipe, spec.interface, samples)
-        return TFLITE.save(content, folder)
+        return ModelFile.written(self._request.target, content, folder)
 
     def float_model(self) -> ModelFile:
         content = saved_model_to_tflite(self._model.path, self._request.spec.signature)
-        return TFLITE.save(content, self._request.job.scratch)
+        return ModelFile.written(self._request.target, content, self._request.job.scratch)

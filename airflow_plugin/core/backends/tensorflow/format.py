@@ -9,11 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from airflow_plugin.core.backends.format import FileClues, ModelFile, ModelFormat, Quantizer, Quantizing
-from airflow_plugin.core.backends.tflite.format import TFLITE
 from airflow_plugin.core.base.errors import InputError, first_line, quoted
 from airflow_plugin.core.base.values import Json
 from airflow_plugin.core.job import Job
-from airflow_plugin.core.stages.export.spec import ExportSpec
 from airflow_plugin.core.store.listing import list_files
 
 if TYPE_CHECKING:
@@ -30,8 +28,7 @@ class SavedModelFormat(ModelFormat):
     title = "SavedModel"
     published_file = "saved_model.pb"
     exports_to = ("saved_model", "tflite")
-    quantizes_to = ("tflite",)
-    quantization_modes = ("int8", "int16", "dynamic", "float16")
+    quantizes_to = {"tflite": ("int8", "int16", "dynamic", "float16")}
 
     def recognises(self, clues: FileClues) -> bool:
         return (clues.path / self.published_file).is_file()
@@ -49,21 +46,17 @@ class SavedModelFormat(ModelFormat):
 
         return SavedModelRuntime(path, options)
 
-    def export(self, model: ModelFile, target: ModelFormat, spec: ExportSpec, job: Job) -> ModelFile:
+    def export(
+        self, model: ModelFile, target: ModelFormat, signature: str | None, batch_size: int | None, job: Job
+    ) -> ModelFile:
         from airflow_plugin.core.backends.tensorflow.converter import fix_batch_size, saved_model_to_tflite
 
-        signature = spec.signature
-        if spec.batch_size:
-            fix_batch_size(model.path, spec.batch_size, signature, job.scratch / "fixed")
+        if batch_size:
+            fix_batch_size(model.path, batch_size, signature, job.scratch / "fixed")
             model, signature = ModelFile(self, job.scratch / "fixed"), None
         if target is self:
             return model
-        return TFLITE.save(saved_model_to_tflite(model.path, signature), job.scratch)
-
-    def is_quantization_aware(self, model: ModelFile) -> bool:
-        from airflow_plugin.core.backends.tensorflow.converter import operators_in
-
-        return any(name.startswith(("FakeQuant", "QuantizeAndDequantize")) for name in operators_in(model.path))
+        return ModelFile.written(target, saved_model_to_tflite(model.path, signature), job.scratch)
 
     def quantizer(self, model: ModelFile, request: Quantizing) -> Quantizer:
         from airflow_plugin.core.backends.tensorflow.converter import SavedModelQuantizer
@@ -75,9 +68,6 @@ class SavedModelFormat(ModelFormat):
 
         operators = sorted(operators_with_effects(path))
         return f"a model with the operators {quoted(operators)} can reach files" if operators else None
-
-    def tensorflow_serving_reaches(self, signature: str | None = None) -> bool:
-        return True
 
 
 SAVED_MODEL = SavedModelFormat()
@@ -104,8 +94,7 @@ def _code_in(config: object) -> Iterator[str]:
 
 class _KerasFormat(ModelFormat):
     exports_to = SAVED_MODEL.exports_to
-    native_format = SAVED_MODEL.name
-    default_quantized_format = SAVED_MODEL.default_quantized_format
+    quantizes_to = SAVED_MODEL.quantizes_to
 
     @abc.abstractmethod
     def _keras_version(self, path: Path) -> str:
@@ -159,7 +148,9 @@ class KerasArchiveFormat(_KerasFormat):
 class Hdf5Format(_KerasFormat):
     name = "h5"
     suffix = ".h5"
-    runs_code_when_loaded = True
+
+    def code_within(self, path: Path) -> str | None:
+        return "loading a .h5 runs code"
 
     def recognises(self, clues: FileClues) -> bool:
         return clues.head.startswith(b"\x89HDF")

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import config_pb2
+from tensorflow.python.saved_model import loader_impl
 
 from airflow_plugin.core.backends.runtime import (
     ModelError,
@@ -41,6 +42,9 @@ class SavedModelRuntime(ThreadSafeRuntime):
         except (OSError, RuntimeError, ValueError, KeyError, IndexError, DecodeError, tf.errors.OpError) as error:
             raise InputError(f"TensorFlow cannot load the SavedModel: {first_line(error)}") from None
         self._use_signature(choose_signature(options.signature, callable_signatures(self._meta_graph.signature_def)))
+
+    def is_quantization_aware(self) -> bool:
+        return any(name.startswith(("FakeQuant", "QuantizeAndDequantize")) for name in operators_in(self._path))
 
     def served_signatures(self) -> dict[str, bytes]:
         return {name: value.SerializeToString() for name, value in self._meta_graph.signature_def.items()}
@@ -79,3 +83,10 @@ class SavedModelRuntime(ThreadSafeRuntime):
                 ) from None
             raise ModelError(f"TensorFlow cannot run the model: {first_line(error)}") from None
         return {tensor.name: np.asarray(value) for tensor, value in zip(self.outputs, values, strict=True)}
+
+
+def operators_in(saved_model: Path) -> set[str]:
+    graphs = loader_impl.parse_saved_model(str(saved_model)).meta_graphs
+    bodies = [graph.graph_def.node for graph in graphs]
+    bodies += [function.node_def for graph in graphs for function in graph.graph_def.library.function]
+    return {node.op for body in bodies for node in body}

@@ -1,6 +1,5 @@
 """Quantising a float .tflite by any number of recipes from one calibration. It imports TensorFlow."""
 
-import abc
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -13,15 +12,13 @@ from tensorflow.lite.python import convert
 from tensorflow.lite.python.optimize import calibrator
 
 from airflow_plugin.core.backends.calibration import CalibrationSet
-from airflow_plugin.core.backends.format import ModelFile, Quantizer, Quantizing
+from airflow_plugin.core.backends.format import ModelFile, Quantizer
 from airflow_plugin.core.backends.runtime import (
     Runtime,
     RuntimeOptions,
 )
-from airflow_plugin.core.backends.tensorflow import converter as tensorflow
 from airflow_plugin.core.backends.tflite.converter_errors import explaining
 from airflow_plugin.core.backends.tflite.edits import carry_over_metadata, with_plain_constants, with_tensors_renamed
-from airflow_plugin.core.backends.tflite.format import TFLITE
 from airflow_plugin.core.backends.tflite.graph import TfliteGraph
 from airflow_plugin.core.backends.tflite.int16_layers import with_int16_layers
 from airflow_plugin.core.backends.tflite.runtime import LiteRtRuntime
@@ -187,11 +184,13 @@ def refuse_loop(float_tflite: bytes) -> None:
 class TfliteQuantizer(Quantizer):
     has_int16_layers = True
 
-    def __init__(self, model: ModelFile, request: Quantizing) -> None:
-        self._model, self._request = model, request
+    def _calibrate(self, samples: CalibrationSet) -> bytes:
+        return calibrate_tflite(self._model.path, samples, cast(LiteRtRuntime, self._request.runtime).input_order())
 
-    @abc.abstractmethod
-    def _calibrate(self, samples: CalibrationSet) -> bytes: ...
+    def quantize(self, recipe: Recipe, folder: Path) -> ModelFile:
+        quantized = self._from_calibrated(recipe, folder)
+        carry_over_metadata(self._model.path, quantized.path, self._request.spec.interface, self._request.job.note)
+        return quantized
 
     @cached_property
     def _calibrated(self) -> CalibratedTflite:
@@ -200,7 +199,9 @@ class TfliteQuantizer(Quantizer):
         return CalibratedTflite(self._calibrate(samples), samples, self._request.job.scratch / "calibrated.tflite")
 
     def _from_calibrated(self, recipe: Recipe, folder: Path) -> ModelFile:
-        return TFLITE.save(self._calibrated.quantize(recipe, self._request.spec.interface), folder)
+        return ModelFile.written(
+            self._request.target, self._calibrated.quantize(recipe, self._request.spec.interface), folder
+        )
 
     def preview(self, recipe: Recipe, folder: Path, options: RuntimeOptions) -> Runtime:
         build = self._from_calibrated if recipe.mode == "int8" else self.quantize
@@ -208,17 +209,3 @@ class TfliteQuantizer(Quantizer):
 
     def layers(self) -> dict[str, int]:
         return self._calibrated.layers()
-
-
-class FloatTfliteQuantizer(TfliteQuantizer):
-    def _calibrate(self, samples: CalibrationSet) -> bytes:
-        input_order = cast(LiteRtRuntime, self._request.runtime).input_order()
-        return tensorflow.calibrate_tflite(self._model.path, samples, input_order)
-
-    def quantize(self, recipe: Recipe, folder: Path) -> ModelFile:
-        quantized = self._from_calibrated(recipe, folder)
-        carry_over_metadata(self._model.path, quantized.path, self._request.spec.interface, self._request.job.note)
-        return quantized
-
-    def float_model(self) -> ModelFile:
-        return self._model

@@ -210,7 +210,7 @@ def convert_with_tool(
         batch = _repeated(sample, runtime.inputs, rows)
         write_npz(samples_folder / f"{number:08d}.npz", batch)
     export_again(runtime, batch, rows, program)
-    script = Path(__file__).with_name("isolated_torch_script.py")
+    script = Path(__file__).with_name("tool_script.py")
     command = [python, "-I", script, tool, program, samples_folder, output]
     run_program(f"convert the model to {output.suffix}", command, job.scratch)
 

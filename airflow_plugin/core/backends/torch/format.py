@@ -11,10 +11,7 @@ from airflow_plugin.core.backends.onnx.format import ONNX
 from airflow_plugin.core.backends.tflite.format import TFLITE
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.extras import require_modules
-from airflow_plugin.core.documents.compilation import Compilation
-from airflow_plugin.core.documents.model import ModelFacts, Recipe
 from airflow_plugin.core.job import Job
-from airflow_plugin.core.stages.export.spec import ExportSpec
 from airflow_plugin.core.store.inputs import LocalInput
 
 if TYPE_CHECKING:
@@ -28,9 +25,11 @@ class Pt2Format(ModelFormat):
     suffix = ".pt2"
     description = "a PyTorch model"
     published_file = "model.pt2"
-    runs_code_when_loaded = True
     exports_to = ("pt2", "tflite", "onnx")
-    quantizes_to = ("onnx", "tflite", "pt2")  # The first is the default, and a .pt2 only simulates INT8.
+    quantizes_to = {**ONNX.quantizes_to, **TFLITE.quantizes_to, "pt2": ("int8",)}  # A .pt2 only simulates INT8.
+
+    def code_within(self, path: Path) -> str | None:
+        return "loading a .pt2 runs code"
 
     def recognises(self, clues: FileClues) -> bool:
         names = set(map(posixpath.basename, clues.zip_members))
@@ -51,8 +50,10 @@ class Pt2Format(ModelFormat):
         original = export_function(function, job.inputs.get("weights"), examples, batch_size, path)
         return ModelFile(self, path, original)
 
-    def export(self, model: ModelFile, target: ModelFormat, spec: ExportSpec, job: Job) -> ModelFile:
-        needs_new_batch_size = spec.batch_size and "model" in job.inputs  # A function was traced at that size already.
+    def export(
+        self, model: ModelFile, target: ModelFormat, signature: str | None, batch_size: int | None, job: Job
+    ) -> ModelFile:
+        needs_new_batch_size = batch_size and "model" in job.inputs  # A function was traced at that size already.
         if target is self and not needs_new_batch_size:
             return model
         runtime = cast("TorchRuntime", model.open())
@@ -63,21 +64,19 @@ class Pt2Format(ModelFormat):
         if example is None:
             raise InputError("the model's inputs have no fixed size, so a dataset is needed to trace it")
         if target is self:
-            export_again(runtime, example, spec.batch_size, path)
+            export_again(runtime, example, batch_size, path)
         elif target is ONNX:
-            return _as_onnx(runtime, example, spec.batch_size, job)
+            return _as_onnx(runtime, example, batch_size, job)
         else:
-            convert_with_tool("litert-torch", runtime, [example], spec.batch_size, path, job)
+            convert_with_tool("litert-torch", runtime, [example], batch_size, path, job)
         return ModelFile(target, path)
-
-    def modes_towards(self, target: ModelFormat) -> tuple[str, ...]:
-        return target.quantization_modes
 
     def quantizer(self, model: ModelFile, request: Quantizing) -> Quantizer:
         from airflow_plugin.core.backends.torch.exporting import convert_with_tool
+        from airflow_plugin.core.backends.torch.quantizer import Pt2Quantizer
 
         if request.target is self:
-            return _Pt2Quantizer(model, request)
+            return Pt2Quantizer(model, request)
         # For another format the model is converted in float, and then quantised as any other.
         runtime, job = cast("TorchRuntime", request.runtime), request.job
         if request.target is ONNX:
@@ -95,40 +94,6 @@ class Pt2Format(ModelFormat):
     def read_tuning_mark(self, path: Path) -> str:
         with zipfile.ZipFile(path) as archive:
             return archive.comment.decode("latin-1").partition(TUNING_MARK)[2]
-
-    def compile_to_tosa(self, model: ModelFile, destination: Path, job: Job) -> None:
-        runtime = cast("TorchRuntime", model.open())
-        from airflow_plugin.core.backends.calibration import CalibrationSet
-        from airflow_plugin.core.backends.torch.exporting import convert_with_tool
-
-        convert_with_tool("executorch", runtime, CalibrationSet(job, runtime), None, destination, job)
-        job.note("ExecuTorch quantised the model with its own quantiser, so this is not the .pt2 that `quantize` makes")
-
-    def is_compilation_of(self, compilation: Compilation, evaluated: ModelFacts) -> bool | None:
-        # ExecuTorch starts from the float model, so it is enough that the source is the same.
-        return compilation.source_digest == evaluated.source_digest or compilation.model_digest == evaluated.digest
-
-
-class _Pt2Quantizer(Quantizer):
-    def __init__(self, model: ModelFile, request: Quantizing) -> None:
-        from airflow_plugin.core.backends.torch.quantizer import CalibratedProgram
-
-        assert request.samples
-        self._model = model
-        self._program = CalibratedProgram(cast("TorchRuntime", request.runtime), request.samples)
-
-    def quantize(self, recipe: Recipe, folder: Path) -> ModelFile:
-        self._program.save_quantized(recipe, folder / "quantized.pt2")
-        return ModelFile(PT2, folder / "quantized.pt2")
-
-    def float_model(self) -> ModelFile:
-        return self._model
-
-    def layers(self) -> dict[str, int]:
-        return self._program.layers_with_weights()
-
-    def preview(self, recipe: Recipe, folder: Path, options: "RuntimeOptions") -> "Runtime":
-        return self._program.quantized_in_memory(recipe)
 
 
 def _example_for(request: Quantizing) -> "Arrays":

@@ -3,7 +3,7 @@
 import dataclasses
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,6 +12,8 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
 from airflow_plugin.core.backends.calibration import CalibrationSet
+from airflow_plugin.core.backends.format import ModelFile, Quantizer, Quantizing
+from airflow_plugin.core.backends.runtime import Runtime, RuntimeOptions
 from airflow_plugin.core.backends.torch import graph as torch_graph
 from airflow_plugin.core.backends.torch.exporting import as_arguments, explaining_torch, export_again
 from airflow_plugin.core.backends.torch.runtime import (
@@ -149,3 +151,20 @@ def _drop_unused_tensors(module: Any) -> None:
         if name not in used:
             owner, _, attribute = name.rpartition(".")
             delattr(module.get_submodule(owner), attribute)
+
+
+class Pt2Quantizer(Quantizer):
+    def __init__(self, model: ModelFile, request: Quantizing) -> None:
+        super().__init__(model, request)
+        assert request.samples
+        self._program = CalibratedProgram(cast(TorchRuntime, request.runtime), request.samples)
+
+    def quantize(self, recipe: Recipe, folder: Path) -> ModelFile:
+        self._program.save_quantized(recipe, folder / "quantized.pt2")
+        return ModelFile(self._request.target, folder / "quantized.pt2")
+
+    def layers(self) -> dict[str, int]:
+        return self._program.layers_with_weights()
+
+    def preview(self, recipe: Recipe, folder: Path, options: RuntimeOptions) -> Runtime:
+        return self._program.quantized_in_memory(recipe)

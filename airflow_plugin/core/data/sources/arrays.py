@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from zlib_ng import zlib_ng
 
 from airflow_plugin.core.base.errors import InputError, first_line, quoted
 from airflow_plugin.core.data.blocks import (
@@ -35,8 +34,6 @@ from airflow_plugin.core.data.source import SequentialSource
 from airflow_plugin.core.documents.dataset import Description
 from airflow_plugin.core.documents.tensor import Tensor
 
-# The same checksum as zlib's, in a tenth of the time. zipfile has no argument for it, and only stages import this file.
-vars(zipfile)["crc32"] = zlib_ng.crc32
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 """IDX is the format of MNIST. Its third byte names the type."""
 _Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]

@@ -12,6 +12,7 @@ import grpc
 from airflow_plugin.core.backends.format import WARMUP_FILE, ModelFormat
 from airflow_plugin.core.backends.runtime import DEFAULT_SIGNATURE, Runtime, callable_signatures, choose_signature
 from airflow_plugin.core.backends.tflite.edits import default_signature
+from airflow_plugin.core.backends.tflite.format import TFLITE
 from airflow_plugin.core.data.blocks import Arrays
 from airflow_plugin.core.data.protobuf.messages import TENSORFLOW_MESSAGES
 from airflow_plugin.core.data.protobuf.tensor_proto import decode_tensor, dtype_of, encode_tensor, tensorflow_name
@@ -55,7 +56,7 @@ class Servable:
     ) -> None:
         """`default` names the signature that the runtime was opened with, which then answers as serving_default."""
         self._runtime, self._capacity = runtime, capacity or Capacity()
-        is_internal = model_format.reports_failures_as_internal
+        is_internal = model_format is TFLITE  # TensorFlow Serving answers so.
         self._failure_code = grpc.StatusCode.INTERNAL if is_internal else grpc.StatusCode.INVALID_ARGUMENT
         self.signatures = _signatures_of(runtime)
         self._default = default if default in self.signatures else None

@@ -13,6 +13,7 @@ import grpc
 import uvloop
 
 from airflow_plugin.core.backends.runtime import RuntimeOptions
+from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.values import Value
 from airflow_plugin.core.options.models import Kernels
 from airflow_plugin.core.serving.client import LARGE_MESSAGES
@@ -55,10 +56,11 @@ async def _serve(config: EmbeddedConfig, port_file: Path) -> None:
     try:
         port = server.add_insecure_port(config.address)
     except RuntimeError:
-        sys.exit(f"cannot listen on {config.address}: the address is in use, or is not this machine's")
+        print(f"cannot listen on {config.address}: the address is in use, or is not this machine's", file=sys.stderr)
+        sys.exit(InputError.exit_status)
     await asyncio.to_thread(versions.refresh)
     if versions.has_failures() and not config.watch:
-        sys.exit(2)
+        sys.exit(InputError.exit_status)
     sys.setswitchinterval(0.0005)  # By default a model's thread would wait 5 ms for the GIL.
     await server.start()
     write_number(port_file, port)

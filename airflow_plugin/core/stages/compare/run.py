@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.base.values import Json
 from airflow_plugin.core.documents.comparison import ComparedModel, Comparison, ComparisonSummary
-from airflow_plugin.core.documents.evaluation import FindingSummary
+from airflow_plugin.core.documents.evaluation import Finding
 from airflow_plugin.core.documents.model import Calibration, ModelFacts, Recipe
 from airflow_plugin.core.documents.verdict import REPORT_FILE, Verdict
 from airflow_plugin.core.job import Job
@@ -38,11 +38,11 @@ def run(spec: CompareSpec, job: Job) -> ComparisonSummary:
     return ComparisonSummary(**dict(comparison))
 
 
-def _different_limits(verdicts: list[Verdict]) -> Iterator[FindingSummary]:
+def _different_limits(verdicts: list[Verdict]) -> Iterator[Finding]:
     limits = [_limits_of(verdict) for verdict in verdicts]
     names = sorted({name for own in limits for name in own})
     if different := [name for name in names if any(own.get(name) != limits[0].get(name) for own in limits)]:
-        yield FindingSummary(
+        yield Finding(
             code="different_budgets",
             title="The models were judged against different budgets",
             evidence=f"Their verdicts differ in {quoted(different)}, "

@@ -13,7 +13,6 @@ class CompareSpec(Spec):
     """Put several verdicts in one table and chart, and name the smallest model that passes."""
 
     COMMAND = "compare"
-    STAGE = "compare"
     KIND = "comparison"
     OUTPUT_SUFFIXES = (".html", ".json")
 

@@ -2,13 +2,18 @@
 
 import csv
 import re
+import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
+from airflow_plugin.core.backends.calibration import CalibrationSet
 from airflow_plugin.core.backends.facts import deflated_size, stored_facts
 from airflow_plugin.core.backends.finding import find_or_build_model
 from airflow_plugin.core.backends.format import ModelFile
 from airflow_plugin.core.backends.tflite.edits import with_fixed_shapes, with_plain_constants
+from airflow_plugin.core.backends.tflite.format import TFLITE
+from airflow_plugin.core.backends.torch.format import PT2
 from airflow_plugin.core.backends.tosa import TOSA
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.extras import require_modules
@@ -96,15 +101,33 @@ def run(spec: CompileSpec, job: Job) -> CompilationSummary:
     reference_model = tool_program(job.tools, "tosa", "tosa_reference_model")
     model = find_or_build_model(spec.model, job, "calibration")
     compiled = ModelFile(TOSA, job.output / TOSA_FILE)
-    model.format.compile_to_tosa(model, compiled.path, job)
+    _compile_to_tosa(model, compiled.path, job)
     validate_tosa(reference_model, compiled.path, job)
     summary = _summarise(model, compiled, _estimate(model, compiled, spec, job), job)
     Compilation(**dict(summary)).write_into(job.output)
     return summary
 
 
+def _compile_to_tosa(model: ModelFile, destination: Path, job: Job) -> None:
+    if model.format is TOSA:
+        shutil.copyfile(model.path, destination)
+    elif model.format is TFLITE:
+        structure = model.open().structure()
+        if len(structure.float_operators or []) == structure.operators:
+            raise InputError("the model is float, so every operator would fall back to the CPU; quantise it first")
+        tflite_to_tosa(model.path, destination, job)
+    elif model.format is PT2:
+        runtime: Any = model.open()
+        from airflow_plugin.core.backends.torch.exporting import convert_with_tool
+
+        convert_with_tool("executorch", runtime, CalibrationSet(job, runtime), None, destination, job)
+        job.note("ExecuTorch quantised the model with its own quantiser, so this is not the .pt2 that `quantize` makes")
+    else:
+        raise InputError(f"model is a {model.format}; quantise it to an INT8 .tflite first")
+
+
 def _estimate(model: ModelFile, compiled: ModelFile, spec: CompileSpec, job: Job) -> Estimates | None:
-    if model.format.is_read_by_vela:
+    if model.format is TFLITE:
         return estimate_with_vela(model.path, model.format.suffix, spec, job)
     try:
         return estimate_with_vela(compiled.path, compiled.format.suffix, spec, job)

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from airflow_plugin.core.options.models import (
     IMAGE_LIBRARIES,
-    WEIGHTS_HELP,
+    Weights,
 )
 from airflow_plugin.core.options.spec import Input, OptionalInput, Spec
 
@@ -15,7 +15,6 @@ class CompileSpec(Spec):
     """Compile an INT8 model to TOSA, and estimate its cost on an Arm Ethos-U."""
 
     COMMAND = "compile"
-    STAGE = "compile"
     REVISION = 2
     KIND = "compilation"
     LIBRARIES = ("numpy", "ethos-u-vela", "tosa-converter-for-tflite", "torch", *IMAGE_LIBRARIES)
@@ -24,7 +23,7 @@ class CompileSpec(Spec):
 
     model: Input = Field(description="An INT8 .tflite, a float PyTorch model, or a .tosa file.")
     calibration: OptionalInput = Field(None, description="Samples with which a PyTorch model is quantised.")
-    weights: OptionalInput = Field(None, description=WEIGHTS_HELP)
+    weights: Weights = None
     accelerator: Literal[
         "ethos-u55-32", "ethos-u55-64", "ethos-u55-128", "ethos-u55-256", "ethos-u65-256", "ethos-u65-512",
         "ethos-u85-128", "ethos-u85-256", "ethos-u85-512", "ethos-u85-1024", "ethos-u85-2048",

@@ -18,7 +18,6 @@ class DatasetSpec(SourceSpec):
     """Prepare a dataset: read a source once, preprocess it and store it."""
 
     COMMAND = "dataset"
-    STAGE = "dataset"
     GROWING_INPUT = "source"
     MATCHING_FILE = DecodedImages.FILE_NAME
 

@@ -8,7 +8,6 @@ from airflow_plugin.core.data.opening import open_dataset
 from airflow_plugin.core.documents.evaluation import (
     Evaluation,
     EvaluationSummary,
-    FindingSummary,
     JudgedSlice,
     ModelSize,
     OutputErrors,
@@ -62,7 +61,7 @@ def summarise_evaluation(evaluation: Evaluation) -> EvaluationSummary:
         ),
         calibration_overlap=evaluation.calibration_overlap,
         synthetic=evaluation.synthetic,
-        findings=FindingSummary.of_each(evaluation.findings),
+        findings=evaluation.findings,
         left_out=evaluation.left_out,
     )
 

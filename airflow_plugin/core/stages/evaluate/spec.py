@@ -13,7 +13,6 @@ class EvaluateSpec(ScoringSpec):
     """Compare a candidate's recording with a reference's."""
 
     COMMAND = "evaluate"
-    STAGE = "evaluate"
     KIND = "evaluation"
     REVISION = 5
     LIBRARIES = ("numpy", "scipy", "pillow")

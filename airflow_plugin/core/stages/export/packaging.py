@@ -28,6 +28,7 @@ from airflow_plugin.core.job import Job
 from airflow_plugin.core.serving.embedded.servable import Servable, write_warmup_request
 from airflow_plugin.core.serving.embedded.status import StatusError
 from airflow_plugin.core.serving.protocols.tensorflow_serving import model_spec, predict_request
+from airflow_plugin.core.serving.tensorflow_model_server import can_load
 
 
 def package_model(model: ModelFile, source: ModelFile, signature: str | None, job: Job) -> ModelFacts:
@@ -35,7 +36,7 @@ def package_model(model: ModelFile, source: ModelFile, signature: str | None, jo
     model = model.copy_to(job.output / "1")
     runtime = model.open(RuntimeOptions(signature))
     if inputs := example_inputs(runtime, job):
-        if _answers(runtime, inputs, job) and model.format.tensorflow_serving_reaches(signature):
+        if _answers(runtime, inputs, job) and can_load(model.format, signature):
             write_warmup_request(_request_that_is_served(model, runtime, inputs, signature), model.extra_assets)
     else:
         job.note("the inputs have no fixed size, so there is no warm-up request; give a dataset to get one")

@@ -5,6 +5,7 @@ from airflow_plugin.core.backends.finding import find_or_build_model, identify_m
 from airflow_plugin.core.backends.format import ModelFile, ModelFormat
 from airflow_plugin.core.backends.runtime import RuntimeOptions
 from airflow_plugin.core.backends.table import format_named, published_files
+from airflow_plugin.core.backends.tflite.format import TFLITE
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.tools import run_program
 from airflow_plugin.core.base.wording import option
@@ -20,12 +21,13 @@ def run(spec: ExportSpec, job: Job) -> ModelSummary:
         runnable, signature = None, spec.signature
     else:
         source = find_or_build_model(spec.model, job, "dataset", spec.batch_size)
-        relative = {"native": source.format.native_format, "auto": source.format.default_quantized_format}
+        own = source.format
+        relative = {"native": [*own.exports_to, own.name][0], "auto": [*own.quantizes_to, own.name][0]}
         target = format_named(relative.get(spec.format, spec.format))
-        source.format.check_export(target)
-        loop_batch_size = spec.batch_size or (1 if target.needs_fixed_batch_in_loops else None)
+        own.refuse_unless_among(own.exports_to, target)
+        loop_batch_size = spec.batch_size or (1 if target is TFLITE else None)
         runnable = source.format.runnable(source, job, loop_batch_size)
-        exported = runnable.format.export(runnable, target, spec, job)
+        exported = runnable.format.export(runnable, target, spec.signature, spec.batch_size, job)
         signature = None if spec.batch_size else spec.signature  # Fixing the batch leaves one signature.
     facts = package_model(exported, source, signature, job)
     _check_batch_size(spec.batch_size, facts)

@@ -9,8 +9,8 @@ from airflow_plugin.core.options.limits import ignorable_in
 from airflow_plugin.core.options.models import (
     FRAMEWORKS,
     IMAGE_LIBRARIES,
-    SIGNATURE_HELP,
-    WEIGHTS_HELP,
+    SignatureName,
+    Weights,
 )
 from airflow_plugin.core.options.spec import Input, OptionalInput, Role, Spec
 
@@ -22,7 +22,6 @@ class ExportSpec(Spec):
     """Export a model in TensorFlow Serving's layout, and prove that it answers as its source does."""
 
     COMMAND = "export"
-    STAGE = "export"
     REVISION = 5
     KIND = "model"
     LIBRARIES = (*FRAMEWORKS, *IMAGE_LIBRARIES)
@@ -34,9 +33,9 @@ class ExportSpec(Spec):
         "auto is the format that `quantize` writes by default."
     )
     batch_size: PositiveInt | None = Field(None, description="Fix the batch size. Default: as the model has it.")
-    signature: str | None = Field(None, description=SIGNATURE_HELP)
+    signature: SignatureName = None
     dataset: OptionalInput = Field(None, description="Example inputs, for warm-up requests and to trace PyTorch.")
-    weights: OptionalInput = Field(None, description=WEIGHTS_HELP)
+    weights: Weights = None
     command: Annotated[list[str] | None, Role.AUTHOR] = Field(
         None,
         min_length=1,

@@ -55,7 +55,7 @@ def _add_models_and_data(provenance: Provenance, evaluation: Evaluation) -> None
         provenance.candidate = candidate.digest
         provenance.settings |= candidate.settings
         provenance.recipe = candidate.recipe
-        if format_named(candidate.model_format).has_providers:  # Its recording names LiteRT's default all the same.
+        if "provider" in format_named(candidate.model_format).runtime_options:  # Its recording names kernels too.
             provenance.settings.pop("kernels", None)
     if calibration := evaluation.calibration:
         spans = [f"{span.min:.4g} to {span.max:.4g}" for span in calibration.ranges.values() if span.min is not None]

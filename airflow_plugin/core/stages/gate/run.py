@@ -9,7 +9,7 @@ from airflow_plugin.core.base.wording import option, switch
 from airflow_plugin.core.documents.base import DocumentType
 from airflow_plugin.core.documents.check import Check
 from airflow_plugin.core.documents.compilation import Compilation
-from airflow_plugin.core.documents.evaluation import Evaluation, Finding, FindingSummary
+from airflow_plugin.core.documents.evaluation import Evaluation, Finding
 from airflow_plugin.core.documents.history import KeyFigures, Night, Provenance
 from airflow_plugin.core.documents.load_test import LoadTest
 from airflow_plugin.core.documents.measurements import Metric
@@ -110,7 +110,7 @@ def run(spec: GateSpec, job: Job) -> VerdictSummary:
         date=str(spec.date or today_in_utc()),
         confidence=spec.confidence,
         checks=decision.checks,
-        warnings=FindingSummary.of_each([*holds, *decision.warnings]),
+        warnings=[*holds, *decision.warnings],
         not_promotable=not_promotable,
         figures=key_figures(case, decision.checks),
         provenance=provenance,

@@ -87,7 +87,6 @@ class GateSpec(ModelLimits, NightSpec):
     """Decide whether the candidate may ship, and write the report."""
 
     COMMAND = "gate"
-    STAGE = "gate"
     KIND = "verdict"
     REVISION = 2
     LIBRARIES = ("numpy", "scipy")

@@ -11,7 +11,6 @@ class JoinSpec(Spec):
     """Join the shards of a recording, without copying them."""
 
     COMMAND = "join"
-    STAGE = "join"
     KIND = "recording"
     OUTPUT_SUFFIXES = (".npz", ".tfrec")
 

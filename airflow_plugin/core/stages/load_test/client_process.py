@@ -1,6 +1,6 @@
 """A load client's process. It reads its setup and then orders from stdin, and answers each order on stdout.
 
-`clients.py` is the stage's end. The client is a process of its own, so that its CPU time can be told from the stage's.
+`experiments.py` is the stage's end. The client is a process, so that its CPU time can be told from the stage's.
 """
 
 import gc
@@ -13,11 +13,8 @@ from airflow_plugin.core.base.values import Value
 from airflow_plugin.core.documents.endpoint import Credentials, Endpoint
 from airflow_plugin.core.serving.protocols.table import protocol_named
 from airflow_plugin.core.stages.load_test.senders import (
-    MAX_THREADED_CLIENTS,
     AsynchronousChannel,
-    BlockingChannel,
     EventLoopClients,
-    ThreadedClients,
 )
 from airflow_plugin.core.stages.load_test.timings import Timings
 from airflow_plugin.core.stages.load_test.traffic import Traffic
@@ -49,17 +46,14 @@ class LoadClient:
         checker = AnswerChecker(answers, protocol, setup.tolerance, setup.quantized) if answers else None
         self._workload = Workload(requests, checker, setup.process_index, setup.process_count)
         destination = setup.endpoint.target, protocol.predict_method, setup.credentials
-        self._threads = ThreadedClients(lambda: BlockingChannel(*destination))
-        self._event_loop = EventLoopClients(lambda: AsynchronousChannel(*destination))
+        self._sender = EventLoopClients(lambda: AsynchronousChannel(*destination))
 
     def carry_out(self, order: ClientOrder) -> Timings:
-        traffic = order.traffic
-        sender = self._threads if 0 < traffic.synchronous_clients <= MAX_THREADED_CLIENTS else self._event_loop
         if order.start is None:
-            sender.connect(traffic)
+            self._sender.connect(order.traffic)
             return Timings()
-        window = Window(self._workload, traffic, order.start)
-        sender.send(window)
+        window = Window(self._workload, order.traffic, order.start)
+        self._sender.send(window)
         return window.result()
 
 

@@ -1,4 +1,4 @@
-"""Sending requests: from threads, which costs least, or from an event loop."""
+"""Sending requests from an event loop."""
 
 import asyncio
 import itertools
@@ -6,15 +6,13 @@ import json
 import random
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 import grpc
 import uvloop
 
 from airflow_plugin.core.documents.endpoint import Credentials
-from airflow_plugin.core.serving.client import CHANNEL_OPTIONS, call_metadata, open_channel, tls_credentials
+from airflow_plugin.core.serving.client import CHANNEL_OPTIONS, call_metadata, tls_credentials
 from airflow_plugin.core.stages.load_test.traffic import Traffic
 from airflow_plugin.core.stages.load_test.window import RECONNECT_SECONDS, Window
 
@@ -37,45 +35,11 @@ _REFUSED_STREAM = "RST_STREAM with error code 7"
 _STILL_CONNECTING = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTING)
 _GIVE_UP_LAG_SECONDS = 2.0
 _MAX_BYTES_IN_FLIGHT = 256 << 20
-MAX_THREADED_CLIENTS = 16
-"""Hundreds of threads would take so long to start, and to get their turns, that the load would be lower than asked."""
 
 
 def _was_never_read(error: grpc.RpcError) -> bool:
     """gRPC itself sends a refused request again only once, and a server near its limit can refuse it twice."""
     return _REFUSED_STREAM in (error.details() or "")
-
-
-class BlockingChannel:
-    """For one client on a thread. A blocking call costs less CPU than one through an event loop."""
-
-    def __init__(self, target: str, method: str, credentials: Credentials) -> None:
-        self._channel = open_channel(target, credentials, _OPTIONS)
-        # Generated stubs pass this flag too. It spares each call the lookup of its method.
-        self._call: Any = self._channel.unary_unary(method, _registered_method=True)  # type: ignore[call-arg]
-        self._metadata = call_metadata(credentials)
-
-    def connects_within(self, seconds: float) -> bool:
-        ready = grpc.channel_ready_future(self._channel)
-        try:
-            ready.result(seconds)
-        except grpc.FutureTimeoutError:
-            ready.cancel()
-            return False
-        return True
-
-    def send(self, request: bytes, timeout_seconds: float) -> bytes:
-        """Return the reply, or raise grpc.RpcError. A request that the server has read is never sent again."""
-        timeout_seconds = min(timeout_seconds, _MAX_TIMEOUT_SECONDS)
-        deadline = time.monotonic() + timeout_seconds
-        while True:
-            try:
-                reply: bytes = self._call(request, timeout=timeout_seconds, metadata=self._metadata)
-                return reply
-            except grpc.RpcError as error:
-                if not _was_never_read(error):
-                    raise
-            timeout_seconds = deadline - time.monotonic()
 
 
 class AsynchronousChannel:
@@ -201,41 +165,3 @@ async def _sleep_until(moment: float) -> None:
         await asyncio.get_running_loop().run_in_executor(None, lambda: time.sleep(max(0, moment - time.monotonic())))
     else:
         await asyncio.sleep(0)  # Even a late sender must let answers in.
-
-
-class ThreadedClients:
-    """Each thread sends a request once its last has ended. Connections are kept, so a warm-up warms them too."""
-
-    def __init__(self, new_channel: Callable[[], BlockingChannel]) -> None:
-        self._new_channel = new_channel
-        self._channels: list[BlockingChannel] = []
-
-    def connect(self, traffic: Traffic) -> None:
-        """Connect ahead, so that a window does not start with that wait. Requests report a failure."""
-        self._on_each_client(traffic, lambda channel: channel.connects_within(CONNECT_TIMEOUT_SECONDS))
-
-    def send(self, window: Window) -> None:
-        self._on_each_client(window.traffic, partial(_send_from_a_thread, window))
-
-    def _on_each_client(self, traffic: Traffic, work: Callable[[BlockingChannel], object]) -> None:
-        count = traffic.concurrency or 1
-        while len(self._channels) < count:
-            self._channels.append(self._new_channel())
-        with ThreadPoolExecutor(count) as threads:
-            list(threads.map(work, self._channels[:count]))
-
-
-def _send_from_a_thread(window: Window, channel: BlockingChannel) -> None:
-    time.sleep(max(0, window.start - time.monotonic()))
-    requests, timeout_seconds = window.workload.requests, window.traffic.timeout_seconds
-    while (request_index := window.take_request(now := time.monotonic())) is not None:
-        try:
-            reply = channel.send(requests[request_index], timeout_seconds)
-        except grpc.RpcError as error:
-            window.count_failure(error)
-            # A server with a full queue answers UNAVAILABLE too, so the connection must tell which it is.
-            is_doubtful = error.code() is grpc.StatusCode.UNAVAILABLE
-            is_connected = channel.connects_within(RECONNECT_SECONDS) if is_doubtful else True
-            window.note_connection(is_connected)
-        else:
-            window.count_success(request_index, reply, now)

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from airflow_plugin.core.base.values import Json
 from airflow_plugin.core.documents.endpoint import Endpoint
 from airflow_plugin.core.documents.load_test import LoadFigures
-from airflow_plugin.core.options.models import INPUT_MAP_HELP
+from airflow_plugin.core.options.models import InputMap
 from airflow_plugin.core.options.spec import OptionalInput, Role
 from airflow_plugin.core.stages.serve.spec import ServerOptions
 
@@ -19,7 +19,6 @@ class LoadTestSpec(ServerOptions):
     """Load a server over gRPC, and measure latency and throughput."""
 
     COMMAND = "load-test"
-    STAGE = "load_test"
     KIND = "load_test"
 
     endpoint: Annotated[Endpoint | None, Role.AUTHOR] = Field(None, description="What StartServerOperator returned.")
@@ -30,7 +29,7 @@ class LoadTestSpec(ServerOptions):
     version: int | None = Field(None, ge=0, description="Its version there. Default: the latest at the start.")
     baseline_model: OptionalInput = Field(None, description="A second model, measured in alternating windows.")
     dataset: OptionalInput = Field(None, description="Samples to send. Default: synthetic ones.")
-    input_map: dict[str, str] | None = Field(None, description=INPUT_MAP_HELP)
+    input_map: InputMap = None
     recording: OptionalInput = Field(None, description="The dataset's recording, which every answer must match.")
     answer_tolerance: float | None = Field(
         None, ge=0, description="Largest difference from the recording. Default: rounding error in float only."

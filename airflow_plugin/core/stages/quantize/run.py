@@ -3,13 +3,14 @@
 from airflow_plugin.core.backends.calibration import CalibrationSet
 from airflow_plugin.core.backends.finding import find_or_build_model
 from airflow_plugin.core.backends.format import ModelFile, Quantizer, Quantizing
+from airflow_plugin.core.backends.onnx.format import ONNX
 from airflow_plugin.core.backends.runtime import RuntimeOptions
 from airflow_plugin.core.backends.table import format_named
+from airflow_plugin.core.backends.tflite.format import TFLITE
 from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.documents.model import ModelFacts, ModelSummary, QuantizeSummary, Recipe, RecipeFile, Structure
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.options.models import QuantizingSpec
-from airflow_plugin.core.options.spec import ONNX_FORMAT
 from airflow_plugin.core.stages.export.packaging import package_model
 from airflow_plugin.core.stages.quantize.spec import QuantizeSpec
 
@@ -21,35 +22,40 @@ class FloatModel:
         self._spec, self._job = spec, job
         self.source = find_or_build_model(spec.model, job, "calibration")
         self.file = self.source.format.runnable(self.source, job, loop_batch_size=1)
-        self._runtime = self.file.open(RuntimeOptions(spec.signature))
-        own, structure = self.file.format, self._runtime.structure()
+        self.runtime = self.file.open(RuntimeOptions(spec.signature))
+        own, structure = self.file.format, self.runtime.structure()
         wants_integers = not getattr(spec, "already_quantized", None) and (spec.calibration or spec.mode != "int8")
         # An .onnx in half precision can be a candidate. As a source, its quantiser says why it will not do.
-        is_a_source = structure.mode == "float16" and own.name == ONNX_FORMAT and wants_integers
+        is_a_source = structure.mode == "float16" and own is ONNX and wants_integers
         is_quantized = structure.quantized and not is_a_source
         stays = is_quantized and own.name in own.quantizes_to
-        self._target = format_named(spec.format or (own.name if stays else own.default_quantized_format))
+        self._target = format_named(spec.format or (own.name if stays else [*own.quantizes_to, own.name][0]))
         self.is_quantized_already = is_quantized and self._target is own
-
-    @property
-    def modes(self) -> tuple[str, ...]:
-        return self.file.format.modes_towards(self._target)
+        self.modes = own.quantizes_to.get(self._target.name, ())
 
     def check_recipe(self, recipe: Recipe) -> None:
         if misfit := self._spec.why_interface_rules_out(recipe.mode):
             raise InputError(misfit)
-        self.file.format.check_quantization(self._target, recipe.mode, self._spec.interface)
+        own, target, interface = self.file.format, self._target, self._spec.interface
+        own.refuse_unless_among(own.quantizes_to, target)
+        if interface != "float32" and target is not TFLITE:
+            raise InputError(f"interface is {interface}, but a {target.suffix} takes and gives float")
+        if recipe.mode not in self.modes:
+            other = "" if recipe.mode == "float16" else ", or the format onnx"
+            raise InputError(
+                f"mode {recipe.mode} needs a Keras model or a SavedModel{other}; "
+                f"{own.description} takes only {' or '.join(self.modes)}"
+            )
 
     def calibration_set(self) -> CalibrationSet:
-        return CalibrationSet(self._job, self._runtime, self._spec.input_map)
+        return CalibrationSet(self._job, self.runtime, self._spec.input_map)
 
     def quantizer(self, samples: CalibrationSet | None) -> Quantizer:
-        request = Quantizing(self._runtime, self._target, samples, self._spec, self._job)
+        request = Quantizing(self.runtime, self._target, samples, self._spec, self._job)
         return self.file.format.quantizer(self.file, request)
 
     def package(self, quantized: ModelFile, recipe: Recipe, samples: CalibrationSet | None) -> ModelFacts:
         """Write the quantised model into the job's output, and return its facts."""
-        quantized.format.keep_metadata(self.file.path, quantized.path)
         facts = package_model(quantized, self.source, self._spec.signature, self._job)
         refuse_if_nothing_is_quantized(facts.structure, recipe)
         if (facts.structure.float_weights or 0) > _FLOAT_WEIGHTS_WORTH_A_NOTE:
@@ -123,7 +129,7 @@ def _quantize(model: FloatModel, chosen: RecipeFile, job: Job) -> ModelFacts:
 
 
 def _needs_calibration(model: FloatModel, recipe: Recipe, job: Job) -> bool:
-    if not model.file.format.is_quantization_aware(model.file):
+    if not model.runtime.is_quantization_aware():
         return recipe.is_calibrated
     if recipe.mode != "int8":
         job.note(

@@ -15,7 +15,6 @@ class QuantizeSpec(QuantizingSpec):
     """Quantise a model after training."""
 
     COMMAND = "quantize"
-    STAGE = "quantize"
     REVISION = 6
 
     recipe: OptionalInput = Field(

@@ -18,7 +18,7 @@ from airflow_plugin.core.stages.record.spec import RecordSpec
 
 def run(spec: RecordSpec, job: Job) -> RecordSummary:
     model = None if spec.endpoint else find_or_build_model(str(spec.model), job, "dataset")
-    if model and model.format.rounds_by_threads and plan_cores(spec.workers, spec.threads, None).threads > 1:
+    if model and model.format.rounds_by_machine_with and plan_cores(spec.workers, spec.threads, None).threads > 1:
         job.note(f"each worker has one thread, since {model.format.description} can give other bits with more")
         spec = spec.model_copy(update={"threads": 1})
     with _open_model(model, spec, job) if model else _open_server(spec, job) as (runtime, describe):

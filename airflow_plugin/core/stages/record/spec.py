@@ -7,27 +7,14 @@ from pydantic import Field, PositiveInt, model_validator
 from airflow_plugin.core.documents.endpoint import Endpoint
 from airflow_plugin.core.documents.recording import FedParts
 from airflow_plugin.core.options.limits import ignorable_in
-from airflow_plugin.core.options.models import (
-    DELEGATE_HELP,
-    DELEGATE_OPTIONS_HELP,
-    INPUT_MAP_HELP,
-    KERNELS_HELP,
-    PROVIDER_HELP,
-    SIGNATURE_HELP,
-    WEIGHTS_HELP,
-    Delegate,
-    DelegateOptions,
-    Kernels,
-    Provider,
-)
-from airflow_plugin.core.options.spec import Input, OptionalInput, Role, Spec
+from airflow_plugin.core.options.models import InputMap, RuntimeSpec, SignatureName, Weights
+from airflow_plugin.core.options.spec import Input, OptionalInput, Role
 
 
-class RecordSpec(Spec):
+class RecordSpec(RuntimeSpec):
     """Run a dataset through a model and store the outputs."""
 
     COMMAND = "record"
-    STAGE = "record"
     KIND = "recording"
     REVISION = 6
     GROWING_INPUT = "dataset"
@@ -51,13 +38,9 @@ class RecordSpec(Spec):
     batch_size: Annotated[PositiveInt | None, Role.TUNING] = Field(
         None, description="Samples per call, used only if it changes no output. Default: measured."
     )
-    kernels: Kernels = Field("xnnpack", description=KERNELS_HELP)
-    provider: Provider = Field(None, description=PROVIDER_HELP)
-    delegate: Delegate = Field(None, description=DELEGATE_HELP)
-    delegate_options: DelegateOptions = Field(None, description=DELEGATE_OPTIONS_HELP)
-    signature: str | None = Field(None, description=SIGNATURE_HELP)
-    input_map: dict[str, str] | None = Field(None, description=INPUT_MAP_HELP)
-    weights: OptionalInput = Field(None, description=WEIGHTS_HELP)
+    signature: SignatureName = None
+    input_map: InputMap = None
+    weights: Weights = None
     dequantize: Annotated[bool, Role.TUNING] = Field(
         False, description="Write --output as float. The stored recording is always raw."
     )

@@ -53,7 +53,7 @@ def _open_float_model(spec: RepairSpec, job: Job) -> FloatModel:
     model = FloatModel(spec, job)
     if model.is_quantized_already:
         raise InputError("model is quantised already; a repair starts from the float model")
-    if model.file.format.is_quantization_aware(model.file):
+    if model.runtime.is_quantization_aware():
         raise InputError("model is quantisation-aware, so training has fixed its ranges; repair the model from before")
     model.check_recipe(spec.plain_recipe())
     return model

@@ -9,15 +9,8 @@ from airflow_plugin.core.documents import check as codes
 from airflow_plugin.core.documents.repair import RepairSummary
 from airflow_plugin.core.options.limits import ignorable_in
 from airflow_plugin.core.options.models import (
-    DELEGATE_HELP,
-    DELEGATE_OPTIONS_HELP,
-    KERNELS_HELP,
-    PROVIDER_HELP,
-    Delegate,
-    DelegateOptions,
-    Kernels,
-    Provider,
     QuantizingSpec,
+    RuntimeSpec,
 )
 from airflow_plugin.core.options.scoring import NightSpec, ScoringSpec
 from airflow_plugin.core.options.spec import Input, Role, Spec
@@ -31,11 +24,10 @@ class RepairSwitch(Spec):
     )
 
 
-class RepairSpec(RepairSwitch, QuantizingSpec, ScoringSpec, ModelLimits, NightSpec):
+class RepairSpec(RepairSwitch, QuantizingSpec, RuntimeSpec, ScoringSpec, ModelLimits, NightSpec):
     """Search for the cheapest quantised model that stays within the gate's budgets."""
 
     COMMAND = "repair"
-    STAGE = "repair"
     REVISION = 5
     LIBRARIES = (*QuantizingSpec.LIBRARIES, "scipy")
 
@@ -44,10 +36,6 @@ class RepairSpec(RepairSwitch, QuantizingSpec, ScoringSpec, ModelLimits, NightSp
     dataset: Input = Field(description="The tuning data. It must share no sample with the gate's evaluation.")
     integer_only: bool = Field(False, description="Leave no operator in float, as an NPU or a microcontroller needs.")
     allow_int16: bool = Field(True, description="Try 16-bit activations, which are small, but slow on a CPU.")
-    kernels: Kernels = Field("xnnpack", description=KERNELS_HELP)
-    provider: Provider = Field(None, description=PROVIDER_HELP)
-    delegate: Delegate = Field(None, description=DELEGATE_HELP)
-    delegate_options: DelegateOptions = Field(None, description=DELEGATE_OPTIONS_HELP)
     max_trials: PositiveInt = Field(30, description="Most models to measure on all of the tuning data.")
     max_seconds: PositiveFloat = Field(3600, description="The time after which nothing new is tried.")
     ignore: Annotated[list[str] | None, ignorable_in("evaluate", "gate")] = Field(

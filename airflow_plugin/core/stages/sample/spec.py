@@ -12,7 +12,6 @@ class SampleSpec(SourceSpec):
     """Pick a seeded, stable calibration set from a pool."""
 
     COMMAND = "sample"
-    STAGE = "sample"
 
     dataset: Input = Field(description="The pool: a prepared dataset or any source.")
     count: PositiveInt = Field(description="Samples to pick.")

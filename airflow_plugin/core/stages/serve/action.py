@@ -4,6 +4,7 @@ import contextlib
 import time
 
 from airflow_plugin.core.backends.format import ModelFile
+from airflow_plugin.core.backends.onnx.format import ONNX
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.wording import option
 from airflow_plugin.core.documents.endpoint import Credentials
@@ -106,7 +107,7 @@ def perform(spec: ServeSpec, invocation: Invocation) -> Result:
     if "name" not in spec.model_fields_set:
         refuse_a_folder_in_use(model_folder)
     with ready_to_publish(spec.model, invocation) as model:
-        facts = facts_of(spec.model, invocation) if model.format.triton_backend else None
+        facts = facts_of(spec.model, invocation) if model.format is ONNX else None
         version = stage_version(model, model_folder, spec.lease_seconds, facts)
     try:
         return run_stage(spec, invocation, JobContext(staged_version=version))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from airflow_plugin.core.backends.facts import model_facts
 from airflow_plugin.core.backends.finding import find_model
-from airflow_plugin.core.backends.format import ModelFormat
+from airflow_plugin.core.backends.format import ModelFile, ModelFormat
 from airflow_plugin.core.backends.runtime import DEFAULT_SIGNATURE
 from airflow_plugin.core.base.errors import InputError, QuantgateError
 from airflow_plugin.core.base.host import free_port, usable_cores
@@ -27,7 +27,13 @@ from airflow_plugin.core.serving import keeper as lease
 from airflow_plugin.core.serving.embedded import server as embedded_server
 from airflow_plugin.core.serving.embedded.workers import Capacity
 from airflow_plugin.core.serving.served_runtime import wait_for_first_answer
-from airflow_plugin.core.serving.tensorflow_model_server import SOCKET_FILE, find_binary, model_server_command
+from airflow_plugin.core.serving.tensorflow_model_server import (
+    SOCKET_FILE,
+    can_load,
+    copy_for_serving,
+    find_binary,
+    model_server_command,
+)
 from airflow_plugin.core.stages.serve.spec import ServerOptions, ServeSpec
 from airflow_plugin.core.store.inputs import LocalInput
 
@@ -43,7 +49,7 @@ def start_server(spec: ServeSpec, item: LocalInput | None, job: Job, owner_pid: 
     port = free_port(spec.port) if binary and spec.port is not None else spec.port  # The binary cannot pick one itself.
     with _new_folder() as folder:
         if model:
-            (model.copy_for_serving if binary else model.copy_to)(folder / "models" / spec.name / "1")
+            (copy_for_serving if binary else ModelFile.copy_to)(model, folder / "models" / spec.name / "1")
         if binary and model and facts:
             command = model_server_command(
                 binary, folder, spec.name, model.format, port, capacity, _rows_to_pad_to(facts)
@@ -111,7 +117,7 @@ def _choose_binary(spec: ServeSpec, model_format: ModelFormat, job: Job) -> Path
         if is_insisted_on:
             raise InputError(f"protocol is {spec.protocol}, which TensorFlow Serving does not speak")
         return None
-    if not model_format.tensorflow_serving_reaches():
+    if not can_load(model_format):
         if is_insisted_on:
             raise InputError(
                 f"TensorFlow Serving cannot load {model_format.description}; "
@@ -205,8 +211,8 @@ def _startup_check(folder: Path, timeout_seconds: float) -> Callable[[], None]:
     deadline = time.monotonic() + timeout_seconds
 
     def check() -> None:
-        if crash := lease.describe_crash(folder):
-            raise InputError(crash) if "cannot load" in crash or "cannot listen" in crash else QuantgateError(crash)
+        if crash := lease.crash_of(folder):
+            raise crash
         if not folder.exists():
             raise QuantgateError("the server could not be started: its keeper ended at once")
         if time.monotonic() > deadline:

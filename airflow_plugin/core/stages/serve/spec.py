@@ -4,11 +4,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from airflow_plugin.core.options.models import KERNELS_HELP, PROVIDER_HELP, Kernels, Provider
-from airflow_plugin.core.options.spec import NAME_PATTERN, OptionalInput, Role, Spec
+from airflow_plugin.core.options.models import KernelSpec
+from airflow_plugin.core.options.spec import NAME_PATTERN, OptionalInput, Role
 
 
-class ServerOptions(Spec):
+class ServerOptions(KernelSpec):
     """How to start a server, which both `serve` and `load-test` can do."""
 
     LIBRARIES = ("numpy", "grpcio", "ai-edge-litert", "tensorflow", "torch")
@@ -25,8 +25,6 @@ class ServerOptions(Spec):
     server_workers: int | None = Field(
         None, ge=1, le=256, description="Copies of the model that run at once. Default: the usable cores."
     )
-    kernels: Kernels = Field("xnnpack", description=f"{KERNELS_HELP} For the embedded server.")
-    provider: Provider = Field(None, description=f"{PROVIDER_HELP} For the embedded server.")
     protocol: Literal["tensorflow_serving", "oip"] | None = Field(
         None,
         description="oip is the Open Inference Protocol of Triton, KServe and MLServer. "
@@ -47,7 +45,6 @@ class ServeSpec(ServerOptions):
     """Start a server for a model, and wait until it answers."""
 
     COMMAND = "serve"
-    STAGE = "serve"
 
     model: OptionalInput = Field(None, description="A .tflite, .onnx, SavedModel or .pt2.")
     repository: Annotated[str | None, Role.AUTHOR] = Field(

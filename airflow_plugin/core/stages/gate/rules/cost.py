@@ -1,6 +1,7 @@
 """Is the candidate small enough and fast enough, and quantised in earnest?"""
 
-from airflow_plugin.core.backends.table import format_named
+from airflow_plugin.core.backends.torch.format import PT2
+from airflow_plugin.core.backends.tosa import TOSA
 from airflow_plugin.core.base.wording import option
 from airflow_plugin.core.documents.check import Check
 from airflow_plugin.core.documents.compilation import Estimates
@@ -73,10 +74,12 @@ def real_kernels(case: Case) -> Outcomes:
 
 def npu(case: Case) -> Outcomes:
     spec, compilation, evaluation = case.limits, case.compilation, case.evaluation
-    if compilation and evaluation and evaluation.candidate:
-        is_same = format_named(compilation.model_format).is_compilation_of(compilation, evaluation.candidate)
-        if is_same is not None:  # Not every format can tell.
-            yield check_same_model("compilation_model", "compilation", is_same)
+    # A .tosa does not say what it was compiled from, and ExecuTorch starts from the float model.
+    if compilation and evaluation and (model := evaluation.candidate) and compilation.model_format != TOSA.name:
+        has_its_source = compilation.model_format == PT2.name and compilation.source_digest == model.source_digest
+        yield check_same_model(
+            "compilation_model", "compilation", has_its_source or compilation.model_digest == model.digest
+        )
     estimates = compilation.estimates if compilation else None
     why_missing = "Vela gave no estimate" if compilation else "no compilation was given"
     limits = (spec.max_npu_cycles, spec.max_sram_kib, spec.max_flash_kib, spec.max_cpu_operators)
