@@ -87,9 +87,7 @@ def reference():
     order.insert(order.index("serve") + 1, "stop")
     order.insert(order.index("promote") + 1, "rollback")
     lines = [INTRODUCTION, *check_section()]
-    for operator in sorted(
-        (getattr(operators, name) for name in operators.__all__), key=lambda o: order.index(o.SPEC.COMMAND)
-    ):
+    for operator in sorted(operators.OPERATORS.values(), key=lambda o: order.index(o.SPEC.COMMAND)):
         lines += stage_section(operator)
     lines += ["## Other commands", "", "| Command | Purpose | Options |", "|---|---|---|"]
     for name, parser in build_parser()[1].parsers.items():

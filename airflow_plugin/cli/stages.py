@@ -12,8 +12,8 @@ from airflow_plugin.core.base.errors import QuantgateError
 from airflow_plugin.core.execution.invocation import Invocation
 from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.job import JobContext
-from airflow_plugin.core.serving import keeper as lease
-from airflow_plugin.core.serving.keeper import LOG_FILE
+from airflow_plugin.core.serving import supervisor
+from airflow_plugin.core.serving.supervisor import LOG_FILE
 from airflow_plugin.core.stages.log_to_mlflow.spec import MlflowSpec
 from airflow_plugin.core.stages.performing import perform
 from airflow_plugin.core.stages.prune.spec import PruneSpec
@@ -59,10 +59,10 @@ def _serve_in_the_foreground(spec: ServeSpec, invocation: Invocation, as_json: b
             rows = [(name, str(result.summary[name])) for name in shown]
             terminal.print_rows([*rows, ("log", str(folder / LOG_FILE))])
         terminal.say("serving; press Ctrl-C to stop")
-        while folder.exists() and not lease.crash_of(folder):
+        while folder.exists() and not supervisor.crash_of(folder):
             time.sleep(0.2)
-        raise QuantgateError(lease.crash_of(folder) or "the server's keeper was ended")
+        raise QuantgateError(supervisor.crash_of(folder) or "the server's supervisor was ended")
     except KeyboardInterrupt:
         return 0
     finally:
-        lease.withdraw(folder)
+        supervisor.withdraw(folder)

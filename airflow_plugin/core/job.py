@@ -70,10 +70,10 @@ class Job(Value):
     scratch: Path
     checkpoints: Path
     """A folder that is kept for the next attempt with the same key. The stage creates it if it wants it."""
-    forerunner: LocalInput | None = None
+    earlier_result: LocalInput | None = None
     """An earlier result with the same settings, from which samples with the same content may be taken."""
     file_digests: dict[str, str] = {}
-    """Those of the data's files by path, so that one which the forerunner holds need not be read."""
+    """Those of the data's files by path, so that one which an earlier result holds need not be read."""
     tools: Path
     server_binary: str | None = None
     credentials: Credentials = Credentials()

@@ -145,8 +145,8 @@ class LocalAirflow(contextlib.ExitStack):
             component.close()
             for process in family:
                 with contextlib.suppress(psutil.Error):
-                    if "airflow_plugin.core.serving.keeper" in process.cmdline():
-                        process.terminate()  # On SIGTERM, a keeper removes its server's folder.
+                    if "airflow_plugin.core.serving.supervisor" in process.cmdline():
+                        process.terminate()  # On SIGTERM, a supervisor removes its server's folder.
                     else:
                         process.kill()
 

@@ -5,6 +5,7 @@ import json
 import os
 import runpy
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from airflow_plugin.core.documents.manifest import Manifest
 from airflow_plugin.core.documents.model import QuantizeSummary
 from airflow_plugin.core.documents.repair import RepairSummary
 from airflow_plugin.core.documents.verdict import VerdictSummary
-from airflow_plugin.core.execution.runner import result_key
+from airflow_plugin.core.execution.reuse import Identity
 from airflow_plugin.core.stages.table import SPECS
 from tests.support.documents import ROOT, all_operators
 from tests.support.running import stored
@@ -78,23 +79,19 @@ def test_the_public_surface_only_grows():
     assert json.loads(path.read_text()) == actual
 
 
-def test_the_first_releases_results_keep_their_keys_and_so_are_reused(monkeypatch):
-    """Only a raised REVISION, which declares the old result wrong, may change a key."""
-    manifests = [
-        Manifest.parse(path.read_bytes(), path) for path in TESTS.glob("store_v1/artifacts/*/*/*/manifest.json")
-    ]
-    checked = set()
-    for manifest in manifests:
-        spec = SPECS[manifest.command].build(manifest.spec)
-        monkeypatch.setattr(type(spec), "REVISION", manifest.revision)
-        if spec.is_reusable():
-            digests = {name: origin.digest for name, origin in manifest.inputs.items()}
-            versions = {
-                name: version for name, version in manifest.libraries.items() if name not in ("quantgate", "python")
-            }
-            assert result_key(spec, digests, versions, "x86_64") == manifest.key
-            checked.add(manifest.command)
-    assert checked == {"dataset", "sample", "export", "quantize", "record", "join", "evaluate", "compile"}
+def test_a_released_result_keeps_its_key_unless_its_stage_has_a_higher_revision():
+    """Only a raised REVISION, which declares the old result wrong, may stop a store's results from being reused."""
+    reused = set()
+    for path in TESTS.glob("store_v*/artifacts/*/*/*/manifest.json"):
+        manifest = Manifest.parse(path.read_bytes(), path)
+        if manifest.revision != SPECS[manifest.command].REVISION:
+            assert manifest.revision < SPECS[manifest.command].REVISION
+        elif (spec := SPECS[manifest.command].build(manifest.spec)).is_reusable():
+            versions = {name: text for name, text in manifest.libraries.items() if name not in ("quantgate", "python")}
+            identity = Identity(spec, versions, SimpleNamespace(architecture="x86_64"))
+            assert identity.key({name: origin.digest for name, origin in manifest.inputs.items()}) == manifest.key
+            reused.add(manifest.command)
+    assert reused == {"join"}
 
 
 def test_a_store_of_the_first_release_opens_whole(quantgate):

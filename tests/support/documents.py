@@ -17,9 +17,9 @@ def commands(page, program):
 
 
 def all_operators():
-    from airflow_plugin import operators
+    from airflow_plugin.operators import OPERATORS
 
-    return {name: getattr(operators, name) for name in operators.__all__}
+    return {operator.__name__: operator for operator in OPERATORS.values()}
 
 
 def readme_dag():

@@ -58,7 +58,7 @@ class Listing(Value):
     digest: str
 
 
-class Sighting(Document):
+class SeenObjects(Document):
     FORMAT = "quantgate.sighting"
 
     artifact: str

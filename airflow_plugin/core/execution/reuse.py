@@ -17,7 +17,7 @@ from airflow_plugin.core.backends.format import ModelFormat
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.tools import tool_versions
 from airflow_plugin.core.base.values import digest_json
-from airflow_plugin.core.documents.manifest import INSTRUCTIONS, InputOrigin, Listing, Sighting
+from airflow_plugin.core.documents.manifest import INSTRUCTIONS, InputOrigin, Listing, SeenObjects
 from airflow_plugin.core.execution.invocation import Invocation
 from airflow_plugin.core.execution.launcher import Environment
 from airflow_plugin.core.options.spec import Spec
@@ -65,7 +65,7 @@ class Identity:
         )
 
 
-class Forerunners:
+class EarlierResults:
     def __init__(self, store: Store, family: str, data: LocalInput) -> None:
         self._store = store
         source = data.manifest.inputs.get("source", data.origin) if data.manifest else data.origin
@@ -73,12 +73,12 @@ class Forerunners:
         self._hints = [store.root / HINTS_FOLDER / digest_json([family, uri])[:32] for uri in (source.uri, None)]
 
     def fetch(self, fetcher: InputFetcher, needed_file: str) -> LocalInput | None:
-        """Return the forerunner, if there is one that is whole and has the file that matches samples."""
+        """Return an earlier result, if there is one that is whole and has the file that matches samples."""
         for hint in self._hints:
             with contextlib.suppress(InputError):
                 path = _path_in(hint)
                 if path and needed_file in self._store.open_path(path).manifest.files:
-                    return fetcher.fetch("forerunner", (self._store.root / path).uri)
+                    return fetcher.fetch("earlier_result", (self._store.root / path).uri)
         return None
 
     def follow_with(self, artifact: Artifact) -> None:
@@ -98,28 +98,30 @@ def _path_in(hint: Location) -> str | None:
     return text if ARTIFACT_PATH.fullmatch(text) else None
 
 
-class LastSighting:
+class LastListing:
     def __init__(self, store: Store, name: str) -> None:
-        self._store, self._file = store, store.sightings / name
+        self._store, self._file = store, store.listings_folder / name
 
     def unchanged_result(self) -> tuple[Artifact, dict[str, InputOrigin]] | None:
         with contextlib.suppress(InputError):  # There is no such file, or its result was pruned.
-            sighting = Sighting.parse(self._file.read() or b"", self._file)
-            paths = [sighting.artifact, *(origin.artifact for origin in sighting.inputs.values() if origin.artifact)]
+            seen = SeenObjects.parse(self._file.read() or b"", self._file)
+            paths = [seen.artifact, *(origin.artifact for origin in seen.inputs.values() if origin.artifact)]
             artifacts = [self._store.open_path(path) for path in paths if ARTIFACT_PATH.fullmatch(path)]
             for artifact in artifacts:  # The marks come before the check, so that pruning sees them or is seen.
                 self._store.mark_used(artifact)
-            # A store that was copied brings along sightings of the original's objects.
-            listed = {listing.uri for listing in sighting.listings}
+            # A store that was copied brings along listings of the original's objects.
+            listed = {listing.uri for listing in seen.listings}
             is_of_this_store = len(artifacts) == len(paths) and artifacts[0].uri in listed
-            if is_of_this_store and all(map(self._is_as_it_was, sighting.listings)):
-                return artifacts[0], sighting.inputs
+            if is_of_this_store and all(map(self._is_as_it_was, seen.listings)):
+                return artifacts[0], seen.inputs
         return None
 
     def keep(self, result: Artifact, inputs: dict[str, InputOrigin], listings_of_inputs: list[Listing]) -> None:
         listings = [*listings_of_inputs, *(listing_of(part.location) for part in (result, *result.members()))]
         with contextlib.suppress(InputError):  # The store is read-only.
-            self._file.write(Sighting(artifact=str(result.path_in_store), inputs=inputs, listings=listings).to_bytes())
+            self._file.write(
+                SeenObjects(artifact=str(result.path_in_store), inputs=inputs, listings=listings).to_bytes()
+            )
 
     def _is_as_it_was(self, listing: Listing) -> bool:
         location = self._store.locate(listing.uri)

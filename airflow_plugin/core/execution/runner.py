@@ -14,7 +14,7 @@ from airflow_plugin.core.base.values import Json, digest_json
 from airflow_plugin.core.documents.manifest import Manifest, StoredFile
 from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.execution.launcher import RunningStage
-from airflow_plugin.core.execution.reuse import Forerunners, Identity, LastSighting
+from airflow_plugin.core.execution.reuse import EarlierResults, Identity, LastListing
 from airflow_plugin.core.job import Delivery, Job, JobContext, StageRequest
 from airflow_plugin.core.options.spec import Spec
 from airflow_plugin.core.store.inputs import InputFetcher
@@ -34,16 +34,16 @@ def run_stage(
             invocation.launcher.start(spec.stage(), invocation.reporter) as stage,
             InputFetcher(invocation.store, invocation.untrusted) as fetcher,
         ):
-            last_sighting = _last_sighting(spec, invocation) if circumstances is None else None
-            if last_sighting and (unchanged := last_sighting.unchanged_result()):
+            last_listing = _last_listing(spec, invocation) if circumstances is None else None
+            if last_listing and (unchanged := last_listing.unchanged_result()):
                 artifact, inputs = unchanged
                 result = Result(artifact.manifest.summary, artifact, reused=True, inputs=inputs)
             else:
                 run = _StageRun(spec, invocation, stage, fetcher, circumstances)
-                listings = list(fetcher.listings)  # The run adds its forerunner's, which decides nothing.
+                listings = list(fetcher.listings)  # The run adds an earlier result's, which decides nothing.
                 result = run.reuse_or_run(context or JobContext())
-                if last_sighting and result.artifact:
-                    last_sighting.keep(result.artifact, dict(result.inputs), listings)
+                if last_listing and result.artifact:
+                    last_listing.keep(result.artifact, dict(result.inputs), listings)
             spec.check_result(result.summary)
             if invocation.output and spec.is_unfit_to_ship(result.summary):
                 invocation.reporter.note(f"{invocation.output} is not written; the closest model is at {result.uri}")
@@ -80,14 +80,14 @@ def _wants_reuse(spec: Spec, invocation: Invocation) -> bool:
     return not spec.calls_user_code() if invocation.reuse is None else invocation.reuse
 
 
-def _last_sighting(spec: Spec, invocation: Invocation) -> LastSighting | None:
+def _last_listing(spec: Spec, invocation: Invocation) -> LastListing | None:
     """There is one only for a reusable stage whose store and inputs are all in object storage."""
     store, inputs = invocation.store, spec.inputs()
     is_all_remote = not store.root.local and all(is_url(text) and not is_mlflow_uri(text) for text in inputs.values())
     if not (is_all_remote and spec.is_reusable() and _wants_reuse(spec, invocation)):
         return None
     identity = Identity.of(spec, FORMATS, invocation)  # The model's format is unknown.
-    return LastSighting(store, identity.key({**inputs, "quantgate": __version__}))
+    return LastListing(store, identity.key({**inputs, "quantgate": __version__}))
 
 
 class _StageRun:
@@ -123,22 +123,22 @@ class _StageRun:
             if earlier:
                 return Result(earlier.manifest.summary, earlier, reused=True, inputs=self._origins)
             job = self._prepare_job(workspace, context)
-            forerunners = self._forerunners()
-            if forerunners and may_reuse:
-                job.forerunner = forerunners.fetch(self._fetcher, self._spec.MATCHING_FILE)
+            earlier_results = self._earlier_results()
+            if earlier_results and may_reuse:
+                job.earlier_result = earlier_results.fetch(self._fetcher, self._spec.MATCHING_FILE)
             started = time.monotonic()
             summary = self._run(job)
             if kind is None:
                 return Result(summary, inputs=self._origins)
             files = self._store.describe_files(job.output)
             artifact = self._store.commit(job.output, self._manifest(kind, files, summary, time.monotonic() - started))
-            if forerunners and self._spec.MATCHING_FILE in files:
-                forerunners.follow_with(artifact)
+            if earlier_results and self._spec.MATCHING_FILE in files:
+                earlier_results.follow_with(artifact)
             return Result(summary, artifact, inputs=self._origins)
 
-    def _forerunners(self) -> Forerunners | None:
+    def _earlier_results(self) -> EarlierResults | None:
         if (data := self._inputs.get(self._spec.GROWING_INPUT or "")) and self._spec.is_reusable():
-            return Forerunners(self._store, self._identity.key_of_one_sample(self._origins), data)
+            return EarlierResults(self._store, self._identity.key_of_one_sample(self._origins), data)
         return None
 
     def _prepare_job(self, workspace: Path, context: JobContext) -> Job:
@@ -166,7 +166,7 @@ class _StageRun:
             )
         except InputError:
             # Damage by the disk leaves a file's state as it was, so its remembered digest would hide it from each run.
-            for item in filter(None, [*job.inputs.values(), job.forerunner]):
+            for item in filter(None, [*job.inputs.values(), job.earlier_result]):
                 self._store.known_digests.forget(item.path, list(item.manifest.files if item.manifest else ()))
             raise
         finally:

@@ -74,7 +74,7 @@ class MeanAveragePrecision(MetricDefinition):
 
         return by_class
 
-    def stakes(self, evidence: Evidence) -> list[Array]:
+    def sample_weights(self, evidence: Evidence) -> list[Array]:
         """An image can lose the recall that its matches add, and as much again where they turn into false boxes."""
         matches, images = _flattened(evidence["matches"])
         found = np.mean([matches["found"] >> overlap & 1 for overlap in range(self.overlap_count)], axis=0)

@@ -27,14 +27,14 @@ class MetricDefinition(abc.ABC):
 
     label: MetricLabel
     dependence: ClassVar[float] = 1
-    """How many times its own stake one sample's answer can cost, through the scores of others."""
+    """How many times its own weight one sample's answer can cost, through the scores of others."""
 
     @abc.abstractmethod
     def measure(self, evidence: Evidence) -> Measure:
         """Do once what does not depend on the mask, such as sorting. An interval calls the result many times."""
 
     @abc.abstractmethod
-    def stakes(self, evidence: Evidence) -> list[Array]:
+    def sample_weights(self, evidence: Evidence) -> list[Array]:
         """Return how much each class's figure would lose if one sample's answer were lost, as [samples, classes].
 
         It bounds the damage that the samples may happen not to show. Each array is one kind of damage.
@@ -63,7 +63,7 @@ class MeanOf(MetricDefinition):
         counts = as_columns(evidence[self.counted_by]) if self.counted_by else None
         return lambda kept: divide(kept @ scores, kept.sum() if counts is None else kept @ counts) ** power
 
-    def stakes(self, evidence: Evidence) -> list[Array]:
+    def sample_weights(self, evidence: Evidence) -> list[Array]:
         scores = as_columns(evidence[self.array])
         if self.label.unit == "share":
             return [shares_of(np.ones_like(scores))]
@@ -94,7 +94,7 @@ class RatioOf(MetricDefinition):
 
         return ratios
 
-    def stakes(self, evidence: Evidence) -> list[Array]:
+    def sample_weights(self, evidence: Evidence) -> list[Array]:
         return [shares_of(as_columns(evidence[name])) for name in (self.labelled, self.denominator)]
 
 
@@ -167,7 +167,7 @@ class RankingMetric(MetricDefinition):
     """It reads the arrays `score` and `is_positive`, which have a column for each class."""
 
     of_counts: Callable[[Array, Array], float]
-    negative_stake: float = 1
+    negative_weight: float = 1
     """What the negatives together can cost, where the positives can cost 1."""
 
     def measure(self, evidence: Evidence) -> Measure:
@@ -175,17 +175,17 @@ class RankingMetric(MetricDefinition):
         rankings = list(map(Ranking, scores, is_positive))
         return lambda kept: np.array([self.of_counts(*ranking.counts(kept)) for ranking in rankings])
 
-    def stakes(self, evidence: Evidence) -> list[Array]:
+    def sample_weights(self, evidence: Evidence) -> list[Array]:
         is_positive = as_columns(evidence["is_positive"])
         is_negative = (1 - is_positive) * ~np.isnan(evidence["score"]).reshape(is_positive.shape)
-        return [shares_of(is_positive), self.negative_stake * shares_of(is_negative)]
+        return [shares_of(is_positive), self.negative_weight * shares_of(is_negative)]
 
 
 AUC = RankingMetric(MetricLabel(name="auc", title="AUC", unit="share"), _area_under_curve)
 PARTIAL_AUC = RankingMetric(
     MetricLabel(name="partial_auc", title="partial AUC", unit="share"),
     _partial_area,
-    negative_stake=0.5 / (_PARTIAL_RATE - _PARTIAL_AREA_BY_CHANCE),
+    negative_weight=0.5 / (_PARTIAL_RATE - _PARTIAL_AREA_BY_CHANCE),
 )
 AVERAGE_PRECISION = RankingMetric(
     MetricLabel(name="average_precision", title="average precision", unit="share"), _average_precision

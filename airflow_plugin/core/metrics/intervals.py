@@ -111,16 +111,16 @@ def guarded_interval(drops: PairedDrops, count: int, confidence: float) -> Inter
     """Return Student's interval, widened so that it also holds where the samples happen to show little of the damage.
 
     As in a score interval, the upper end is the drop that lies t standard errors above the observed one, where the
-    error is what that drop would have: its excess would consist of lost answers, each of which adds its stake.
+    error is what that drop would have: its excess would consist of lost answers, each of which adds its weight.
     With no disagreement at all, that gives about the 3.84 / count of Tango's interval.
     """
     from scipy.special import stdtrit
 
     assert drops.stake is not None and drops.freedom is not None
     t = float(stdtrit((drops.freedom + 1) * count / drops.count - 1, 0.5 + confidence / 2))
-    variance, stake = drops.deviation**2 / count, drops.stake / count
-    upper = drops.mean + t * t * stake / 2 + t * math.sqrt(variance + (t * stake / 2) ** 2)
-    lower = drops.mean - t * math.sqrt(variance + stake**2)  # One more sample might have gone the other way.
+    variance, weight = drops.deviation**2 / count, drops.stake / count
+    upper = drops.mean + t * t * weight / 2 + t * math.sqrt(variance + (t * weight / 2) ** 2)
+    lower = drops.mean - t * math.sqrt(variance + weight**2)  # One more sample might have gone the other way.
     bound = 1 if drops.is_share else math.inf
     return Interval(estimate=drops.mean, lower=max(-bound, lower), upper=min(bound, upper))
 

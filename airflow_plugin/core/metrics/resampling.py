@@ -1,6 +1,6 @@
 """How far any metric's drop can be trusted, found by leaving some of the samples out at a time (the jackknife).
 
-The result is a spread and a stake. `intervals.guarded_interval` turns the two into an interval at any confidence.
+The result is a spread and a weight. `intervals.guarded_interval` turns the two into an interval at any confidence.
 """
 
 import math
@@ -49,11 +49,11 @@ def compare_metric(
     units = _units(reference.get(RANK, np.arange(row_count(reference))), groups)
     reference_figures, candidate_figures = (_leave_out(definition, side, units) for side in (reference, candidate))
     drops = (reference_figures - candidate_figures) * (1 if definition.label.higher_is_better else -1)
-    stakes = [definition.dependence * stake for stake in definition.stakes(reference)]
+    sample_weights = [definition.dependence * weight for weight in definition.sample_weights(reference)]
     is_defined = ~np.isnan(reference_figures[0, :-1])
 
-    def compared(column: int, column_stakes: list[Array]) -> Measurement:
-        paired = _paired_drops(drops[:, column], [np.bincount(units, stake) for stake in column_stakes])
+    def compared(column: int, column_weights: list[Array]) -> Measurement:
+        paired = _paired_drops(drops[:, column], [np.bincount(units, weight) for weight in column_weights])
         if paired:
             paired.deviation *= definition.dependence
             paired.are_groups, paired.is_share = groups is not None, definition.label.unit == "share"
@@ -61,12 +61,14 @@ def compare_metric(
         return definition.label.measured(next(values), next(values), paired)
 
     classes = np.flatnonzero(is_defined).tolist() if len(is_defined) > 1 else []
-    overall = compared(-1, [stake[:, is_defined].sum(axis=1) / max(1, is_defined.sum()) for stake in stakes])
+    overall = compared(-1, [weight[:, is_defined].sum(axis=1) / max(1, is_defined.sum()) for weight in sample_weights])
     overall.reference_error, overall.candidate_error = (
         finite_or_none(math.sqrt(np.square(_influences(figures[1:, -1])).sum()))
         for figures in (reference_figures, candidate_figures)
     )
-    return ComparedMetric(overall, {label: compared(label, [stake[:, label] for stake in stakes]) for label in classes})
+    return ComparedMetric(
+        overall, {label: compared(label, [weight[:, label] for weight in sample_weights]) for label in classes}
+    )
 
 
 def _units(ranks: Array, groups: Array | None) -> Array:
@@ -103,23 +105,25 @@ def _influences(without_each_fold: Array) -> Array:
     return np.asarray((without_each_fold.mean() - without_each_fold) * math.sqrt((count - 1) / count))
 
 
-def _paired_drops(drops: Array, stakes_by_kind: list[Array]) -> PairedDrops | None:
+def _paired_drops(drops: Array, weights_by_kind: list[Array]) -> PairedDrops | None:
     if not np.isfinite(drops[0]):
         return None
-    count = len(stakes_by_kind[0])
+    count = len(weights_by_kind[0])
     if not np.isfinite(drops).all():  # The metric hangs on one fold, such as that of the only positive.
         return PairedDrops(count=count, mean=drops[0], stake=0, freedom=0)
     influences = _influences(drops[1:])
     variance = np.square(influences).sum()
-    stakes_by_kind = [stakes for stakes in stakes_by_kind if stakes.any()]
-    # Damage strikes a share of the metric, so a sample is struck in proportion to its stake.
-    typical_stakes = [stakes @ stakes / stakes.sum() for stakes in stakes_by_kind]
-    effective_counts = [stakes.sum() ** 2 / (stakes @ stakes) for stakes in stakes_by_kind]
+    weights_by_kind = [sample_weights for sample_weights in weights_by_kind if sample_weights.any()]
+    # Damage strikes a share of the metric, so a sample is struck in proportion to its weight.
+    typical_weights = [sample_weights @ sample_weights / sample_weights.sum() for sample_weights in weights_by_kind]
+    effective_counts = [
+        sample_weights.sum() ** 2 / (sample_weights @ sample_weights) for sample_weights in weights_by_kind
+    ]
     skew = (influences**3).sum() / variance if variance else 0  # It is the size of the losses, if they are few.
     return PairedDrops(
         count=count,
         mean=drops[0],
         deviation=math.sqrt(variance * count),
-        stake=max(0, skew, *typical_stakes) * count,
+        stake=max(0, skew, *typical_weights) * count,
         freedom=min([len(influences), *effective_counts]) - 1,
     )

@@ -106,7 +106,7 @@ class Spec(BaseModel):
     """Whether a `model` among its inputs is run, or only looked at."""
     GROWING_INPUT: ClassVar[str | None] = None
     MATCHING_FILE: ClassVar[str] = ""
-    """For a stage that takes samples over from its forerunner: the data's argument, and the file that matches them."""
+    """Where samples are taken over from an earlier result: the data's argument, and the file that matches them."""
     OUTPUT_SUFFIXES: ClassVar[tuple[str, ...]] = (".json",)
     """What `--output` can end in. For a model, `output_formats` decides."""
 

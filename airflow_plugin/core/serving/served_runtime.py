@@ -15,7 +15,7 @@ from airflow_plugin.core.data.tensor_matching import match_tensors
 from airflow_plugin.core.documents.endpoint import Credentials, Endpoint
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.job import Job
-from airflow_plugin.core.serving import keeper as lease
+from airflow_plugin.core.serving import supervisor
 from airflow_plugin.core.serving.client import Client
 
 
@@ -59,8 +59,8 @@ class ServedRuntime(Runtime):
         try:
             return self._client.send(method, request)
         except grpc.RpcError as error:
-            keeper_folder = self._endpoint.folder  # Only a server that Quantgate started has one.
-            crash = lease.crash_of(Path(keeper_folder)) if keeper_folder else None
+            supervisor_folder = self._endpoint.folder  # Only a server that Quantgate started has one.
+            crash = supervisor.crash_of(Path(supervisor_folder)) if supervisor_folder else None
             if crash:
                 raise crash from None
             raise self._client.explain(error) from None
@@ -102,8 +102,8 @@ def connect(
     endpoint: Endpoint, credentials: Credentials, example: Callable[[], Arrays] | None = None
 ) -> Iterator[ServedRuntime]:
     """Yield the endpoint as a runtime. A server that Quantgate started is kept from timing out meanwhile."""
-    lease.check_host(endpoint)
-    renewal = lease.renewing(Path(endpoint.folder)) if endpoint.folder else contextlib.nullcontext()
+    supervisor.check_host(endpoint)
+    renewal = supervisor.renewing(Path(endpoint.folder)) if endpoint.folder else contextlib.nullcontext()
     with renewal, Client(endpoint, credentials) as client:
         yield ServedRuntime(client, example)
 

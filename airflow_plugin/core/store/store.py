@@ -16,7 +16,7 @@ from airflow_plugin.core.base.settings import Settings
 from airflow_plugin.core.base.temporary import locked, removed_if_killed
 from airflow_plugin.core.base.values import digest_json
 from airflow_plugin.core.documents.base import NewerFormatError
-from airflow_plugin.core.documents.manifest import Manifest, Sighting, StoredFile
+from airflow_plugin.core.documents.manifest import Manifest, SeenObjects, StoredFile
 from airflow_plugin.core.store.artifact import ATTEMPT_NAME, Artifact, DamagedArtifactError, new_attempt_name
 from airflow_plugin.core.store.cache import Cache
 from airflow_plugin.core.store.digests import KnownDigests
@@ -96,7 +96,7 @@ class Store:
         self.known_digests = KnownDigests(settings.home / "digests.sqlite")
         # A local store keeps unfinished work on its own file system, so that a commit is one rename.
         self.workspaces = Workspaces((self.root.local or settings.home) / "work")
-        self.sightings = self.root / "seen"
+        self.listings_folder = self.root / "seen"
 
     def locate(self, text: str) -> Location:
         return locate(text, self._connect)
@@ -191,15 +191,19 @@ class Store:
         try:
             artifact.verify(folder, names, self.known_digests)
         except DamagedArtifactError:
-            # The storage's listing does not show this damage, so a sighting would lead back to the artifact.
+            # The storage's listing does not show this damage, so the one that was kept would lead back to the artifact.
             with contextlib.suppress(InputError):  # The store is read-only.
-                for sighting in self.own_sightings():
-                    sighting.remove()
+                for seen in self.own_listings():
+                    seen.remove()
             raise
 
-    def own_sightings(self) -> list[Location]:
-        files = [self.sightings / name for name in self.sightings.children() if re.fullmatch("[0-9a-f]{32}", name)]
-        return [file for file in files if Sighting.FORMAT.encode() in (file.read() or b"")]
+    def own_listings(self) -> list[Location]:
+        files = [
+            self.listings_folder / name
+            for name in self.listings_folder.children()
+            if re.fullmatch("[0-9a-f]{32}", name)
+        ]
+        return [file for file in files if SeenObjects.FORMAT.encode() in (file.read() or b"")]
 
     def workspace(self, key: str) -> contextlib.AbstractContextManager[Path]:
         """Return the context of a new attempt, after removing what killed ones left and nothing could resume."""

@@ -23,9 +23,9 @@ _GOLDEN_RATIO = 0.618034
 
 @dataclass(frozen=True)
 class _IntersectionOverUnion(RatioOf):
-    def stakes(self, evidence: Evidence) -> list[Array]:
+    def sample_weights(self, evidence: Evidence) -> list[Array]:
         """A pixel that one class loses is also a wrong one of another."""
-        return [2 * stakes for stakes in super().stakes(evidence)]
+        return [2 * sample_weights for sample_weights in super().sample_weights(evidence)]
 
 
 _MIOU = _IntersectionOverUnion(MetricLabel(name="miou", title="mIoU", unit="share"), "right", "union", "labelled")

@@ -139,7 +139,7 @@ def test_a_model_that_answers_at_random_is_run_in_full(quantgate, zoo):
     assert quantgate.record(model=model, dataset=quantgate.npz(x=X[:101])).summary["reused_samples"] == 0
 
 
-def test_pruning_the_forerunner_harms_nothing_and_a_damaged_one_is_passed_over(quantgate, model):
+def test_pruning_the_earlier_result_harms_nothing_and_a_damaged_one_is_passed_over(quantgate, model):
     folder = tree(quantgate.folder / "photos", photos(range(40)))
     first = night(quantgate, model, folder)
     second = night(quantgate, model, tree(folder, photos([40])))

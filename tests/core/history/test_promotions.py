@@ -186,8 +186,8 @@ def test_what_a_killed_process_began_to_write_is_removed(quantgate, digits, vari
     assert not any(path.exists() for path in leftovers)
 
     output = quantgate.folder / "out" / "model.tflite"
-    script = "import os, sys, pathlib; from airflow_plugin.core.delivery import writing\n"
-    script += "with writing._whole_or_nothing(pathlib.Path(sys.argv[1])) as path: path.touch(); os._exit(1)"
+    script = "import os, sys, pathlib; from airflow_plugin.core.stages import delivering\n"
+    script += "with delivering._whole_or_nothing(pathlib.Path(sys.argv[1])) as path: path.touch(); os._exit(1)"
     subprocess.run([sys.executable, "-c", script, output])
     assert list(output.parent.iterdir())
     quantgate.quantize(model=variants[0], output=output)

@@ -9,12 +9,7 @@ import grpc
 import pytest
 
 from airflow_plugin.core.documents.endpoint import Credentials
-from airflow_plugin.core.stages.load_test.senders import (
-    AsynchronousChannel,
-    BlockingChannel,
-    EventLoopClients,
-    ThreadedClients,
-)
+from airflow_plugin.core.stages.load_test.senders import AsynchronousChannel, EventLoopClients
 from airflow_plugin.core.stages.load_test.traffic import Traffic
 from airflow_plugin.core.stages.load_test.window import Window, Workload
 from tests.support.sockets import serving_bytes
@@ -42,10 +37,7 @@ class LoadSource:
     def __init__(self, kind, target, token=None):
         destination = target, "/test.Service/Call", Credentials(token=token)
         self._asynchronous = kind == "asynchronous"
-        if kind == "threads":
-            self._clients = ThreadedClients(lambda: BlockingChannel(*destination))
-        else:
-            self._clients = EventLoopClients(lambda: AsynchronousChannel(*destination))
+        self._clients = EventLoopClients(lambda: AsynchronousChannel(*destination))
 
     def send(self, requests, concurrency=1, timeout_seconds=30):
         """Send each request once, expecting it back, and return the measurement."""
@@ -68,7 +60,7 @@ def numbered(count):
     return [str(number).encode() for number in range(count)]
 
 
-@pytest.fixture(params=["threads", "event loop", "asynchronous"])
+@pytest.fixture(params=["synchronous", "asynchronous"])
 def kind(request):
     return request.param
 

@@ -9,7 +9,7 @@ from airflow_plugin.core.stages.repair.search import Choices, Search, closest
 ALL_MODES = ("int8", "int16", "dynamic", "float16")
 
 
-class StandInBench:
+class StandInTrials:
     """Each of 50 layers uses 1% of the budget, unless `harms` says otherwise. 16 bits leave a thousandth of that."""
 
     def __init__(self, harms, weights=(), other_modes=9.0, outlier=0.0, max_size=10**9):
@@ -50,59 +50,59 @@ class StandInBench:
 
 @pytest.mark.parametrize("faults", [[0], [49], [3, 46], [3, 4, 45, 46], [0, 12, 25, 37, 49]])
 def test_every_fault_is_found_and_nothing_else_is_kept(faults):
-    bench = StandInBench({f"layer{number}": 5 + number for number in faults})
-    assert set(bench.search().keep_float) == {f"layer{number}" for number in faults}
-    assert len(bench.tried) <= 8
-    assert len(bench.probed) <= 18 * len(faults)
+    runner = StandInTrials({f"layer{number}": 5 + number for number in faults})
+    assert set(runner.search().keep_float) == {f"layer{number}" for number in faults}
+    assert len(runner.tried) <= 8
+    assert len(runner.probed) <= 18 * len(faults)
 
 
 def test_a_loss_that_is_spread_out_takes_the_worst_layers_in_under_twenty_trials():
-    bench = StandInBench({f"layer{number}": number / 600 for number in range(50)})
+    runner = StandInTrials({f"layer{number}": number / 600 for number in range(50)})
     # All add up to 1,225/600, and the 15 worst to 630/600, which is the first sum that leaves at most 1.
-    assert set(bench.search(int16_layers=False).keep_float) == {f"layer{number}" for number in range(35, 50)}
-    assert len(bench.tried) <= 20
+    assert set(runner.search(int16_layers=False).keep_float) == {f"layer{number}" for number in range(35, 50)}
+    assert len(runner.tried) <= 20
 
 
 def test_a_layer_that_ranks_high_and_is_not_needed_is_taken_back():
     """The small layer is the more harmful for its cost, but the large one must go to float anyway."""
-    bench = StandInBench({"layer7": 0.4, "layer30": 0.9}, weights={"layer30": 1000})
-    assert bench.search(int16_layers=False).keep_float == ("layer30",)
+    runner = StandInTrials({"layer7": 0.4, "layer30": 0.9}, weights={"layer30": 1000})
+    assert runner.search(int16_layers=False).keep_float == ("layer30",)
 
 
 def test_what_costs_nothing_comes_before_any_layer():
-    bench = StandInBench({}, outlier=8)
-    assert bench.search(Recipe(per_channel=False)) == Recipe(without_outliers=True)
-    assert (len(bench.tried), bench.probed) == (3, set())
+    runner = StandInTrials({}, outlier=8)
+    assert runner.search(Recipe(per_channel=False)) == Recipe(without_outliers=True)
+    assert (len(runner.tried), runner.probed) == (3, set())
 
 
 def test_the_users_own_float_layers_stay():
-    assert StandInBench({"layer9": 5}).search(Recipe(keep_float=["layer1"])).keep_float == ("layer1", "layer9")
+    assert StandInTrials({"layer9": 5}).search(Recipe(keep_float=["layer1"])).keep_float == ("layer1", "layer9")
 
 
 def test_16_bits_stand_in_where_float_is_forbidden_too_large_or_much_larger():
     fault, in_16_bits = {"layer9": 5}, Recipe(int16_layers=["layer9"])
-    assert StandInBench(fault).search(float_layers=False) == in_16_bits
-    assert StandInBench(fault, max_size=5100).search() == in_16_bits
-    assert StandInBench(fault, weights={"layer9": 5000}).search() == in_16_bits
+    assert StandInTrials(fault).search(float_layers=False) == in_16_bits
+    assert StandInTrials(fault, max_size=5100).search() == in_16_bits
+    assert StandInTrials(fault, weights={"layer9": 5000}).search() == in_16_bits
 
 
 def test_another_mode_is_taken_only_if_nothing_else_fits_or_it_is_much_smaller():
     fault, large = {"layer9": 5}, {"layer9": 5000}
-    assert StandInBench(fault, other_modes=0).search().mode == "int8"
-    assert StandInBench(fault, large, other_modes=0).search(int16_layers=False).mode == "int16"
+    assert StandInTrials(fault, other_modes=0).search().mode == "int8"
+    assert StandInTrials(fault, large, other_modes=0).search(int16_layers=False).mode == "int16"
 
 
 def test_where_nothing_fits_the_closest_keeps_to_the_limits():
-    bench = StandInBench({"layer9": 5000}, max_size=5100)
-    assert bench.search() is None
-    assert any(trial.is_good_enough for trial in bench.tried.values())
-    assert closest(list(bench.tried.values())).size_bytes <= 5100
+    runner = StandInTrials({"layer9": 5000}, max_size=5100)
+    assert runner.search() is None
+    assert any(trial.is_good_enough for trial in runner.tried.values())
+    assert closest(list(runner.tried.values())).size_bytes <= 5100
 
 
 def test_the_last_recipe_spares_the_search_and_loses_the_layers_that_have_healed():
     last = Recipe(keep_float=["layer3", "layer46"])
-    unchanged = StandInBench({"layer3": 5, "layer46": 5})
+    unchanged = StandInTrials({"layer3": 5, "layer46": 5})
     assert (unchanged.search(last_recipe=last), list(unchanged.tried)[1]) == (last, last)
     assert len(unchanged.probed) <= 3
-    assert StandInBench({"layer3": 5}).search(last_recipe=last).keep_float == ("layer3",)
-    assert StandInBench({"layer20": 5}).search(last_recipe=last).keep_float == ("layer20",)
+    assert StandInTrials({"layer3": 5}).search(last_recipe=last).keep_float == ("layer3",)
+    assert StandInTrials({"layer20": 5}).search(last_recipe=last).keep_float == ("layer20",)

@@ -41,7 +41,7 @@ def test_the_real_server_stays_private_and_a_failed_start_shows_its_log(quantgat
     monkeypatch.setenv("STAND_IN_FAILS", "1")
     with pytest.raises(QuantgateError, match=r"(?s)status 1.*did not become available"):
         quantgate.serve(model=zoo.dense(), server_binary=binary)
-    wait_for(lambda: not alive(descendants(os.getpid(), "serving.keeper")), 10)
+    wait_for(lambda: not alive(descendants(os.getpid(), "serving.supervisor")), 10)
 
 
 def test_a_standing_server_gets_staged_versions_and_keeps_the_old_one_if_a_new_one_is_broken(quantgate, zoo):

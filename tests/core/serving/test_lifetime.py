@@ -13,8 +13,8 @@ pytestmark = pytest.mark.slow
 
 
 def family(endpoint):
-    keeper = psutil.Process(endpoint["pid"]).parent()
-    return [keeper, *keeper.children(recursive=True)]
+    supervisor = psutil.Process(endpoint["pid"]).parent()
+    return [supervisor, *supervisor.children(recursive=True)]
 
 
 def test_a_port_is_never_shared_with_an_older_server(quantgate, zoo):
@@ -37,7 +37,7 @@ def test_a_port_is_never_shared_with_an_older_server(quantgate, zoo):
 def test_a_killed_load_test_leaves_no_server_and_no_client(quantgate, zoo, ending):
     command = quantgate.start("load-test", "--model", zoo.dense(), "--duration", 60)
     wait_for(lambda: descendants(command.pid, "load_testing.client_process"))
-    processes, folder = descendants(command.pid), Path(descendants(command.pid, "serving.keeper")[0].cmdline()[-1])
+    processes, folder = descendants(command.pid), Path(descendants(command.pid, "serving.supervisor")[0].cmdline()[-1])
     command.send_signal(ending)
     command.communicate(timeout=30)
     wait_for(lambda: not alive(processes) and not folder.exists(), 10)

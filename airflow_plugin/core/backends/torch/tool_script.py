@@ -1,8 +1,8 @@
 """Converts a .pt2 inside litert-torch's or ExecuTorch's own environment, where Quantgate is not installed.
 
-Usage: python isolated_torch_script.py litert-torch|executorch MODEL.pt2 SAMPLES_FOLDER OUTPUT
+Usage: python tool_script.py litert-torch|executorch MODEL.pt2 SAMPLES_FOLDER OUTPUT
 
-`isolated_torch.py` starts it, after writing one .npz for each sample, and outputs.txt with the outputs' names.
+`exporting.py` starts it, after writing one .npz for each sample, and outputs.txt with the outputs' names.
 """
 
 import re

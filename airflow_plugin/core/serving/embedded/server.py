@@ -20,7 +20,7 @@ from airflow_plugin.core.serving.client import LARGE_MESSAGES
 from airflow_plugin.core.serving.embedded.services import OpenInferenceServices, TensorFlowServingServices
 from airflow_plugin.core.serving.embedded.versions import LoadedVersions
 from airflow_plugin.core.serving.embedded.workers import Capacity
-from airflow_plugin.core.serving.keeper import write_number
+from airflow_plugin.core.serving.supervisor import write_number
 
 PORT_FILE = "port"
 """Written beside the configuration once the server listens."""

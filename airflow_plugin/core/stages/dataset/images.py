@@ -1,8 +1,8 @@
-"""Storing images as a dataset, and decoding only those that its forerunner lacks.
+"""Storing images as a dataset, and decoding only those that an earlier result lacks.
 
 The parts are small, and where one ends depends only on its last image. A new image therefore changes one part and
-leaves the others as they were, so that they can be hard links to the forerunner's. The files are the same with a
-forerunner or without one, and neither dataset needs the other afterwards.
+leaves the others as they were, so that they can be hard links to an earlier result's. The files are the same with an
+earlier result or without one, and neither dataset needs the other afterwards.
 """
 
 import functools
@@ -38,19 +38,22 @@ _MAX_PARTS_PER_TASK = 32
 _DIGEST_CHARACTERS = 32
 
 
-class _Forerunner:
+class _EarlierImages:
     """The images that an earlier dataset holds. Without one that was preprocessed alike, there are none."""
 
     def __init__(self, job: Job, description: Description) -> None:
         self.known = KnownImages()
         self.parts: dict[str, tuple[Path, ImagePart]] = {}
         """By digest."""
-        if not job.forerunner:
+        if not job.earlier_result:
             return
-        index = DatasetIndex.read_from(job.forerunner.path)
+        index = DatasetIndex.read_from(job.earlier_result.path)
         if index.description.preprocessing != description.preprocessing:
             return
-        source, images = PartsSource.in_folder(job.forerunner.path, index), DecodedImages.read_from(job.forerunner.path)
+        source, images = (
+            PartsSource.in_folder(job.earlier_result.path, index),
+            DecodedImages.read_from(job.earlier_result.path),
+        )
         fingerprints = source.whole_catalog().source_fingerprints().tolist()
         by_file_digest = dict(zip(images.file_digests, fingerprints, strict=True))
         digests = {path: digest[:_DIGEST_CHARACTERS] for path, digest in job.file_digests.items()}
@@ -80,15 +83,17 @@ def save_images(
     job: Job, source: PreparedSource, description: Description, rows: Rows, survey: Survey
 ) -> DatasetSummary:
     assert isinstance(source.source, ImageSource)
-    forerunner, (tensor,) = _Forerunner(job, description), description.tensors
+    earlier_result, (tensor,) = _EarlierImages(job, description), description.tensors
 
     def store(number: int, images: list[DecodedImage]) -> _StoredPart:
         labels = source.shift_labels(join_blocks([replace(image.sample, arrays={}) for image in images]))
-        entry = _store_part(job.output / part_name(number), labels, images, forerunner)
+        entry = _store_part(job.output / part_name(number), labels, images, earlier_result)
         digests = [job.file_digests.get(image.where, "")[:_DIGEST_CHARACTERS] for image in images]
         return _StoredPart(entry, labels, [image.facts for image in images], digests)
 
-    groups = _cut_into_parts(source.source.decode_unless_known(rows, forerunner.known), np.dtype(tensor.dtype).itemsize)
+    groups = _cut_into_parts(
+        source.source.decode_unless_known(rows, earlier_result.known), np.dtype(tensor.dtype).itemsize
+    )
     parts, target_shapes = [], set()
     stored = map_in_order(lambda task: list(starmap(store, task)), _share_into_tasks(groups), _WRITING_THREADS)
     for part in chain.from_iterable(stored):
@@ -111,7 +116,7 @@ def save_images(
         **dict(finish_dataset(job, index, target_shapes, survey)),
         skipped=source.skipped_images(),
         reused_samples=int(
-            np.isin(catalog.source_fingerprints(), np.array(list(forerunner.known.facts), np.uint64)).sum()
+            np.isin(catalog.source_fingerprints(), np.array(list(earlier_result.known.facts), np.uint64)).sum()
         ),
     )
 
@@ -164,13 +169,13 @@ def _layout(image: DecodedImage) -> object:
     return image.facts.stored_shape, None if targets is None else (targets.dtype, targets.shape)
 
 
-def _store_part(path: Path, labels: Block, images: list[DecodedImage], forerunner: _Forerunner) -> ImagePart:
+def _store_part(path: Path, labels: Block, images: list[DecodedImage], earlier_result: _EarlierImages) -> ImagePart:
     digest = _digest_of(labels)
-    if digest in forerunner.parts:
-        earlier_path, entry = forerunner.parts[digest]
+    if digest in earlier_result.parts:
+        earlier_path, entry = earlier_result.parts[digest]
         link_or_copy(earlier_path, path)
         return entry
-    pixels = np.concatenate([forerunner.pixels_of(image.sample) for image in images])
+    pixels = np.concatenate([earlier_result.pixels_of(image.sample) for image in images])
     write_part(path, replace(labels, arrays={IMAGE_ARRAY: pixels}), [IMAGE_ARRAY])
     return ImagePart(digest=digest, range=range_of(pixels))
 

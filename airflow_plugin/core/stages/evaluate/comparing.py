@@ -15,8 +15,8 @@ from airflow_plugin.core.metrics.resampling import compare_metric, rank_by_conte
 from airflow_plugin.core.stages.evaluate.examples import add_pictures, worst_examples
 from airflow_plugin.core.stages.evaluate.findings import diagnose
 from airflow_plugin.core.stages.evaluate.layers import compare_layers
-from airflow_plugin.core.stages.evaluate.pairing import Lineup
-from airflow_plugin.core.stages.evaluate.reading import Tally
+from airflow_plugin.core.stages.evaluate.pairing import Pairing
+from airflow_plugin.core.stages.evaluate.reading import Totals
 from airflow_plugin.core.stages.evaluate.samples import (
     CLASS_NAMES,
     Column,
@@ -85,67 +85,67 @@ def by_row_of_evidence(cells: Array, paired: Paired, argument: str) -> Array:
     return np.asarray(cells[paired.first_rows])
 
 
-def compare_recordings(lineup: Lineup, calibration: Calibration | None, spec: EvaluateSpec, job: Job) -> Evaluation:
+def compare_recordings(pairing: Pairing, calibration: Calibration | None, spec: EvaluateSpec, job: Job) -> Evaluation:
     if calibration:
-        lineup.check_classes_of("the calibration set", calibration.classes)
-    if lineup.dataset and "different_data" not in (spec.ignore or ()):
-        refuse_other_dataset(lineup, job.inputs["dataset"].origin.digest)
-    was_calibrated_on = _calibration_samples(calibration, lineup) if calibration else None
+        pairing.check_classes_of("the calibration set", calibration.classes)
+    if pairing.dataset and "different_data" not in (spec.ignore or ()):
+        refuse_other_dataset(pairing, job.inputs["dataset"].origin.digest)
+    was_calibrated_on = _calibration_samples(calibration, pairing) if calibration else None
     counts_those = was_calibrated_on is None or "calibration_overlap" in (spec.ignore or ())
-    tally = Tally(lineup, spec, job, None if counts_those else was_calibrated_on)
-    columns = _columns_to_slice_by(lineup, tally, spec)
+    totals = Totals(pairing, spec, job, None if counts_those else was_calibrated_on)
+    columns = _columns_to_slice_by(pairing, totals, spec)
     try:
-        tally.read_all_samples()
-        evaluation = _assemble(lineup, tally, calibration, job)
+        totals.read_all_samples()
+        evaluation = _assemble(pairing, totals, calibration, job)
         if was_calibrated_on is not None:
             evaluation.calibration_overlap = int(was_calibrated_on.sum())
             evaluation.only_calibration_samples = bool(was_calibrated_on.all()) and not counts_those
         evaluation.task_settings = spec.model_dump(include=_TASK_SETTINGS, exclude_none=True)
-        if tally.task:
-            _add_task_results(evaluation, tally, lineup, columns, job)
+        if totals.task:
+            _add_task_results(evaluation, totals, pairing, columns, job)
     except MisfitError as misfit:
-        raise InputError(f"the task {tally.task and tally.task.name} does not fit: {misfit}") from None
+        raise InputError(f"the task {totals.task and totals.task.name} does not fit: {misfit}") from None
     for flip in evaluation.flips:  # The task saw only the distinct samples, and numbered those.
-        flip.row = flip.row if tally.rows is None else int(tally.rows[flip.row])
-    if lineup.dataset:
-        add_pictures(evaluation.flips, lineup.dataset)
+        flip.row = flip.row if totals.rows is None else int(totals.rows[flip.row])
+    if pairing.dataset:
+        add_pictures(evaluation.flips, pairing.dataset)
     evaluation.findings = diagnose(evaluation)
-    evaluation.left_out += _diagnoses_left_out(lineup, evaluation)
-    if tally.missing_values:
-        samples = f", as are the {tally.unlabelled:,} samples that have no other" if tally.unlabelled else ""
+    evaluation.left_out += _diagnoses_left_out(pairing, evaluation)
+    if totals.missing_values:
+        samples = f", as are the {totals.unlabelled:,} samples that have no other" if totals.unlabelled else ""
         evaluation.left_out.append(
-            f"{tally.missing_values:,} values of the labels are missing, and are left out{samples}."
+            f"{totals.missing_values:,} values of the labels are missing, and are left out{samples}."
         )
-    if uncompared := [name for name in evaluation.outputs if name in tally.incomparable_outputs]:
+    if uncompared := [name for name in evaluation.outputs if name in totals.incomparable_outputs]:
         evaluation.left_out.append(
             f"The raw values of {quoted(uncompared)} are not compared, since their differences mean nothing."
         )
     return evaluation
 
 
-def _columns_to_slice_by(lineup: Lineup, tally: Tally, spec: EvaluateSpec) -> dict[str, Column | None]:
+def _columns_to_slice_by(pairing: Pairing, totals: Totals, spec: EvaluateSpec) -> dict[str, Column | None]:
     """Read the columns first, so that a misspelt one costs no time. None stands for the task's own classes."""
-    if spec.slice_by and not (tally.task and tally.task.metrics):
+    if spec.slice_by and not (totals.task and totals.task.metrics):
         raise InputError("slice_by needs a metric to judge the slices by: give a dataset with labels, or set task")
-    own_classes = CLASS_NAMES if tally.task and tally.task.class_counts else ()
+    own_classes = CLASS_NAMES if totals.task and totals.task.class_counts else ()
     return {
-        name: None if name in own_classes else read_column(lineup, name, "slice_by").of_rows(tally.rows)
+        name: None if name in own_classes else read_column(pairing, name, "slice_by").of_rows(totals.rows)
         for name in spec.slice_by or ()
     }
 
 
 def _add_task_results(
-    evaluation: Evaluation, tally: Tally, lineup: Lineup, columns: dict[str, Column | None], job: Job
+    evaluation: Evaluation, totals: Totals, pairing: Pairing, columns: dict[str, Column | None], job: Job
 ) -> None:
-    task, paired = tally.task, tally.take_evidence()
+    task, paired = totals.task, totals.take_evidence()
     assert task
     evaluation.task, evaluation.scores_output = task.name, task.output
-    groups = None if tally.groups is None else by_row_of_evidence(tally.groups, paired, "group_by")
+    groups = None if totals.groups is None else by_row_of_evidence(totals.groups, paired, "group_by")
     if groups is not None and len(np.unique(groups)) == len(groups):
         groups = None  # Each row is a group of its own.
-    sample_rows = np.arange(tally.count) if tally.rows is None else tally.rows
+    sample_rows = np.arange(totals.count) if totals.rows is None else totals.rows
     sample_rows = sample_rows if paired.first_rows is None else sample_rows[paired.first_rows]
-    inputs = input_fingerprints(lineup)
+    inputs = input_fingerprints(pairing)
     paired.reference[RANK] = rank_by_content(
         paired.reference, paired.candidate, None if inputs is None else inputs[sample_rows]
     )
@@ -163,29 +163,29 @@ def _add_task_results(
     for found in [found for found in evaluation.measurements if found.why_undefined][:_UNDEFINED_SLICES_NOTED]:
         job.note(f"{found.scope.title} has no {found.title}, since {found.why_undefined}")
     task.add_results(evaluation, paired.reference, paired.candidate)
-    evaluation.examples = list(worst_examples(task, paired, lineup, sample_rows))
+    evaluation.examples = list(worst_examples(task, paired, pairing, sample_rows))
 
 
-def _assemble(lineup: Lineup, tally: Tally, calibration: Calibration | None, job: Job) -> Evaluation:
+def _assemble(pairing: Pairing, totals: Totals, calibration: Calibration | None, job: Job) -> Evaluation:
     """Return the evaluation without the task's part. The calibration set is described once, and in brief."""
-    reference, candidate = lineup.reference, lineup.candidate
+    reference, candidate = pairing.reference, pairing.candidate
     recorded_on = [recording.index.dataset_digest for recording in (reference, candidate) if recording.index]
-    given_dataset = job.inputs["dataset"].origin.digest if lineup.dataset else None
-    content = compare_recorded_content(lineup)
+    given_dataset = job.inputs["dataset"].origin.digest if pairing.dataset else None
+    content = compare_recorded_content(pairing)
     tuned_on = candidate.model.tuning_fingerprints if candidate.model else ""
     return Evaluation(
-        count=tally.count,
-        copies=tally.copies,
-        calibration_left_out=reference.source.total() - tally.count - (tally.copies or 0) - tally.unlabelled,
-        unlabelled=tally.unlabelled,
-        identical_outputs=tally.are_identical,
-        are_whole_numbers=tally.are_identical and tally.are_whole_numbers,
+        count=totals.count,
+        copies=totals.copies,
+        calibration_left_out=reference.source.total() - totals.count - (totals.copies or 0) - totals.unlabelled,
+        unlabelled=totals.unlabelled,
+        identical_outputs=totals.are_identical,
+        are_whole_numbers=totals.are_identical and totals.are_whole_numbers,
         measurements=[],
-        distinct_outputs=tally.distinct_outputs(),
-        groups=None if tally.groups is None else len(np.unique(tally.groups)),
-        labelled=lineup.labels is not None or lineup.targets is not None,
-        synthetic=lineup.is_synthetic,
-        classes=lineup.class_names,
+        distinct_outputs=totals.distinct_outputs(),
+        groups=None if totals.groups is None else len(np.unique(totals.groups)),
+        labelled=pairing.labels is not None or pairing.targets is not None,
+        synthetic=pairing.is_synthetic,
+        classes=pairing.class_names,
         dataset_digest=recorded_on[0] if recorded_on else given_dataset,
         same_dataset=content.is_same,
         different_samples=content.different_samples,
@@ -196,13 +196,13 @@ def _assemble(lineup: Lineup, tally: Tally, calibration: Calibration | None, job
         calibration=calibration.model_copy(update={"fingerprints": "", "classes": None}) if calibration else None,
         inputs=candidate.index.inputs if candidate.index else {},
         can_overflow=bool(candidate.index and candidate.index.can_overflow),
-        outputs=tally.output_errors(),
-        worst_cosines=tally.worst_cosines(),
-        metric=tally.own_metric.result() if tally.own_metric else None,
+        outputs=totals.output_errors(),
+        worst_cosines=totals.worst_cosines(),
+        metric=totals.own_metric.result() if totals.own_metric else None,
         # Each recording traced its own first samples, which are the same ones only if the two are in step.
-        layers=compare_layers(reference, candidate) if lineup.candidate_outputs.order is None else [],
+        layers=compare_layers(reference, candidate) if pairing.candidate_outputs.order is None else [],
         calibration_overlap=None,
-        tuning_overlap=count_tuning_samples(lineup, fingerprints_from_text(tuned_on)) if tuned_on else 0,
+        tuning_overlap=count_tuning_samples(pairing, fingerprints_from_text(tuned_on)) if tuned_on else 0,
     )
 
 
@@ -216,14 +216,14 @@ def _without_its_samples(model: ModelFacts | None) -> ModelFacts | None:
     return model.model_copy(update={"calibration": None, "tuning_fingerprints": ""}) if model else None
 
 
-def _calibration_samples(calibration: Calibration, lineup: Lineup) -> Array | None:
+def _calibration_samples(calibration: Calibration, pairing: Pairing) -> Array | None:
     """Mark the samples that the candidate was calibrated on, if their inputs are known."""
-    samples = input_fingerprints(lineup)
+    samples = input_fingerprints(pairing)
     return None if samples is None else np.isin(samples, fingerprints_from_text(calibration.fingerprints))
 
 
-def _diagnoses_left_out(lineup: Lineup, evaluation: Evaluation) -> Iterator[str]:
-    plain_sides = [side for side in ("reference", "candidate") if getattr(lineup, side).index is None]
+def _diagnoses_left_out(pairing: Pairing, evaluation: Evaluation) -> Iterator[str]:
+    plain_sides = [side for side in ("reference", "candidate") if getattr(pairing, side).index is None]
     if plain_sides:
         lacking = "errors by layer"
         if "candidate" in plain_sides:
@@ -232,5 +232,5 @@ def _diagnoses_left_out(lineup: Lineup, evaluation: Evaluation) -> Iterator[str]
             f"The diagnosis leaves out {lacking}, since a plain file of outputs does not describe its model. "
             f"To get them, give the {' and the '.join(plain_sides)} as the URI that `quantgate record` prints."
         )
-    if plain_sides and lineup.dataset is None and evaluation.copies is None:
+    if plain_sides and pairing.dataset is None and evaluation.copies is None:
         yield "Copies of a sample and overlap with the calibration set are not looked for, since no dataset was given."

@@ -11,7 +11,7 @@ from airflow_plugin.core.data.blocks import Array, Block, single_samples, slice_
 from airflow_plugin.core.data.source import Source
 from airflow_plugin.core.documents.evaluation import Example, View
 from airflow_plugin.core.documents.measurements import Flip
-from airflow_plugin.core.stages.evaluate.pairing import AlignedSource, Lineup, real_values
+from airflow_plugin.core.stages.evaluate.pairing import AlignedSource, Pairing, real_values
 from airflow_plugin.core.tasks.task import Paired, Task
 
 _FLIP_SIDE = 112
@@ -54,26 +54,26 @@ def _as_pixels(sample: Array) -> Array | None:
     return np.asarray(((values - values.min()) * (255 / (np.ptp(values) or 1))).round(), np.uint8)
 
 
-def worst_examples(task: Task, paired: Paired, lineup: Lineup, sample_rows: Array) -> Iterator[Example]:
+def worst_examples(task: Task, paired: Paired, pairing: Pairing, sample_rows: Array) -> Iterator[Example]:
     """`sample_rows` holds the reference's row for each row of the evidence."""
     damage = np.nan_to_num(task.damage(paired.reference, paired.candidate))
     worst = [row for row in np.argsort(-damage, kind="stable")[:_EXAMPLES_LISTED].tolist() if damage[row] > 0]
     if not worst:
         return
-    rows, ids = np.sort(sample_rows[worst]), lineup.reference.source.ids()
-    samples = _samples_in(lineup.dataset, rows) if lineup.dataset else {}
+    rows, ids = np.sort(sample_rows[worst]), pairing.reference.source.ids()
+    samples = _samples_in(pairing.dataset, rows) if pairing.dataset else {}
     can_draw = bool(samples) and task.class_counts is not None
     sides = [
-        _samples_in(side, rows) if can_draw else {} for side in (lineup.reference_outputs, lineup.candidate_outputs)
+        _samples_in(side, rows) if can_draw else {} for side in (pairing.reference_outputs, pairing.candidate_outputs)
     ]
     for place in worst:
         row = int(sample_rows[place])
         before, after = (slice_arrays(evidence, place) for evidence in (paired.reference, paired.candidate))
         views = [View(text=text) for text in (task.describe_label(before), *map(task.describe_answer, (before, after)))]
-        image = picture_of(samples[row], lineup.dataset.source, _PICTURE_SIDE) if lineup.dataset else None
+        image = picture_of(samples[row], pairing.dataset.source, _PICTURE_SIDE) if pairing.dataset else None
         if image and can_draw and (targets := samples[row].targets) is not None:
             outputs = real_values(
-                lineup.output_pairs, sides[0][row], sides[1][row], [*task.incomparable_outputs, *task.outputs_by_box]
+                pairing.output_pairs, sides[0][row], sides[1][row], [*task.incomparable_outputs, *task.outputs_by_box]
             )
             image = _enlarged(image.convert("RGB"))
             pictures = [
@@ -85,7 +85,7 @@ def worst_examples(task: Task, paired: Paired, lineup: Lineup, sample_rows: Arra
         elif image:
             views[0].picture = _encoded(image)
         # A plain file of outputs has only row numbers, where the dataset may know the files' names.
-        sample_id = samples[row].ids[0] if samples and not lineup.reference.source.description.has_ids else ids[row]
+        sample_id = samples[row].ids[0] if samples and not pairing.reference.source.description.has_ids else ids[row]
         yield Example(id=sample_id.item(), label=views[0], reference=views[1], candidate=views[2])
 
 

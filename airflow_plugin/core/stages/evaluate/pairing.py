@@ -193,7 +193,7 @@ def in_step(streams: Sequence[Iterator[Block]], most_values: int) -> Iterator[li
         ]
 
 
-class Lineup:
+class Pairing:
     def __init__(
         self,
         reference: Recording,

@@ -14,7 +14,7 @@ from airflow_plugin.core.job import Job
 from airflow_plugin.core.metrics.definitions import Evidence, MeanOf, finite_or_none
 from airflow_plugin.core.metrics.resampling import compare_metric
 from airflow_plugin.core.stages.evaluate.output_errors import ErrorSums, FiniteCheck
-from airflow_plugin.core.stages.evaluate.pairing import AlignedSource, Lineup, in_step, real_values
+from airflow_plugin.core.stages.evaluate.pairing import AlignedSource, Pairing, in_step, real_values
 from airflow_plugin.core.stages.evaluate.samples import first_of_each_sample, read_groups
 from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
 from airflow_plugin.core.tasks.table import TASKS, choose_task
@@ -90,42 +90,42 @@ def _sample(arrays: Arrays, row: int) -> Arrays:
     return {name: array[row] for name, array in arrays.items()}
 
 
-class Tally:
+class Totals:
     """What has been gathered from the samples so far. Copies of a sample are passed over."""
 
-    def __init__(self, lineup: Lineup, spec: EvaluateSpec, job: Job, left_out: Array | None = None) -> None:
+    def __init__(self, pairing: Pairing, spec: EvaluateSpec, job: Job, left_out: Array | None = None) -> None:
         """`left_out` marks further rows to pass over, unless that would leave none."""
-        self._lineup, self._job = lineup, job
-        dataset = lineup.dataset.source if lineup.dataset else None
-        windows = read_groups(lineup, dataset.description.window_column if dataset else None)
-        groups = read_groups(lineup, spec.group_by) if spec.group_by else windows
+        self._pairing, self._job = pairing, job
+        dataset = pairing.dataset.source if pairing.dataset else None
+        windows = read_groups(pairing, dataset.description.window_column if dataset else None)
+        groups = read_groups(pairing, spec.group_by) if spec.group_by else windows
         counts_copies = "identical_samples" in (spec.ignore or ())
-        self.rows = None if counts_copies else first_of_each_sample(lineup, groups)
+        self.rows = None if counts_copies else first_of_each_sample(pairing, groups)
         """The reference's rows that are judged. None stands for all."""
         self._output_hashes: list[Array] | None = [] if self.rows is None and not counts_copies else None
-        self._reference = lineup.reference.source
+        self._reference = pairing.reference.source
         self.copies = None if self.rows is None else self._reference.total() - len(self.rows)
         self.missing_values = self.unlabelled = 0
-        if lineup.targets and spec.task in TASKS and TASKS[spec.task].takes_gaps:
-            self._leave_out_samples_with_no_label(lineup.targets)
+        if pairing.targets and spec.task in TASKS and TASKS[spec.task].takes_gaps:
+            self._leave_out_samples_with_no_label(pairing.targets)
         if left_out is not None:
             self._leave_out(left_out)
         self._some_rows = None  # Slicing by row numbers copies, so it is done only where a row is left out.
         if self.rows is not None and len(self.rows) < self._reference.total():
             self._some_rows, self._reference = self.rows, SomeRows(self._reference, self.rows)
-        self._labels, self.groups, self._windows = map(self._judged, (lineup.labels, groups, windows))
+        self._labels, self.groups, self._windows = map(self._judged, (pairing.labels, groups, windows))
         setting = TaskSetting(
-            self._reference, self._labels, dataset, lineup.inputs, lineup.class_names, spec, job.note, lineup.card
+            self._reference, self._labels, dataset, pairing.inputs, pairing.class_names, spec, job.note, pairing.card
         )
         self.task = choose_task(setting)
         self.own_metric = OwnMetric(spec.metric, self.groups) if spec.metric else None
-        limits = lineup.candidate.model.structure.output_limits if lineup.candidate.model else {}
+        limits = pairing.candidate.model.structure.output_limits if pairing.candidate.model else {}
         self.incomparable_outputs = self.task.incomparable_outputs if self.task else ()
         self._errors = {
             before.name: FiniteCheck()
             if before.name in self.incomparable_outputs
             else ErrorSums(limits.get(after.name))
-            for before, after in lineup.output_pairs
+            for before, after in pairing.output_pairs
         }
         self.are_identical = self.are_whole_numbers = True
         self._evidence: tuple[list[Evidence], list[Evidence]] = [], []
@@ -153,12 +153,12 @@ class Tally:
         return column if column is None or self._some_rows is None else column[self._some_rows]
 
     def read_all_samples(self) -> None:
-        lineup = self._lineup
-        streams = {"reference": self._reference.read(), "candidate": lineup.candidate_outputs.read(self._some_rows)}
-        if lineup.dataset and (self.own_metric or (self.task and self.task.needs_inputs)):
-            streams["inputs"] = lineup.dataset.read(self._some_rows)
-        if lineup.targets:
-            streams["targets"] = lineup.targets.read(self._some_rows)
+        pairing = self._pairing
+        streams = {"reference": self._reference.read(), "candidate": pairing.candidate_outputs.read(self._some_rows)}
+        if pairing.dataset and (self.own_metric or (self.task and self.task.needs_inputs)):
+            streams["inputs"] = pairing.dataset.read(self._some_rows)
+        if pairing.targets:
+            streams["targets"] = pairing.targets.read(self._some_rows)
         for blocks in in_step(list(streams.values()), _VALUES_AT_ONCE):
             more = {name: block.arrays for name, block in zip(streams, blocks, strict=True)}
             self._add(blocks[0], blocks[1], more.get("inputs", {}), more.get("targets", {}).get("label"))
@@ -166,7 +166,7 @@ class Tally:
 
     def _add(self, reference_block: Block, candidate_block: Block, inputs: Arrays, targets: Array | None) -> None:
         any_shape = [*self.incomparable_outputs, *(self.task.outputs_by_box if self.task else ())]
-        reference, candidate = real_values(self._lineup.output_pairs, reference_block, candidate_block, any_shape)
+        reference, candidate = real_values(self._pairing.output_pairs, reference_block, candidate_block, any_shape)
         rows = slice(self.count, self.count + len(reference_block))
         labels = targets if self._labels is None else self._labels[rows]
         self._add_errors(reference_block.ids, reference, candidate)

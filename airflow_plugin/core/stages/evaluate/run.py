@@ -20,7 +20,7 @@ from airflow_plugin.core.documents.model import Calibration, ModelFacts
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.metrics.intervals import drop_interval, has_interval, share_interval, widened_intervals
 from airflow_plugin.core.stages.evaluate.comparing import compare_recordings
-from airflow_plugin.core.stages.evaluate.pairing import Lineup
+from airflow_plugin.core.stages.evaluate.pairing import Pairing
 from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
 from airflow_plugin.core.stages.record.reading import Recording, open_recording
 from airflow_plugin.core.store.inputs import LocalInput
@@ -104,8 +104,8 @@ def run(spec: EvaluateSpec, job: Job) -> EvaluationSummary:
     reference = _open_whole_recording(job.inputs["reference"])
     candidate = _open_whole_recording(job.inputs["candidate"])
     dataset = open_dataset(job.inputs["dataset"], job.note) if "dataset" in job.inputs else None
-    lineup = Lineup(reference, candidate, dataset, spec.output_map)
-    evaluation = compare_recordings(lineup, _calibration_of(candidate, job), spec, job)
+    pairing = Pairing(reference, candidate, dataset, spec.output_map)
+    evaluation = compare_recordings(pairing, _calibration_of(candidate, job), spec, job)
     evaluation.write_into(job.output)
     return summarise_evaluation(evaluation)
 

@@ -11,7 +11,7 @@ from airflow_plugin.core.data.checksums import Checksum, hash_arrays
 from airflow_plugin.core.data.columns import column_names, read_cells, refuse_empty_groups
 from airflow_plugin.core.documents.evaluation import CLASS_COLUMN
 from airflow_plugin.core.documents.measurements import class_name
-from airflow_plugin.core.stages.evaluate.pairing import AlignedSource, Lineup
+from airflow_plugin.core.stages.evaluate.pairing import AlignedSource, Pairing
 
 CLASS_NAMES = (CLASS_COLUMN, "label")
 
@@ -22,24 +22,24 @@ class RecordedContent(NamedTuple):
     different_samples: int
 
 
-def compare_recorded_content(lineup: Lineup) -> RecordedContent:
+def compare_recorded_content(pairing: Pairing) -> RecordedContent:
     """Tell whether both models were fed the same samples. One source under two preprocessings is neither yes nor no."""
-    reference, candidate = lineup.reference.index, lineup.candidate.index
+    reference, candidate = pairing.reference.index, pairing.candidate.index
     if reference is None or candidate is None or reference.dataset_digest == candidate.dataset_digest:
         return RecordedContent(True, 0)
     if reference.fed_checksum is None or candidate.fed_checksum is None:
         return RecordedContent(False, 0)
     were_fed_alike = reference.fed_checksum == candidate.fed_checksum
-    different = _count_different(lineup.reference_outputs, lineup.candidate_outputs)
-    if were_fed_alike and not _is_reordered(lineup.reference_outputs, lineup.candidate_outputs):
+    different = _count_different(pairing.reference_outputs, pairing.candidate_outputs)
+    if were_fed_alike and not _is_reordered(pairing.reference_outputs, pairing.candidate_outputs):
         return RecordedContent(True, 0)
     return RecordedContent(False, different)
 
 
-def refuse_other_dataset(lineup: Lineup, dataset_digest: str) -> None:
+def refuse_other_dataset(pairing: Pairing, dataset_digest: str) -> None:
     """Refuse a dataset that holds the samples of neither recording. The same samples in another form are fine."""
-    dataset = lineup.dataset
-    sides = [(lineup.reference, lineup.reference_outputs), (lineup.candidate, lineup.candidate_outputs)]
+    dataset = pairing.dataset
+    sides = [(pairing.reference, pairing.reference_outputs), (pairing.candidate, pairing.candidate_outputs)]
     indexes = [recording.index for recording, _ in sides if recording.index]
     recorded = [outputs for recording, outputs in sides if recording.knows_its_inputs]
     if dataset is None or not recorded or dataset_digest in [index.dataset_digest for index in indexes]:
@@ -74,44 +74,44 @@ def _checksum_of(dataset: AlignedSource) -> str:
     return str(checksum)
 
 
-def input_fingerprints(lineup: Lineup) -> Array | None:
+def input_fingerprints(pairing: Pairing) -> Array | None:
     """Return a hash of each sample's input, from a recording or else the dataset. Plain files of outputs have none."""
-    if lineup.candidate.knows_its_inputs:
-        return lineup.candidate_outputs.fingerprints()
-    if lineup.reference.knows_its_inputs:
-        return lineup.reference_outputs.fingerprints()
-    return lineup.dataset.fingerprints() if lineup.dataset else None
+    if pairing.candidate.knows_its_inputs:
+        return pairing.candidate_outputs.fingerprints()
+    if pairing.reference.knows_its_inputs:
+        return pairing.reference_outputs.fingerprints()
+    return pairing.dataset.fingerprints() if pairing.dataset else None
 
 
-def count_tuning_samples(lineup: Lineup, tuned_on: Array) -> int:
+def count_tuning_samples(pairing: Pairing, tuned_on: Array) -> int:
     """Count the samples that a repair saw. The dataset's own arrays also show those that it read from another file."""
-    was_seen = np.isin(lineup.candidate_outputs.fingerprints(), tuned_on)
-    if dataset := lineup.dataset:
+    was_seen = np.isin(pairing.candidate_outputs.fingerprints(), tuned_on)
+    if dataset := pairing.dataset:
         as_stored = np.concatenate([fingerprint(block.arrays) for block in dataset.source.read()])
         was_seen |= np.isin(dataset.in_order(as_stored), tuned_on)
     return int(was_seen.sum())
 
 
-def first_of_each_sample(lineup: Lineup, groups: Array | None) -> Array | None:
+def first_of_each_sample(pairing: Pairing, groups: Array | None) -> Array | None:
     """Return the rows that are left without copies, or None if nothing tells what the samples were.
 
     A copy has the input and the label of an earlier sample. With groups, only a whole group can be a copy, since a
     group is one piece of evidence already, and its score may be a mean over all of its samples.
     """
-    inputs = input_fingerprints(lineup)
+    inputs = input_fingerprints(pairing)
     if inputs is None:
         return None
     distinct_inputs = 1 + np.count_nonzero(np.diff(np.sort(inputs)))  # np.unique takes many times as long on hashes.
     if distinct_inputs == len(inputs):
         return np.arange(len(inputs))
-    columns = [inputs] if lineup.labels is None else [inputs, lineup.labels.astype(np.uint64)]
-    if lineup.targets:
-        columns.append(lineup.targets.fingerprints())
-    if lineup.reference.index is None and lineup.candidate.index is None:
+    columns = [inputs] if pairing.labels is None else [inputs, pairing.labels.astype(np.uint64)]
+    if pairing.targets:
+        columns.append(pairing.targets.fingerprints())
+    if pairing.reference.index is None and pairing.candidate.index is None:
         # Beside plain outputs, a dataset may be there only for its labels, with filler in place of the inputs.
         if distinct_inputs == 1:
             return None
-        columns += [lineup.reference_outputs.fingerprints(), lineup.candidate_outputs.fingerprints()]
+        columns += [pairing.reference_outputs.fingerprints(), pairing.candidate_outputs.fingerprints()]
     hashes = fingerprint({"all": np.stack(columns, axis=1)})
     if groups is None:
         return np.sort(np.unique(hashes, return_index=True)[1])
@@ -130,12 +130,12 @@ class Column(NamedTuple):
         return self if rows is None else Column(self.values, self.places[rows])
 
 
-def read_column(lineup: Lineup, name: str, argument: str) -> Column:
-    dataset = lineup.dataset
+def read_column(pairing: Pairing, name: str, argument: str) -> Column:
+    dataset = pairing.dataset
     is_own_column = dataset is not None and name in column_names(dataset.source)
-    if not is_own_column and name in CLASS_NAMES and lineup.labels is not None:
-        labels, places = np.unique(lineup.labels, return_inverse=True)
-        return Column([class_name(lineup.class_names, label) or str(label) for label in labels.tolist()], places)
+    if not is_own_column and name in CLASS_NAMES and pairing.labels is not None:
+        labels, places = np.unique(pairing.labels, return_inverse=True)
+        return Column([class_name(pairing.class_names, label) or str(label) for label in labels.tolist()], places)
     if dataset is None:
         raise InputError(f'{argument} names the column "{name}", but no dataset was given')
     cells = dataset.in_order(read_cells(dataset.source, dataset.catalog, name, argument))
@@ -143,9 +143,9 @@ def read_column(lineup: Lineup, name: str, argument: str) -> Column:
     return Column(list(map(str, values.tolist())), places)
 
 
-def read_groups(lineup: Lineup, name: str | None) -> Array | None:
+def read_groups(pairing: Pairing, name: str | None) -> Array | None:
     if name is None:
         return None
-    column = read_column(lineup, name, "group_by")
+    column = read_column(pairing, name, "group_by")
     refuse_empty_groups(name, column.values)
     return column.places

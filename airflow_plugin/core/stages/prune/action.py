@@ -62,7 +62,7 @@ class _Pruning:
         self._remove_abandoned(Location(str(folder)) for folder in abandoned_temporary_folders())
         self._remove_abandoned(self._partial_files())
         self._remove_what_tells_of_removed_artifacts()
-        for files in [*results_by_run(self.store), *([file] for file in self.store.own_sightings())]:
+        for files in [*results_by_run(self.store), *([file] for file in self.store.own_listings())]:
             self._remove_if_all_are_old(files)
         return PruneSummary(
             dry_run=self.dry_run,

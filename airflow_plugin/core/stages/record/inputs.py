@@ -22,7 +22,7 @@ from airflow_plugin.core.store.inputs import LocalInput
 
 HASHES_FILE = "fed.npy"
 NEW = -1
-"""In place of a row of the forerunner, for a sample that it lacks."""
+"""In place of a row of an earlier result, for a sample that it lacks."""
 _ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -85,7 +85,7 @@ def content_hashes(inputs: Iterable[RowHashes]) -> Array:
     return total
 
 
-class Forerunner:
+class EarlierRecording:
     """An earlier recording, or with None an empty one."""
 
     def __init__(self, recording: LocalInput | None) -> None:

@@ -29,7 +29,13 @@ from airflow_plugin.core.documents.recording import (
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.stages.record.batch_plan import is_the_same_in_any_place, plan_batches
 from airflow_plugin.core.stages.record.engine import infer, plan_cores
-from airflow_plugin.core.stages.record.inputs import HASHES_FILE, Forerunner, InputMeter, MatchedBlock, content_hashes
+from airflow_plugin.core.stages.record.inputs import (
+    HASHES_FILE,
+    EarlierRecording,
+    InputMeter,
+    MatchedBlock,
+    content_hashes,
+)
 from airflow_plugin.core.stages.record.reading import default_layer_samples, trace_layers
 from airflow_plugin.core.stages.record.spec import RecordSpec
 from airflow_plugin.core.store.inputs import LocalInput
@@ -41,9 +47,9 @@ _PROBE_SAMPLES = 32
 _CLIPPED_SHARE_WORTH_A_NOTE = 1e-5
 
 
-class Intake:
-    def __init__(self, meter: InputMeter, feed: Feed, forerunner: Forerunner) -> None:
-        self._meter, self._forerunner = meter, forerunner
+class InputReader:
+    def __init__(self, meter: InputMeter, feed: Feed, earlier_result: EarlierRecording) -> None:
+        self._meter, self._earlier_result = meter, earlier_result
         self._fed_names = [feed.array_names[name] for name in sorted(feed.array_names)]
         self.uses = meter.nothing_used()
         self.checksum = Checksum()
@@ -63,17 +69,17 @@ class Intake:
         FedParts(parts=self._parts).write_into(folder)
 
     def _read_parts(self, source: PartsSource, numbers: range, file_digests: dict[str, str]) -> Iterator[MatchedBlock]:
-        """A part that the forerunner has read is not opened at all."""
+        """A part that an earlier result has read is not opened at all."""
         names = [tensor.name for tensor in source.description.tensors]
         fed_places = [names.index(name) for name in self._fed_names]
         for number in numbers:
             path, size = source.parts[number]
             digest = f"{file_digests[path.name][:32]} {fed_places}"
             first_row = source.first_rows[number] - source.first_rows[numbers.start]
-            if known := self._forerunner.parts.get(digest):
+            if known := self._earlier_result.parts.get(digest):
                 uses, checksum = known.inputs, Checksum(known.checksum)
                 earlier_rows = np.arange(known.first_row, known.first_row + size)
-                self._hashes.append(self._forerunner.hashes[earlier_rows])
+                self._hashes.append(self._earlier_result.hashes[earlier_rows])
                 yield MatchedBlock(source.catalog_of_part(number), earlier_rows)
             else:
                 uses, checksum = self._meter.nothing_used(), Checksum()
@@ -93,7 +99,7 @@ class Intake:
             self._hashes.append(content_hashes(hashes[name] for name in self._fed_names))
             if block.fingerprints is None:
                 block = replace(block, fingerprints=np.sum([each.fingerprints for each in hashes.values()], axis=0))
-            yield MatchedBlock(block, self._forerunner.rows_of(self._hashes[-1]))
+            yield MatchedBlock(block, self._earlier_result.rows_of(self._hashes[-1]))
 
 
 def record(runtime: Runtime, describe: DescribeModel, source: Source, spec: RecordSpec, job: Job) -> RecordSummary:
@@ -108,18 +114,20 @@ def record(runtime: Runtime, describe: DescribeModel, source: Source, spec: Reco
     layers = _trace_first_samples(runtime, unbatched, feed, source, rows, spec, job)
 
     writer, resumed = _resume(runtime, sample_count, job)
-    forerunner = Forerunner(_usable_forerunner(job, runtime, batches.batching, cores.threads, probe))
+    earlier_result = EarlierRecording(_usable_earlier_result(job, runtime, batches.batching, cores.threads, probe))
     meter = InputMeter(runtime, feed)
-    intake = Intake(meter, feed, forerunner)  # It sees the resumed samples too, which are read but not run.
-    remaining = _without_first(resumed, intake.read(job.inputs["dataset"], source, rows))
-    outputs = forerunner.fill_in(remaining, lambda new: infer(runtime, feed, batches, cores.workers, new, sample_count))
+    reader = InputReader(meter, feed, earlier_result)  # It sees the resumed samples too, which are read but not run.
+    remaining = _without_first(resumed, reader.read(job.inputs["dataset"], source, rows))
+    outputs = earlier_result.fill_in(
+        remaining, lambda new: infer(runtime, feed, batches, cores.workers, new, sample_count)
+    )
     started = time.monotonic()
     writer.write(_in_model_order(outputs, runtime, resumed, sample_count, job))
     seconds = time.monotonic() - started
     if "clipped_inputs" not in (spec.ignore or ()):
-        meter.refuse_if_mostly_clipped(intake.uses)
+        meter.refuse_if_mostly_clipped(reader.uses)
 
-    intake.write_into(job.output)
+    reader.write_into(job.output)
     for number in range(len(writer.part_sizes)):
         shutil.move(job.checkpoints / part_name(number), job.output)
 
@@ -128,12 +136,12 @@ def record(runtime: Runtime, describe: DescribeModel, source: Source, spec: Reco
         parts=writer.part_sizes,
         dataset_digest=job.inputs["dataset"].origin.digest,
         dataset=source.description,
-        fed_checksum=str(intake.checksum),
+        fed_checksum=str(reader.checksum),
         model=describe(),
         settings=spec.model_dump(
             include={"kernels", "delegate", "provider", "signature", "input_map"}, exclude_none=True
         ),
-        inputs=intake.uses,
+        inputs=reader.uses,
         can_overflow=runtime.can_overflow(),
         layers=layers,
         shard_index=spec.shard_index,
@@ -149,8 +157,8 @@ def record(runtime: Runtime, describe: DescribeModel, source: Source, spec: Reco
         batch_size=batches.batching.samples,
         reason=f"{cores.reason}; {batches.reason}",
         resumed=resumed,
-        reused_samples=forerunner.reused_count,
-        samples_per_second=(sum(index.parts) - resumed - forerunner.reused_count) / seconds,
+        reused_samples=earlier_result.reused_count,
+        samples_per_second=(sum(index.parts) - resumed - earlier_result.reused_count) / seconds,
     )
 
 
@@ -202,17 +210,17 @@ def _resume(runtime: Runtime, sample_count: int | None, job: Job) -> tuple[PartW
     return writer, resumed
 
 
-def _usable_forerunner(
+def _usable_earlier_result(
     job: Job, runtime: Runtime, batching: Batching, threads: int, probe: Arrays
 ) -> LocalInput | None:
-    """Return the forerunner only if running its samples again would give the very bits that it holds."""
-    if not (job.forerunner and job.forerunner.manifest):
+    """Return an earlier result only if running its samples again would give the very bits that it holds."""
+    if not (job.earlier_result and job.earlier_result.manifest):
         return None
-    earlier = job.forerunner.manifest.summary
+    earlier = job.earlier_result.manifest.summary
     rounds_alike = earlier["threads"] == threads and (
         runtime.exact_batches or earlier["batch_size"] == batching.samples
     )
-    return job.forerunner if rounds_alike and is_the_same_in_any_place(runtime, batching, probe) else None
+    return job.earlier_result if rounds_alike and is_the_same_in_any_place(runtime, batching, probe) else None
 
 
 def _without_first(count: int, blocks: Iterable[MatchedBlock]) -> Iterator[MatchedBlock]:

@@ -7,7 +7,7 @@ from airflow_plugin.core.job import Job
 from airflow_plugin.core.stages.quantize.run import FloatModel, summarise_quantized
 from airflow_plugin.core.stages.repair.search import Choices, Search, closest
 from airflow_plugin.core.stages.repair.spec import RepairSpec
-from airflow_plugin.core.stages.repair.trials import Bench, SearchSpentError
+from airflow_plugin.core.stages.repair.trials import SearchSpentError, TrialRunner
 from airflow_plugin.core.stages.repair.tuning import TuningData
 
 
@@ -16,9 +16,9 @@ def run(spec: RepairSpec, job: Job) -> RepairSummary:
     samples = model.calibration_set()
     quantizer = model.quantizer(samples)
     tuning = TuningData(quantizer.float_model(), spec, job)
-    bench = Bench(quantizer, tuning, spec, job)
+    runner = TrialRunner(quantizer, tuning, spec, job)
 
-    plain = bench.trial(spec.plain_recipe())
+    plain = runner.trial(spec.plain_recipe())
     assert plain
     found: Trial | None = plain
     if plain.broken_limit or not (plain.passes_gate or plain.is_good_enough):
@@ -28,10 +28,10 @@ def run(spec: RepairSpec, job: Job) -> RepairSummary:
             float_layers=spec.gate().max_float_operators != 0,
             int16_layers=quantizer.has_int16_layers and spec.allow_int16,
         )
-        found = _search(bench, plain, choices, job)
-    chosen = found or closest(bench.trials)
+        found = _search(runner, plain, choices, job)
+    chosen = found or closest(runner.trials)
 
-    facts = model.package(bench.model(chosen.recipe), chosen.recipe, samples)
+    facts = model.package(runner.model(chosen.recipe), chosen.recipe, samples)
     _store_with_recipe(facts, chosen, plain, tuning, job)
     is_timed = chosen is not plain and not facts.structure.simulated_int8
     return RepairSummary(
@@ -41,11 +41,13 @@ def run(spec: RepairSpec, job: Job) -> RepairSummary:
         reason=_reason(found, chosen, plain, job),
         recipe=chosen.recipe,
         keep_float=list(chosen.recipe.keep_float),
-        trials=len(bench.trials),
-        tried=bench.trials,
-        probes=bench.probe_count,
+        trials=len(runner.trials),
+        tried=runner.trials,
+        probes=runner.probe_count,
         tuning_samples=tuning.count,
-        latency_ratio=tuning.latency_ratio(bench.model(chosen.recipe), bench.model(plain.recipe)) if is_timed else None,
+        latency_ratio=tuning.latency_ratio(runner.model(chosen.recipe), runner.model(plain.recipe))
+        if is_timed
+        else None,
     )
 
 
@@ -59,9 +61,9 @@ def _open_float_model(spec: RepairSpec, job: Job) -> FloatModel:
     return model
 
 
-def _search(bench: Bench, plain: Trial, choices: Choices, job: Job) -> Trial | None:
-    bench.refuse_what_no_recipe_can_mend()
-    search = Search(bench, plain, choices)
+def _search(runner: TrialRunner, plain: Trial, choices: Choices, job: Job) -> Trial | None:
+    runner.refuse_what_no_recipe_can_mend()
+    search = Search(runner, plain, choices)
     try:
         search.run(job.context.last_recipe)
     except SearchSpentError as spent:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from airflow_plugin.core.documents.model import Mode, Recipe
 from airflow_plugin.core.documents.repair import Trial
-from airflow_plugin.core.stages.repair.trials import Bench, by_falling_effect
+from airflow_plugin.core.stages.repair.trials import TrialRunner, by_falling_effect
 
 _FLOAT, _INT16 = "keep_float", "int16_layers"
 """The two fields of a recipe that give layers more bits."""
@@ -38,9 +38,9 @@ class Choices:
 class Search:
     """`best` is the trial to keep at any moment, so a search can be ended wherever it is."""
 
-    def __init__(self, bench: Bench, plain: Trial, choices: Choices) -> None:
-        self._bench, self._plain, self._choices = bench, plain, choices
-        # The bench may know more, from an earlier attempt. Using that would lead a resumed search another way.
+    def __init__(self, runner: TrialRunner, plain: Trial, choices: Choices) -> None:
+        self._runner, self._plain, self._choices = runner, plain, choices
+        # The runner may know more, from an earlier attempt. Using that would lead a resumed search another way.
         self._seen = {plain.recipe: plain}
         self.best: Trial | None = None
 
@@ -79,11 +79,11 @@ class Search:
         return base
 
     def _try_layers(self, base: Recipe) -> None:
-        layers = {name: weights for name, weights in self._bench.layers().items() if name not in base.keep_float}
+        layers = {name: weights for name, weights in self._runner.layers().items() if name not in base.keep_float}
 
         def effect_of(stretch: Sequence[str]) -> float:
             others = [layer for layer in layers if layer not in stretch]
-            return self._bench.effect(base.changed(keep_float=(*base.keep_float, *others)))
+            return self._runner.effect(base.changed(keep_float=(*base.keep_float, *others)))
 
         ranked: list[str] = []
         ranking = by_falling_effect(layers, effect_of)
@@ -91,7 +91,7 @@ class Search:
         def with_worst(count: int, field: str) -> Recipe:
             ranked.extend(itertools.islice(ranking, max(0, count - len(ranked))))
             recipe = base.changed(**{field: (*getattr(base, field), *ranked[:count])})
-            is_hopeless = self._is_ruled_out(_CLIPPING_AT_BEST_LEAVES * self._bench.effect(recipe))
+            is_hopeless = self._is_ruled_out(_CLIPPING_AT_BEST_LEAVES * self._runner.effect(recipe))
             return recipe if is_hopeless else self._with_best_ranges(recipe)
 
         if self._choices.float_layers:  # With every layer in float, nothing would be quantised.
@@ -133,26 +133,26 @@ class Search:
         """Clip the ranges more and more, for as long as the probes show that it helps."""
         for percentile in _CLIPPING_PERCENTILES:
             clipped = recipe.changed(range_percentile=percentile)
-            if self._bench.effect(clipped) >= _CLIPPING_MUST_LEAVE * self._bench.effect(recipe):
+            if self._runner.effect(clipped) >= _CLIPPING_MUST_LEAVE * self._runner.effect(recipe):
                 break
             recipe = clipped
         return recipe
 
     def _is_good_enough(self, recipe: Recipe) -> bool:
         """Run a trial, unless a probe and the trials that fell short show that this one would too."""
-        is_hopeless = recipe not in self._seen and self._is_ruled_out(self._bench.effect(recipe))
+        is_hopeless = recipe not in self._seen and self._is_ruled_out(self._runner.effect(recipe))
         return not is_hopeless and self._try(recipe)
 
     def _is_ruled_out(self, effect: float) -> bool:
         for trial in self._seen.values():
             must_fall_by = min(_MAX_EXTRAPOLATION, max(1, (trial.budget_used or 0) / _HOPELESS_BUDGET_USED))
-            if not trial.is_good_enough and effect >= self._bench.effect(trial.recipe) / must_fall_by:
+            if not trial.is_good_enough and effect >= self._runner.effect(trial.recipe) / must_fall_by:
                 return True
         return False
 
     def _try(self, recipe: Recipe) -> bool:
         """Run a trial, keep it if it is the cheapest that fits, and tell whether its quality is good enough."""
-        trial = self._bench.trial(recipe)
+        trial = self._runner.trial(recipe)
         if trial is None:
             return False
         self._seen[recipe] = trial

@@ -189,7 +189,7 @@ class SearchSpentError(Exception):
     """The search has used up its trials or its time. The message says which, and how to allow more."""
 
 
-class Bench:
+class TrialRunner:
     def __init__(self, quantizer: Quantizer, tuning: TuningData, spec: RepairSpec, job: Job) -> None:
         self._quantizer, self._tuning, self._spec, self._job = quantizer, tuning, spec, job
         self._gate, self._journal = spec.gate(), Journal(job.checkpoints)

@@ -22,7 +22,7 @@ from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.recording import RecordingIndex
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.stages.evaluate.comparing import compare_recordings
-from airflow_plugin.core.stages.evaluate.pairing import Lineup
+from airflow_plugin.core.stages.evaluate.pairing import Pairing
 from airflow_plugin.core.stages.record.batch_plan import BatchPlan
 from airflow_plugin.core.stages.record.engine import infer, plan_cores
 from airflow_plugin.core.stages.record.reading import Recording
@@ -113,8 +113,8 @@ class TuningData:
         return Recording(PartsSource.in_folder(folder, index), index, folder)
 
     def _compare(self, candidate: Recording) -> Evaluation:
-        lineup = Lineup(self._reference, candidate, self._source)
-        return compare_recordings(lineup, None, self._spec.evaluation(), self._job_writing_into(self._job.scratch))
+        pairing = Pairing(self._reference, candidate, self._source)
+        return compare_recordings(pairing, None, self._spec.evaluation(), self._job_writing_into(self._job.scratch))
 
     def _job_writing_into(self, folder: Path) -> Job:
         """The notes of a single trial would be taken for notes on the result, so they are dropped."""

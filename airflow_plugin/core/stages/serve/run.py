@@ -22,8 +22,7 @@ from airflow_plugin.core.documents.endpoint import DEFAULT_PROTOCOL, Credentials
 from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.documents.tensor import fixed_batch, shapes_fit
 from airflow_plugin.core.job import Job
-from airflow_plugin.core.serving import keeper
-from airflow_plugin.core.serving import keeper as lease
+from airflow_plugin.core.serving import supervisor
 from airflow_plugin.core.serving.embedded import server as embedded_server
 from airflow_plugin.core.serving.embedded.workers import Capacity
 from airflow_plugin.core.serving.served_runtime import wait_for_first_answer
@@ -56,11 +55,11 @@ def start_server(spec: ServeSpec, item: LocalInput | None, job: Job, owner_pid: 
             )
         else:
             command = _embedded_command(spec, folder, capacity)
-        _start_keeper(
-            folder, keeper.KeeperOrder(command=command, lease_seconds=spec.lease_seconds, owner_pid=owner_pid)
+        _start_supervisor(
+            folder, supervisor.SupervisorOrder(command=command, lease_seconds=spec.lease_seconds, owner_pid=owner_pid)
         )
     try:
-        with lease.renewing(folder):
+        with supervisor.renewing(folder):
             raise_if_server_died = _startup_check(folder, spec.startup_timeout_seconds)
             endpoint = _wait_for_endpoint(spec, folder, port, binary is None, raise_if_server_died)
             endpoint.max_batch_size = capacity.max_batch_size
@@ -72,7 +71,7 @@ def start_server(spec: ServeSpec, item: LocalInput | None, job: Job, owner_pid: 
                 )
             return endpoint
     except BaseException:
-        lease.withdraw(folder)
+        supervisor.withdraw(folder)
         raise
 
 
@@ -84,7 +83,7 @@ def temporary_server(options: ServerOptions, item: LocalInput | None, job: Job) 
     try:
         yield endpoint
     finally:
-        lease.withdraw(Path(str(endpoint.folder)))
+        supervisor.withdraw(Path(str(endpoint.folder)))
 
 
 def with_model_facts(endpoint: Endpoint, facts: ModelFacts, version: int) -> Endpoint:
@@ -156,7 +155,7 @@ def _plan_capacity(spec: ServeSpec, facts: ModelFacts | None) -> Capacity:
 
 @contextlib.contextmanager
 def _new_folder() -> Iterator[Path]:
-    """Yield a private folder, which is removed only if the block fails. After that, it is the keeper's to remove."""
+    """Yield a private folder, which is removed only if the block fails. After that, the supervisor removes it."""
     parent = system_temporary_folder()
     is_too_deep = len(str(parent)) > 60  # A socket's path holds about a hundred bytes.
     folder = Path(tempfile.mkdtemp(prefix="quantgate-", dir="/tmp" if is_too_deep else parent))
@@ -192,12 +191,12 @@ def _address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if is_bare_ipv6 else f"{host}:{port}"
 
 
-def _start_keeper(folder: Path, order: keeper.KeeperOrder) -> None:
-    (folder / keeper.ORDER_FILE).write_text(order.model_dump_json())
-    (folder / keeper.LEASE_FILE).touch()
+def _start_supervisor(folder: Path, order: supervisor.SupervisorOrder) -> None:
+    (folder / supervisor.ORDER_FILE).write_text(order.model_dump_json())
+    (folder / supervisor.LEASE_FILE).touch()
     # It must not hold the task's output open, or Airflow's worker would wait for it.
     subprocess.Popen(
-        module_command(keeper.__name__, str(folder)),
+        module_command(supervisor.__name__, str(folder)),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
@@ -211,12 +210,12 @@ def _startup_check(folder: Path, timeout_seconds: float) -> Callable[[], None]:
     deadline = time.monotonic() + timeout_seconds
 
     def check() -> None:
-        if crash := lease.crash_of(folder):
+        if crash := supervisor.crash_of(folder):
             raise crash
         if not folder.exists():
-            raise QuantgateError("the server could not be started: its keeper ended at once")
+            raise QuantgateError("the server could not be started: its supervisor ended at once")
         if time.monotonic() > deadline:
-            log = last_lines(folder / keeper.LOG_FILE)
+            log = last_lines(folder / supervisor.LOG_FILE)
             raise QuantgateError(f"the server is not ready after {timeout_seconds:g} s. Its log:\n{log}")
 
     return check
@@ -226,7 +225,7 @@ def _wait_for_endpoint(
     spec: ServeSpec, folder: Path, port: int | None, is_embedded: bool, raise_if_server_died: Callable[[], None]
 ) -> Endpoint:
     """Wait until the server's address and process id are known. The embedded server tells its port once it listens."""
-    while not (folder / (embedded_server.PORT_FILE if is_embedded else keeper.PID_FILE)).exists():
+    while not (folder / (embedded_server.PORT_FILE if is_embedded else supervisor.PID_FILE)).exists():
         raise_if_server_died()
         time.sleep(0.02)
     target = f"unix:{folder / SOCKET_FILE}"
@@ -240,7 +239,7 @@ def _wait_for_endpoint(
         server="embedded" if is_embedded else "tensorflow_serving",
         host=socket.gethostname(),
         folder=str(folder),
-        pid=int((folder / keeper.PID_FILE).read_text()),
+        pid=int((folder / supervisor.PID_FILE).read_text()),
     )
 
 

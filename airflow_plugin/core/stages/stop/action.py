@@ -4,7 +4,7 @@ from pathlib import Path
 
 from airflow_plugin.core.documents.endpoint import StopSummary
 from airflow_plugin.core.execution.invocation import Invocation, Result
-from airflow_plugin.core.serving import keeper as lease
+from airflow_plugin.core.serving import supervisor
 from airflow_plugin.core.stages.serve.action import standing_model_folder, unstage_version
 from airflow_plugin.core.stages.stop.spec import StopSpec
 
@@ -16,6 +16,6 @@ def perform(spec: StopSpec, invocation: Invocation) -> Result:
         unstage_version(model_folder, endpoint.version)
         stopped = True
     elif endpoint and endpoint.folder:
-        lease.check_host(endpoint)
-        stopped = lease.withdraw(Path(endpoint.folder))
+        supervisor.check_host(endpoint)
+        stopped = supervisor.withdraw(Path(endpoint.folder))
     return Result(StopSummary(stopped=stopped).to_json())

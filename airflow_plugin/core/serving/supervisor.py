@@ -1,9 +1,9 @@
-"""The keeper: a process that owns one server, and ends it when its lease is withdrawn or runs out.
+"""The supervisor: a process that owns one server, and ends it when its lease is withdrawn or runs out.
 
 It lives in a session of its own, so it outlasts the task that started it. If it is killed, the server dies too.
-Tasks and the keeper talk through the files below, in one folder for each server.
+Tasks and the supervisor talk through the files below, in one folder for each server.
 
-Usage: python -m airflow_plugin.core.serving.keeper FOLDER
+Usage: python -m airflow_plugin.core.serving.supervisor FOLDER
 """
 
 import contextlib
@@ -34,7 +34,7 @@ EXIT_STATUS_FILE = "exit"
 _CLEANUP_TIMEOUT_SECONDS = 20
 
 
-class KeeperOrder(Value):
+class SupervisorOrder(Value):
     command: list[str]
     lease_seconds: float
     owner_pid: int | None
@@ -42,7 +42,7 @@ class KeeperOrder(Value):
 
 
 def keep(folder: Path) -> None:
-    order = KeeperOrder.model_validate_json((folder / ORDER_FILE).read_bytes())
+    order = SupervisorOrder.model_validate_json((folder / ORDER_FILE).read_bytes())
     owner = psutil.Process(order.owner_pid) if order.owner_pid else None
     with (
         (folder / LOG_FILE).open("ab") as log,
@@ -127,7 +127,7 @@ def renewing(folder: Path) -> Iterator[None]:
 
 
 def withdraw(folder: Path) -> bool:
-    """End the lease, and wait for the keeper to clean up. Returns False if the server was gone already."""
+    """End the lease, and wait for the supervisor to clean up. Returns False if the server was gone already."""
     try:
         (folder / LEASE_FILE).unlink()
     except FileNotFoundError:
@@ -135,7 +135,7 @@ def withdraw(folder: Path) -> bool:
     deadline = time.monotonic() + _CLEANUP_TIMEOUT_SECONDS
     while folder.exists():
         if time.monotonic() > deadline:
-            raise QuantgateError(f"the server's keeper did not remove {folder}; it may have been killed")
+            raise QuantgateError(f"the server's supervisor did not remove {folder}; it may have been killed")
         time.sleep(0.02)
     return True
 
