@@ -59,7 +59,7 @@ tool-litert-torch tool-executorch: install
 	$(BIN)/quantgate install-tool $(@:tool-%=%)
 
 test-extended: tool-litert-torch tool-executorch
-	$(PYTEST) tests/core/formats -m extended --timeout 1800
+	$(PYTEST) tests/core/backends -m extended --timeout 1800
 
 # Needs PostgreSQL, redis-server, weed, docker-compose and npm on this machine: see docs/developing.md.
 test-cluster: .venv/.cluster

@@ -7,7 +7,7 @@ from airflow.sdk import BaseHook
 
 from airflow_plugin.airflow_names import AirflowNotFoundException
 from airflow_plugin.core.base.errors import InputError, QuantgateError
-from airflow_plugin.core.base.extras import require_modules
+from airflow_plugin.core.base.tools import require_modules
 from airflow_plugin.core.documents.endpoint import DEFAULT_PROTOCOL, Credentials, Endpoint
 
 __all__ = ["TensorFlowServingHook"]

@@ -85,7 +85,6 @@ def check_section():
 def reference():
     order = [*SPECS]
     order.insert(order.index("serve") + 1, "stop")
-    order.insert(order.index("promote") + 1, "rollback")
     lines = [INTRODUCTION, *check_section()]
     for operator in sorted(operators.OPERATORS.values(), key=lambda o: order.index(o.SPEC.COMMAND)):
         lines += stage_section(operator)

@@ -1,4 +1,4 @@
-"""`quantgate history`, which lists the nights, and `quantgate rollback`, which undoes a promotion."""
+"""`quantgate history`, which lists the nights."""
 
 import argparse
 import csv
@@ -6,15 +6,11 @@ import datetime
 import sys
 
 from airflow_plugin.cli import terminal
-from airflow_plugin.cli.arguments import add_python_option
 from airflow_plugin.cli.commands import Commands
 from airflow_plugin.core.base.wording import show
 from airflow_plugin.core.documents.history import KeyFigures
-from airflow_plugin.core.execution.invocation import Invocation
 from airflow_plugin.core.history.nights import list_pipelines
 from airflow_plugin.core.history.promotions import Ledger, ListedNight, list_nights
-from airflow_plugin.core.stages.rollback import action as rollback
-from airflow_plugin.core.stages.rollback.spec import RollbackSpec
 from airflow_plugin.core.store.store import Store
 
 
@@ -24,10 +20,6 @@ def register(commands: Commands) -> None:
     parser.add_argument("--since", metavar="DATE", type=datetime.date.fromisoformat, help="The first night to list.")
     parser.add_argument("--all-runs", action="store_true", help="Every run, not only the last of each night.")
     parser.add_argument("--csv", action="store_true", help="Print CSV.")
-    parser = commands.add("rollback", roll_back)
-    parser.add_argument("--pipeline", metavar="NAME", required=True, help="Whose model to roll back.")
-    parser.add_argument("--to-version", metavar="N", type=int, help="Default: the model before the current one.")
-    add_python_option(parser)
 
 
 def print_history(arguments: argparse.Namespace, store: Store) -> int:
@@ -92,10 +84,3 @@ def _spreadsheet_cell(value: object) -> object:
     if isinstance(value, list):
         return " ".join(value)
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
-
-
-def roll_back(arguments: argparse.Namespace, store: Store) -> int:
-    """Publish an earlier promoted model again, as the newest version."""
-    spec = RollbackSpec.build({"pipeline": arguments.pipeline, "to_version": arguments.to_version})
-    terminal.print_result("rollback", rollback.perform(spec, Invocation(store)), arguments.json)
-    return 0

@@ -10,13 +10,12 @@ from airflow_plugin.cli import terminal
 from airflow_plugin.cli.arguments import add_python_option
 from airflow_plugin.cli.commands import Commands
 from airflow_plugin.core.base.errors import QuantgateError
-from airflow_plugin.core.base.extras import install_command
 from airflow_plugin.core.base.host import usable_cores
 from airflow_plugin.core.base.libraries import library_versions
-from airflow_plugin.core.base.tools import TOOL_PINS, install_tool, tool_versions
+from airflow_plugin.core.base.tools import TOOL_PINS, install_command, install_tool, tool_versions
 from airflow_plugin.core.base.values import Json
 from airflow_plugin.core.execution.invocation import Result
-from airflow_plugin.core.execution.launcher import LocalLauncher
+from airflow_plugin.core.execution.launcher import Launcher
 from airflow_plugin.core.serving.tensorflow_model_server import find_binary
 from airflow_plugin.core.store.store import Store
 from airflow_plugin.demo.examples import copy_example_dags, write_demo_data
@@ -66,7 +65,7 @@ def add_tool(arguments: argparse.Namespace, store: Store) -> int:
 
 def diagnose(arguments: argparse.Namespace, store: Store) -> int:
     """Report versions, cores, the store, the server and the optional tools."""
-    launcher, settings, cores = LocalLauncher(store.settings.python), store.settings, usable_cores()
+    launcher, settings, cores = Launcher(store.settings.python), store.settings, usable_cores()
     environment = launcher.describe([*_LIBRARIES_OF_EVERY_STAGE, "tensorflow", "ai-edge-litert"])
     problems = [
         f"no stage can run without {name}; install an extra such as litert, or point the setting python elsewhere"

@@ -4,10 +4,9 @@ import importlib.util
 import shutil
 from pathlib import Path
 
-from airflow_plugin.core.base.extras import require_modules
 from airflow_plugin.core.base.processes import module_command
 from airflow_plugin.core.base.temporary import temporary_folder
-from airflow_plugin.core.base.tools import run_program
+from airflow_plugin.core.base.tools import require_modules, run_program
 from airflow_plugin.core.store.locations import Location
 from airflow_plugin.core.store.store import Store
 

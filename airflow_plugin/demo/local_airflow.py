@@ -16,10 +16,10 @@ from typing import ClassVar, Self
 import psutil
 
 from airflow_plugin.core.base.errors import QuantgateError
-from airflow_plugin.core.base.extras import require_modules
 from airflow_plugin.core.base.host import free_port, usable_cores
 from airflow_plugin.core.base.libraries import library_versions
 from airflow_plugin.core.base.processes import GuardedProcess, describe_exit, last_lines, module_command
+from airflow_plugin.core.base.tools import require_modules
 from airflow_plugin.core.stages.load_test.spec import LOAD_TEST_POOL
 
 _CREATE_POOL = ["pools", "set", LOAD_TEST_POOL, "1", "Keeps Quantgate's load tests from measuring each other."]

@@ -3,8 +3,10 @@
 import inspect
 import json
 import os
+import re
 import runpy
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,7 +24,7 @@ from airflow_plugin.core.documents.repair import RepairSummary
 from airflow_plugin.core.documents.verdict import VerdictSummary
 from airflow_plugin.core.execution.reuse import Identity
 from airflow_plugin.core.stages.table import SPECS
-from tests.support.documents import ROOT, all_operators
+from tests.support.documents import PAGES, ROOT, all_operators
 from tests.support.running import stored
 
 TESTS = ROOT / "tests"
@@ -32,7 +34,7 @@ DAGS = sorted(ROOT.glob("dags/*.py"))
 
 
 def surface():
-    """One line for each public name, with its default."""
+    """One line for each name that the manual shows, with its default."""
     from airflow_plugin import api, hooks, notifications, task_groups
     from airflow_plugin.web.app import router
 
@@ -58,10 +60,17 @@ def surface():
             for option in a.option_strings or [a.dest]
             if option not in ("-h", "--help")
         )
-    for summary in (EvaluationSummary, VerdictSummary, ComparisonSummary, QuantizeSummary, LoadTestSummary):
-        yield from (f"summary {summary.__name__.removesuffix('Summary')} {key}" for key in summary.model_fields)
-    documented = {"repaired", "within_budget", "reason", "mode", "keep_float", "recipe", "trials", "latency_ratio"}
-    yield from (f"summary Repair {key}" for key in RepairSummary.model_fields if key in documented)
+    documented = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", "".join(map(Path.read_text, PAGES))))))
+    for summary in (
+        EvaluationSummary,
+        VerdictSummary,
+        ComparisonSummary,
+        QuantizeSummary,
+        LoadTestSummary,
+        RepairSummary,
+    ):
+        stage = summary.__name__.removesuffix("Summary")
+        yield from (f"summary {stage} {key}" for key in summary.model_fields if key in documented)
     yield from (f"code {code}" for code in (codes.FINDINGS | codes.WARNINGS).union(*codes.IGNORABLE.values()))
     yield from (f"setting {name}" for name in SETTING_DESCRIPTIONS)
     yield from (f"route {route.path}" for route in router.routes)

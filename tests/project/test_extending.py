@@ -34,6 +34,7 @@ def extended_package(tmp_path_factory):
             heading, content = block.split("\n", 1)
             path = folder / heading.removeprefix("# ")
             if language == "python":
+                path.parent.mkdir(exist_ok=True)
                 path.write_text(content)
             else:
                 for hunk in content.split("@@\n"):
@@ -112,6 +113,13 @@ def test_a_new_format_is_recorded_served_and_load_tested(extended):
     options = ["--dataset", dataset, "--recording", recording["uri"], "--requests", 100]
     summary = extended.result("load-test", "--model", model, *options)["summary"]
     assert (summary["valid"], summary["answers_checked"]) == (True, 100)
+
+
+def test_a_new_option_reaches_its_stage_and_the_chain(extended):
+    images, output = np.arange(24, dtype="f").reshape(2, 3, 4, 1), extended.folder / "mirrored.npz"
+    extended.result("dataset", "--source", extended.npz(x=images), "--mirror", "--output", output)
+    assert np.load(output)["x"].tolist() == np.flip(images, axis=2).tolist()
+    assert "--mirror" in extended.printed("check", "--help")
 
 
 def test_a_new_protocol_is_recorded_and_load_tested(extended):

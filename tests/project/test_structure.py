@@ -5,7 +5,7 @@ import re
 import tomllib
 
 from airflow_plugin.core.backends.table import FORMATS
-from airflow_plugin.core.base.extras import MODULES_BY_EXTRA
+from airflow_plugin.core.base.tools import MODULES_BY_EXTRA
 from tests.support.documents import ROOT
 
 PACKAGE = ROOT / "airflow_plugin"
@@ -21,16 +21,17 @@ def test_only_the_classification_task_and_released_names_know_top_1():
     assert knowing == {
         "core/tasks/classification.py",
         "core/tasks/class_order.py",  # This and the next are parts of that task.
-        "core/tasks/score_warnings.py",
+        "core/tasks/class_scores.py",
         "core/tasks/embedding.py",  # It has a metric of that name.
-        "core/documents/classification.py",  # The stored `accuracy`.
+        "core/documents/measurements.py",  # The stored `accuracy`.
         "core/documents/upgrade.py",
-        "core/documents/night.py",  # The stored `reference_top1` and `candidate_top1`.
-        "core/specs/judging.py",  # The help of the gate's options.
+        "core/documents/history.py",  # The stored `reference_top1` and `candidate_top1`.
+        "core/options/scoring.py",
+        "core/stages/gate/spec.py",  # The help of the gate's options.
     }
 
 
-def test_only_the_formats_compare_a_formats_name():
+def test_only_the_back_ends_compare_a_formats_name():
     names = {model_format.name for model_format in FORMATS} | {model_format.suffix for model_format in FORMATS} - {""}
     comparing = set()
     for file_name, path in source_files(".py").items():
@@ -38,7 +39,7 @@ def test_only_the_formats_compare_a_formats_name():
             is_comparison = isinstance(node, ast.Compare | ast.MatchValue)
             if is_comparison and any(isinstance(part, ast.Constant) and part.value in names for part in ast.walk(node)):
                 comparing.add(file_name)
-    assert {name for name in comparing if not name.startswith("core/formats/")} == set()
+    assert {name for name in comparing if not name.startswith("core/backends/")} == set()
 
 
 def test_no_two_classes_share_a_name():

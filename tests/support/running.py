@@ -19,7 +19,7 @@ from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.settings import Settings
 from airflow_plugin.core.documents.endpoint import Credentials
 from airflow_plugin.core.execution.invocation import AirflowRun, Invocation
-from airflow_plugin.core.execution.launcher import LocalLauncher
+from airflow_plugin.core.execution.launcher import Launcher
 from airflow_plugin.core.execution.untrusted import refuse_untrusted
 from airflow_plugin.core.job import StageRequest
 from airflow_plugin.core.stages.__main__ import answer
@@ -43,7 +43,7 @@ class StageInThisProcess(contextlib.nullcontext):
 
 
 def in_process():
-    return mock.patch.object(LocalLauncher, "start", StageInThisProcess)
+    return mock.patch.object(Launcher, "start", StageInThisProcess)
 
 
 class Quantgate:

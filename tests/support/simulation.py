@@ -135,14 +135,18 @@ def true_drop(task, definition, scenario, random):
     return np.mean(values) * (1 if definition.label.higher_is_better else -1)
 
 
-def false_pass_rate(task, definition, scenario, nights):
-    """Return the share of nights that pass a budget which equals the true drop."""
+def false_passes(task, definition, scenario, nights, confidences=(0.95,)):
+    """Count, for each confidence, the nights that pass a budget which equals the true drop."""
     random = np.random.default_rng([list(TASKS).index(task), scenario.samples, nights])
-    budget, passes = true_drop(task, definition, scenario, random), 0
+    budget, passes = true_drop(task, definition, scenario, random), np.zeros(len(confidences), int)
     for _ in range(nights):
         drops = compare_metric(definition, *draw(task, scenario, random, scenario.samples)).overall.drops
-        passes += has_interval(drops) and drop_interval(drops).upper <= budget
-    return passes / nights
+        passes += [has_interval(drops) and drop_interval(drops, level).upper <= budget for level in confidences]
+    return passes
+
+
+def false_pass_rate(task, definition, scenario, nights):
+    return false_passes(task, definition, scenario, nights)[0] / nights
 
 
 def false_alarm_rate(task, nights):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from airflow_plugin.core.backends.feeding import Feed, one_at_a_time
-from airflow_plugin.core.backends.runtime import ModelError, Runtime
+from airflow_plugin.core.backends.runtime import MissingVariablesError, ModelError, Runtime
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.data.blocks import Array, Arrays, Block, single_samples
 from airflow_plugin.core.data.opening import open_dataset
@@ -66,16 +66,13 @@ def answers_made_up_inputs(runtime: Runtime, inputs: Arrays, note: Callable[[str
     try:
         runtime.run(inputs)
     except ModelError as error:
-        if lacks_variables(error) or not any(array.dtype.name in _INDEX_TYPES for array in inputs.values()):
+        if isinstance(error, MissingVariablesError) or not any(
+            array.dtype.name in _INDEX_TYPES for array in inputs.values()
+        ):
             raise
         note(f"the model was not shown to run, since it refuses made-up integers: {error}")
         return False
     return True
-
-
-def lacks_variables(error: ModelError) -> bool:
-    """Tell the one failure that shows a broken model whatever it was fed."""
-    return "lacks its variables" in str(error)
 
 
 def _first_call(runtime: Runtime, source: Source) -> Arrays:

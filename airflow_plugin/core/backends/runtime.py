@@ -12,13 +12,17 @@ from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.documents.model import ModelCard, Structure
 from airflow_plugin.core.documents.recording import Layer
 from airflow_plugin.core.documents.tensor import Tensor, fixed_batch
-from airflow_plugin.core.options.models import Kernels
+from airflow_plugin.core.options.models import Kernels, RuntimeSpec
 
 DEFAULT_SIGNATURE = "serving_default"
 
 
 class ModelError(InputError):
     """The model refused its inputs, or failed on them."""
+
+
+class MissingVariablesError(ModelError):
+    """The one failure that shows a broken model whatever it was fed."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,10 @@ class RuntimeOptions:
     delegate: str | None = None
     delegate_options: dict[str, str] = field(default_factory=dict)
     provider: str | None = None
+
+    @classmethod
+    def of(cls, spec: RuntimeSpec, signature: str | None, threads: int = 1) -> "RuntimeOptions":
+        return cls(signature, threads, **spec.model_dump(include=set(RuntimeSpec.model_fields), exclude_none=True))
 
 
 class Runtime(abc.ABC):

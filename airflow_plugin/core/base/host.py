@@ -41,11 +41,8 @@ class Cores(NamedTuple):
 
 def describe_host() -> Host:
     system = f"{platform.system()} {platform.machine()}"
-    return Host(name=socket.gethostname(), system=system, processor=_processor_name(), cores=usable_cores().number)
-
-
-def _processor_name() -> str:
-    return _processor_fact("model name") or platform.machine()
+    processor = _processor_fact("model name") or platform.machine()
+    return Host(name=socket.gethostname(), system=system, processor=processor, cores=usable_cores().number)
 
 
 def integer_instructions() -> str:

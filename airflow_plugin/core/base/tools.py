@@ -1,5 +1,6 @@
-"""Tools that need a virtual environment of their own, and the running of their programs."""
+"""The optional parts of an installation: extras, and tools that need a virtual environment of their own."""
 
+import importlib.util
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from airflow_plugin.core.base.errors import InputError, QuantgateError
+from airflow_plugin.core.base.libraries import library_versions
 from airflow_plugin.core.base.processes import describe_exit, last_lines
 from airflow_plugin.core.base.temporary import locked
 
@@ -17,6 +19,22 @@ TOOL_PINS = {
 }
 _RECEIPT = "installed.txt"
 """Written into a tool's folder once its installation has succeeded. It holds the pins."""
+SLIM_DISTRIBUTION = "airflow-provider-quantgate-slim"
+MODULES_BY_EXTRA = {
+    "airflow": ("airflow",),
+    "stages": (
+        "numpy", "scipy", "matplotlib", "PIL", "cv2", "simplejpeg", "pyarrow", "grpc", "google", "google_crc32c",
+        "uvloop", "xxhash", "zlib_ng", "flatbuffers", "soundfile", "soxr", "yaml",
+    ),
+    "litert": ("ai_edge_litert",),
+    "tensorflow": ("tensorflow", "keras", "tf_keras", "h5py"),
+    "torch": ("torch", "torchao", "safetensors"),
+    "onnx": ("onnx", "onnx_ir", "onnxruntime", "onnxscript"),
+    "arm": ("ethosu", "tosa_converter_for_tflite"),
+    "mlflow": ("mlflow",),
+    "demo": ("sklearn",),
+}  # fmt: skip
+_PART_OF_THE_FULL_DISTRIBUTION = ("airflow", "stages", "litert", "tensorflow")
 
 
 def tool_versions(tools: Path, names: Iterable[str]) -> dict[str, str]:
@@ -65,3 +83,29 @@ def run_program(purpose: str, command: Sequence[object], scratch: Path) -> str:
             f"Its last output:\n{last_lines(log)}"
         )
     return log.read_text(errors="replace")
+
+
+def install_command(extra: str) -> str:
+    """Return the command that adds the extra to the distribution that is installed here."""
+    if library_versions([SLIM_DISTRIBUTION]):
+        return f"pip install './slim[{extra}]'"
+    return "pip install ." if extra in _PART_OF_THE_FULL_DISTRIBUTION else f"pip install '.[{extra}]'"
+
+
+def missing_module_error(module: str) -> InputError | None:
+    """Word the lack of a module, or return None if no extra would bring it."""
+    library = module.partition(".")[0]
+    for extra, modules in MODULES_BY_EXTRA.items():
+        if library in modules:
+            return InputError(
+                f'this needs {library}, which {sys.executable} lacks. It comes with the extra "{extra}": '
+                f"run `{install_command(extra)}` in Quantgate's folder"
+            )
+    return None
+
+
+def require_modules(*modules: str) -> None:
+    """Refuse, naming the extra to install, unless all of the modules can be imported."""
+    for module in modules:
+        if importlib.util.find_spec(module) is None and (error := missing_module_error(module)):
+            raise error

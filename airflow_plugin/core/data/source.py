@@ -1,13 +1,14 @@
 """The interface of everything that holds samples: a user's files, a prepared dataset or a recording."""
 
 import abc
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.data.blocks import Array, Block, join_blocks
+from airflow_plugin.core.data.tensor_matching import may_be_a_column
 from airflow_plugin.core.documents.dataset import Description
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.store.shards import even_share
@@ -162,3 +163,25 @@ def _schema(description: Description) -> object:
     """Return what the files of one dataset must agree on. Their samples' shapes may differ."""
     types = {tensor.name: tensor.dtype for tensor in description.tensors}
     return types, description.labelled, description.target is None, set(description.columns), description.has_ids
+
+
+def column_names(source: Source) -> list[str]:
+    description = source.description
+    return [*description.columns, *(tensor.name for tensor in description.tensors if may_be_a_column(tensor))]
+
+
+def read_cells(source: Source, catalog: Block, name: str, argument: str) -> Array:
+    if name in source.description.columns:
+        return catalog.columns[name]
+    if name in (known := column_names(source)):
+        return np.concatenate([block.arrays[name] for block in source.read()])
+    has = f"only the columns {quoted(known, 12)}" if known else "no columns"
+    raise InputError(
+        f'{argument} is "{name}", but the dataset has {has}. '
+        "A column is one text or whole number for each sample; in a table, name one of numbers in columns"
+    )
+
+
+def refuse_empty_groups(name: str, values: Collection[str]) -> None:
+    if "" in values:
+        raise InputError(f'group_by is "{name}", but some samples have nothing in that column')

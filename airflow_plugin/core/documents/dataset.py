@@ -164,21 +164,3 @@ class DatasetSummary(StoredSamplesSummary):
     """Images that could not be decoded."""
     reused_samples: int = 0
     """Images that an earlier dataset had decoded already."""
-
-
-class ClassCoverage(Value):
-    """How well a calibration set covers the classes of its pool."""
-
-    covered: int
-    in_pool: int
-    fewest: int
-    most: int
-    missing: list[int]
-
-
-class SampleSummary(StoredSamplesSummary):
-    pool: int
-    strategy: str
-    excluded: int
-    skipped: int
-    class_coverage: ClassCoverage | None

@@ -51,8 +51,3 @@ class Credentials(Value):
     token: str | None = Field(default=None, repr=False)
     repository: str | None = None
     """The folder that a standing server watches for new versions."""
-
-
-class StopSummary(Summary):
-    stopped: bool
-    """False if the server was gone already."""

@@ -24,7 +24,7 @@ from airflow_plugin.core.documents.measurements import (
 )
 from airflow_plugin.core.documents.model import Calibration, ModelFacts
 from airflow_plugin.core.documents.recording import InputUse
-from airflow_plugin.core.documents.upgrade import upgrade_evaluation
+from airflow_plugin.core.documents.upgrade import upgrade_evaluation, upgrade_summary
 
 CLASS_COLUMN = "class"
 """The name under which slices by class are asked for and listed."""
@@ -414,14 +414,7 @@ class EvaluationSummary(Summary):
     findings: list[Finding]
     left_out: list[str] = []
 
-    @property
-    def listed_metrics(self) -> list[MetricSummary]:
-        """The first release's summaries have only a classifier's `accuracy`."""
-        return list(self.metrics.values()) or (self.accuracy.metrics(self.count) if self.accuracy else [])
-
-
-class SkippedBaselineSummary(Summary):
-    """What `baseline` gives where there is no promoted model to compare with."""
-
-    compared: bool = False
-    reason: str
+    @model_validator(mode="before")
+    @classmethod
+    def _upgrade(cls, fields: Any) -> Any:
+        return upgrade_summary(fields) if isinstance(fields, dict) and not fields.get("metrics") else fields

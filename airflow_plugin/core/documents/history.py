@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from airflow_plugin.core.base.host import Host
 from airflow_plugin.core.base.values import Json, Value
-from airflow_plugin.core.documents.base import Document, Summary
+from airflow_plugin.core.documents.base import Document
 from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.manifest import InputOrigin
 from airflow_plugin.core.documents.measurements import TOP1, Measurement, Metric, MetricLabel
@@ -179,25 +179,6 @@ class OwnNight(Value):
             parts=[found for found in parts if found.by_labels and found.unit == "share" and found.higher_is_better],
             outputs=len(evaluation.outputs),
         )
-
-
-class PromoteSummary(Summary):
-    pipeline: str
-    published: bool
-    reason: str | None
-    """Why nothing was published. The other fields then describe the version that stays, if there is one."""
-    version: int | None = None
-    location: str | None = None
-    model_digest: str | None = None
-    date: str | None = None
-
-
-class RollbackSummary(Summary):
-    version: int
-    restores: int | None
-    location: str
-    pipeline: str
-    model_digest: str
 
 
 class StageUse(Value):

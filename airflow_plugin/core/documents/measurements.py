@@ -158,12 +158,6 @@ class AccuracySummary(Value):
     gained: int
     drop: Interval
 
-    def metrics(self, count: int) -> list[MetricSummary]:
-        drops = PairedDrops(count=count, mean=self.drop.estimate, lost_and_gained=(self.lost, self.gained))
-        top1 = TOP1.measured(self.reference.top1, self.candidate.top1, drops)
-        top5 = TOP5.measured(self.reference.top5, self.candidate.top5)
-        return [MetricSummary(**dict(top1), drop=self.drop), MetricSummary(**dict(top5), drop=None)]
-
 
 class Confidence(Value):
     """The mean probability that each model gives its top class."""

@@ -89,10 +89,6 @@ class RecordSummary(OutputsSummary):
     samples_per_second: float
 
 
-class JoinSummary(OutputsSummary):
-    shards: int
-
-
 class _LongDocument(Document):
     def to_bytes(self) -> bytes:
         """No person reads these thousands of entries, and indenting them would take half a second."""

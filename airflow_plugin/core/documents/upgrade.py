@@ -31,6 +31,16 @@ def upgrade_evaluation(old: Json) -> Json:
     return old | {"measurements": measurements, "identical_outputs": are_identical}
 
 
+def upgrade_summary(old: Json) -> Json:
+    """A classifier's had only `accuracy`."""
+    if not (accuracy := old.get("accuracy")):
+        return old
+    before, after = accuracy["reference"], accuracy["candidate"]
+    top1 = TOP1.measured(before["top1"], after["top1"], _drops(accuracy | {"samples": old["count"]}))
+    top5 = TOP5.measured(before["top5"], after["top5"])
+    return old | {"metrics": {"top1": dict(top1, drop=accuracy["drop"]), "top5": dict(top5, drop=None)}}
+
+
 def _metrics(old: Json) -> list[Measurement]:
     metrics = [
         Measurement(**metric, by_labels=metric["name"] != "neighbour_recall") for metric in old.get("task_metrics", [])

@@ -9,12 +9,12 @@ from airflow_plugin.core.base.values import Json
 from airflow_plugin.core.documents.endpoint import Credentials
 from airflow_plugin.core.documents.history import StageUse
 from airflow_plugin.core.documents.manifest import InputOrigin
-from airflow_plugin.core.execution.launcher import Launcher, LocalLauncher
+from airflow_plugin.core.execution.launcher import Launcher
 from airflow_plugin.core.execution.reporter import Reporter
 from airflow_plugin.core.store.artifact import Artifact
 from airflow_plugin.core.store.store import Store
 
-_BY_THE_SETTINGS = LocalLauncher()
+_BY_THE_SETTINGS = Launcher()
 """Stands for a launcher with the interpreter that the store's settings name."""
 
 
@@ -65,7 +65,7 @@ class Invocation:
 
     def __post_init__(self) -> None:
         if self.launcher is _BY_THE_SETTINGS:
-            object.__setattr__(self, "launcher", LocalLauncher(self.store.settings.python))
+            object.__setattr__(self, "launcher", Launcher(self.store.settings.python))
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ A result depends on the libraries that made it, so the runner asks the launcher 
 at its own.
 """
 
-import abc
 import contextlib
 import json
 import os
@@ -16,7 +15,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from airflow_plugin import __version__
 from airflow_plugin.core.base import libraries as libraries_script
@@ -97,30 +96,7 @@ class Environment:
     """Those that were asked about and are not installed. A stage may list some that this model does not need."""
 
 
-class RunningStage(Protocol):
-    def send(self, request: StageRequest) -> Json:
-        """Have the stage run a job or deliver a result, and return its answer. A failure raises QuantgateError."""
-
-
-class Launcher(abc.ABC):
-    @abc.abstractmethod
-    def describe(self, libraries: Sequence[str]) -> Environment:
-        """Describe the environment in which `start` runs stages, with the versions of the named libraries."""
-
-    @abc.abstractmethod
-    def folders_of_user_code(self) -> list[str]:
-        """Return where a stage should look for the user's modules, such as the DAG folder."""
-
-    @abc.abstractmethod
-    def start(self, stage: str | None, reporter: Reporter) -> contextlib.AbstractContextManager[RunningStage]:
-        """Start a process, which imports the named stage at once. Leaving the context ends all that it started."""
-
-    @abc.abstractmethod
-    def kill(self) -> None:
-        """End the running stage, if there is one. It is called from a signal handler or another thread."""
-
-
-class LocalLauncher(Launcher):
+class Launcher:
     """Runs each stage in a child process: of this very interpreter, or of the one that `python` names."""
 
     def __init__(self, python: str | None = None) -> None:
@@ -129,6 +105,7 @@ class LocalLauncher(Launcher):
         self._answers: dict[tuple[str, ...], Json] = {}
 
     def describe(self, libraries: Sequence[str]) -> Environment:
+        """Describe the environment in which `start` runs stages, with the versions of the named libraries."""
         answer: dict[str, Any] = (
             self._ask_other_interpreter(tuple(libraries))
             if self._python
@@ -144,16 +121,19 @@ class LocalLauncher(Launcher):
         )
 
     def folders_of_user_code(self) -> list[str]:
+        """Return where a stage should look for the user's modules, such as the DAG folder."""
         folders = [*sys.path, os.getcwd()]
         return [folder for folder in folders if not (self._python and _holds_libraries(Path(folder)))]
 
-    def start(self, stage: str | None, reporter: Reporter) -> contextlib.AbstractContextManager[RunningStage]:
+    def start(self, stage: str | None, reporter: Reporter) -> contextlib.AbstractContextManager[StageProcess]:
+        """Start a process, which imports the named stage at once. Leaving the context ends all that it started."""
         if self._python and not self._answers:
             self._ask_other_interpreter(())
         self._process = StageProcess(stage, reporter, self._other_interpreter() if self._python else None)
         return self._process
 
     def kill(self) -> None:
+        """End the running stage, if there is one. It is called from a signal handler or another thread."""
         if self._process:
             self._process.kill()
 
@@ -180,15 +160,15 @@ class LocalLauncher(Launcher):
         return self._answers[libraries]
 
 
-class OneProcessLauncher(LocalLauncher):
+class OneProcessLauncher(Launcher):
     """Runs one stage after another in the same child, so that a framework is imported once. Use it as a context."""
 
     def __init__(self, python: str | None = None) -> None:
         super().__init__(python)
         self._cleanup = contextlib.ExitStack()
-        self._running: RunningStage | None = None
+        self._running: StageProcess | None = None
 
-    def start(self, stage: str | None, reporter: Reporter) -> contextlib.AbstractContextManager[RunningStage]:
+    def start(self, stage: str | None, reporter: Reporter) -> contextlib.AbstractContextManager[StageProcess]:
         self._running = self._running or self._cleanup.enter_context(super().start(stage, reporter))
         return contextlib.nullcontext(self._running)
 

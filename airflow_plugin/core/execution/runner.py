@@ -6,14 +6,13 @@ import uuid
 from pathlib import Path
 
 from airflow_plugin import __version__
-from airflow_plugin.core.backends.finding import may_hold
 from airflow_plugin.core.backends.format import ModelFormat
-from airflow_plugin.core.backends.table import FORMATS
+from airflow_plugin.core.backends.table import FORMATS, may_hold
 from airflow_plugin.core.base.errors import InputError, QuantgateError, from_os_error
 from airflow_plugin.core.base.values import Json, digest_json
 from airflow_plugin.core.documents.manifest import Manifest, StoredFile
 from airflow_plugin.core.execution.invocation import Invocation, Result
-from airflow_plugin.core.execution.launcher import RunningStage
+from airflow_plugin.core.execution.launcher import StageProcess
 from airflow_plugin.core.execution.reuse import EarlierResults, Identity, LastListing
 from airflow_plugin.core.job import Delivery, Job, JobContext, StageRequest
 from airflow_plugin.core.options.spec import Spec
@@ -92,7 +91,7 @@ def _last_listing(spec: Spec, invocation: Invocation) -> LastListing | None:
 
 class _StageRun:
     def __init__(
-        self, spec: Spec, invocation: Invocation, stage: RunningStage, fetcher: InputFetcher, circumstances: Json | None
+        self, spec: Spec, invocation: Invocation, stage: StageProcess, fetcher: InputFetcher, circumstances: Json | None
     ) -> None:
         self._spec, self._invocation, self._stage, self._fetcher = spec, invocation, stage, fetcher
         self._store = invocation.store

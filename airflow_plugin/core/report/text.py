@@ -124,7 +124,7 @@ def _evaluation_rows(summary: EvaluationSummary) -> Iterator[Row]:
     copies += f", and {judged:,} were not calibrated on" if judged < distinct else ""
     groups = f", in {summary.groups:,} groups" if summary.groups else ""
     yield "samples", f"{summary.count:,}{copies}{groups}" + (" (synthetic)" if summary.synthetic else "")
-    if metrics := summary.listed_metrics:
+    if metrics := list(summary.metrics.values()):
         yield from _metric_rows(metrics)
         yield from _slice_rows(summary.slices, metrics[0])
     if shift := summary.threshold:

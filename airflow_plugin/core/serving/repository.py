@@ -10,10 +10,9 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from airflow_plugin.core.backends.finding import identify_model
 from airflow_plugin.core.backends.format import ModelFile
 from airflow_plugin.core.backends.onnx.format import ONNX
-from airflow_plugin.core.backends.table import published_files
+from airflow_plugin.core.backends.table import identify_model, published_files
 from airflow_plugin.core.base.temporary import removed_if_killed, temporary_folder
 from airflow_plugin.core.base.values import digest_json
 from airflow_plugin.core.documents.model import ModelFacts

@@ -16,8 +16,8 @@ import traceback
 from collections.abc import Callable
 
 from airflow_plugin.core.base.errors import InputError, QuantgateError, first_line, from_os_error
-from airflow_plugin.core.base.extras import missing_module_error
 from airflow_plugin.core.base.processes import without_collecting
+from airflow_plugin.core.base.tools import missing_module_error
 from airflow_plugin.core.base.values import Json
 from airflow_plugin.core.documents.base import Summary
 from airflow_plugin.core.job import Event, StageRequest

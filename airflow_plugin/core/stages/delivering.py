@@ -11,8 +11,7 @@ from pathlib import Path
 
 from airflow_plugin.core.backends.facts import model_facts
 from airflow_plugin.core.backends.feeding import dequantize
-from airflow_plugin.core.backends.finding import find_model
-from airflow_plugin.core.backends.table import published_suffixes
+from airflow_plugin.core.backends.table import find_model, published_suffixes
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.temporary import locked
 from airflow_plugin.core.base.values import digest_json

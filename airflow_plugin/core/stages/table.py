@@ -7,7 +7,7 @@ from airflow_plugin.core.stages.dataset.spec import DatasetSpec, FittedDatasetSp
 
 _COMMANDS = [
     "dataset", "sample", "export", "quantize", "repair", "record", "join", "evaluate", "baseline", "serve", "load-test",
-    "compile", "gate", "compare", "promote", "log-to-mlflow", "prune",
+    "compile", "gate", "compare", "promote", "rollback", "log-to-mlflow", "prune",
 ]  # fmt: skip
 
 

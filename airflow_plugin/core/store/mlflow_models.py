@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_plugin.core.base.errors import InputError, QuantgateError, first_line
-from airflow_plugin.core.base.extras import require_modules
+from airflow_plugin.core.base.tools import require_modules
 
 _MISTAKES = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE", "PERMISSION_DENIED", "UNAUTHENTICATED")
 """The codes of MLflow's errors that another try would meet again."""

@@ -9,7 +9,7 @@ import pytest
 
 from airflow_plugin import __version__
 from airflow_plugin.core.execution.invocation import Invocation
-from airflow_plugin.core.execution.launcher import LocalLauncher
+from airflow_plugin.core.execution.launcher import Launcher
 from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.stages.dataset.spec import DatasetSpec
 from tests.support.documents import ROOT
@@ -17,7 +17,7 @@ from tests.support.images import tree
 from tests.support.running import in_process, refused
 
 
-class OlderEnvironment(LocalLauncher):
+class OlderEnvironment(Launcher):
     """A stand-in for a launcher whose stages run with another NumPy than the parent has."""
 
     def describe(self, libraries):
@@ -29,14 +29,14 @@ def test_a_result_is_keyed_by_the_launchers_libraries(quantgate):
     with in_process():
         results = [
             run_stage(spec, Invocation(quantgate.store, launcher=launcher))
-            for launcher in (LocalLauncher(), OlderEnvironment(), OlderEnvironment())
+            for launcher in (Launcher(), OlderEnvironment(), OlderEnvironment())
         ]
     assert [result.reused for result in results] == [False, False, True]
     assert [result.artifact.manifest.libraries["numpy"] for result in results] == [np.__version__, "1.0", "1.0"]
 
 
 def test_a_missing_library_is_named():
-    environment = LocalLauncher().describe(["numpy", "no-such-library"])
+    environment = Launcher().describe(["numpy", "no-such-library"])
     assert (list(environment.libraries), environment.missing_libraries) == (["numpy"], ["no-such-library"])
 
 
@@ -61,7 +61,7 @@ def test_an_interpreter_with_another_release_is_refused(quantgate, tmp_path, mon
 @pytest.mark.parametrize(("python", "message"), [("absent", "no such program"), ("true", "does not answer as Python")])
 def test_what_is_no_interpreter_is_refused(python, message):
     with refused(message):
-        LocalLauncher(python).describe([])
+        Launcher(python).describe([])
 
 
 def test_another_interpreter_reports_its_own_libraries_and_borrows_none(tmp_path):
@@ -69,7 +69,7 @@ def test_another_interpreter_reports_its_own_libraries_and_borrows_none(tmp_path
         "airflow_plugin/__init__.py": f"__version__ = {__version__!r}",
         "tensorflow_cpu-2.17.0.dist-info/METADATA": "Name: tensorflow-cpu\nVersion: 2.17.0\n",
     }
-    launcher = LocalLauncher(str(other_environment(tmp_path, **files)))
+    launcher = Launcher(str(other_environment(tmp_path, **files)))
     assert launcher.describe(["tensorflow", "numpy"]).libraries == {"tensorflow": "2.17.0 (tensorflow-cpu)"}
     assert str(ROOT) in launcher.folders_of_user_code()
     assert not {str(Path(module.__file__).parents[1]) for module in (np, venv)} & set(launcher.folders_of_user_code())

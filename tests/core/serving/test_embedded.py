@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from airflow_plugin.core.backends.runtime import RuntimeOptions
-from airflow_plugin.core.serving.embedded.status import StatusError
 from airflow_plugin.core.serving.embedded.versions import LoadedVersions
-from airflow_plugin.core.serving.embedded.workers import Batcher, Capacity
+from airflow_plugin.core.serving.embedded.workers import Batcher, Capacity, StatusError
 from tests.support.running import refused
 from tests.support.servers import X, answer, serving, stand_in_binary
 from tests.support.zoo import spec

@@ -4,7 +4,7 @@ import time
 import numpy as np
 import pytest
 
-from airflow_plugin.core.backends.finding import identify_model
+from airflow_plugin.core.backends.table import identify_model
 from airflow_plugin.core.base.errors import QuantgateError
 from airflow_plugin.core.documents.endpoint import Credentials
 from airflow_plugin.core.serving.tensorflow_model_server import copy_for_serving, find_binary

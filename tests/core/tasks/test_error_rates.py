@@ -13,12 +13,20 @@ from tests.support.simulation import SCENARIOS, STATED_RATE, Scenario
 NIGHTS = 60
 
 
-@pytest.mark.parametrize("task", TASKS)
-def test_a_drop_that_equals_its_budget_passes_no_more_often_than_stated(task, monkeypatch):
+def test_a_drop_that_equals_its_budget_passes_no_more_often_than_stated(monkeypatch):
+    """One scenario's nights are too few to tell 2.5% from 8%, so they are added up, by task and over all tasks."""
     monkeypatch.setattr(simulation, "POPULATION", 20_000)
     names = ["100 samples", "rare positives", "mostly no disagreement", "20 groups"]
-    rates = [simulation.false_pass_rate(task, TASKS[task].metrics[0], SCENARIOS[name], NIGHTS) for name in names]
-    assert max(rates) * NIGHTS <= binom.ppf(0.99, NIGHTS, STATED_RATE)
+    passes = {
+        name: sum(
+            simulation.false_passes(name, task.metrics[0], SCENARIOS[each], NIGHTS, (0.95, 0.7)) for each in names
+        )
+        for name, task in TASKS.items()
+    }
+    nights = NIGHTS * len(names)
+    assert [task for task, (stated, _) in passes.items() if stated > binom.ppf(0.99, nights, STATED_RATE)] == []
+    stated, too_narrow = sum(passes.values())
+    assert stated <= STATED_RATE * nights * len(TASKS) < too_narrow
 
 
 def test_fifty_slices_that_all_lose_just_their_budget_rarely_raise_an_alarm():

@@ -13,6 +13,7 @@ from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.saved_model import loader_impl
 
 from airflow_plugin.core.backends.runtime import (
+    MissingVariablesError,
     ModelError,
     Runtime,
     RuntimeOptions,
@@ -77,7 +78,7 @@ class SavedModelRuntime(ThreadSafeRuntime):
             values = self._call(*(inputs[tensor.name] for tensor in self.inputs))
         except tf.errors.OpError as error:
             if "Could not find variable" in error.message:
-                raise ModelError(
+                raise MissingVariablesError(
                     "the SavedModel lacks its variables, so TensorFlow Serving would load it and fail every "
                     "request; save a Keras 3 model with model.export(), not with tf.saved_model.save()"
                 ) from None

@@ -10,7 +10,7 @@ from airflow_plugin.core.backends.format import TUNING_MARK, FileClues, ModelFil
 from airflow_plugin.core.backends.onnx.format import ONNX
 from airflow_plugin.core.backends.tflite.format import TFLITE
 from airflow_plugin.core.base.errors import InputError
-from airflow_plugin.core.base.extras import require_modules
+from airflow_plugin.core.base.tools import require_modules
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.store.inputs import LocalInput
 

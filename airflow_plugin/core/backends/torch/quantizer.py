@@ -11,7 +11,6 @@ from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
-from airflow_plugin.core.backends.calibration import CalibrationSet
 from airflow_plugin.core.backends.format import ModelFile, Quantizer, Quantizing
 from airflow_plugin.core.backends.runtime import Runtime, RuntimeOptions
 from airflow_plugin.core.backends.torch import graph as torch_graph
@@ -47,13 +46,15 @@ class _ActivationObserver(HistogramObserver):  # type: ignore[misc]
         return self._chosen
 
 
-class CalibratedProgram:
-    def __init__(self, runtime: TorchRuntime, samples: CalibrationSet) -> None:
-        self._runtime, self._samples = runtime, samples
+class Pt2Quantizer(Quantizer):
+    def __init__(self, model: ModelFile, request: Quantizing) -> None:
+        super().__init__(model, request)
+        assert request.samples
+        self._runtime, self._samples = cast(TorchRuntime, request.runtime), request.samples
         self._observers: dict[_Watched, _ActivationObserver] = {}
-        self._layers = [chain[0] for chain in torch_graph.chains(eval_module(runtime.program).graph)]
+        self._layers = [chain[0] for chain in torch_graph.chains(eval_module(self._runtime.program).graph)]
 
-    def layers_with_weights(self) -> dict[str, int]:
+    def layers(self) -> dict[str, int]:
         """Leave out a layer that is no module, since the quantiser knows layers only by their modules."""
         weights: Counter[str] = Counter()
         for node in self._layers:
@@ -61,10 +62,11 @@ class CalibratedProgram:
                 weights[name] += torch_graph.weight_count(node)
         return weights
 
-    def save_quantized(self, recipe: Recipe, path: Path) -> None:
-        export_again(self._runtime, self._samples.first_sample, None, path, self._quantized(recipe))
+    def quantize(self, recipe: Recipe, folder: Path) -> ModelFile:
+        export_again(self._runtime, self._samples.first_sample, None, folder / "quantized.pt2", self._quantized(recipe))
+        return ModelFile(self._request.target, folder / "quantized.pt2")
 
-    def quantized_in_memory(self, recipe: Recipe) -> ModuleRuntime:
+    def preview(self, recipe: Recipe, folder: Path, options: RuntimeOptions) -> Runtime:
         return ModuleRuntime(with_weights_dequantized(self._quantized(recipe)), self._runtime.program)
 
     def _quantized(self, recipe: Recipe) -> Any:
@@ -151,20 +153,3 @@ def _drop_unused_tensors(module: Any) -> None:
         if name not in used:
             owner, _, attribute = name.rpartition(".")
             delattr(module.get_submodule(owner), attribute)
-
-
-class Pt2Quantizer(Quantizer):
-    def __init__(self, model: ModelFile, request: Quantizing) -> None:
-        super().__init__(model, request)
-        assert request.samples
-        self._program = CalibratedProgram(cast(TorchRuntime, request.runtime), request.samples)
-
-    def quantize(self, recipe: Recipe, folder: Path) -> ModelFile:
-        self._program.save_quantized(recipe, folder / "quantized.pt2")
-        return ModelFile(self._request.target, folder / "quantized.pt2")
-
-    def layers(self) -> dict[str, int]:
-        return self._program.layers_with_weights()
-
-    def preview(self, recipe: Recipe, folder: Path, options: RuntimeOptions) -> Runtime:
-        return self._program.quantized_in_memory(recipe)

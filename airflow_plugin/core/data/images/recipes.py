@@ -18,7 +18,6 @@ from airflow_plugin.core.data.blocks import MAX_IMAGE_PIXELS, Array
 from airflow_plugin.core.data.images.placement import plan_placement
 from airflow_plugin.core.documents.dataset import Preprocessing
 
-Image.MAX_IMAGE_PIXELS = None  # `decode` applies our own limit, from the header.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 _EXIF_ORIENTATION = 0x0112
 _YOLO_GREY = 114
@@ -79,7 +78,7 @@ def decode(data: bytes, settings: Preprocessing, note: Callable[[str], None] = l
             return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
     except UnidentifiedImageError:
         raise BadImageError("it is empty" if not data else "it is not in a known image format") from None
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError, IndexError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, TypeError, IndexError, Image.DecompressionBombError) as error:
         raise BadImageError(first_line(error, 120)) from None
 
 

@@ -85,5 +85,5 @@ def _read_mask(path: Path) -> Image.Image:
             if image.width * image.height > MAX_IMAGE_PIXELS:
                 raise BadImageError(f"its mask {path} has over {MAX_IMAGE_PIXELS:,} pixels")
             return ImageOps.exif_transpose(image)
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise BadImageError(f"its mask {path} is damaged: {first_line(error, 120)}") from None

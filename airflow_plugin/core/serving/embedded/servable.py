@@ -18,8 +18,7 @@ from airflow_plugin.core.data.protobuf.messages import TENSORFLOW_MESSAGES
 from airflow_plugin.core.data.protobuf.tensor_proto import decode_tensor, dtype_of, encode_tensor, tensorflow_name
 from airflow_plugin.core.data.record_framing import frame_record, read_record_groups
 from airflow_plugin.core.documents.tensor import Tensor
-from airflow_plugin.core.serving.embedded.status import StatusError, invalid_argument
-from airflow_plugin.core.serving.embedded.workers import Capacity, Workers
+from airflow_plugin.core.serving.embedded.workers import Capacity, StatusError, Workers, invalid_argument
 from airflow_plugin.core.serving.protocols.tensorflow_serving import SERVING_MESSAGES
 
 

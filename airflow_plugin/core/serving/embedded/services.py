@@ -10,8 +10,8 @@ from airflow_plugin.core.base.errors import quoted
 from airflow_plugin.core.data.blocks import Arrays
 from airflow_plugin.core.documents.tensor import Tensor, format_shape, shapes_fit
 from airflow_plugin.core.serving.embedded.servable import Servable
-from airflow_plugin.core.serving.embedded.status import StatusError, invalid_argument, method_handler
 from airflow_plugin.core.serving.embedded.versions import LoadedVersions
+from airflow_plugin.core.serving.embedded.workers import StatusError, invalid_argument, method_handler
 from airflow_plugin.core.serving.protocols.open_inference import (
     DATATYPES,
     INFERENCE_SERVICE,

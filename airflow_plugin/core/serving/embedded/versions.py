@@ -5,8 +5,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from airflow_plugin.core.backends.finding import identify_model
 from airflow_plugin.core.backends.runtime import RuntimeOptions
+from airflow_plugin.core.backends.table import identify_model
 from airflow_plugin.core.base.errors import first_line
 from airflow_plugin.core.serving.embedded.servable import Servable, read_warmup_requests
 from airflow_plugin.core.serving.embedded.workers import Capacity

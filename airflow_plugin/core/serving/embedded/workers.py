@@ -1,21 +1,49 @@
-"""The threads that run one signature of a served model, behind a bounded queue."""
+"""The threads that run one signature of a served model behind a bounded queue, and their refusals."""
 
 import itertools
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 import grpc
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from airflow_plugin.core.backends.runtime import Runtime, RuntimePool
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.data.blocks import Array, Arrays, row_count, slice_arrays
-from airflow_plugin.core.serving.embedded.status import StatusError, invalid_argument
+
+_LONGEST_TEXT = 1024
+
+
+class StatusError(Exception):
+    def __init__(self, code: grpc.StatusCode, text: str) -> None:
+        super().__init__(text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}...TRUNCATED")
+        self.code = code
+
+
+def invalid_argument(text: str) -> StatusError:
+    return StatusError(grpc.StatusCode.INVALID_ARGUMENT, text)
+
+
+def method_handler(answer: Callable[[Any], Awaitable[Any]], request_class: Any) -> Any:
+    """Make a gRPC method of a function from a request to its reply, which may raise StatusError."""
+
+    async def handle(content: bytes, context: grpc.aio.ServicerContext[bytes, bytes]) -> bytes:
+        try:
+            response = await answer(request_class.FromString(content))
+        except StatusError as error:
+            await context.abort(error.code, str(error))
+        except DecodeError:
+            await context.abort(grpc.StatusCode.INTERNAL, "Error parsing the request")
+        return bytes(response.SerializeToString())
+
+    return grpc.unary_unary_rpc_method_handler(handle)
 
 
 @dataclass

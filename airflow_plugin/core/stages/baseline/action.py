@@ -9,8 +9,11 @@ import contextlib
 
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.wording import show
-from airflow_plugin.core.documents.evaluation import Evaluation, SkippedBaselineSummary
-from airflow_plugin.core.documents.measurements import Measurement
+from airflow_plugin.core.documents.base import Summary
+from airflow_plugin.core.documents.evaluation import Evaluation
+from airflow_plugin.core.documents.measurements import (
+    Measurement,
+)
 from airflow_plugin.core.documents.recording import RecordingIndex
 from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.execution.runner import run_stage
@@ -25,6 +28,13 @@ from airflow_plugin.core.stages.gate.rules.promoted import in_the_unit_of
 from airflow_plugin.core.stages.gate.spec import DEFAULT_MAX_ACCURACY_DROP
 from airflow_plugin.core.stages.record.spec import RecordSpec
 from airflow_plugin.core.store.artifact import Artifact
+
+
+class SkippedBaselineSummary(Summary):
+    """What `baseline` gives where there is no promoted model to compare with."""
+
+    compared: bool = False
+    reason: str
 
 
 def perform(spec: BaselineSpec, invocation: Invocation) -> Result:

@@ -9,15 +9,14 @@ from typing import Any
 
 from airflow_plugin.core.backends.calibration import CalibrationSet
 from airflow_plugin.core.backends.facts import deflated_size, stored_facts
-from airflow_plugin.core.backends.finding import find_or_build_model
 from airflow_plugin.core.backends.format import ModelFile
+from airflow_plugin.core.backends.table import find_or_build_model
 from airflow_plugin.core.backends.tflite.edits import with_fixed_shapes, with_plain_constants
 from airflow_plugin.core.backends.tflite.format import TFLITE
 from airflow_plugin.core.backends.torch.format import PT2
 from airflow_plugin.core.backends.tosa import TOSA
 from airflow_plugin.core.base.errors import InputError
-from airflow_plugin.core.base.extras import require_modules
-from airflow_plugin.core.base.tools import run_program, tool_program
+from airflow_plugin.core.base.tools import require_modules, run_program, tool_program
 from airflow_plugin.core.documents.compilation import TOSA_FILE, Compilation, CompilationSummary, Estimates
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.stages.compile.spec import CompileSpec

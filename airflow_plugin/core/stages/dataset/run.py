@@ -3,15 +3,14 @@
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from airflow_plugin.core.backends.finding import find_model
+from airflow_plugin.core.backends.table import find_model
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.data.blocks import Array
-from airflow_plugin.core.data.columns import read_cells, refuse_empty_groups
 from airflow_plugin.core.data.images.encoded import ImageSource
 from airflow_plugin.core.data.opening import open_prepared
 from airflow_plugin.core.data.prepared import PreparedSource
 from airflow_plugin.core.data.saving import Survey, save_dataset
-from airflow_plugin.core.data.source import Source
+from airflow_plugin.core.data.source import Source, read_cells, refuse_empty_groups
 from airflow_plugin.core.data.sources.synthetic import SyntheticSource, sample_tensors
 from airflow_plugin.core.documents.dataset import DatasetSummary, Preprocessing
 from airflow_plugin.core.documents.tensor import Tensor

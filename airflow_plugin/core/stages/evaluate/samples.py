@@ -8,7 +8,7 @@ from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.wording import option
 from airflow_plugin.core.data.blocks import Array, fingerprint
 from airflow_plugin.core.data.checksums import Checksum, hash_arrays
-from airflow_plugin.core.data.columns import column_names, read_cells, refuse_empty_groups
+from airflow_plugin.core.data.source import column_names, read_cells, refuse_empty_groups
 from airflow_plugin.core.documents.evaluation import CLASS_COLUMN
 from airflow_plugin.core.documents.measurements import class_name
 from airflow_plugin.core.stages.evaluate.pairing import AlignedSource, Pairing

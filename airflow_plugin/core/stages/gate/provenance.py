@@ -1,6 +1,7 @@
 """Recording what a verdict rests on, so that a later night can say what changed."""
 
 from airflow_plugin import __version__
+from airflow_plugin.core.backends.onnx.format import ONNX
 from airflow_plugin.core.backends.table import format_named
 from airflow_plugin.core.base.host import Host
 from airflow_plugin.core.base.values import Json
@@ -8,24 +9,11 @@ from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.history import Provenance
 from airflow_plugin.core.documents.load_test import LoadTest
 from airflow_plugin.core.documents.manifest import INSTRUCTIONS
+from airflow_plugin.core.options.models import FRAMEWORKS
 from airflow_plugin.core.stages.gate.rules.case import Case
 from airflow_plugin.core.stages.gate.spec import GateSpec
 
-_LIBRARIES = (
-    "tensorflow",
-    "keras",
-    "tf-keras",
-    "ai-edge-litert",
-    "torch",
-    "torchao",
-    "onnxruntime",
-    "onnx",
-    "onnxscript",
-    INSTRUCTIONS,
-    "numpy",
-    "pillow",
-    "ethos-u-vela",
-)
+_LIBRARIES = (*FRAMEWORKS, *ONNX.rounds_by_machine_with, INSTRUCTIONS, "pillow", "ethos-u-vela")
 
 
 def describe_provenance(case: Case, host: Host, stage_libraries: dict[str, str], load_data: str | None) -> Provenance:

@@ -3,10 +3,14 @@
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.data.checksums import Checksum
 from airflow_plugin.core.data.parts import merge_shapes
-from airflow_plugin.core.documents.recording import JoinSummary, OutputsSummary, RecordingIndex
+from airflow_plugin.core.documents.recording import OutputsSummary, RecordingIndex
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.stages.join.spec import JoinSpec
 from airflow_plugin.core.store.inputs import LocalInput
+
+
+class JoinSummary(OutputsSummary):
+    shards: int
 
 
 def run(spec: JoinSpec, job: Job) -> JoinSummary:

@@ -22,7 +22,7 @@ from airflow_plugin.core.documents.load_test import (
 )
 from airflow_plugin.core.stages.load_test import client_process
 from airflow_plugin.core.stages.load_test.timings import IntervalCounts, Timings
-from airflow_plugin.core.stages.load_test.traffic import Traffic
+from airflow_plugin.core.stages.load_test.window import Traffic
 
 MIN_REQUESTS_FOR_P99 = 100
 _MAX_MEDIAN_LAG_MS, _MAX_P99_LAG_MS = 5, 50

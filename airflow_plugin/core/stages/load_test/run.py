@@ -19,7 +19,7 @@ from airflow_plugin.core.stages.load_test.experiments import (
 from airflow_plugin.core.stages.load_test.spec import LoadTestSpec
 from airflow_plugin.core.stages.load_test.subject import Subject, prepare_baseline, prepare_model
 from airflow_plugin.core.stages.load_test.timings import Timings
-from airflow_plugin.core.stages.load_test.traffic import Traffic
+from airflow_plugin.core.stages.load_test.window import Traffic
 from airflow_plugin.core.stages.record.reading import Recording, open_recording
 
 _PERCENTILES = (1, 10, 25, 50, 75, 90, 95, 98, 99, 99.5, 99.9)

@@ -22,7 +22,7 @@ from airflow_plugin.core.serving.served_runtime import ServedRuntime, connect, e
 from airflow_plugin.core.stages.load_test.client_process import ClientSetup
 from airflow_plugin.core.stages.load_test.experiments import LoadClients
 from airflow_plugin.core.stages.load_test.spec import LoadTestSpec
-from airflow_plugin.core.stages.load_test.traffic import Traffic
+from airflow_plugin.core.stages.load_test.window import Traffic
 from airflow_plugin.core.stages.record.reading import Recording
 from airflow_plugin.core.stages.serve.run import temporary_server
 

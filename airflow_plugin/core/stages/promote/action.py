@@ -1,7 +1,8 @@
 """Publish a model as its pipeline's next version, once it is certain that this very model passed."""
 
 from airflow_plugin.core.base.errors import InputError
-from airflow_plugin.core.documents.history import PromoteSummary, Promotion
+from airflow_plugin.core.documents.base import Summary
+from airflow_plugin.core.documents.history import Promotion
 from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.documents.verdict import Verdict
 from airflow_plugin.core.execution.invocation import Invocation, Result
@@ -10,6 +11,17 @@ from airflow_plugin.core.history.promotions import Ledger
 from airflow_plugin.core.stages.gate.rules.promoted import by_stored_results
 from airflow_plugin.core.stages.gate.spec import GateSpec
 from airflow_plugin.core.stages.promote.spec import PromoteSpec
+
+
+class PromoteSummary(Summary):
+    pipeline: str
+    published: bool
+    reason: str | None
+    """Why nothing was published. The other fields then describe the version that stays, if there is one."""
+    version: int | None = None
+    location: str | None = None
+    model_digest: str | None = None
+    date: str | None = None
 
 
 def perform(spec: PromoteSpec, invocation: Invocation) -> Result:

@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.temporary import abandoned_temporary_folders
-from airflow_plugin.core.documents.base import NewerFormatError
+from airflow_plugin.core.documents.base import NewerFormatError, Summary
 from airflow_plugin.core.documents.manifest import Manifest
-from airflow_plugin.core.documents.pruning import PruneSummary
 from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.execution.reuse import HINTS_FOLDER, all_hints
 from airflow_plugin.core.history.dag_results import results_by_run
@@ -29,6 +28,17 @@ _REMOVAL_FILE = "being-removed.json"
 """A manifest's name while its artifact is removed, from which the next pass finishes the work of a killed one."""
 _PARTIAL_NAME = re.compile(r"\.[0-9a-f]{32}\.partial")
 _URIS_LISTED = 1000
+
+
+class PruneSummary(Summary):
+    dry_run: bool
+    removed: int
+    kept: int
+    abandoned: int
+    """Folders of work that was never finished."""
+    freed_bytes: int
+    uris: list[str]
+    """All that a dry run would remove, or the first 1,000 of what was removed. The artifacts come first."""
 
 
 def perform(spec: PruneSpec, invocation: Invocation) -> Result:

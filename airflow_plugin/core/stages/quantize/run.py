@@ -1,17 +1,16 @@
 """Quantise a model after training, or take one that is quantised already."""
 
 from airflow_plugin.core.backends.calibration import CalibrationSet
-from airflow_plugin.core.backends.finding import find_or_build_model
 from airflow_plugin.core.backends.format import ModelFile, Quantizer, Quantizing
 from airflow_plugin.core.backends.onnx.format import ONNX
 from airflow_plugin.core.backends.runtime import RuntimeOptions
-from airflow_plugin.core.backends.table import format_named
+from airflow_plugin.core.backends.table import find_or_build_model, format_named
 from airflow_plugin.core.backends.tflite.format import TFLITE
 from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.documents.model import ModelFacts, ModelSummary, QuantizeSummary, Recipe, RecipeFile, Structure
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.options.models import QuantizingSpec
-from airflow_plugin.core.stages.export.packaging import package_model
+from airflow_plugin.core.stages.export.run import package_model
 from airflow_plugin.core.stages.quantize.spec import QuantizeSpec
 
 _FLOAT_WEIGHTS_WORTH_A_NOTE = 0.1

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from airflow_plugin.core.backends.facts import deflated_size, describe_model, stored_facts
-from airflow_plugin.core.backends.finding import find_or_build_model
 from airflow_plugin.core.backends.format import ModelFile
 from airflow_plugin.core.backends.runtime import Runtime, RuntimeOptions
+from airflow_plugin.core.backends.table import find_or_build_model
 from airflow_plugin.core.data.opening import open_dataset
 from airflow_plugin.core.documents.recording import RecordSummary
 from airflow_plugin.core.job import Job
@@ -38,9 +38,7 @@ def _open_server(spec: RecordSpec, job: Job) -> Iterator[tuple[Runtime, Describe
 @contextlib.contextmanager
 def _open_model(model: ModelFile, spec: RecordSpec, job: Job) -> Iterator[tuple[Runtime, DescribeModel]]:
     threads = plan_cores(spec.workers, spec.threads, sample_count=None).threads
-    options = RuntimeOptions(
-        spec.signature, threads, spec.kernels, spec.delegate, spec.delegate_options or {}, spec.provider
-    )
+    options = RuntimeOptions.of(spec, spec.signature, threads)
     if facts := stored_facts(job.inputs.get("model")):
         yield model.open(options), lambda: facts
         return

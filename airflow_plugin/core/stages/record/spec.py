@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt, model_validator
 from airflow_plugin.core.documents.endpoint import Endpoint
 from airflow_plugin.core.documents.recording import FedParts
 from airflow_plugin.core.options.limits import ignorable_in
-from airflow_plugin.core.options.models import InputMap, RuntimeSpec, SignatureName, Weights
+from airflow_plugin.core.options.models import IMAGE_LIBRARIES, InputMap, RuntimeSpec, SignatureName, Weights
 from airflow_plugin.core.options.spec import Input, OptionalInput, Role
 
 
@@ -19,7 +19,7 @@ class RecordSpec(RuntimeSpec):
     REVISION = 6
     GROWING_INPUT = "dataset"
     MATCHING_FILE = FedParts.FILE_NAME
-    LIBRARIES = ("numpy", "ai-edge-litert", "tensorflow", "torch", "pillow", "simplejpeg", "opencv-python-headless")
+    LIBRARIES = ("numpy", "ai-edge-litert", "tensorflow", "torch", *IMAGE_LIBRARIES)
     OUTPUT_SUFFIXES = (".npz", ".tfrec")
 
     model: OptionalInput = Field(

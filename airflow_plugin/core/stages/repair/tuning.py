@@ -40,9 +40,7 @@ _TIMED_ROUNDS, _SECONDS_PER_TIMED_ROUND = 5, 0.05
 class TuningData:
     def __init__(self, float_model: ModelFile, spec: RepairSpec, job: Job) -> None:
         self._spec, self._job = spec, job
-        self.options = RuntimeOptions(
-            spec.signature, 1, spec.kernels, spec.delegate, spec.delegate_options or {}, spec.provider
-        )
+        self.options = RuntimeOptions.of(spec, spec.signature)
         self._float_runtime = float_model.open(RuntimeOptions(spec.signature))  # As the gate's reference is run.
         self._source = self._decoded(
             open_dataset(job.inputs["dataset"], job.note, self._float_runtime.inputs, self._float_runtime.card)

@@ -1,9 +1,17 @@
 """Publish an earlier promoted model again, as its pipeline's newest version."""
 
-from airflow_plugin.core.documents.history import RollbackSummary
+from airflow_plugin.core.documents.base import Summary
 from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.history.promotions import Ledger
 from airflow_plugin.core.stages.rollback.spec import RollbackSpec
+
+
+class RollbackSummary(Summary):
+    version: int
+    restores: int | None
+    location: str
+    pipeline: str
+    model_digest: str
 
 
 def perform(spec: RollbackSpec, invocation: Invocation) -> Result:

@@ -5,15 +5,34 @@ from collections.abc import Iterator
 import numpy as np
 
 from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.base.values import Value
 from airflow_plugin.core.data.blocks import Array, Block, earlier_equals, fingerprint
 from airflow_plugin.core.data.class_numbers import check_same_classes
 from airflow_plugin.core.data.images.encoded import ImageSource
 from airflow_plugin.core.data.opening import open_dataset, open_prepared
 from airflow_plugin.core.data.saving import Survey, save_dataset
 from airflow_plugin.core.data.source import Source
-from airflow_plugin.core.documents.dataset import ClassCoverage, SampleSummary
+from airflow_plugin.core.documents.dataset import StoredSamplesSummary
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.stages.sample.spec import SampleSpec
+
+
+class ClassCoverage(Value):
+    """How well a calibration set covers the classes of its pool."""
+
+    covered: int
+    in_pool: int
+    fewest: int
+    most: int
+    missing: list[int]
+
+
+class SampleSummary(StoredSamplesSummary):
+    pool: int
+    strategy: str
+    excluded: int
+    skipped: int
+    class_coverage: ClassCoverage | None
 
 
 class Picker:

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from airflow_plugin.core.backends.facts import model_facts
-from airflow_plugin.core.backends.finding import find_model
 from airflow_plugin.core.backends.format import ModelFile, ModelFormat
 from airflow_plugin.core.backends.runtime import DEFAULT_SIGNATURE
+from airflow_plugin.core.backends.table import find_model
 from airflow_plugin.core.base.errors import InputError, QuantgateError
 from airflow_plugin.core.base.host import free_port, usable_cores
 from airflow_plugin.core.base.processes import child_environment, last_lines, module_command

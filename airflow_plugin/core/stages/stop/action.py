@@ -2,11 +2,16 @@
 
 from pathlib import Path
 
-from airflow_plugin.core.documents.endpoint import StopSummary
+from airflow_plugin.core.documents.base import Summary
 from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.serving import supervisor
 from airflow_plugin.core.stages.serve.action import standing_model_folder, unstage_version
 from airflow_plugin.core.stages.stop.spec import StopSpec
+
+
+class StopSummary(Summary):
+    stopped: bool
+    """False if the server was gone already."""
 
 
 def perform(spec: StopSpec, invocation: Invocation) -> Result:

@@ -7,10 +7,7 @@ from airflow_plugin.core.base.errors import quoted
 from airflow_plugin.core.documents.check import Check, Status
 from airflow_plugin.core.documents.evaluation import Finding
 from airflow_plugin.core.job import JobContext
-from airflow_plugin.core.stages.gate.rules import budgets, outputs, promoted, scopes, soundness
-from airflow_plugin.core.stages.gate.rules import cost as npu
-from airflow_plugin.core.stages.gate.rules import cost as serving
-from airflow_plugin.core.stages.gate.rules import cost as size
+from airflow_plugin.core.stages.gate.rules import budgets, cost, outputs, promoted, scopes, soundness
 from airflow_plugin.core.stages.gate.rules.case import Case, Rule
 from airflow_plugin.core.stages.gate.spec import GateSpec
 
@@ -39,15 +36,15 @@ OF_QUALITY: list[Rule] = [
     soundness.doubts_of_the_task,
     budgets.loose_budgets,
 ]
-OF_SIZE: list[Rule] = [size.size, size.quantized]
+OF_SIZE: list[Rule] = [cost.size, cost.quantized]
 RULES: list[Rule] = [
     *OF_THE_COMPARISON,
     *OF_QUALITY,
     promoted.promoted_model,
     *OF_SIZE,
-    size.real_kernels,
-    serving.serving,
-    npu.npu,
+    cost.real_kernels,
+    cost.serving,
+    cost.npu,
 ]
 """A verdict's reason is the first failure in this order, so a cause stands before its symptoms."""
 _DETAILS_OF_A_FAILURE = {"class_drop", "false_answers", "slice_drop", "threshold_moved"}

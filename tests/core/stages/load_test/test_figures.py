@@ -3,7 +3,7 @@ import pytest
 
 from airflow_plugin.core.stages.load_test.experiments import load_figures, search_highest_rate
 from airflow_plugin.core.stages.load_test.timings import Histogram, Timings
-from airflow_plugin.core.stages.load_test.traffic import Traffic
+from airflow_plugin.core.stages.load_test.window import Traffic
 
 pytestmark = pytest.mark.slow
 

@@ -9,9 +9,8 @@ import grpc
 import pytest
 
 from airflow_plugin.core.documents.endpoint import Credentials
-from airflow_plugin.core.stages.load_test.senders import AsynchronousChannel, EventLoopClients
-from airflow_plugin.core.stages.load_test.traffic import Traffic
-from airflow_plugin.core.stages.load_test.window import Window, Workload
+from airflow_plugin.core.stages.load_test.client_process import AsynchronousChannel, EventLoopClients
+from airflow_plugin.core.stages.load_test.window import Traffic, Window, Workload
 from tests.support.sockets import serving_bytes
 
 NARROW_WINDOWS = {"http2.bdp_probe": 0, "http2.lookahead_bytes": 1000, "http2.max_frame_size": 16_384}

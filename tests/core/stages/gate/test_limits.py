@@ -7,7 +7,7 @@ import pytest
 from airflow_plugin.core.documents.compilation import Compilation
 from airflow_plugin.core.documents.evaluation import Evaluation, OwnMetricResult
 from airflow_plugin.core.documents.load_test import BaselineLoad, Distribution, LoadTest
-from airflow_plugin.core.documents.measurements import TOP1, PairedDrops
+from airflow_plugin.core.documents.measurements import TOP1, MetricLabel, PairedDrops
 from airflow_plugin.core.stages.gate.rules.case import Case
 from airflow_plugin.core.stages.gate.rules.table import judge
 from airflow_plugin.core.stages.gate.spec import GateSpec
@@ -140,3 +140,28 @@ def test_a_limit_with_no_figure_to_judge_fails(limit):
 @pytest.mark.parametrize("limit", ["max_error_rate", "max_cpu_operators"])
 def test_failed_requests_and_operators_on_the_cpu_are_refused_unless_allowed(results, limit):
     assert decide(results, **{limit: None}) == ("fail", {limit})
+
+
+@pytest.mark.parametrize(
+    ("limit", "written"),
+    [
+        ("max_drop", lambda drop: {"rmse": drop}),
+        ("max_drop", lambda drop: {"rmse": f"{100 * drop / 20}%"}),
+        ("max_relative_drop", lambda drop: {"rmse": drop / 20}),
+        ("max_accuracy_drop", lambda drop: drop / 20),
+    ],
+)
+def test_another_tasks_budget_is_in_its_own_unit_or_a_share_of_the_reference(limit, written):
+    evaluation = known_evaluation(count=161, lost=0, gained=0)
+    error = MetricLabel(name="rmse", title="RMSE", higher_is_better=False)
+    evaluation.measurements = [error.measured(20, 23, PairedDrops(count=161, mean=3, deviation=2))]
+    evaluation.task, evaluation.accuracy = "regression", None
+    lower, upper = INTERVALS["max_metric_drop"]
+    expected = {
+        lower - 0.002: "fail",
+        lower + 0.002: "inconclusive",
+        upper - 0.002: "inconclusive",
+        upper + 0.002: "pass",
+    }
+    for drop, status in expected.items():
+        assert judge(Case(GateSpec.build({"evaluation": "given", limit: written(drop)}), evaluation)).status == status
