@@ -19,10 +19,13 @@ def write_sound(path, random, is_faulty):
         file.writeframes((sound * 32767).astype("<i2").tobytes())
 
 
-def log_mel_windows(path):
-    """Cut a WAV file into the windows that MLPerf Tiny's anomaly detector takes: 5 frames of 128 mel bands."""
+def samples_of(path):
     with wave.open(str(path)) as file:
-        sound = np.frombuffer(file.readframes(file.getnframes()), "<i2") / 32768
+        return np.frombuffer(file.readframes(file.getnframes()), "<i2") / 32768
+
+
+def log_mel_windows(sound):
+    """Cut a sound into the windows that MLPerf Tiny's anomaly detector takes: 5 frames of 128 mel bands."""
     frames = np.lib.stride_tricks.sliding_window_view(sound, 1024)[::512] * np.hanning(1024)
     edges = 700 * (np.geomspace(1, 1 + RATE / 1400, 130) - 1)
     bands = np.array([np.interp(np.fft.rfftfreq(1024, 1 / RATE), edges[n : n + 3], [0, 1, 0]) for n in range(128)])

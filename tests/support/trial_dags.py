@@ -114,7 +114,7 @@ with DAG("approval", params={"budget": 0.05}, default_args=RETRYING) as dag:
 
 with DAG("sounds", params={"task": None}) as dag:
     windows = PrepareDatasetOperator(
-        task_id="prepare", source="sounds", preprocess="tests.support.own_code:log_mel_windows"
+        task_id="prepare", source="sounds", sample_rate=16_000, preprocess="tests.support.own_code:log_mel_windows"
     ).output
     models = {"reference": "ad01_fp32.tflite", "candidate": "ad01_int8.tflite"}
     quality = evaluate_models(**models, dataset=windows, task=dag.param("task"), slice_by=["line"])

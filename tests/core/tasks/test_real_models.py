@@ -64,13 +64,18 @@ def test_deeplab_is_judged_on_masks_that_are_renumbered_and_follow_its_letterbox
 
 def test_the_anomaly_detector_scores_each_wav_file_by_the_mean_of_its_windows(quantgate, reference_data):
     sounds = real_models.machine_sounds(quantgate.folder / "sounds", 120)
-    dataset = quantgate.dataset(source=sounds, preprocess="tests.support.own_code:log_mel_windows")
+    dataset = quantgate.dataset(source=sounds, sample_rate=16_000, preprocess="tests.support.own_code:log_mel_windows")
     models = [reference_data / f"mlperf-tiny/ad01_{kind}.tflite" for kind in ("fp32", "int8")]
     reference, candidate = (quantgate.record(model=model, dataset=dataset) for model in models)
     evaluation = quantgate.evaluate(
         reference=reference, candidate=candidate, dataset=dataset, task="anomaly", slice_by="line"
     )
-    windows = np.array([[w["input"] for w in own_code.log_mel_windows(path)] for path in sorted(sounds.glob("*.wav"))])
+    windows = np.array(
+        [
+            [w["input"] for w in own_code.log_mel_windows(own_code.samples_of(path))]
+            for path in sorted(sounds.glob("*.wav"))
+        ]
+    )
     errors = np.square(bare_outputs(models[0], windows.reshape(-1, 640)).reshape(windows.shape) - windows)
     expected = roc_auc_score(np.arange(120) % 2, errors.mean(axis=(1, 2)))
     assert evaluation.summary["metrics"]["auc"]["reference"] == pytest.approx(expected, abs=1e-6)
