@@ -14,6 +14,8 @@ _Size = Annotated[int, Field(ge=1, le=8192)]
 
 def _one_side_or_two(value: object, _handler: object) -> object:
     """Read 224, or a height and a width as `48x64`, `48,64` or a list."""
+    if value is None:
+        return None
     if isinstance(value, str):
         value = re.split(r"\s*[x×,]\s*", value.strip("[]() "))
     sides = value if isinstance(value, list | tuple) else [value]
