@@ -146,14 +146,13 @@ def _words_in(node: nodes.Node) -> list[str]:
 def _parameter_read_by(node: nodes.Node) -> str | None:
     """Return NAME for `params.NAME`, `params["NAME"]` and `params.get("NAME")`."""
     match node:
-        case nodes.Getattr(node=nodes.Name(name="params"), attr=name) if name not in ("items", "values", "get"):
-            return name
         case (
-            nodes.Getitem(node=nodes.Name(name="params"), arg=nodes.Const(value=name))
+            nodes.Getattr(node=nodes.Name(name="params"), attr=name)
+            | nodes.Getitem(node=nodes.Name(name="params"), arg=nodes.Const(value=name))
             | nodes.Call(
                 node=nodes.Getattr(node=nodes.Name(name="params"), attr="get"), args=[nodes.Const(value=name), *_]
             )
-        ):
+        ) if not hasattr(dict, str(name)):  # A method, such as `copy`, reaches every parameter.
             return str(name)
     return None
 

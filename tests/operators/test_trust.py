@@ -33,6 +33,9 @@ def is_untrusted(as_written, rendered=CHOSEN, conf=None, argument="source"):
         "data/{% if params.path %}a{% endif %}",
         "{{ params.values() | first }}",
         "{{ params[name] }}",
+        "{{ params.copy().path }}",
+        "{{ params['get']('path') }}",
+        "{{ params.pop('path') }}",
         ["fixed", {"nested": "{{ params.path }}"}],
     ],
 )

@@ -123,7 +123,7 @@ def _summarise(description: Description, survey: Survey) -> StoredSamplesSummary
         inputs=inputs,
         labelled=description.labelled or description.target is not None,
         label=str(description.target) if description.target else None,
-        columns=description.columns,
+        columns=description.columns or None,
         classes=len(survey.label_counts) or None,
         synthetic=description.synthetic,
         preprocessing=description.preprocessing.model_dump(exclude_none=True) if description.preprocessing else None,

@@ -9,8 +9,6 @@ from airflow_plugin.core.base.values import Json, Value
 from airflow_plugin.core.documents.base import Document, Summary
 from airflow_plugin.core.documents.tensor import Tensor
 
-_Size = Annotated[int, Field(ge=1, le=8192)]
-
 
 def _one_side_or_two(value: object, _handler: object) -> object:
     """Read 224, or a height and a width as `48x64`, `48,64` or a list."""
@@ -19,7 +17,7 @@ def _one_side_or_two(value: object, _handler: object) -> object:
     if isinstance(value, str):
         value = re.split(r"\s*[x×,]\s*", value.strip("[]() "))
     sides = value if isinstance(value, list | tuple) else [value]
-    sides = TypeAdapter(Annotated[tuple[_Size, ...], Field(min_length=1, max_length=2)]).validate_python(sides)
+    sides = TypeAdapter(Annotated[tuple[PositiveInt, ...], Field(min_length=1, max_length=2)]).validate_python(sides)
     return sides[0] if sides[0] == sides[-1] else sides
 
 
@@ -37,7 +35,7 @@ class Preprocessing(Value):
     )
     pad_value: int | None = Field(None, ge=0, le=255, description="The grey of a letterbox's bars. Default: 114.")
     channel_order: Literal["RGB", "BGR"] | None = Field(None, description="Default: RGB.")
-    resize: Annotated[int, Field(ge=1, le=10_000)] | None = Field(
+    resize: PositiveInt | None = Field(
         None, description="Shorter side before the crop. Default: image_size × 256 / 224."
     )
     channels: PositiveInt | None = Field(
@@ -122,6 +120,11 @@ class DatasetIndex(PartsIndex):
     FILE_NAME = "dataset.json"
     VERSION = 2
 
+    def to_json(self) -> Json:
+        """Leave defaults out, so that a new option does not change the digest of every dataset that lacks it."""
+        written = self.model_dump(mode="json", exclude_defaults=True)
+        return {"format": self.FORMAT, "format_version": self.VERSION, **written}
+
 
 class Outlier(Value):
     id: int | str
@@ -155,7 +158,7 @@ class StoredSamplesSummary(Summary):
     labelled: bool
     label: str | None = None
     """Its type and shape, where it is no class number."""
-    columns: list[str] = []
+    columns: list[str] | None = None
     classes: int | None
     synthetic: bool
     preprocessing: Json | None

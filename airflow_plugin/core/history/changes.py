@@ -23,6 +23,10 @@ def what_changed(before: Provenance, after: Provenance) -> list[Change]:
         "libraries": _library_changes(before.libraries, after.libraries),
         "host": describe_differences(before.host.hardware(), after.host.hardware()),
     }
+    if before.libraries.get("quantgate") != after.libraries.get("quantgate"):
+        for kind in ("data", "calibration"):
+            if details[kind] and getattr(before, f"{kind}_note") == getattr(after, f"{kind}_note"):
+                details[kind].append("the other release of Quantgate may only have stored the same samples otherwise")
     if not any(details.values()):  # The quantised file follows from all the rest, so it is a cause only on its own.
         details["model"] = [f"the quantised file, {text}" for text in _digest_change(before.candidate, after.candidate)]
     return [Change(what=kind, detail="; ".join(lines)) for kind, lines in details.items() if lines]

@@ -1,12 +1,13 @@
 """How to read and preprocess a source, which `dataset` and `sample` are both told."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
 from airflow_plugin.core.documents.dataset import Preprocessing
 from airflow_plugin.core.options.spec import OptionalInput, Role, Spec
 
+_LONGEST_SIDE = 8192
 _MaskValue = Annotated[int, Field(ge=0, lt=2**16)]
 
 
@@ -53,3 +54,10 @@ class SourceSpec(Spec, Preprocessing):
     workers: Annotated[PositiveInt | None, Role.TUNING] = Field(
         None, description="Images decoded, or calls of preprocess, at once. Default: the usable cores."
     )
+
+    @model_validator(mode="after")
+    def _images_fit_in_memory(self) -> Self:
+        for name, side in {"image_size": max(self.frame or [0]), "resize": self.resize or 0}.items():
+            if side > _LONGEST_SIDE:
+                raise ValueError(f"{name} is {side}, but it should be at most {_LONGEST_SIDE}")
+        return self

@@ -152,7 +152,7 @@ def _evaluation_rows(summary: EvaluationSummary) -> Iterator[Row]:
     if summary.metric and summary.metric.non_finite:
         yield "metric", f"{summary.metric.name} has no mean: {summary.metric.why_missing(judged)}"
     elif summary.metric:
-        yield "metric", _as_text(summary.metric.to_json())
+        yield "metric", _as_text(summary.metric.model_dump(mode="json", exclude_defaults=True))
     if summary.size.candidate and summary.size.ratio:
         yield (
             "size",

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import pytest
 
+from airflow_plugin.core.base.host import describe_host
 from airflow_plugin.core.documents.history import Provenance
 from airflow_plugin.core.execution.invocation import AirflowRun
 from airflow_plugin.core.history import nights
@@ -112,3 +113,11 @@ def test_history_show_and_diff_name_the_verdicts_and_their_causes(quantgate, dig
     monkeypatch.setattr(Location, "read", lambda place: opened.append(place) or read(place))
     assert nights.History(quantgate.store, "p").last_good("2026-03-02", lambda night: True).date == "2026-03-01"
     assert len(opened) == 1
+
+
+@pytest.mark.parametrize(("release", "note", "is_doubted"), [("2", "9", True), ("1", "9", False), ("2", "8", False)])
+def test_a_new_digest_of_like_data_may_be_due_to_a_new_release(release, note, is_doubted):
+    shared = {"settings": {}, "host": describe_host()}
+    before = Provenance(data="a", data_note="9", libraries={"quantgate": "1"}, **shared)
+    after = Provenance(data="b", data_note=note, libraries={"quantgate": release}, **shared)
+    assert ("the same samples otherwise" in what_changed(before, after)[0].detail) == is_doubted
