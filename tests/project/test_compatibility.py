@@ -60,7 +60,8 @@ def surface():
             for option in a.option_strings or [a.dest]
             if option not in ("-h", "--help")
         )
-    documented = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", "".join(map(Path.read_text, PAGES))))))
+    code = re.findall(r"```.*?```|`[^`\n]+`", "".join(map(Path.read_text, PAGES)), re.DOTALL)
+    documented = set(re.findall(r"\w+", " ".join(code)))
     for summary in (
         EvaluationSummary,
         VerdictSummary,

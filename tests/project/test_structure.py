@@ -20,8 +20,7 @@ def test_only_the_classification_task_and_released_names_know_top_1():
     knowing = {name for name, path in files.items() if re.search(r"top[-_]?1", path.read_text(), re.IGNORECASE)}
     assert knowing == {
         "core/tasks/classification.py",
-        "core/tasks/class_order.py",  # This and the next are parts of that task.
-        "core/tasks/class_scores.py",
+        "core/tasks/class_order.py",  # A part of that task.
         "core/tasks/embedding.py",  # It has a metric of that name.
         "core/documents/measurements.py",  # The stored `accuracy`.
         "core/documents/upgrade.py",
