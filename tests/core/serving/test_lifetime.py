@@ -36,7 +36,7 @@ def test_a_port_is_never_shared_with_an_older_server(quantgate, zoo):
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
 def test_a_killed_load_test_leaves_no_server_and_no_client(quantgate, zoo, ending):
     command = quantgate.start("load-test", "--model", zoo.dense(), "--duration", 60)
-    wait_for(lambda: descendants(command.pid, "load_testing.client_process"))
+    wait_for(lambda: descendants(command.pid, "load_test.client_process"))
     processes, folder = descendants(command.pid), Path(descendants(command.pid, "serving.supervisor")[0].cmdline()[-1])
     command.send_signal(ending)
     command.communicate(timeout=30)

@@ -14,7 +14,7 @@ import pytest
 from blake3 import blake3
 
 from airflow_plugin.core.base.errors import InputError
-from airflow_plugin.core.execution import runner
+from airflow_plugin.core.execution import reuse
 from airflow_plugin.core.store.cache import Cache
 from airflow_plugin.core.store.digests import digest_file
 from airflow_plugin.core.store.locations import Location, RemoteLocation
@@ -216,7 +216,7 @@ def test_a_new_worker_notices_every_change(remote, monkeypatch, change):
         remote.prune(older_than_days=0, grace_hours=0)
         assert (remote.store.root / "seen").children() == []
     else:
-        monkeypatch.setattr(runner, "tool_versions", lambda *_: {"numpy": "3"})
+        monkeypatch.setattr(reuse, "tool_versions", lambda *_: {"numpy": "3"})
     assert not on_a_new_worker(remote, source=source.uri)[0].reused
 
 

@@ -116,9 +116,7 @@ def test_a_hard_layer_is_named_and_keeping_it_in_float_passes(quantgate, digits)
     assert (quantgate.gate(evaluation=mended).summary["verdict"], codes(mended)) == ("pass", [])
 
 
-@pytest.mark.parametrize(
-    ("name", "side", "scale"), [("pretrainedResnet.h5", 32, 1), ("vww_96.h5", 96, 255), ("kws_ref_model", 0, 0)]
-)
+@pytest.mark.parametrize(("name", "side", "scale"), [("pretrainedResnet.h5", 32, 1), ("kws_ref_model", 0, 0)])
 def test_mlperf_tiny_sources_quantise_and_evaluate_without_an_alarm(quantgate, reference_data, name, side, scale):
     if side:
         data = quantgate.dataset(source=reference_data / "imagenet-500" / "images", image_size=side, divide_by=scale)

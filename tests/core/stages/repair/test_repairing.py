@@ -85,7 +85,7 @@ def test_a_search_ends_with_its_trials_or_its_time(quantgate, hard, budget, note
 
 
 def test_an_interrupted_search_resumes_and_each_attempt_calibrates_once(quantgate, hard):
-    from airflow_plugin.core.backends.tensorflow import converter as tensorflow
+    from airflow_plugin.core.backends.tflite import quantizer
 
     whole = Quantgate(quantgate.folder / "elsewhere").repair(**hard)
     probe, probes = TuningData.probe, []
@@ -98,7 +98,7 @@ def test_an_interrupted_search_resumes_and_each_attempt_calibrates_once(quantgat
 
     with (
         mock.patch.object(TuningData, "probe", probe_until_the_ninth),
-        mock.patch.object(tensorflow, "calibrate_tflite", wraps=tensorflow.calibrate_tflite) as calibrate,
+        mock.patch.object(quantizer, "calibrate_tflite", wraps=quantizer.calibrate_tflite) as calibrate,
     ):
         with pytest.raises(QuantgateError, match="gone"):
             quantgate.repair(**hard)
