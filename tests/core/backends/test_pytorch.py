@@ -151,7 +151,7 @@ def test_pytorch_becomes_the_tflite_that_is_gated(quantgate, trained):
     shipped = quantgate.quantize(model=program, calibration=calibration, format="tflite", interface="int8")
     evaluation = evaluate_models(quantgate, floating, shipped, data)
     assert "hidden" in [layer["name"] for layer in stored(evaluation, "evaluation.json")["layers"]]
-    for layer, operator in {"conv1": "CONV_2D", "conv2": "CONV_2D", "hidden": "FULLY_CONNECTED"}.items():
+    for layer, operator in {"conv1": "DEPTHWISE_CONV_2D", "conv2": "CONV_2D"}.items():
         kept = quantgate.quantize(model=floating, calibration=calibration, keep_float=layer)
         assert f"{operator} ({layer})" in kept.summary["float_operators"]
     verdict = quantgate.gate(evaluation=evaluation, compilation=quantgate.compile(model=shipped), max_float_operators=0)

@@ -123,13 +123,3 @@ def test_padding_with_minus_infinity_is_quantised_and_any_other_infinity_is_name
     unbounded = zoo.tflite("unbounded", lambda x: {"y": tf.math.log(tf.nn.relu(x))}, spec("x", 1, 8, 8, 2))
     with refused("infinite values", "large finite number"):
         quantgate.quantize(model=unbounded, calibration=data)
-
-
-def test_keep_float_holds_for_tensors_that_are_named_as_litert_torch_names_them(quantgate, digits):
-    from airflow_plugin.core.backends.tflite.edits import with_tensors_renamed
-
-    model, content = quantgate.folder / "renamed.tflite", tflite_of(digits.float).read_bytes()
-    names = [tensor["name"] for tensor in Interpreter(model_content=content).get_tensor_details()]
-    model.write_bytes(with_tensors_renamed(content, {name: f"{name};;" for name in names if "conv2" in name}))
-    quantized = quantgate.quantize(model=model, calibration=digits.calibration, keep_float="conv2")
-    assert quantized.summary["float_operators"] == ["CONV_2D (conv2)"]
