@@ -174,6 +174,9 @@ def is_near_chance(metric: Metric) -> bool:
 def describe_chance(metric: Metric) -> str:
     value, chance = show(metric.reference, metric.unit), show(metric.chance, metric.unit)
     sentence = f"The reference's {metric.title} of {value} is not clearly better than chance ({chance})."
+    if not is_near_chance(metric.model_copy(update={"reference_error": 0})):
+        error = show(metric.reference_error, metric.drop_unit)
+        return f"{sentence} The samples are so few that its standard error is {error}."
     is_inverted = metric.name == "auc" and not is_near_chance(
         metric.model_copy(update={"reference": 1 - (metric.reference or 0)})
     )

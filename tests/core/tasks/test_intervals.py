@@ -2,7 +2,13 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from airflow_plugin.core.metrics.intervals import student_interval, tango_interval, unpaired_drop_of_a_share
+from airflow_plugin.core.documents.measurements import TOP1
+from airflow_plugin.core.metrics.intervals import (
+    describe_chance,
+    student_interval,
+    tango_interval,
+    unpaired_drop_of_a_share,
+)
 
 
 def test_the_interval_matches_a_published_example():
@@ -36,3 +42,9 @@ def test_the_drop_between_two_independent_shares_has_newcombes_published_interva
     """Example (a) of Statistics in Medicine 17 (1998), 873, by method 10."""
     interval = unpaired_drop_of_a_share((56 / 70, 70), (48 / 80, 80), 0.95)
     assert (interval.lower, interval.upper) == pytest.approx((0.0524, 0.3339), abs=1e-4)
+
+
+@pytest.mark.parametrize(("value", "is_due_to_few_samples"), [(0.52, True), (0.01, False)])
+def test_a_good_score_that_is_only_too_uncertain_to_beat_chance_is_said_to_be(value, is_due_to_few_samples):
+    metric = TOP1.measured(value, value, chance=0, reference_error=0.2)
+    assert ("standard error is 20 points" in describe_chance(metric)) == is_due_to_few_samples

@@ -40,7 +40,7 @@ def _reference_near_chance(evaluation: Evaluation) -> Iterator[Finding]:
     if metric := next(filter(is_near_chance, evaluation.measurements), None):
         yield Finding(
             code="reference_near_chance",
-            title="The float model is no better than guessing on this data",
+            title="The float model is not shown to beat guessing on this data",
             evidence=describe_chance(metric),
             next_step="Check that the preprocessing, the labels' units and the numbers of the classes are those that "
             "the model was trained with, that task names its kind, and that the samples are not too few to tell.",
