@@ -37,10 +37,15 @@ def drop_interval(drops: PairedDrops, confidence: float = 0.95, count: int | Non
     return tango_interval(lost, gained, count / drops.samples_per_group, confidence)
 
 
+def confidence_of_each(confidence: float, count: int) -> float:
+    """Return the level at which so many intervals all hold at once (Bonferroni's correction)."""
+    return 1 - (1 - confidence) / max(1, count)
+
+
 def widened_intervals(measurements: Sequence[Measurement], confidence: float) -> list[Interval | None]:
-    """Return intervals that all hold at once (Bonferroni's correction)."""
+    """Return intervals that all hold at once."""
     testable = [found.drops if has_interval(found.drops) else None for found in measurements]
-    level = 1 - (1 - confidence) / max(1, sum(drops is not None for drops in testable))
+    level = confidence_of_each(confidence, sum(drops is not None for drops in testable))
     return [drop_interval(drops, level) if drops else None for drops in testable]
 
 

@@ -10,7 +10,7 @@ import json
 import random
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -88,8 +88,8 @@ class AsynchronousChannel:
 class EventLoopClients:
     """Sends any kind of traffic. It keeps its connections between windows, so a warm-up warms them too."""
 
-    def __init__(self, new_channel: Callable[[], AsynchronousChannel]) -> None:
-        self._new_channel = new_channel
+    def __init__(self, target: str, method: str, credentials: Credentials) -> None:
+        self._destination = target, method, credentials
         self._channels: list[AsynchronousChannel] = []
         self._loop = asyncio.Runner(loop_factory=uvloop.new_event_loop)
 
@@ -104,7 +104,7 @@ class EventLoopClients:
         """Return a channel for each synchronous client, or else one for all. It must be called within the loop."""
         count = 1 if traffic.asynchronous else min(traffic.concurrency or 1, MAX_CONNECTIONS)
         while len(self._channels) < count:
-            self._channels.append(self._new_channel())
+            self._channels.append(AsynchronousChannel(*self._destination))
         return self._channels[:count]
 
     async def _connect(self, traffic: Traffic) -> None:
@@ -200,8 +200,7 @@ class LoadClient:
         answers = [dict(np.load(path)) for path in sorted(setup.payloads.glob("*.npz"))]
         checker = AnswerChecker(answers, protocol, setup.tolerance, setup.quantized) if answers else None
         self._workload = Workload(requests, checker, setup.process_index, setup.process_count)
-        destination = setup.endpoint.target, protocol.predict_method, setup.credentials
-        self._sender = EventLoopClients(lambda: AsynchronousChannel(*destination))
+        self._sender = EventLoopClients(setup.endpoint.target, protocol.predict_method, setup.credentials)
 
     def carry_out(self, order: ClientOrder) -> Timings:
         if order.start is None:

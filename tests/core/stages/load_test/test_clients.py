@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 from airflow_plugin.core.documents.endpoint import Credentials
-from airflow_plugin.core.stages.load_test.client_process import AsynchronousChannel, EventLoopClients
+from airflow_plugin.core.stages.load_test.client_process import EventLoopClients
 from airflow_plugin.core.stages.load_test.window import Traffic, Window, Workload
 from tests.support.sockets import serving_bytes
 
@@ -34,9 +34,8 @@ class EchoChecker:
 
 class LoadSource:
     def __init__(self, kind, target, token=None):
-        destination = target, "/test.Service/Call", Credentials(token=token)
         self._asynchronous = kind == "asynchronous"
-        self._clients = EventLoopClients(lambda: AsynchronousChannel(*destination))
+        self._clients = EventLoopClients(target, "/test.Service/Call", Credentials(token=token))
 
     def send(self, requests, concurrency=1, timeout_seconds=30):
         """Send each request once, expecting it back, and return the measurement."""

@@ -10,7 +10,12 @@ from airflow_plugin.core.documents.check import Check
 from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.history import OwnNight
 from airflow_plugin.core.documents.measurements import Interval, Measurement, Scope
-from airflow_plugin.core.metrics.intervals import is_near_chance, unpaired_drop, unpaired_drop_of_a_share
+from airflow_plugin.core.metrics.intervals import (
+    confidence_of_each,
+    is_near_chance,
+    unpaired_drop,
+    unpaired_drop_of_a_share,
+)
 from airflow_plugin.core.stages.gate.rules.budgets import (
     Budget,
     check_budget,
@@ -150,7 +155,7 @@ def _by_the_stored_parts(limits: GateSpec, evaluation: Evaluation, own_night: Ow
 
 
 def _judge(pairs: _Pairs, limits: GateSpec, evaluation: Evaluation) -> list[Judged]:
-    level = 1 - (1 - limits.confidence) / max(1, len(pairs))
+    level = confidence_of_each(limits.confidence, len(pairs))
     drops = [
         (
             now.model_copy(update={"reference": before.candidate, "drops": None}),
