@@ -6,7 +6,7 @@ COMPILE := $(BIN)/python -m compileall -q airflow_plugin
 PYTEST := $(BIN)/python -m pytest
 CORE_TESTS := tests --ignore tests/scheduler --ignore tests/cluster --ignore tests/release
 
-.PHONY: tool-litert-torch tool-executorch
+.PHONY: tool-litert-torch tool-executorch tool-timm
 .PHONY: install demo ui lint test test-quick test-core test-scheduler test-extended test-cluster test-release benchmark docs cluster
 
 .venv/.created:
@@ -20,7 +20,7 @@ CORE_TESTS := tests --ignore tests/scheduler --ignore tests/cluster --ignore tes
 	touch $@
 
 .venv/.everything: .venv/.created pyproject.toml constraints.txt airflow_plugin/core/base/tools.py
-	$(INSTALL) --editable ".[demo,torch,onnx,arm,mlflow]" --group dev
+	$(INSTALL) --editable ".[demo,hub,arm,mlflow]" --group dev
 	$(COMPILE)
 	$(BIN)/quantgate install-tool tosa
 	touch .venv/.demo $@
@@ -55,10 +55,10 @@ test-core: install
 test-scheduler: install
 	$(PYTEST) tests/scheduler
 
-tool-litert-torch tool-executorch: install
+tool-litert-torch tool-executorch tool-timm: install
 	$(BIN)/quantgate install-tool $(@:tool-%=%)
 
-test-extended: tool-litert-torch tool-executorch
+test-extended: tool-litert-torch tool-executorch tool-timm
 	$(PYTEST) tests/core/backends -m extended --timeout 1800
 
 # Needs PostgreSQL, redis-server, weed, docker-compose and npm on this machine: see docs/developing.md.

@@ -26,7 +26,12 @@ def configured_store(python: str | None = None) -> Store:
         fields = (connection.host, connection.port, connection.login, connection.password, connection.extra)
         return _file_system(scheme, conn_id, fields)
 
-    return Store(settings, connect)
+    def hub_token() -> str | None:
+        from airflow_plugin.hooks import find_connection
+
+        return (find_connection(settings.hub_conn_id).password or "").strip() or None if settings.hub_conn_id else None
+
+    return Store(settings, connect, hub_token)
 
 
 @cache

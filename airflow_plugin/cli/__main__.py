@@ -13,7 +13,7 @@ _FIRST_STAGE_BY_COMMAND = {"check": "export"} | {
 
 def main() -> None:
     command, *options = sys.argv[1:] or [""]
-    would_be_unused = {"-h", "--help", "--python"} & set(options) or os.environ.get("QUANTGATE_PYTHON")
+    would_be_unused = {"-h", "--help", "--help-all", "--python"} & set(options) or os.environ.get("QUANTGATE_PYTHON")
     if command in _FIRST_STAGE_BY_COMMAND and not would_be_unused:
         start_ahead(_FIRST_STAGE_BY_COMMAND[command])
 

@@ -17,10 +17,40 @@ from airflow_plugin.core.checking import check
 from airflow_plugin.core.execution.invocation import Invocation
 from airflow_plugin.core.store.store import Store
 
+_SHORT_HELP = """\
+Quantise a model, and say whether it is still good enough to ship.
+
+  quantgate check --model hf://timm/resnet18.a1_in1k --dataset photos
+  quantgate check --model model.keras --dataset test.npz --output small.tflite
+  quantgate check --model float.onnx --candidate int8.onnx --dataset dev.csv
+
+  --model MODEL            hf://ORG/NAME, or a Keras, ONNX or TFLite file
+  --dataset DATA           Images, a table, texts or arrays to judge on
+  --labels PATH            Their labels, if they lie apart: a table or boxes
+  --classes FILE           Your names of the model's classes, in its order
+  --task NAME              Such as classification, detection or embedding
+  --candidate MODEL        Judge this quantised file, and make none
+  --calibration DATA       Samples to calibrate on. Default: some of the dataset
+  --mode NAME              int8, dynamic, int16 or float16
+  --repair                 Search for a model that stays within the limits
+  --max-accuracy-drop X    What it may lose. Default: 1%
+  --batch-size N           Samples in each call in production
+  --output FILE...         Write the report (.html), and a model that passes
+
+Exit status: 0 pass, 1 no pass, 2 bad input. `--help-all` lists every option."""
+
+
+class _ShortHelp(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(_SHORT_HELP)
+        parser.exit()
+
 
 def register(commands: Commands) -> None:
-    parser = commands.add("check", run_check)
-    parser.usage = "%(prog)s --model PATH (--calibration PATH | --candidate PATH) --dataset PATH [options]"
+    parser = commands.add("check", run_check, has_help=False)
+    parser.usage = "%(prog)s --model MODEL --dataset DATA [options]"
+    parser.add_argument("-h", "--help", action=_ShortHelp, nargs=0, help="Show the usual options.")
+    parser.add_argument("--help-all", action="help", help="Show every option.")
     for stage, fields in OPTIONS_BY_STAGE.items():
         add_options(parser if stage == "check" else parser.add_argument_group(f"as for `{stage}`"), fields)
     parser.add_argument(

@@ -15,11 +15,15 @@ class Commands:
         parser.set_defaults(store=None, json=False)
         _add_shared_options(parser)
 
-    def add(self, name: str, handler: Handler, purpose: str | None = None) -> argparse.ArgumentParser:
+    def add(
+        self, name: str, handler: Handler, purpose: str | None = None, has_help: bool = True
+    ) -> argparse.ArgumentParser:
         """Add a command, whose help is its handler's docstring unless `purpose` is given."""
         purpose = purpose or str(handler.__doc__)
         # No abbreviations: a script that used one would break when an option is added.
-        parser = self._subparsers.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        parser = self._subparsers.add_parser(
+            name, help=purpose, description=purpose, allow_abbrev=False, add_help=has_help
+        )
         parser.set_defaults(handler=handler)
         _add_shared_options(parser.add_argument_group("for every command"))
         self.parsers[name] = parser

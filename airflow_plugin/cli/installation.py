@@ -27,6 +27,7 @@ _LIBRARIES_BY_EXTRA = {
     "tensorflow": ("tensorflow",),
     "torch": ("torch", "torchao"),
     "onnx": ("onnxruntime", "onnx"),
+    "hub": ("huggingface-hub", "transformers", "sentence-transformers"),
     "arm": ("ethos-u-vela", "tosa-converter-for-tflite"),
     "demo": ("scikit-learn",),
 }

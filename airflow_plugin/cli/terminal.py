@@ -86,27 +86,36 @@ def _say_note(text: str) -> None:
 
 class _ProgressBar(Reporter):
     def __init__(self) -> None:
-        super().__init__(_say_note)
+        super().__init__(_say_note, interval_seconds=0.5)
         self._bar: Progress | None = None
+        self._state: tuple[float, float | None, str] | None = None
 
     def begin(self, step: str) -> None:
         say(f"{step} …")
 
     def progress(self, done: float, total: float | None, unit: str) -> None:
+        self._state = done, total, unit
+
+    def tick(self, stage: str, seconds: float) -> None:
+        """The bar pulses while the stage tells no total."""
         if self._bar is None:
             from rich import progress
             from rich.console import Console
 
-            columns = (progress.BarColumn(), progress.MofNCompleteColumn(), unit, progress.TimeRemainingColumn())
+            columns = (progress.BarColumn(), "{task.description}", progress.TimeElapsedColumn())
             self._bar = progress.Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4)
-            self._bar.add_task("")
+            self._bar.add_task("", total=None)
             self._bar.start()
-        self._bar.update(self._bar.task_ids[0], completed=done, total=total)
+        if self._state:
+            done, total, unit = self._state
+            words = f"{done:,.0f}{f' of {total:,.0f}' if total else ''} {unit}"
+            # A bar that is full stops its clock, and the stage may go on.
+            self._bar.update(self._bar.task_ids[0], completed=done * 0.999, total=total, description=words)
 
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
-            self._bar = None
+        self._bar = self._state = None
 
 
 def new_reporter(verbose: bool = False) -> Reporter:

@@ -1,6 +1,6 @@
 """Which stage follows which, and what each is given. The command, `api.check` and the task groups all take this way.
 
-It never looks at a value beyond whether it is given, since in a DAG most are known only when a task runs.
+It looks at little more than whether a value is given, since in a DAG most are known only when a task runs.
 """
 
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.user_code import names_function
-from airflow_plugin.core.options.models import RuntimeSpec
+from airflow_plugin.core.options.models import FeedingSpec, RuntimeSpec
 from airflow_plugin.core.options.scoring import NightSpec, ScoringSpec
 from airflow_plugin.core.options.source import SourceSpec
 from airflow_plugin.core.options.spec import Input, OptionalInput, Spec
@@ -23,18 +23,24 @@ from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
 from airflow_plugin.core.stages.export.spec import ExportSpec
 from airflow_plugin.core.stages.gate.spec import GateSpec
 from airflow_plugin.core.stages.load_test.spec import LoadTestSpec
+from airflow_plugin.core.stages.preflight.spec import PreflightSpec
 from airflow_plugin.core.stages.quantize.spec import QuantizeSpec
 from airflow_plugin.core.stages.record.spec import RecordSpec
 from airflow_plugin.core.stages.repair.spec import RepairSpec
 from airflow_plugin.core.stages.sample.spec import SampleSpec
+from airflow_plugin.core.stages.speed.spec import SpeedSpec
 
 DEFAULT_CALIBRATION_COUNT = 200
 
 
 class _OwnOptions(Spec):
-    model: Input = Field(description="The float model: a file, an MLflow URI, or a PyTorch module:function.")
+    model: Input = Field(
+        description="The float model: a file, hf://ORG/NAME, an MLflow URI, or a PyTorch module:function."
+    )
     dataset: Input = Field(description="The samples that both models are judged on.")
-    calibration: OptionalInput = Field(None, description="Other samples, from which the calibration set is picked.")
+    calibration: OptionalInput = Field(
+        None, description="Other samples to calibrate on. Default: a part of the dataset, which then does not judge."
+    )
     candidate: OptionalInput = Field(None, description="Or a model that is quantised already.")
     repair: bool = Field(
         False, description="Search for a model within the limits, on a part of the dataset. The rest then judges it."
@@ -58,14 +64,13 @@ QUANTIZING = [
     name for name in QuantizeSpec.model_fields if name not in ("model", "calibration", "weights", "already_quantized")
 ]
 SEARCHING = ["integer_only", "allow_int16", "max_trials", "max_seconds"]
-RECORDING = ["workers", "threads", "batch_size", "signature", "input_map", "layer_samples", "ignore"]
+FEEDING = [*FeedingSpec.model_fields]
+RECORDING = ["workers", "threads", *FEEDING, "layer_samples", "ignore"]
 RUNNING_THE_CANDIDATE = [*RuntimeSpec.model_fields]
 SCORING = [*ScoringSpec.model_fields, "output_map", "ignore"]
 LOADING = ["concurrency", "server", "protocol"]
 GATING = ["limits", *GateSpec.limit_names(), *NightSpec.model_fields, "fail_if_rejected"]
-LIMITS_ON_LATENCY = [
-    "max_p50_ms", "max_p99_ms", "min_samples_per_second", "max_error_rate", "max_latency_ratio", "min_throughput_ratio",
-]  # fmt: skip
+LIMITS_ON_LATENCY = ["max_p50_ms", "max_p99_ms", "min_samples_per_second", "max_error_rate", "min_throughput_ratio"]
 _LIMITS_ON_AN_NPU = ("max_npu_cycles", "max_sram_kib", "max_flash_kib", "max_cpu_operators")
 
 
@@ -78,7 +83,9 @@ OPTIONS_BY_STAGE = {
     "dataset": _fields(DatasetSpec, PREPARING),
     "quantize": _fields(QuantizeSpec, ["weights", *QUANTIZING]),
     "repair": _fields(DatasetSpec, ["tuning_share"]) | _fields(RepairSpec, SEARCHING),
-    "record": _fields(RecordSpec, ["threads", "batch_size", "layer_samples", *RUNNING_THE_CANDIDATE]),
+    "record": _fields(
+        RecordSpec, ["threads", "batch_size", "padding", "pooling", "layer_samples", *RUNNING_THE_CANDIDATE]
+    ),
     "evaluate": _fields(EvaluateSpec, SCORING),
     "load-test": _fields(LoadTestSpec, LOADING),
     "gate": _fields(GateSpec, [name for name in GATING if name not in _LIMITS_ON_AN_NPU]),
@@ -142,16 +149,26 @@ class _Chain:
             exported, reference = self._export(examples=None)
             dataset, tuning = self._prepare_data(model=reference)
             calibration = self._sample_calibration(dataset)
-        # TensorFlow's converter has more modes for a SavedModel. PyTorch's would only make the reference once more.
-        candidate = self._quantize(reference if is_pytorch else exported, calibration, tuning)
+        candidate = self._take_candidate()
+        trial = self._given(PreflightSpec.model_fields) | {
+            "model": reference,
+            "dataset": dataset,
+            "candidate": candidate,
+        }
+        self._step("preflight", PreflightSpec, **trial)
+        if candidate is None:
+            # TensorFlow's converter has more modes for a SavedModel. PyTorch's would only make the reference once more.
+            candidate = self._quantize(reference if is_pytorch else exported, calibration, tuning)
         recording, evaluation, baseline_evaluation = compare_models(
             self._step, self._options, reference, candidate, dataset
         )
+        timing = self._given(["threads", *FEEDING, *RUNNING_THE_CANDIDATE])
         verdict = self._step(
             "gate",
             GateSpec,
             evaluation=evaluation,
             baseline_evaluation=baseline_evaluation,
+            speed=self._step("speed", SpeedSpec, model=candidate, baseline_model=reference, dataset=dataset, **timing),
             load_test=self._load_test(reference, candidate, dataset, recording),
             **self._given(GATING),
         )
@@ -177,27 +194,35 @@ class _Chain:
         )
 
     def _sample_calibration(self, dataset: Any) -> Any:
-        if "calibration" not in self._options:
+        if "calibration" in self._options:
+            pool = {"dataset": self._options["calibration"], "like": dataset, "exclude": dataset}
+            pool |= self._given(PREPARING_THE_POOL)
+        elif "candidate" in self._options or (
+            str(self._options.get("mode")) in ("dynamic", "float16") and "repair" not in self._options
+        ):
             return None
+        else:
+            pool = {"dataset": dataset, "set_aside": True}
         return self._step(
             "sample_calibration",
             SampleSpec,
-            dataset=self._options["calibration"],
             count=self._options.get("calibration_count", DEFAULT_CALIBRATION_COUNT),
             allow_fewer=None if "calibration_count" in self._options else True,
-            like=dataset,
-            exclude=dataset,
-            **self._given(["seed", *PREPARING_THE_POOL]),
+            **pool,
+            **self._given(["seed"]),
         )
 
+    def _take_candidate(self) -> Any:
+        if "candidate" not in self._options:
+            return None
+        arguments = {"model": self._options["candidate"], **self._given(["signature"])}
+        return self._step("quantize", QuantizeSpec, already_quantized=True, **arguments)
+
     def _quantize(self, exported: Any, calibration: Any, tuning: Any) -> Any:
-        if "candidate" in self._options:
-            arguments = {"model": self._options["candidate"], **self._given(["signature"])}
-            return self._step("quantize", QuantizeSpec, already_quantized=True, **arguments)
         arguments = {"model": exported, "calibration": calibration, **self._given(QUANTIZING)}
         if tuning is None:
             return self._step("quantize", QuantizeSpec, already_quantized=False, **arguments)
-        wanted = [*SEARCHING, *SCORING, *GATING, *RUNNING_THE_CANDIDATE]
+        wanted = [*SEARCHING, *SCORING, *GATING, *FEEDING, *RUNNING_THE_CANDIDATE]
         arguments |= self._given(name for name in wanted if name in RepairSpec.model_fields)
         arguments["fail_if_rejected"] = False  # The gate judges the closest model, so that there is a report.
         return self._step("quantize", RepairSpec, dataset=tuning, **arguments)
@@ -224,10 +249,18 @@ def _refuse_contradictions(options: Mapping[str, Any]) -> None:
             raise InputError(f"{name} is required")
     needed_by = {
         "repair": ["tuning_share", *SEARCHING],
-        "calibration": ["repair", "calibration_count"],
         "requests": [*LOADING, *LIMITS_ON_LATENCY],
     }
-    about_quantizing = ["calibration", "repair", "mode", "interface", "keep_float", "per_channel", "recipe"]
+    about_quantizing = [
+        "calibration",
+        "calibration_count",
+        "repair",
+        "mode",
+        "interface",
+        "keep_float",
+        "per_channel",
+        "recipe",
+    ]
     for excluding, names in {"candidate": about_quantizing, "repair": ["recipe"]}.items():
         if excluding in options and (given := [name for name in names if name in options]):
             raise InputError(f"give either {excluding} or {given[0]}")

@@ -14,7 +14,7 @@ from airflow_plugin.core.history.changes import lineage_differences
 from airflow_plugin.core.job import JobContext
 from airflow_plugin.core.stages.table import stored_spec_class
 from airflow_plugin.core.store.artifact import Artifact
-from airflow_plugin.core.store.mlflow_models import is_mlflow_uri
+from airflow_plugin.core.store.inputs import is_registry_uri
 
 
 class Reproduction(Value):
@@ -64,7 +64,7 @@ class _Rebuilder:
             )
         arguments = copy.deepcopy(manifest.spec)
         for name, origin in manifest.inputs.items():
-            if is_mlflow_uri(origin.uri):  # The spec may name an alias, which has moved on since.
+            if is_registry_uri(origin.uri):  # The spec may name an alias, which has moved on since.
                 arguments[name] = origin.uri
             elif source := original.input_artifact(name):
                 argument, _, place_in_list = name.partition(".")

@@ -18,6 +18,7 @@ from airflow_plugin.core.stages.gate.spec import GateSpec
 from airflow_plugin.core.stages.join.spec import JoinSpec
 from airflow_plugin.core.stages.load_test.spec import LoadTestSpec
 from airflow_plugin.core.stages.log_to_mlflow.spec import MlflowSpec
+from airflow_plugin.core.stages.preflight.spec import PreflightSpec
 from airflow_plugin.core.stages.promote.spec import PromoteSpec
 from airflow_plugin.core.stages.prune.spec import PruneSpec
 from airflow_plugin.core.stages.quantize.spec import QuantizeSpec
@@ -26,6 +27,7 @@ from airflow_plugin.core.stages.repair.spec import RepairSpec, RepairSwitch
 from airflow_plugin.core.stages.rollback.spec import RollbackSpec
 from airflow_plugin.core.stages.sample.spec import SampleSpec
 from airflow_plugin.core.stages.serve.spec import ServeSpec
+from airflow_plugin.core.stages.speed.spec import SpeedSpec
 from airflow_plugin.core.stages.stop.spec import StopSpec
 from airflow_plugin.operators.base import StageOperator
 
@@ -49,6 +51,10 @@ class SampleCalibrationOperator(StageOperator):
 
 class ExportModelOperator(StageOperator):
     SPEC = ExportSpec
+
+
+class PreflightOperator(StageOperator):
+    SPEC = PreflightSpec
 
 
 class QuantizeModelOperator(StageOperator):
@@ -75,6 +81,10 @@ class CompareWithPromotedOperator(StageOperator):
     """Compare the candidate with the last promoted model. Returns None if there is no other such model."""
 
     SPEC = BaselineSpec
+
+
+class MeasureSpeedOperator(StageOperator):
+    SPEC = SpeedSpec
 
 
 class LoadTestOperator(StageOperator):

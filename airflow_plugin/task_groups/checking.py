@@ -15,8 +15,11 @@ from airflow_plugin.core.options.spec import Spec
 from airflow_plugin.core.stages.baseline.spec import BaselineSpec
 from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
 from airflow_plugin.core.stages.load_test.spec import LOAD_TEST_POOL, LoadTestSpec
+from airflow_plugin.core.stages.preflight.spec import PreflightSpec
+from airflow_plugin.core.stages.quantize.spec import QuantizeSpec
 from airflow_plugin.core.stages.record.spec import RecordSpec
 from airflow_plugin.core.stages.repair.spec import RepairSpec, RepairSwitch
+from airflow_plugin.core.stages.speed.spec import SpeedSpec
 from airflow_plugin.notifications import notify_verdict
 from airflow_plugin.operators.base import Arg
 from airflow_plugin.operators.parameters import storable
@@ -105,6 +108,8 @@ class _StepsAsTasks:
     _groups: dict[str, TaskGroup] = field(default_factory=dict)
     _evaluations: list[XComArg] = field(default_factory=list)
     _first_task: Any = None
+    _preflight: XComArg | None = None
+    _speed: XComArg | None = None
 
     def tasks(self) -> list[Any]:
         """Return all that were added, with those of the shards and the server. A DAG lists them in that order."""
@@ -116,6 +121,7 @@ class _StepsAsTasks:
         self.names.append(task_id)
         arguments = {name: value for name, value in arguments.items() if value is not None} | self.for_every_task
         arguments |= self.task_arguments.get(task_id, {})
+        count_before = len(self.tasks()) if self._first_task else 0
         if group and group not in self._groups:
             self._groups[group] = TaskGroup(group)
         with self._groups.get(group) or contextlib.nullcontext():
@@ -123,7 +129,19 @@ class _StepsAsTasks:
         self._first_task = self._first_task or cast(Any, output).operator
         if spec_class in (EvaluateSpec, BaselineSpec):
             self._evaluations.append(output)
+        self._put_in_order(spec_class, output, added=self.tasks()[count_before:])
         return output
+
+    def _put_in_order(self, spec_class: type[Spec], output: XComArg, added: list[Any]) -> None:
+        """The long stages wait for the preflight, and whatever measures time has the machine to itself."""
+        if spec_class in (QuantizeSpec, RepairSpec, RecordSpec) and self._preflight:
+            added[0].set_upstream(self._preflight)
+        elif spec_class in (SpeedSpec, LoadTestSpec):
+            added[0].set_upstream([self._speed] if self._speed else self._evaluations)
+        if spec_class is PreflightSpec:
+            self._preflight = output
+        elif spec_class is SpeedSpec:
+            self._speed = output
 
     def _add_task(self, task_id: str, spec_class: type[Spec], arguments: dict[str, Any]) -> XComArg:
         operator = operators.OPERATORS[spec_class]
@@ -139,12 +157,9 @@ class _StepsAsTasks:
         return output
 
     def _add_load_test(self, task_id: str, arguments: dict[str, Any]) -> XComArg:
-        """It waits for the evaluations, so that it has the machine to itself."""
         if self.server_tasks:
             del arguments["baseline_model"]  # A standing server's latency says nothing beside a local one's.
             evaluation, baseline_evaluation = self._evaluations
             evaluated = Evaluated(evaluation, baseline_evaluation, arguments.pop("recording"))
             return serve_and_load_test(after=evaluated, **arguments)
-        task = operators.LoadTestOperator(task_id=task_id, **arguments)
-        task.set_upstream(self._evaluations)
-        return task.output
+        return operators.LoadTestOperator(task_id=task_id, **arguments).output

@@ -31,6 +31,7 @@ def describe_calibration(
         count=survey.count,
         ranges={name: survey.ranges[array] for name, array in array_names.items()} if array_names else survey.ranges,
         synthetic=source.description.synthetic,
+        set_aside=source.description.set_aside,
         classes=source.description.classes,
         preprocessing=source.description.preprocessing,
         fingerprints=fingerprints_as_text(np.concatenate(as_in_source + as_stored)),

@@ -28,7 +28,7 @@ def example_inputs(runtime: Runtime, job: Job) -> Arrays | None:
     """Take the first sample of the stage's dataset, or make one up. None if the inputs' size or content is open."""
     if "dataset" not in job.inputs:
         return made_up_inputs(runtime)
-    return _first_call(runtime, open_dataset(job.inputs["dataset"], job.note, runtime.inputs, runtime.card))
+    return first_call(runtime, open_dataset(job.inputs["dataset"], job.note, runtime.inputs, runtime.card))
 
 
 def example_samples(runtime: Runtime, count: int, job: Job) -> Source:
@@ -48,7 +48,7 @@ def with_likely_sizes(inputs: list[Tensor]) -> list[Tensor]:
 
 
 def likely_inputs(runtime: Runtime) -> Arrays:
-    return _first_call(
+    return first_call(
         runtime, SyntheticSource(sample_tensors(with_likely_sizes(runtime.inputs)), 1, value_range=(0, 1))
     )
 
@@ -58,7 +58,7 @@ def made_up_inputs(runtime: Runtime) -> Arrays | None:
         tensors = sample_tensors(runtime.inputs)
     except InputError:
         return None
-    return _first_call(runtime, SyntheticSource(tensors, 1, value_range=(0, 1)))
+    return first_call(runtime, SyntheticSource(tensors, 1, value_range=(0, 1)))
 
 
 def answers_made_up_inputs(runtime: Runtime, inputs: Arrays, note: Callable[[str], None]) -> bool:
@@ -75,8 +75,8 @@ def answers_made_up_inputs(runtime: Runtime, inputs: Arrays, note: Callable[[str
     return True
 
 
-def _first_call(runtime: Runtime, source: Source) -> Arrays:
-    feed = Feed(runtime.inputs, source.description.tensors)
+def first_call(runtime: Runtime, source: Source, input_map: dict[str, str] | None = None) -> Arrays:
+    feed = Feed(runtime.inputs, source.description.tensors, input_map)
     return one_at_a_time(runtime, feed.has_batch_axis).call_inputs(feed.convert(source.first_sample().arrays), 0)
 
 
@@ -91,8 +91,8 @@ def find_difference(source: Runtime, exported: Runtime, samples: Source) -> str 
             expected, actual = _answers(source, sample), _answers(exported, sample)
         except InputError as error:
             raise CannotCompareError(str(error)) from None
-        if difference := _first_difference(expected, actual):
-            if any(_first_difference(expected, _answers(source, sample)) for _ in range(_REPEATS)):
+        if difference := first_difference(expected, actual):
+            if any(first_difference(expected, _answers(source, sample)) for _ in range(_REPEATS)):
                 raise CannotCompareError(
                     "the source answers the same input differently each time. "
                     "If it has random layers that were saved in training mode, give the .keras file instead"
@@ -106,7 +106,7 @@ def _answers(runtime: Runtime, sample: Block) -> Arrays:
     return one_at_a_time(runtime, feed.has_batch_axis).run(runtime, feed.convert(sample.arrays))[0]
 
 
-def _first_difference(expected: Arrays, actual: Arrays) -> str | None:
+def first_difference(expected: Arrays, actual: Arrays) -> str | None:
     """Compare the float outputs. Integer ones, such as the indices of a sort, may rightly differ at a tie."""
     for name, values in expected.items():
         if values.dtype.kind != "f":

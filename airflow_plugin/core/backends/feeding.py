@@ -7,6 +7,7 @@ from itertools import groupby
 
 import numpy as np
 
+from airflow_plugin.core.backends.pooling import Pooler
 from airflow_plugin.core.backends.runtime import ModelError, Runtime
 from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.base.wording import option
@@ -161,6 +162,9 @@ class Batching:
     """Rows in each call."""
     samples: int = 1
     """Distinct samples in each call. Copies of the last one fill the other rows, as a fixed batch size needs."""
+    fills_the_last: bool = True
+    """Whether even the last call has `rows`. Otherwise it has only the samples that are left."""
+    pooler: Pooler | None = None
 
     def of_size(self, size: int) -> "Batching":
         return replace(self, rows=size, samples=size)
@@ -173,7 +177,7 @@ class Batching:
                 call[name] = np.asarray(array[start])
                 continue
             rows = array[start : start + self.samples]
-            if len(rows) < self.rows:
+            if len(rows) < self.rows and self.fills_the_last:
                 rows = np.concatenate([rows, rows[-1:].repeat(self.rows - len(rows), axis=0)])
             call[name] = rows
         return call
@@ -185,14 +189,16 @@ class Batching:
         for start in range(0, count, self.samples):
             if runtime.stateful:
                 runtime.reset()
-            outputs = runtime.run(self.call_inputs(inputs, start))
+            outputs = runtime.run(call := self.call_inputs(inputs, start))
+            outputs = self.pooler.pooled(outputs, call) if self.pooler else outputs
             real_rows = min(self.samples, count - start)
             calls.append({name: self._by_sample(runtime, name, array, real_rows) for name, array in outputs.items()})
         return [join_arrays(list(stretch)) for _, stretch in groupby(calls, _sample_shapes)]
 
     def _by_sample(self, runtime: Runtime, name: str, output: Array, real_rows: int) -> Array:
         """Return the output with one row for each real sample, and none for the padding."""
-        if output.shape[:1] == (self.rows,) and name not in runtime.outputs_without_batch_axis:
+        rows = self.rows if self.fills_the_last else real_rows
+        if output.shape[:1] == (rows,) and name not in runtime.outputs_without_batch_axis:
             return output[:real_rows] if self.rows > 1 else output
         if self.samples == 1:  # The output has no batch axis, so all of it belongs to this sample.
             return output[np.newaxis]

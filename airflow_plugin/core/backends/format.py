@@ -140,6 +140,11 @@ class ModelFormat(abc.ABC):
     def read_tuning_mark(self, path: Path) -> str:
         return ""
 
+    def export_target(self, asked_for: str) -> str:
+        """Return the format that `export` writes, where "native" and "auto" depend on this one."""
+        relative = {"native": self.exports_to, "auto": self.quantizes_to}
+        return [*relative[asked_for], self.name][0] if asked_for in relative else asked_for
+
     def refuse_unless_among(self, targets: Collection[str], target: "ModelFormat") -> None:
         if target.name not in targets:
             raise InputError(f"format is {target}, which a {self.name} model cannot be converted to")

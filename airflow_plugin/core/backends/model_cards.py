@@ -1,4 +1,4 @@
-"""The metadata that Ultralytics puts into an export: in an .onnx's own list, or in a zip file after a .tflite."""
+"""The metadata that Quantgate or Ultralytics puts into an export: in an .onnx's list, or a zip file after a .tflite."""
 
 import ast
 import contextlib
@@ -11,6 +11,7 @@ from typing import Any
 
 from airflow_plugin.core.documents.model import ModelCard
 
+OWN_CARD = "quantgate_card"
 _MEMBER_NAMES = ("metadata.json", "TFLITE_ULTRALYTICS_METADATA.json", "temp_meta.txt", "meta.txt")
 _LARGEST_MEMBER_BYTES = 1 << 22
 _NOT_THEIRS = (ValueError, SyntaxError, TypeError, KeyError, AttributeError, RecursionError)
@@ -22,6 +23,9 @@ def card_in(metadata: Mapping[str, Any]) -> ModelCard | None:
     def value(key: str) -> Any:
         return ast.literal_eval(metadata[key]) if isinstance(metadata.get(key), str) else metadata.get(key)
 
+    if OWN_CARD in metadata:
+        with contextlib.suppress(ValueError):
+            return ModelCard.model_validate_json(metadata[OWN_CARD]).model_copy(update={"tokenizer_file": None})
     if not {"task", "names", "stride"} <= set(metadata):
         return None
     with contextlib.suppress(*_NOT_THEIRS):

@@ -47,11 +47,10 @@ class Runtime(abc.ABC):
     """Whether a run leaves something behind, so that each sample needs a `reset` before it."""
     exact_batches: bool = False
     """Whether a batch can be expected to give the very bits of single rows."""
-    why_no_batches: str | None = None
+    takes_ranges_from_the_batch: bool = False
+    """A sample's answer then depends on the others in its batch, and on their padding."""
     outputs_without_batch_axis: frozenset[str] = frozenset()
     """Those that are known to have none, even when their first size happens to be the batch's."""
-    insists_on_exact_batches: bool = False
-    """Whether even a batch size that the user set is dropped if it gives other bits."""
 
     @abc.abstractmethod
     def run(self, inputs: Arrays) -> Arrays:

@@ -4,6 +4,7 @@ import zipfile
 from pathlib import Path
 
 from airflow_plugin.core.backends.format import FileClues, ModelFile, ModelFormat
+from airflow_plugin.core.backends.hub.format import HUB
 from airflow_plugin.core.backends.onnx.format import ONNX
 from airflow_plugin.core.backends.tensorflow.format import HDF5, KERAS_ARCHIVE, SAVED_MODEL
 from airflow_plugin.core.backends.tflite.format import TFLITE
@@ -11,11 +12,12 @@ from airflow_plugin.core.backends.torch.format import PT2
 from airflow_plugin.core.backends.tosa import TOSA
 from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.job import Job
+from airflow_plugin.core.store.hub_models import is_hub_uri
 from airflow_plugin.core.store.inputs import LocalInput
 from airflow_plugin.core.store.listing import version_folders
 from airflow_plugin.core.store.locations import Location
 
-FORMATS: list[ModelFormat] = [KERAS_ARCHIVE, HDF5, SAVED_MODEL, TFLITE, PT2, TOSA, ONNX]
+FORMATS: list[ModelFormat] = [KERAS_ARCHIVE, HDF5, SAVED_MODEL, TFLITE, PT2, TOSA, ONNX, HUB]
 
 
 def format_named(name: str) -> ModelFormat:
@@ -51,15 +53,15 @@ def find_model(item: LocalInput | None) -> ModelFile:
     item.expect("model")
     model = identify_model(item.path, item.origin.uri)
     if not item.trusted and (code := model.format.code_within(model.path)):
-        raise InputError(
-            f"{item.argument}: {code}, so only the DAG's author can name one; it cannot come from a run's parameters"
-        )
+        rule = "only the DAG's author can name one; it cannot come from a run's parameters"
+        rule = "it cannot come from the Hub" if is_hub_uri(item.origin.uri) else rule
+        raise InputError(f"{item.argument}: {code}, so {rule}")
     return model
 
 
 def identify_model(path: Path, where: object) -> ModelFile:
     """Take a model, a version folder that holds one, or a folder of versions, of which the highest counts."""
-    for name in published_files():
+    for name in [] if HUB.recognises(FileClues(path)) else published_files():
         if Path(name).suffix in published_suffixes() and (path / name).is_file():
             return identify_model(path / name, where)
     clues = _read_clues(path, where)
@@ -115,7 +117,7 @@ def _read_clues(path: Path, where: object) -> FileClues:
 def _why_no_model(clues: FileClues) -> str:
     """Name the usual mistakes, in words that follow the file's name."""
     if clues.path.is_dir():
-        return "is not a model: the folder has no saved_model.pb, model.tflite or numbered version"
+        return "is not a model: the folder has no saved_model.pb, model.tflite, numbered version or config.json"
     if clues.path.name == "saved_model.pb":
         return "is one file of a SavedModel; give its folder"
     if any(member.endswith("data.pkl") for member in clues.zip_members):

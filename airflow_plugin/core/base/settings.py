@@ -17,6 +17,7 @@ SETTING_DESCRIPTIONS = {
     "cache_gb": "Size above which local copies of remote files are evicted. Default: 20.",
     "server_binary": "Path of tensorflow_model_server, or of a folder that holds it.",
     "serving_conn_id": "Connection of a standing server on which StartServerOperator stages models by default.",
+    "hub_conn_id": "Airflow connection whose password is a token for the Hugging Face Hub. Default: HF_TOKEN.",
     "promoted": "Folder or URL under which promoted versions are published. Default: STORE/promoted.",
     "python": "The interpreter that runs the stages, where it is not that of Airflow or of the command.",
     "show_samples": "Which reports hold samples' pictures and ids: store, for only those in the store and in Airflow's "
@@ -34,6 +35,7 @@ class Settings:
     cache_bytes: int
     server_binary: str | None
     serving_conn_id: str | None
+    hub_conn_id: str | None
     promoted: str | None
     python: str | None
     tools: Path
@@ -62,6 +64,7 @@ class Settings:
             cache_bytes=cache_bytes,
             server_binary=get("server_binary"),
             serving_conn_id=get("serving_conn_id"),
+            hub_conn_id=get("hub_conn_id"),
             promoted=get("promoted"),
             python=get("python"),
             tools=Path(get("tools") or Path(sys.prefix, "quantgate-tools")).expanduser().absolute(),

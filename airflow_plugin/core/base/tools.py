@@ -1,6 +1,7 @@
 """The optional parts of an installation: extras, and tools that need a virtual environment of their own."""
 
 import importlib.util
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from airflow_plugin.core.base.temporary import locked
 TOOL_PINS = {
     "tosa": ("tosa-tools==2026.11.0",),
     "litert-torch": ("torch==2.13.0", "litert-torch==0.10.0"),
+    "timm": ("torch==2.14.1", "torchvision==0.29.1", "timm==1.0.32", "transformers==5.27.1", "onnx==1.24.0"),
     "executorch": ("torch==2.13.0", "executorch[ethos-u]==1.5.1"),
 }
 _RECEIPT = "installed.txt"
@@ -30,6 +32,7 @@ MODULES_BY_EXTRA = {
     "tensorflow": ("tensorflow", "keras", "tf_keras", "h5py"),
     "torch": ("torch", "torchao", "safetensors"),
     "onnx": ("onnx", "onnx_ir", "onnxruntime", "onnxscript"),
+    "hub": ("huggingface_hub", "tokenizers", "transformers", "sentence_transformers"),
     "arm": ("ethosu", "tosa_converter_for_tflite"),
     "mlflow": ("mlflow",),
     "demo": ("sklearn",),
@@ -78,6 +81,8 @@ def run_program(purpose: str, command: Sequence[object], scratch: Path) -> str:
             raise InputError(f"cannot run {command[0]} to {purpose}: {error.strerror}") from None
     if status:
         failure = InputError if status > 0 else QuantgateError  # A signal, as for lack of memory, is worth a retry.
+        if refusal := re.search(r"^refused: (.*)", last_lines(log, 1).strip()):  # One of our own scripts says why.
+            raise InputError(f"could not {purpose}: {refusal[1]}")
         raise failure(
             f"could not {purpose}: {Path(str(command[0])).name} {describe_exit(status)}. "
             f"Its last output:\n{last_lines(log)}"

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -17,6 +18,8 @@ _TRUTH_VALUES = {"true": "1", "false": "0"}
 _GAPS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null"}
 """How people and their tools write a number that is missing."""
 _AMBIGUOUS = -1
+_PASCAL_VOC_SPELLINGS = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"}
+"""Darknet gave COCO's classes these older names, and many label files still have them."""
 
 
 def composed(name: str) -> str:
@@ -106,7 +109,7 @@ def number_named_labels(
         places = places_in_list(numbers, classes)
         only_number_the_list = are_numeric and all(place is None for place in places.values())
         if not only_number_the_list:
-            _refuse_unclear_places(where, places)
+            _refuse_unclear_places(where, places, classes)
             numbers = places
     return np.array([numbers[label] for label in labels], np.int64), classes
 
@@ -129,19 +132,48 @@ def _stray_words(where: object, words: list[str]) -> InputError:
 
 
 def places_in_list(labels: Iterable[str], classes: list[str]) -> dict[str, int | None]:
-    """Find each label among the classes: as it is, or in another case, or as the first word of "n01440764 tench"."""
+    """Find each label among the classes: as it is, in another spelling, or as a part of "n01440764 tench"."""
     names = list(map(_comparable, classes))
-    first_words = [re.split(r"[\s,;]", name)[0].casefold() for name in names]
+    spellings = [
+        [[_plain(re.split(r"[\s,;]", name)[0])] for name in names],
+        [[_plain(synonym) for synonym in name.split(",")] for name in names],
+        [[folder] for folder in _imagenet_folders(names)],
+        [[_plain(name)] for name in names],
+        [[name] for name in names],
+    ]
     places: dict[str, int] = {}
-    for keys in (first_words, [name.casefold() for name in names], names):  # Each overrides the looser ones.
-        counts = Counter(keys)
-        places |= {key: place if counts[key] == 1 else _AMBIGUOUS for place, key in enumerate(keys)}
-    return {label: places.get(_comparable(label), places.get(_comparable(label).casefold())) for label in labels}
+    for keys_by_class in spellings:  # Each overrides the looser ones.
+        counts = Counter(key for keys in keys_by_class for key in set(keys))
+        for place, keys in enumerate(keys_by_class):
+            places |= {key: place if counts[key] == 1 else _AMBIGUOUS for key in keys}
+    return {label: places.get(_comparable(label), places.get(_plain(_comparable(label)))) for label in labels}
 
 
-def _refuse_unclear_places(where: object, places: dict[str, int | None]) -> None:
+def _plain(name: str) -> str:
+    squeezed = re.sub(r"(?<=\D)[\s_]+", "", name.strip().casefold())
+    return _PASCAL_VOC_SPELLINGS.get(squeezed, squeezed)
+
+
+def _imagenet_folders(classes: list[str]) -> list[str]:
+    """ImageNet's folders are named by WordNet ids, where its models name their classes in words."""
+    background = [""] * (len(classes) == 1001)
+    if len(classes) not in (1000, 1001) or "tench" not in classes[len(background)]:
+        return []
+    return background + Path(__file__).with_name("imagenet_ids.txt").read_text().split()
+
+
+def are_all_listed(labels: Iterable[str], classes: list[str]) -> bool:
+    """Tell whether the labels are names, of which each is clearly one of these classes."""
+    places = places_in_list(labels, classes)
+    return all(place not in (None, _AMBIGUOUS) and as_number(label) is None for label, place in places.items())
+
+
+def _refuse_unclear_places(where: object, places: dict[str, int | None], classes: list[str]) -> None:
     if missing := sorted(label for label, place in places.items() if place is None):
-        raise InputError(f"{where} has the classes {quoted(missing)}, which the class list lacks")
+        raise InputError(
+            f"{where} has the classes {quoted(missing)}, which the class list lacks: it has {quoted(classes, 4)}. "
+            "Rename them, or set classes to a file with your own names, in the model's order"
+        )
     if repeated := sorted(label for label, place in places.items() if place == _AMBIGUOUS):
         raise InputError(f"the class list names {quoted(repeated)} more than once, so their labels are unclear")
 

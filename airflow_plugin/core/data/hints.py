@@ -1,11 +1,13 @@
 """The user's settings for reading a dataset, where its files cannot tell. `SourceSpec` explains each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from airflow_plugin.core.data.class_lists import ClassList
+from airflow_plugin.core.data.class_numbers import are_all_listed
 from airflow_plugin.core.data.images.encoded import Decoding
+from airflow_plugin.core.data.text.tokens import Tokenizing
 from airflow_plugin.core.documents.dataset import SoundForm
 
 
@@ -18,7 +20,7 @@ class Hints:
     class_list: ClassList | None = None
     """All that the file of classes says, if they came from one."""
     model_classes: Sequence[str] = ()
-    """Those that the model's file names. They number the labels only if they hold all of them."""
+    """Those that a classifier's file names."""
     labels: Path | None = None
     metadata: Path | None = None
     image_feature: str | None = None
@@ -28,8 +30,17 @@ class Hints:
     columns: Sequence[str] = ()
     features: Sequence[str] = ()
     sound: SoundForm | None = None
+    tokenizing: Callable[[], Tokenizing] | None = None
+    """Called only if the source holds text. None where there is no tokenizer."""
     outputs: bool = False
     """The file holds a model's outputs, so an array named "label" is one of them."""
+
+    def classes_for(self, labels: Iterable[str], in_the_folder: list[str] | None = None) -> list[str] | None:
+        """A list that was given comes first. The model's overrides a folder's own, if it has every label."""
+        if self.classes or not self.model_classes:
+            return self.classes or in_the_folder
+        fits = in_the_folder is None or are_all_listed(labels, list(self.model_classes))
+        return list(self.model_classes) if fits else in_the_folder
 
     @property
     def label_names(self) -> list[str]:

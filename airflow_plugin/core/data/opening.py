@@ -3,6 +3,7 @@
 import contextlib
 import zipfile
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +16,7 @@ from airflow_plugin.core.data.class_numbers import check_same_classes
 from airflow_plugin.core.data.compression import first_bytes, looks_compressed
 from airflow_plugin.core.data.hints import Hints
 from airflow_plugin.core.data.images.encoded import Decoding, ImageRecords, ImageSource, is_image
+from airflow_plugin.core.data.images.fitting import fit_to_model
 from airflow_plugin.core.data.images.recipes import with_preset_defaults
 from airflow_plugin.core.data.parts import PartsSource
 from airflow_plugin.core.data.prepared import PreparedSource
@@ -23,12 +25,21 @@ from airflow_plugin.core.data.sounds import AS_THEY_ARE, SET_A_RATE, has_sound_s
 from airflow_plugin.core.data.source import ChainedSource, Source
 from airflow_plugin.core.data.sources.arrays import ArrayFile, ArraySource, is_idx, open_idx, open_npy, open_npz
 from airflow_plugin.core.data.sources.image_folders import ImageFolder
-from airflow_plugin.core.data.sources.tables import open_table
+from airflow_plugin.core.data.sources.tables import Table, open_table
 from airflow_plugin.core.data.sources.tensor_records import TensorRecordSource
+from airflow_plugin.core.data.sources.texts import TextSource, texts_in_files, texts_in_table
 from airflow_plugin.core.data.splits import check_one_whole_split, refuse_files_of_several_splits
 from airflow_plugin.core.data.tensor_matching import refuse_text_inputs
 from airflow_plugin.core.data.text.table_files import is_table
-from airflow_plugin.core.documents.dataset import DatasetIndex, Description, DrawnLabels, Preprocessing, SoundForm
+from airflow_plugin.core.data.text.tokens import IDS, Tokenizing
+from airflow_plugin.core.documents.dataset import (
+    TOKENIZER_FILE,
+    DatasetIndex,
+    Description,
+    DrawnLabels,
+    Preprocessing,
+    SoundForm,
+)
 from airflow_plugin.core.documents.model import ModelCard
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.job import Job
@@ -39,8 +50,6 @@ from airflow_plugin.core.store.listing import SHARD_NAME, list_files
 _FileKind = Literal["tfrecord", "npz", "npy", "idx"]
 _FILES_CHECKED_FOR_IMAGES = 2000
 _IMAGES_THAT_SETTLE_THE_KIND = 20
-_MAX_SCALE_OF_NORMALISED_PIXELS = 0.5
-"""A uint8 input with smaller steps than this cannot hold real values from 0 to 255, so its integers are the pixels."""
 
 
 def recognise(path: Path, hints: Hints) -> Source:
@@ -60,7 +69,10 @@ def recognise(path: Path, hints: Hints) -> Source:
         raise InputError(f"metadata and label_map go with a folder of files, and {path} holds arrays or a table")
     if not kinds and (tables := [base / name for name in names if is_table(base / name)]):
         check_one_whole_split(path, tables)
-        return open_table(tables, hints)
+        table = Table(tables, hints)
+        return texts_in_table(table, hints) if hints.tokenizing and IDS not in table.cells else open_table(table, hints)
+    if not kinds and hints.tokenizing:
+        return texts_in_files(base, names, hints)
     if not kinds and path.suffix.lower() in (".yaml", ".yml"):
         raise InputError(
             f"{path} holds no samples; give the folder of images, its labels as labels, and this as classes"
@@ -68,7 +80,7 @@ def recognise(path: Path, hints: Hints) -> Source:
     if not kinds:
         raise InputError(
             f"{path} is not a dataset: it is not a prepared dataset, .npz, .npy, TFRecords, IDX, a table or images; "
-            "for files of another kind, set preprocess"
+            "for text, set tokenizer, and for files of another kind, set preprocess"
         )
     if len(set(kinds.values())) > 1:
         raise InputError(f"{path} holds files of several kinds ({quoted(kinds, 4)}); name one dataset's files")
@@ -183,14 +195,17 @@ def open_dataset(
     refuse_text_inputs(model_inputs)
 
     def decoding() -> Decoding:
-        settings = _fit_to_model(Preprocessing(), model_inputs, card, note)
+        settings = fit_to_model(Preprocessing(), model_inputs, card, note)
         if model_inputs and not settings.divide_by:
             note(
                 f"{item.argument}: images get the default recipe, with values 0–255; `quantgate dataset` offers others"
             )
         return Decoding(settings, usable_cores().number, skip_bad=False, note=note)
 
-    return recognise(item.path, Hints(decoding, note))
+    tokenizer = card.tokenizer_file if card else None
+    tokenizing = partial(Tokenizing.of, tokenizer, None, model_inputs) if tokenizer else None
+    classes = card.classes_to_choose_from if card else ()
+    return recognise(item.path, Hints(decoding, note, model_classes=classes, tokenizing=tokenizing))
 
 
 def open_outputs(item: LocalInput) -> Source:
@@ -222,16 +237,18 @@ def open_prepared(
     classes = listed_classes or (None if has_other_labels else like.classes)
 
     workers = spec.workers or usable_cores().number
+    tokenizer = _tokenizer_for(job, like, card)
+    like_inputs = [tensor.model_copy(update={"shape": (-1, *(tensor.shape or ()))}) for tensor in like.tensors]
 
     def decoding() -> Decoding:
-        return Decoding(_fit_to_model(settings, model_inputs, card, job.note), workers, spec.skip_bad_images, job.note)
+        return Decoding(fit_to_model(settings, model_inputs, card, job.note), workers, spec.skip_bad_images, job.note)
 
     hints = Hints(
         decoding,
         job.note,
         classes,
         class_list,
-        model_classes=card.classes if card else (),
+        model_classes=card.classes_to_choose_from if card else (),
         labels=job.inputs["labels"].path if "labels" in job.inputs else None,
         metadata=job.inputs["metadata"].path if "metadata" in job.inputs else None,
         image_feature=spec.image_feature,
@@ -239,8 +256,11 @@ def open_prepared(
         label_offset=spec.label_offset,
         label_map=spec.label_map,
         columns=spec.columns or (),
-        features=spec.features or like.features,
+        features=spec.features or (() if like.text else like.features),
         sound=sound,
+        tokenizing=partial(Tokenizing.of, tokenizer, spec.max_tokens, model_inputs or like_inputs)
+        if tokenizer
+        else None,
     )
     if spec.preprocess or hints.sound:
         from airflow_plugin.core.data.sources.own_preprocessing import (
@@ -254,7 +274,24 @@ def open_prepared(
     check_same_classes(item.argument, own_classes, "the class list" if listed_classes else "like", classes)
     prepared = PreparedSource(source, _still_to_apply(settings, source, item.argument), spec.label_offset or 0)
     prepared.description.classes = own_classes or classes
+    prepared.description.pooling = (card and card.pooling) or like.pooling or source.description.pooling
+    if isinstance(source, TextSource):
+        if card and card.task == "embedding" and len(source.description.features) > 1:
+            raise InputError("the model embeds one text at a time, but the table has pairs; set features to one column")
+        source.tokenizing.tokenizer.save(str(job.output / TOKENIZER_FILE), pretty=False)
+    elif spec.max_tokens or (spec.tokenizer and not card):
+        raise InputError(
+            f"{'max_tokens' if spec.max_tokens else 'tokenizer'} is set, but {item.argument} holds no text"
+        )
     return prepared
+
+
+def _tokenizer_for(job: Job, like: Description, card: ModelCard | None) -> Path | None:
+    if "tokenizer" in job.inputs:
+        return job.inputs["tokenizer"].path
+    if like.text and (of_the_other_dataset := job.inputs["like"].path / TOKENIZER_FILE).is_file():
+        return of_the_other_dataset
+    return card.tokenizer_file if card else None
 
 
 def _sound_form(item: LocalInput, spec: SourceSpec, like: Description) -> SoundForm | None:
@@ -274,55 +311,3 @@ def _still_to_apply(settings: Preprocessing, source: Source, argument: str) -> P
     if applied:
         raise InputError(f"{argument} is preprocessed already, and differently; start from its source")
     return wanted
-
-
-def _takes_raw_pixels(tensor: Tensor, settings: Preprocessing) -> bool:
-    if tensor.dtype != "uint8" or tensor.scale is None:
-        return tensor.dtype == "uint8"
-    is_scaled_by_the_user = settings.divide_by or settings.mean or settings.std or settings.preset == "torchvision"
-    return tensor.scale < _MAX_SCALE_OF_NORMALISED_PIXELS and not is_scaled_by_the_user
-
-
-def _as_ultralytics_does(card: ModelCard, settings: Preprocessing, implied: dict[str, object]) -> dict[str, object]:
-    """Return its way to resize, and its way to scale, unless the user chose some part of that."""
-    size = settings.image_size or implied["image_size"] or card.image_size
-    steps: dict[str, object] = {}
-    if size and not (settings.preset or settings.fit or settings.resize):
-        frame = (size, size) if isinstance(size, int) else size
-        assert isinstance(frame, tuple)
-        steps = {"image_size": frame[0] if frame[0] == frame[1] else frame, "fit": "letterbox"}
-        if card.task == "classify":
-            steps |= {"fit": None, "preset": "torchvision", "resize": min(frame), "mean": [0.0], "std": [1.0]}
-        elif card.head == "RTDETRDecoder":
-            steps["fit"] = "stretch"
-    if implied["dtype"] or settings.dtype == "uint8":
-        return {name: value for name, value in steps.items() if name not in ("mean", "std")}
-    return steps if settings.mean or settings.std or settings.preset else steps | {"divide_by": 255.0}
-
-
-def _fit_to_model(
-    settings: Preprocessing, inputs: Sequence[Tensor], card: ModelCard | None, note: Callable[[str], None]
-) -> Preprocessing:
-    """Fill in the image size, layout and type from a model whose one input is an image, where they are not set."""
-    implied: dict[str, object] = {}
-    shape = inputs[0].shape if len(inputs) == 1 else None
-    if shape and len(shape) == 4:
-        channels_first = shape[1] in (1, 3) and shape[3] not in (1, 3)
-        channels, height, width = shape[1:] if channels_first else (shape[3], *shape[1:3])
-        implied = {
-            "image_size": None if min(height, width) < 1 else height if height == width else (height, width),
-            "layout": "NCHW" if channels_first else "NHWC",
-            "channels": 1 if channels == 1 else None,
-            "dtype": "uint8" if _takes_raw_pixels(inputs[0], settings) else None,
-        }
-        if card and (steps := _as_ultralytics_does(card, settings, implied)):
-            implied |= steps
-            note("the model is from Ultralytics, so images are prepared as it does, where no option says otherwise")
-        if (
-            "fit" not in implied
-            and implied["image_size"]
-            and not (settings.preset or settings.image_size)
-            and settings.fit in (None, "crop")
-        ):
-            implied["resize"] = min(height, width)  # Images of the model's size must pass unchanged.
-    return with_preset_defaults(Preprocessing.model_validate(implied | settings.model_dump(exclude_none=True)))

@@ -1,6 +1,7 @@
 """How the store holds samples, of datasets and recordings alike: as numbered, uncompressed .npz parts.
 
-A part holds samples of one shape, as the arrays tensor_0, tensor_1 and so on.
+A part holds samples of one shape, as the arrays tensor_0, tensor_1 and so on. Texts are padded for that, and are read
+without their padding.
 docs/reference/datasets.md lists its other members.
 """
 
@@ -20,6 +21,7 @@ from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.data.blocks import Array, Arrays, Block, join_blocks, regroup, rows_per_block, slice_arrays
 from airflow_plugin.core.data.source import Rows, Source, describe_arrays, keep_rows, rows_within
 from airflow_plugin.core.data.sources.arrays import open_npz, read_side_by_side
+from airflow_plugin.core.data.text.tokens import lengths_vary, without_padding
 from airflow_plugin.core.documents.dataset import Description, PartsIndex
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.store.shards import part_name, parts_of_shard
@@ -82,9 +84,9 @@ class PartWriter:
 
     def __init__(self, folder: Path, expected_count: int | None) -> None:
         self._folder = folder
-        self._max_rows = _PART_ROWS_IF_COUNT_IS_UNKNOWN
+        self.max_rows = _PART_ROWS_IF_COUNT_IS_UNKNOWN
         if expected_count:
-            self._max_rows = max(_MIN_PART_ROWS, math.ceil(expected_count / _TARGET_PART_COUNT))
+            self.max_rows = max(_MIN_PART_ROWS, math.ceil(expected_count / _TARGET_PART_COUNT))
         self.part_sizes: list[int] = []
         self.tensors: list[Tensor] = []
 
@@ -104,7 +106,7 @@ class PartWriter:
         return sum(self.part_sizes)
 
     def _rows_per_part(self, block: Block) -> int:
-        return max(1, min(self._max_rows, _PART_BYTES // max(1, block.row_bytes)))
+        return max(1, min(self.max_rows, _PART_BYTES // max(1, block.row_bytes)))
 
     def _next_path(self) -> Path:
         return self._folder / part_name(len(self.part_sizes))
@@ -166,7 +168,8 @@ class PartsSource(Source):
 
     def read_part(self, number: int) -> Iterator[Block]:
         names = [tensor.name for tensor in self.description.tensors]
-        return _read_samples(self.parts[number].path, self.catalog_of_part(number), names)
+        blocks = _read_samples(self.parts[number].path, self.catalog_of_part(number), names)
+        return without_padding(blocks) if self.description.text and lengths_vary(self.description.tensors) else blocks
 
     def catalog_of_part(self, number: int) -> Block:
         if self._stored_catalog:

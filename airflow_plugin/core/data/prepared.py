@@ -42,12 +42,14 @@ class PreparedSource(Source):
         self.description.tensors = [other.model_copy(update=changed) if other is tensor else other for other in tensors]
         self.description.preprocessing = settings
         target = self.description.target
-        if (target and settings.frame and sum(size != 1 for size in target.shape or ()) > 1) or _holds_boxes(target):
+        if (target and settings.sides and sum(size != 1 for size in target.shape or ()) > 1) or _holds_boxes(target):
             self._describe_placed_target(tensor, settings)
 
     def _describe_placed_target(self, image: Tensor, settings: Preprocessing) -> None:
         target = self.description.target
         assert target and target.shape
+        if settings.fit == "scale":
+            raise InputError("fit is scale, which moves boxes and masks only with a folder of images")
         if not settings.frame:
             return
         if (

@@ -10,6 +10,7 @@ import numpy as np
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.data.blocks import Array, Block
 from airflow_plugin.core.data.parts import PartWriter
+from airflow_plugin.core.data.text.tokens import in_padded_groups, lengths_vary
 from airflow_plugin.core.documents.dataset import DatasetIndex, Description, Outlier, StoredSamplesSummary, ValueRange
 from airflow_plugin.core.job import Job
 
@@ -87,10 +88,10 @@ def save_dataset(
             job.progress(survey.count, expected_count)
 
     writer = PartWriter(job.output, expected_count)
-    writer.write(surveyed())
-    index = DatasetIndex(
-        description=description.model_copy(update={"tensors": writer.tensors}), parts=writer.part_sizes
-    )
+    text = description.text if lengths_vary(description.tensors) else None
+    writer.write(in_padded_groups(surveyed(), writer.max_rows, text.pad_id) if text else surveyed())
+    tensors = description.tensors if text else writer.tensors
+    index = DatasetIndex(description=description.model_copy(update={"tensors": tensors}), parts=writer.part_sizes)
     return finish_dataset(job, index, target_shapes, survey)
 
 

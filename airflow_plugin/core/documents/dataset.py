@@ -9,6 +9,9 @@ from airflow_plugin.core.base.values import Json, Value
 from airflow_plugin.core.documents.base import Document, Summary
 from airflow_plugin.core.documents.tensor import Tensor
 
+TOKENIZER_FILE = "tokenizer.json"
+"""Its name in a prepared dataset, and among the extra assets of a model."""
+
 
 def _one_side_or_two(value: object, _handler: object) -> object:
     """Read 224, or a height and a width as `48x64`, `48,64` or a list."""
@@ -24,14 +27,19 @@ def _one_side_or_two(value: object, _handler: object) -> object:
 class Preprocessing(Value):
     """What is done to each sample. These are options of `dataset` and `sample`, and are stored with the result."""
 
-    preset: Literal["tensorflow", "torchvision"] | None = Field(
+    preset: Literal["tensorflow", "torchvision", "transformers"] | None = Field(
         None, description="Image recipe: resize, centre crop, values and layout. Default: tensorflow."
     )
     image_size: Annotated[str | int | tuple[int, int] | None, WrapValidator(_one_side_or_two)] = Field(
         None, description="Such as 224, or HEIGHTxWIDTH. Default: the model's, or 224 with a preset, or no resizing."
     )
-    fit: Literal["crop", "stretch", "letterbox"] | None = Field(
-        None, description="How an image gets that size. Default: crop, which takes the centre."
+    fit: Literal["crop", "stretch", "letterbox", "scale"] | None = Field(
+        None,
+        description="How an image gets that size. Default: crop, which takes the centre. "
+        "scale keeps its proportions, and takes image_size as the most for its shorter and its longer side.",
+    )
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] | None = Field(
+        None, description="How the presets torchvision and transformers resize. Default: bilinear."
     )
     pad_value: int | None = Field(None, ge=0, le=255, description="The grey of a letterbox's bars. Default: 114.")
     channel_order: Literal["RGB", "BGR"] | None = Field(None, description="Default: RGB.")
@@ -53,10 +61,19 @@ class Preprocessing(Value):
     )
 
     @property
-    def frame(self) -> tuple[int, int] | None:
-        """The height and width that images are brought to."""
+    def sides(self) -> tuple[int, int] | None:
         assert not isinstance(self.image_size, str)  # It is parsed already.
         return (self.image_size, self.image_size) if isinstance(self.image_size, int) else self.image_size
+
+    @property
+    def frame(self) -> tuple[int, int] | None:
+        """The height and width that all images are brought to."""
+        return None if self.fit == "scale" else self.sides
+
+    @property
+    def is_for_pytorch(self) -> bool:
+        """Such presets resize with Pillow, scale the values, and put the channels first."""
+        return self.preset in ("torchvision", "transformers")
 
     @property
     def is_preset_crop(self) -> bool:
@@ -69,6 +86,24 @@ class SoundForm(Value):
 
     sample_rate: int
     channels: int = 1
+
+
+class TextForm(Value):
+    """How each text became tokens."""
+
+    tokenizer: str
+    """Its kind, the size of its vocabulary and the start of its digest."""
+    max_tokens: int
+    pad_id: int
+    is_padded: bool = False
+    """Whether every sample has `max_tokens`, as a model with a fixed length needs."""
+
+
+class Pooling(Value):
+    """How a vector for each token becomes one for the sample."""
+
+    method: str
+    normalized: bool = False
 
 
 class Description(Value):
@@ -90,6 +125,11 @@ class Description(Value):
     features: list[str] = []
     """The columns of a table that make up the arrays, in their order."""
     sound: SoundForm | None = None
+    text: TextForm | None = None
+    pooling: Pooling | None = None
+    """That of the model which the samples were prepared for. Its candidate may give only token vectors."""
+    set_aside: bool = False
+    """Whether they are a part of the evaluation data, which was picked to calibrate on."""
     class_ids: list[int] | None = None
     """Each class's id in a COCO file, where those are not 0, 1, 2 and so on. Some detectors answer with them."""
 

@@ -271,6 +271,12 @@ class Evaluation(Document):
     """As far as the models, or else the types of the outputs, tell. It suggests that the two were swapped."""
     settings: Json
     """The settings of the candidate's recording."""
+    setup: dict[str, str] = {}
+    """The task, the preprocessing, the pooling and the classes, in words."""
+    batches: str | None = None
+    """How the candidate was fed, in words, where that was stated or matters."""
+    in_batches: "Evaluation | None" = None
+    """The same in batches, where the candidate's answers depend on a batch size that was not stated."""
     reference: ModelFacts | None
     candidate: ModelFacts | None
     calibration: Calibration | None
@@ -317,6 +323,7 @@ class Evaluation(Document):
     def without_samples(self) -> Self:
         """Return a copy with no sample's picture, values or id. An id is often a file's name, or a person's number."""
         shared = self.model_copy(update={"flips": [], "examples": []}).model_copy(deep=True)
+        shared.in_batches = self.in_batches and self.in_batches.without_samples()
         shared.charts = [chart for chart in shared.charts if chart.joined]  # Each lone point is a sample.
         shared.findings, shared.are_samples_hidden = findings_without_samples(shared.findings), True
         for errors in shared.outputs.values():
@@ -413,6 +420,8 @@ class EvaluationSummary(Summary):
     synthetic: bool
     findings: list[Finding]
     left_out: list[str] = []
+    batches: str | None = None
+    in_batches: "EvaluationSummary | None" = None
 
     @model_validator(mode="before")
     @classmethod

@@ -9,7 +9,7 @@ from airflow_plugin.core.documents.base import Document
 from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.manifest import InputOrigin
 from airflow_plugin.core.documents.measurements import TOP1, Measurement, Metric, MetricLabel
-from airflow_plugin.core.documents.model import Recipe
+from airflow_plugin.core.documents.model import ModelSource, Recipe
 
 
 class KeyFigures(Value):
@@ -77,6 +77,9 @@ class Provenance(Value):
     """What the candidate was made from."""
     reference: str | None = None
     candidate: str | None = None
+    source: ModelSource | None = None
+    candidate_source: ModelSource | None = None
+    """Where on the Hub the float model is from, and a candidate that came quantised."""
     data: str | None = None
     data_note: str | None = None
     calibration: str | None = None

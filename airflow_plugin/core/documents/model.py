@@ -1,16 +1,18 @@
 """model.json: what is known of a model. It is copied into its recordings, their evaluation and the verdict."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
 from airflow_plugin.core.base.values import Json, Value
 from airflow_plugin.core.documents.base import Document, Summary
-from airflow_plugin.core.documents.dataset import Preprocessing, ValueRange
+from airflow_plugin.core.documents.dataset import Pooling, Preprocessing, ValueRange
 from airflow_plugin.core.documents.tensor import Tensor
 
 Mode = Literal["int8", "int16", "dynamic", "float16"]
+ULTRALYTICS = "Ultralytics"
 _NAMES_LISTED = 4
 
 
@@ -106,16 +108,40 @@ class Structure(Value):
 
 
 class ModelCard(Value):
-    """What a file from Ultralytics says of its model."""
+    """What a file says of its model, if Ultralytics exported it, or Quantgate did from the Hugging Face Hub."""
 
+    library: str = ULTRALYTICS
     task: str
-    """In their words: detect, segment, pose, obb, classify and so on."""
-    classes: list[str]
+    """One of Quantgate's, or in Ultralytics' words detect, segment, pose, obb, classify and so on."""
+    classes: list[str] = []
+    preprocessing: Preprocessing | None = None
+    pooling: Pooling | None = None
+    mode: Mode | None = None
+    """The one that suits it."""
+    tokenizer_file: Path | None = Field(default=None, exclude=True)
     image_size: tuple[int, int] | None = None
     head: str | None = None
     """The class of its last layer. Older files do not name it."""
     key_point_values: int = 0
     """The numbers that follow each box of a pose model."""
+
+    @property
+    def is_from_ultralytics(self) -> bool:
+        return self.library == ULTRALYTICS
+
+    @property
+    def classes_to_choose_from(self) -> list[str]:
+        return self.classes if self.task in ("classify", "classification") else []
+
+
+class ModelSource(Value):
+    """A model on the Hugging Face Hub, at the very commit that was used."""
+
+    name: str
+    revision: str
+
+    def __str__(self) -> str:
+        return f"{self.name} at revision {self.revision[:12]}"
 
 
 class Calibration(Value):
@@ -125,6 +151,7 @@ class Calibration(Value):
     count: int
     ranges: dict[str, ValueRange]
     synthetic: bool = False
+    set_aside: bool = False
     classes: list[str] | None = None
     preprocessing: Preprocessing | None = None
     fingerprints: str = ""

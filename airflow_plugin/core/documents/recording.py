@@ -4,7 +4,7 @@ from pydantic_core import to_json
 
 from airflow_plugin.core.base.values import Json, Value
 from airflow_plugin.core.documents.base import Document, Summary
-from airflow_plugin.core.documents.dataset import Description, PartsIndex, ValueRange
+from airflow_plugin.core.documents.dataset import Description, PartsIndex, Pooling, ValueRange
 from airflow_plugin.core.documents.model import ModelFacts
 
 
@@ -50,6 +50,11 @@ class RecordingIndex(PartsIndex):
     model: ModelFacts | None
     """None for a server's answers."""
     settings: Json
+    batches: str | None = None
+    """How the model was fed, in words, if the user stated that."""
+    pooling: Pooling | None = None
+    holds_single_answers: bool = True
+    """Whether the outputs are those that a server would give to each sample by itself."""
     inputs: dict[str, InputUse]
     can_overflow: bool = False
     """Whether the model's integer sums can overflow on the processor that ran it."""

@@ -7,7 +7,7 @@ from airflow_plugin.core.base.values import Value
 from airflow_plugin.core.documents.base import Document, Summary
 from airflow_plugin.core.documents.check import Check, Status
 from airflow_plugin.core.documents.compilation import Compilation
-from airflow_plugin.core.documents.evaluation import Evaluation, Finding, findings_without_samples
+from airflow_plugin.core.documents.evaluation import Evaluation, Finding, Sizes, findings_without_samples
 from airflow_plugin.core.documents.history import (
     Change,
     KeyFigures,
@@ -18,7 +18,10 @@ from airflow_plugin.core.documents.history import (
     with_warning_count,
 )
 from airflow_plugin.core.documents.load_test import LoadTest
+from airflow_plugin.core.documents.measurements import MetricSummary
+from airflow_plugin.core.documents.model import ModelSource
 from airflow_plugin.core.documents.repair import Repair
+from airflow_plugin.core.documents.speed import Speed, SpeedSummary
 
 REPORT_FILE = "report.html"
 """The page that lies beside a verdict or a comparison."""
@@ -32,6 +35,7 @@ class Origins(Value):
     """The user's own files from which the candidate and the data were made."""
 
     model: str | None = None
+    reference: str | None = None
     weights: str | None = None
     data: str | None = None
     stored_candidate: str | None = None
@@ -64,6 +68,7 @@ class Verdict(Document):
     evaluation: Evaluation | None
     baseline_evaluation: Evaluation | None
     load_test: LoadTest | None
+    speed: Speed | None = None
     compilation: Compilation | None
     inputs: dict[str, str]
     origins: Origins = Origins()
@@ -127,6 +132,11 @@ class VerdictSummary(Summary):
     findings: list[Finding]
     last_good_date: str | None
     synthetic: list[str]
+    source: ModelSource | None = None
+    setup: dict[str, str] = {}
+    metrics: dict[str, MetricSummary] = {}
+    size: Sizes | None = None
+    speed: SpeedSummary | None = None
 
     def without_samples(self) -> Self:
         return self.model_copy(
@@ -142,6 +152,8 @@ class VerdictSummary(Summary):
             findings=findings,
             last_good_date=verdict.last_good.date if verdict.last_good else None,
             synthetic=verdict.synthetic,
+            source=verdict.provenance.source,
+            setup=verdict.evaluation.setup if verdict.evaluation else {},
         )
 
 

@@ -1,6 +1,7 @@
 """The one path by which a stage runs: fetch its inputs, compute its key, reuse or run it, and commit the result."""
 
 import datetime
+import shutil
 import time
 import uuid
 from pathlib import Path
@@ -16,9 +17,8 @@ from airflow_plugin.core.execution.launcher import StageProcess
 from airflow_plugin.core.execution.reuse import EarlierResults, Identity, LastListing
 from airflow_plugin.core.job import Delivery, Job, JobContext, StageRequest
 from airflow_plugin.core.options.spec import Spec
-from airflow_plugin.core.store.inputs import InputFetcher
+from airflow_plugin.core.store.inputs import InputFetcher, is_registry_uri
 from airflow_plugin.core.store.locations import is_url
-from airflow_plugin.core.store.mlflow_models import is_mlflow_uri
 
 
 def run_stage(
@@ -31,7 +31,8 @@ def run_stage(
     try:
         with (
             invocation.launcher.start(spec.stage(), invocation.reporter) as stage,
-            InputFetcher(invocation.store, invocation.untrusted) as fetcher,
+            invocation.reporter.at_work(spec.COMMAND),
+            InputFetcher(invocation.store, invocation.untrusted, invocation.reporter.note) as fetcher,
         ):
             last_listing = _last_listing(spec, invocation) if circumstances is None else None
             if last_listing and (unchanged := last_listing.unchanged_result()):
@@ -58,8 +59,6 @@ def run_stage(
             return result
     except OSError as error:
         raise from_os_error(error) from error
-    finally:
-        invocation.reporter.close()
 
 
 def write_out(kind: str, location: str, path: Path, invocation: Invocation, only_facts: bool = False) -> None:
@@ -82,7 +81,7 @@ def _wants_reuse(spec: Spec, invocation: Invocation) -> bool:
 def _last_listing(spec: Spec, invocation: Invocation) -> LastListing | None:
     """There is one only for a reusable stage whose store and inputs are all in object storage."""
     store, inputs = invocation.store, spec.inputs()
-    is_all_remote = not store.root.local and all(is_url(text) and not is_mlflow_uri(text) for text in inputs.values())
+    is_all_remote = not store.root.local and all(is_url(text) and not is_registry_uri(text) for text in inputs.values())
     if not (is_all_remote and spec.is_reusable() and _wants_reuse(spec, invocation)):
         return None
     identity = Identity.of(spec, FORMATS, invocation)  # The model's format is unknown.
@@ -176,8 +175,7 @@ class _StageRun:
         try:
             self._fetcher.check_unchanged()
         except QuantgateError:
-            for checkpoint in job.checkpoints.glob("*"):
-                checkpoint.unlink()
+            shutil.rmtree(job.checkpoints, ignore_errors=True)
             raise
 
     def _manifest(self, kind: str, files: dict[str, StoredFile], summary: Json, seconds: float) -> Manifest:

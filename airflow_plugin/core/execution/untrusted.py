@@ -7,6 +7,7 @@ from pathlib import Path
 
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.options.spec import Spec, argument_of
+from airflow_plugin.core.store.hub_models import is_hub_uri
 from airflow_plugin.core.store.listing import list_files
 from airflow_plugin.core.store.locations import is_url, locate
 from airflow_plugin.core.store.mlflow_models import is_mlflow_uri
@@ -29,6 +30,8 @@ def refuse_untrusted(spec: Spec, untrusted: Collection[str], store: Store) -> No
 def _lies_under(text: str, roots: list[str]) -> bool:
     if is_mlflow_uri(text):  # The root models:/digits admits every version and alias of that model.
         return _url_lies_under(text.replace("@", "/"), list(filter(is_mlflow_uri, roots)))
+    if is_hub_uri(text):  # Anyone can add a revision to a public repository, by a pull request.
+        return _url_lies_under(text, [root for root in roots if ("@" in root) == ("@" in text) and is_hub_uri(root)])
     if is_url(text):
         return _url_lies_under(text, [root for root in roots if is_url(root)])
     folders = [os.path.realpath(locate(root).uri) for root in roots if not (is_url(root) or is_mlflow_uri(root))]

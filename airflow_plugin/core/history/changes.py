@@ -53,6 +53,16 @@ def _setting_changes(before: Provenance, after: Provenance) -> list[str]:
 
 
 def _model_change(before: Provenance, after: Provenance) -> list[str]:
+    moved = [
+        f"{old.name} from revision {old.revision[:12]} to {new.revision[:12]}"
+        if old.name == new.name
+        else f"from {old} to {new}"
+        for old, new in ((before.source, after.source), (before.candidate_source, after.candidate_source))
+        if old and new and old != new
+    ]
+    if moved:
+        are_the_same = (before.model, before.reference) == (after.model, after.reference)
+        return [line + ", with the same files" * are_the_same for line in moved]
     if before.model != after.model:
         return _digest_change(before.model, after.model)
     return [f"the reference, {text}" for text in _digest_change(before.reference, after.reference)]

@@ -13,6 +13,7 @@ from airflow_plugin.core.store.listing import EXTRA_ASSETS
 from airflow_plugin.core.store.store import Store
 
 _TOWARDS_THE_MODEL = ("evaluation", "candidate", "shards.0", "model")
+_TOWARDS_THE_REFERENCE = ("reference", "shards.0", "model")
 _TOWARDS_THE_DATA = ("dataset", "source", "candidate", "shards.0")
 """The inputs to follow. Of those that a stage has, the first is taken."""
 _NAMING_A_MODEL = {"model", "weights", "baseline_model", "endpoint", "shard_index", "shard_count", "shards"}
@@ -39,6 +40,7 @@ class Ancestry:
         candidate = self.model(result_uri)
         return Origins(
             model=model,
+            reference=self._users_file(result_uri, _TOWARDS_THE_REFERENCE),
             weights=next((step.inputs["weights"].uri for step in model_steps if "weights" in step.inputs), None),
             data=None if data == model else data,  # A plain file of outputs names no data.
             stored_candidate=_file_of(candidate) if candidate else None,

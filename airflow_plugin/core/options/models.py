@@ -3,7 +3,7 @@
 import typing
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.documents.model import Mode, Recipe
@@ -12,6 +12,7 @@ from airflow_plugin.core.options.spec import Input, OptionalInput, Role, Spec
 FRAMEWORKS = ("numpy", "tensorflow", "keras", "tf-keras", "ai-edge-litert", "torch", "torchao")
 IMAGE_LIBRARIES = ("pillow", "simplejpeg", "opencv-python-headless")
 """A stage that is given a folder of images decodes them itself."""
+HUB_LIBRARIES = ("transformers", "sentence-transformers", "timm", "tokenizers")
 _QuantizedFormat = Literal["tflite", "pt2", "onnx"]
 QUANTIZED_FORMATS = typing.get_args(_QuantizedFormat)
 Kernels = Literal["xnnpack", "builtin", "reference"]
@@ -42,6 +43,25 @@ class RuntimeSpec(KernelSpec, DelegateSpec):
     """How a candidate is run."""
 
 
+class FeedingSpec(Spec):
+    """How production feeds a model and reads its answers."""
+
+    batch_size: PositiveInt | None = Field(
+        None,
+        description="Samples in each call in production. Default: one at a time, or any size that changes no answer.",
+    )
+    padding: str | None = Field(
+        None,
+        pattern=r"^(longest|[1-9]\d{0,5})$",
+        description="How production pads a batch of texts: longest, or a number of tokens. Default: longest.",
+    )
+    pooling: Literal["mean", "cls", "max", "last"] | None = Field(
+        None, description="How a vector for each token becomes one for the sample. Default: as a hub model's files say."
+    )
+    signature: SignatureName = None
+    input_map: InputMap = None
+
+
 class QuantizingSpec(Spec):
     """What to quantise and how, which `quantize` and `repair` are both told."""
 
@@ -54,7 +74,9 @@ class QuantizingSpec(Spec):
         None, description="Samples that set the ranges, for int8 and int16. A quantisation-aware model needs none."
     )
     mode: Mode = Field(
-        "int8", description="Full INT8; INT8 weights with int16 activations; dynamic range; or float16 weights."
+        "int8",
+        description="Full INT8; INT8 weights with int16 activations; dynamic range; or float16 weights. "
+        "A transformer from the Hub gets dynamic unless this is set.",
     )
     interface: Literal["float32", "int8", "uint8", "int16"] = Field(
         "float32", description="Type of a .tflite's inputs and outputs."

@@ -22,22 +22,24 @@ if TYPE_CHECKING:
     TaskName = str
 else:
     TaskName = Literal[tuple(MAIN_METRICS)]
-BUILT_IN_DECODERS = ("boxes", "tflite", "yolo")
+BUILT_IN_DECODERS = ("boxes", "detr", "tflite", "yolo")
 _TASKS_WITH_A_THRESHOLD = ("binary", "multilabel", "anomaly", "segmentation", "detection")
 
 
 class TaskSpec(Spec):
     """How a model's outputs are read and scored."""
 
-    task: TaskName | None = Field(None, description="The kind of model. Default: classification, where it fits.")
+    task: TaskName | None = Field(
+        None, description="The kind of model. Default: as the model's file says, or classification where it fits."
+    )
     scores_output: str | None = Field(None, description="The output that the task reads, among several.")
     threshold: float | None = Field(
         None, description="The score from which a sample is positive, or a box counts. The default depends on the task."
     )
     decoder: str | None = Field(
         None,
-        pattern=r"^(boxes|tflite|yolo|[A-Za-z_][\w.]*:[A-Za-z_][\w.]*)$",
-        description="How a detector's outputs become boxes: boxes, tflite, yolo, or the author's module:function.",
+        pattern=r"^(boxes|detr|tflite|yolo|[A-Za-z_][\w.]*:[A-Za-z_][\w.]*)$",
+        description="How a detector's outputs become boxes: boxes, detr, tflite, yolo, or your module:function.",
     )
     group_by: str | None = Field(
         None, description="The column whose equal values mark samples that are not independent, such as one video's."

@@ -15,9 +15,18 @@ class SourceSpec(Spec, Preprocessing):
     """How to read and preprocess a source."""
 
     KIND = "dataset"
-    REVISION = 4
+    REVISION = 5
     RUNS_THE_MODEL = False
-    LIBRARIES = ("numpy", "pillow", "simplejpeg", "opencv-python-headless", "pyarrow", "soundfile", "soxr")
+    LIBRARIES = (
+        "numpy",
+        "pillow",
+        "simplejpeg",
+        "opencv-python-headless",
+        "pyarrow",
+        "soundfile",
+        "soxr",
+        "tokenizers",
+    )
     OUTPUT_SUFFIXES = (".npz", ".tfrec")
 
     like: OptionalInput = Field(None, description="A prepared dataset whose preprocessing and classes to use.")
@@ -34,8 +43,14 @@ class SourceSpec(Spec, Preprocessing):
         None, description="Arrays or table columns of numbers that are only for slicing and grouping."
     )
     features: list[str] | None = Field(
-        None, description="The table's columns that the model reads, in its order. Default: all that hold numbers."
+        None,
+        description="The table's columns that the model reads, in its order. "
+        "Default: all that hold numbers, or with a tokenizer the one that holds the text.",
     )
+    tokenizer: OptionalInput = Field(
+        None, description="For text: a tokenizer.json, a model's folder or hf://ORG/NAME. Default: a hub model's own."
+    )
+    max_tokens: PositiveInt | None = Field(None, description="Longer texts are cut. Default: the tokenizer's limit.")
     preprocess: Annotated[str | None, Role.AUTHOR] = Field(
         None,
         description="Your module:function from a file, sound or row to a dict of arrays, or a list of such windows.",
@@ -57,7 +72,7 @@ class SourceSpec(Spec, Preprocessing):
 
     @model_validator(mode="after")
     def _images_fit_in_memory(self) -> Self:
-        for name, side in {"image_size": max(self.frame or [0]), "resize": self.resize or 0}.items():
+        for name, side in {"image_size": max(self.sides or [0]), "resize": self.resize or 0}.items():
             if side > _LONGEST_SIDE:
                 raise ValueError(f"{name} is {side}, but it should be at most {_LONGEST_SIDE}")
         return self

@@ -95,8 +95,14 @@ def _verdict_rows(summary: VerdictSummary) -> Iterator[Row]:
         yield metric.title, f"{reference} reference, {candidate} candidate, on {figures.samples:,} samples"
     if summary.provenance.recipe:
         yield "recipe", str(summary.provenance.recipe)
-    if figures.size_bytes:
+    if summary.size and summary.size.reference and summary.size.ratio:
+        in_float = f"{show(summary.size.reference.bytes, 'bytes')} in float ({show(summary.size.ratio, 'ratio')})"
+        yield "size", f"{show(figures.size_bytes, 'bytes')}, against {in_float}"
+    elif figures.size_bytes:
         yield "size", show(figures.size_bytes, "bytes")
+    if speed := summary.speed:
+        slower = ", so it is slower than float here" if speed.is_slower else ""
+        yield "speed", f"{speed.comparison} ({show(speed.latency_ratio, 'ratio')} the time){slower}"
     if figures.p50_ms:
         latency = f"p50 {show(figures.p50_ms, 'ms')}, p99 {show(figures.p99_ms, 'ms')}"
         yield "serving", f"{latency}, {show(figures.samples_per_second, 'samples/s')}"
@@ -115,6 +121,10 @@ def _verdict_rows(summary: VerdictSummary) -> Iterator[Row]:
         yield "changed", f"nothing since the last good run ({summary.last_good_date}){unknown}"
     if summary.synthetic:
         yield "synthetic data", ", ".join(summary.synthetic)
+    for label, source in (("source", summary.source), ("candidate", summary.provenance.candidate_source)):
+        if source:
+            yield label, str(source)
+    yield from summary.setup.items()
 
 
 def _evaluation_rows(summary: EvaluationSummary) -> Iterator[Row]:
@@ -158,6 +168,11 @@ def _evaluation_rows(summary: EvaluationSummary) -> Iterator[Row]:
             "size",
             f"{show(summary.size.candidate.bytes, 'bytes')}, {show(summary.size.ratio, 'ratio')} the reference",
         )
+    if summary.batches:
+        yield "recorded", summary.batches
+    if (again := summary.in_batches) and again.metrics:
+        rows = dict(_metric_rows(list(again.metrics.values())))
+        yield "in batches", f"{rows['candidate']} {again.batches}, a drop of {rows.get('drop', 'unknown size')}"
     yield from _finding_rows(summary.findings)
     yield from (("left out", sentence) for sentence in summary.left_out)
 

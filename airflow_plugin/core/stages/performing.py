@@ -2,17 +2,24 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
+from airflow_plugin.core.backends.format import FileClues
+from airflow_plugin.core.backends.hub.format import HUB
 from airflow_plugin.core.backends.table import format_named, published_suffixes
 from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.options.models import QUANTIZED_FORMATS, QuantizingSpec
 from airflow_plugin.core.options.spec import Spec
+from airflow_plugin.core.stages.export.spec import ExportSpec
 from airflow_plugin.core.stages.table import SPECS
+from airflow_plugin.core.store.hub_models import names_a_repository, source_of
+from airflow_plugin.core.store.inputs import stored_model
 
 _FOLDER = ""
 
@@ -57,6 +64,29 @@ def perform(spec: Spec, invocation: Invocation) -> Result:
         check_destination(spec, invocation.output)
         if isinstance(spec, QuantizingSpec) and not spec.format:
             spec = spec.model_copy(update={"format": format_asked_for_by([invocation.output])})
+    export = _export_if_from_the_hub(spec, invocation)
+    spec = spec.model_copy(update={"model": export.uri}) if export else spec
+    if isinstance(spec, QuantizingSpec) and (mode := _mode_that_suits(spec, invocation)):
+        spec = spec.model_copy(update={"mode": mode})
     action = f"{__package__}.{spec.stage()}.action"
     result: Result = (import_module(action).perform if find_spec(action) else run_stage)(spec, invocation)
+    origin = (export or result).inputs.get("model")
+    if source := source_of(origin.uri if origin else None):
+        return replace(result, summary=result.summary | {"source": source.to_json()})
     return result
+
+
+def _export_if_from_the_hub(spec: Spec, invocation: Invocation) -> Result | None:
+    """Only `export` loads such a model, so that every other stage shares its one result."""
+    model = None if isinstance(spec, ExportSpec) else spec.inputs().get("model")
+    if model and (names_a_repository(model) or HUB.recognises(FileClues(Path(model).expanduser()))):
+        return perform(ExportSpec(model=model, format="native"), replace(invocation, output=None))
+    return None
+
+
+def _mode_that_suits(spec: QuantizingSpec, invocation: Invocation) -> str | None:
+    is_chosen = "mode" in spec.model_fields_set or spec.keep_float or getattr(spec, "recipe", None)
+    if is_chosen or not (model := stored_model(spec.model, invocation.store)):
+        return None
+    facts = model.read_document(ModelFacts)
+    return facts.card.mode if facts.card and not facts.structure.quantized else None

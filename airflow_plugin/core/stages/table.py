@@ -6,8 +6,8 @@ from airflow_plugin.core.options.spec import Spec
 from airflow_plugin.core.stages.dataset.spec import DatasetSpec, FittedDatasetSpec
 
 _COMMANDS = [
-    "dataset", "sample", "export", "quantize", "repair", "record", "join", "evaluate", "baseline", "serve", "load-test",
-    "compile", "gate", "compare", "promote", "rollback", "log-to-mlflow", "prune",
+    "dataset", "sample", "export", "preflight", "quantize", "repair", "record", "join", "evaluate", "baseline", "speed",
+    "serve", "load-test", "compile", "gate", "compare", "promote", "rollback", "log-to-mlflow", "prune",
 ]  # fmt: skip
 
 

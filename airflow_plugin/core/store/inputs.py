@@ -2,23 +2,36 @@
 
 import contextlib
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from airflow_plugin.core.base.errors import InputError, QuantgateError
 from airflow_plugin.core.base.temporary import temporary_folder
+from airflow_plugin.core.base.user_code import names_function
 from airflow_plugin.core.base.values import Value, digest_json
 from airflow_plugin.core.documents.base import DocumentType
 from airflow_plugin.core.documents.manifest import InputOrigin, Listing, Manifest
 from airflow_plugin.core.options.spec import argument_of
 from airflow_plugin.core.store.artifact import Artifact
 from airflow_plugin.core.store.digests import file_state
+from airflow_plugin.core.store.hub_models import download_from_hub, is_hub_uri
 from airflow_plugin.core.store.listing import EXTRA_ASSETS, list_files, list_objects
 from airflow_plugin.core.store.locations import Location, RemoteLocation
 from airflow_plugin.core.store.mlflow_models import download_model, is_mlflow_uri
 from airflow_plugin.core.store.onnx_files import is_onnx_file
 from airflow_plugin.core.store.shards import PART_FILE_PATTERN, parts_of_shard
 from airflow_plugin.core.store.store import Store, object_tags, object_versions
+
+
+def is_registry_uri(text: str) -> bool:
+    """Tell a model whose name may lead to another version tomorrow. Its origin names the version that was used."""
+    return is_mlflow_uri(text) or is_hub_uri(text)
+
+
+def stored_model(text: str, store: Store) -> Artifact | None:
+    """Return the model that a stage made, if that is what the argument names."""
+    artifact = None if is_registry_uri(text) or names_function(text) else Artifact.at(store.locate(text))
+    return artifact if artifact and artifact.manifest.kind == "model" else None
 
 
 class LocalInput(Value):
@@ -31,7 +44,7 @@ class LocalInput(Value):
     """None for an ordinary file or folder."""
     members: list[Path] = []
     trusted: bool = True
-    """False for what a run's parameters named, which must not be loaded as code."""
+    """False for what a run's parameters named or the Hub gave, which must not be loaded as code."""
 
     def expect(self, kind: str) -> None:
         """Refuse an artifact of another kind. Ordinary files pass, to be judged by their content."""
@@ -56,9 +69,11 @@ class InputFetcher(contextlib.ExitStack):
     `untrusted` names the arguments whose values came from a run's parameters.
     """
 
-    def __init__(self, store: Store, untrusted: Collection[str] = ()) -> None:
+    def __init__(
+        self, store: Store, untrusted: Collection[str] = (), note: Callable[[str], None] = lambda _: None
+    ) -> None:
         super().__init__()
-        self._store = store
+        self._store, self._note = store, note
         self._untrusted = untrusted
         self._digested: dict[str, tuple[Path, list[str], list[str]]] = {}
         """For each argument that is no artifact: its folder, the names of its files, and their digests."""
@@ -71,12 +86,16 @@ class InputFetcher(contextlib.ExitStack):
         """Fetch the path or URL in `text`. With a shard's index and count, leave out the other shards' parts."""
         item = self._fetch(argument, text, shard)
         made_by_a_stage = item.origin.artifact is not None
-        item.trusted = made_by_a_stage or argument_of(argument) not in self._untrusted
+        item.trusted = made_by_a_stage or not (argument_of(argument) in self._untrusted or is_hub_uri(text))
         return item
 
     def _fetch(self, argument: str, text: str, shard: tuple[int, int] | None) -> LocalInput:
         if is_mlflow_uri(text):
             pinned, path = download_model(text, self.enter_context(temporary_folder()))
+            return self._describe_files(argument, path, pinned)
+        if is_hub_uri(text):
+            folder, with_weights = self.enter_context(temporary_folder()), argument != "tokenizer"
+            pinned, path = download_from_hub(text, folder, with_weights, self._store.hub_token(), self._note)
             return self._describe_files(argument, path, pinned)
         location = self._store.locate(text)
         if artifact := Artifact.at(location):

@@ -7,7 +7,7 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -88,8 +88,13 @@ def _is_a_workspace(folder: Path) -> bool:
 
 
 class Store:
-    def __init__(self, settings: Settings, connect: Connect = connect_by_environment) -> None:
-        self.settings = settings
+    def __init__(
+        self,
+        settings: Settings,
+        connect: Connect = connect_by_environment,
+        hub_token: Callable[[], str | None] = lambda: None,
+    ) -> None:
+        self.settings, self.hub_token = settings, hub_token
         self._connect = connect
         self.root = self.locate(settings.store)
         self.cache = Cache(settings.home / "cache", settings.cache_bytes)
@@ -103,7 +108,7 @@ class Store:
 
     def elsewhere(self, settings: Settings) -> "Store":
         """Return another store that reaches object storage in the same way."""
-        return Store(settings, self._connect)
+        return Store(settings, self._connect, self.hub_token)
 
     def open(self, uri: str) -> Artifact:
         artifact = Artifact.at(self.locate(uri))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import expit, softmax
 
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.user_code import load_function
@@ -23,6 +24,7 @@ _KNOWN_HEADS = {
 }  # fmt: skip
 _SURE_SCORE, _MOST, _ROUNDING = 0.3, 0.8, 0.05
 _USUAL_MASK_WEIGHTS = 32
+_OUTPUTS_OF_DETR = frozenset({"logits", "pred_boxes"})
 
 
 class YoloHead(NamedTuple):
@@ -131,8 +133,10 @@ class Decoder(NamedTuple):
 def choose_decoder(setting: TaskSetting, first_outputs: list[Arrays]) -> Decoder:
     """Return the decoder that the user named, or else the built-in one whose shapes fit."""
     name = setting.spec.decoder
-    built_in = {"boxes": _boxes, "tflite": _tflite, "yolo": _yolo}
-    if name is None and setting.card:
+    built_in = {"boxes": _boxes, "detr": _detr, "tflite": _tflite, "yolo": _yolo}
+    if name is None and first_outputs[0].keys() >= _OUTPUTS_OF_DETR:
+        name = "detr"
+    elif name is None and setting.card:
         name = "yolo"
     elif name is None:
         outputs = setting.reference.description.tensors
@@ -145,7 +149,7 @@ def _has_columns(tensor: Tensor, count: int) -> bool:
 
 
 def _boxes(setting: TaskSetting, first_outputs: list[Arrays]) -> Decoder:
-    needs = "an output of [boxes, 6], or decoder set to tflite, yolo or module:function"
+    needs = "an output of [boxes, 6], or decoder set to detr, tflite, yolo or module:function"
     name = setting.find_output(needs, lambda tensor: _has_columns(tensor, 6)).name
     rows = np.concatenate([outputs[name].reshape(-1, 6) for outputs in first_outputs])
     if not have_corners(rows[(rows[:, 4] > 0) & (rows[:, 5] > -0.5)]):
@@ -154,6 +158,29 @@ def _boxes(setting: TaskSetting, first_outputs: list[Arrays]) -> Decoder:
             f"for a raw YOLO head, add {option('decoder', 'yolo')}, and otherwise {OWN_DECODER}"
         )
     return Decoder(lambda outputs: outputs[name].reshape(-1, 6), [name])
+
+
+def _detr(setting: TaskSetting, first_outputs: list[Arrays]) -> Decoder:
+    """DETR's last class is "no object", which most of its queries answer. Its successors score each class apart."""
+    if not first_outputs[0].keys() >= _OUTPUTS_OF_DETR:
+        raise MisfitError('the decoder detr needs the outputs "logits" and "pred_boxes"')
+    logits = np.concatenate([outputs["logits"] for outputs in first_outputs])
+    if setting.card and setting.card.classes:
+        has_no_object_class = logits.shape[1] > len(setting.card.classes)
+    else:
+        has_no_object_class = np.mean(logits.max(axis=1) > 0) > _MOST
+
+    def decode(outputs: Arrays) -> Array:
+        if has_no_object_class:
+            scores = softmax(outputs["logits"], axis=1)[:, :-1]
+            queries, classes = np.arange(len(scores)), scores.argmax(axis=1)
+        else:
+            scores = expit(outputs["logits"])
+            queries, classes = np.divmod(np.argsort(-scores, axis=None, kind="stable")[:_MAX_BOXES], scores.shape[1])
+        centres, sizes = np.hsplit(outputs["pred_boxes"][queries], 2)
+        return np.column_stack([centres - sizes / 2, centres + sizes / 2, scores[queries, classes], classes])
+
+    return Decoder(decode, _OUTPUTS_OF_DETR, has_own_units=True)
 
 
 def _tflite(setting: TaskSetting, first_outputs: list[Arrays]) -> Decoder:
@@ -192,7 +219,7 @@ def _yolo(setting: TaskSetting, first_outputs: list[Arrays]) -> Decoder:
     # A model that segments also gives the prototypes of its masks, and a weight for each of them after each box.
     prototypes = [sizes for sizes in map(_sizes, setting.reference.description.tensors) if len(sizes) == 3]
     mask_weights = _USUAL_MASK_WEIGHTS if prototypes and _USUAL_MASK_WEIGHTS in prototypes[0] else 0
-    if setting.card:
+    if setting.card and setting.card.is_from_ultralytics:
         head = head_by_metadata(setting.card, heads, mask_weights)
     else:
         head = head_by_values(heads, len(setting.class_names) if setting.class_names else None, mask_weights)

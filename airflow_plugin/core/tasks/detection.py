@@ -19,7 +19,7 @@ from airflow_plugin.core.tasks.box_decoders import choose_decoder
 from airflow_plugin.core.tasks.class_order import class_fit, offset_finding, order_finding, unfound_classes_finding
 from airflow_plugin.core.tasks.decisions import POOLED_PRECISION, POOLED_RECALL, at_threshold
 from airflow_plugin.core.tasks.segmentation import class_colour
-from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting
+from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting, TooLittleDataError
 
 _MAP = MeanAveragePrecision(MetricLabel(name="map", title="mAP", unit="share"), len(OVERLAPS))
 _MAP50 = MeanAveragePrecision(MetricLabel(name="map50", title="mAP at IoU 0.5", unit="share"), 1)
@@ -94,8 +94,9 @@ class Detection(Task):
         self._image_size = next(filter(None, (image_size_of(array.shape) for array in setting.inputs)), None)
         self._are_placed = setting.target is not None and setting.target.name == BOXES_IN_PIXELS
         self._labels_are_shares = not self._are_placed and are_shares(labelled[:, 1:5])
-        self._scale = np.ones(4)
-        detected = np.concatenate(list(map(self._detections, first_outputs)))
+        self._power_of_the_size = 0
+        """It turns the model's boxes into the labels' units."""
+        detected = np.concatenate([self._detections(outputs, None) for outputs in first_outputs])
         if len(detected) and (len(labelled) or self._are_placed):
             self._agree_on_units(detected, setting)
 
@@ -127,20 +128,21 @@ class Detection(Task):
         if are_shares(detected[:, :4]) == self._labels_are_shares:
             return
         ours, theirs = ("pixels", "shares of the image")[:: 1 if self._labels_are_shares else -1]
-        if not (self._image_size and (self._decoder.has_own_units or self._are_placed)):
+        self.needs_inputs = self._are_placed and not self._image_size  # Each image has a size of its own.
+        if not ((self._image_size or self.needs_inputs) and (self._decoder.has_own_units or self._are_placed)):
             raise MisfitError(
                 f"the model's boxes are in {ours}, but the labels' are in {theirs}; give both in the same units, "
                 "or prepare the dataset at the model's size"
             )
-        height, width = self._image_size
-        self._scale = np.array([width, height] * 2, np.float64) ** (-1 if self._labels_are_shares else 1)
+        self._power_of_the_size = -1 if self._labels_are_shares else 1
         setting.note(f"the model's boxes are in {ours}, and are converted to the labels' {theirs}")
 
-    def _detections(self, outputs: Arrays) -> Array:
+    def _detections(self, outputs: Arrays, image_size: tuple[int, int] | None) -> Array:
         rows = self._decoder.decode(outputs).astype(np.float64)
         is_padding = (rows[:, 5] < -0.5) | ~rows[:, :5].any(axis=1)
         rows = rows[np.isfinite(rows).all(axis=1) & ~is_padding]
-        rows[:, :4] *= self._scale
+        height, width = self._image_size or image_size or (1, 1)
+        rows[:, :4] *= np.array([width, height] * 2, np.float64) ** self._power_of_the_size
         rows[:, 5] = np.rint(rows[:, 5]).clip(max=_MAX_CLASSES)
         return rows
 
@@ -148,8 +150,9 @@ class Detection(Task):
         assert labels is not None
         matches = np.empty((row_count(outputs), len(self._numberings)), object)
         classes, pairs = np.empty((2, row_count(outputs)), object)
+        image_size = next(filter(None, (image_size_of(array.shape[1:]) for array in inputs.values())), None)
         for row, label in enumerate(labels):
-            labelled, detections = _labelled_boxes(label), self._detections(slice_arrays(outputs, row))
+            labelled, detections = _labelled_boxes(label), self._detections(slice_arrays(outputs, row), image_size)
             for place, numbering in enumerate(self._numberings):
                 matches[row, place] = match_boxes(_renumbered(detections, numbering), labelled)
             classes[row] = labelled[labelled[:, 5] == 0, 0].astype(int)
@@ -174,7 +177,7 @@ class Detection(Task):
     def combine(self, reference: Evidence, candidate: Evidence, windows: Array | None) -> Paired:
         class_count = 1 + max(classes.max(initial=-1) for classes in reference["classes"])
         if not class_count:
-            raise MisfitError("no image has a labelled box")
+            raise TooLittleDataError("no image has a labelled box")
         self._choose_numbering(reference, candidate)
         boxes = np.array([np.bincount(classes, minlength=class_count) for classes in reference["classes"]], np.int32)
         for side in (reference, candidate):
@@ -245,7 +248,7 @@ class Detection(Task):
         return self._outlined(image, _labelled_boxes(label)[:, [1, 2, 3, 4, 0]])
 
     def draw_answer(self, image: Image.Image, outputs: Arrays, label: Array) -> Image.Image:
-        detections = _renumbered(self._detections(slice_arrays(outputs, 0)), self._numbering)
+        detections = _renumbered(self._detections(slice_arrays(outputs, 0), image.info["full_size"]), self._numbering)
         return self._outlined(image, detections[detections[:, 4] >= self._sure_score][:, [0, 1, 2, 3, 5]])
 
     def _outlined(self, image: Image.Image, boxes: Array) -> Image.Image:

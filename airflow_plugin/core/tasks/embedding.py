@@ -4,18 +4,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from airflow_plugin.core.base.wording import option
 from airflow_plugin.core.data.blocks import Array, Arrays, fingerprint
 from airflow_plugin.core.documents.measurements import MetricLabel
+from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.metrics.definitions import Evidence, MeanOf, MetricDefinition
 from airflow_plugin.core.tasks.class_scores import vector_length
-from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting
+from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting, TooLittleDataError
 
 _SIMILARITIES_AT_ONCE = 1 << 25
 _SPARE = 6
 """Further candidates that are kept from the search in float32, whose rounding could misorder close ones."""
 _BUNDLE = 32
 _NEIGHBOURS = 10
-_MASK = "attention_mask"
 
 
 def nearest_neighbours(vectors: Array, count: int) -> Array:
@@ -64,39 +65,35 @@ _RECALL = _MeanOverNeighbours(
 _TOP1 = _MeanOverNeighbours(MetricLabel(name="top1", title="nearest neighbour's top-1", unit="share"), "is_right")
 
 
+def holds_token_vectors(output: Tensor) -> bool:
+    return len(output.shape or ()) == 2
+
+
 class Embedding(Task):
     name = "embedding"
     metrics: tuple[MetricDefinition, ...] = (_RECALL, _TOP1)
 
     def __init__(self, setting: TaskSetting) -> None:
-        outputs, named = setting.reference.description.tensors, setting.spec.scores_output
-        has_vectors = any(vector_length(tensor) > 1 and named in (None, *tensor.aliases) for tensor in outputs)
-        self._pools_tokens = not has_vectors and setting.spec.task == self.name
-        self.output = setting.find_output(
-            "one vector for each sample, or for each token",
-            lambda tensor: len(tensor.shape or ()) == 2 if self._pools_tokens else vector_length(tensor) > 1,
-        ).name
-        if self._pools_tokens:
-            self.needs_inputs = any(tensor.name == _MASK for tensor in setting.inputs)
-            if self.needs_inputs and not setting.dataset:
-                raise MisfitError(f'it needs "{_MASK}" to tell the tokens from the padding; give dataset')
-            setting.note(f'"{self.output}" has a vector for each token, so their mean is judged')
+        outputs = setting.reference.description.tensors
+        if not any(vector_length(tensor) > 1 for tensor in outputs) and any(map(holds_token_vectors, outputs)):
+            raise MisfitError(
+                "it needs one vector for each sample, but the model gives one for each token; "
+                f"say how its callers pool them, as in {option('pooling', 'mean')}"
+            )
+        self.output = setting.find_output("one vector for each sample", lambda tensor: vector_length(tensor) > 1).name
         if setting.target is not None:
             setting.class_numbers("a class for each sample, or no labels")
         if setting.reference.total() <= _NEIGHBOURS + 1:
-            raise MisfitError(f"it needs more than {_NEIGHBOURS + 1} samples, or all are each other's neighbours")
+            raise TooLittleDataError(
+                f"it needs more than {_NEIGHBOURS + 1} samples, or all are each other's neighbours"
+            )
         self._labels, self._ids = setting.labels, setting.reference.ids()
         self.metrics = (_RECALL,) if self._labels is None else (_RECALL, _TOP1)
         self._tells_samples_apart = True
 
     def evidence(self, outputs: Arrays, labels: Array | None, inputs: Arrays) -> Evidence:
         assert self.output
-        vectors = outputs[self.output]
-        if self._pools_tokens:  # A cosine cannot tell their sum from their mean.
-            vectors = (vectors * inputs[_MASK].reshape(len(vectors), -1, 1) if self.needs_inputs else vectors).sum(
-                axis=1
-            )
-        vectors = vectors.reshape(len(vectors), -1)
+        vectors = outputs[self.output].reshape(len(outputs[self.output]), -1)
         return {
             "vector": np.nan_to_num(vectors.astype(np.promote_types(vectors.dtype, np.float32)), posinf=0, neginf=0)
         }

@@ -20,7 +20,7 @@ from airflow_plugin.core.tasks.decisions import (
     right_decisions,
     with_the_rarest_together,
 )
-from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting
+from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting, TooLittleDataError
 
 _NEEDS = "0 or 1 for each class"
 _NAMES_LISTED = 6
@@ -72,7 +72,9 @@ class Multilabel(Task):
         only_ones = is_gap.any(axis=0) & is_positive.any(axis=0) & (is_gap | is_positive).all(axis=0)
         if only_ones.any():
             name = class_name(self._names, int(only_ones.argmax())) or only_ones.argmax()
-            raise MisfitError(f'the class "{name}" has only 1s and gaps, so any model would be right; write 0 for no')
+            raise TooLittleDataError(
+                f'the class "{name}" has only 1s and gaps, so any model would be right; write 0 for no'
+            )
         return Paired(reference, candidate)
 
     def chance(self, reference: Evidence) -> dict[str, float]:

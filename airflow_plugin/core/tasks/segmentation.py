@@ -15,7 +15,7 @@ from airflow_plugin.core.documents.measurements import MetricLabel
 from airflow_plugin.core.documents.tensor import Tensor, format_shape
 from airflow_plugin.core.metrics.definitions import Evidence, RatioOf, divide, mean_over_classes
 from airflow_plugin.core.tasks.class_order import unfound_classes_finding
-from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting
+from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting, TooLittleDataError
 
 _NEEDS = "a mask of class numbers for each sample"
 _GOLDEN_RATIO = 0.618034
@@ -106,7 +106,7 @@ class Segmentation(Task):
     def combine(self, reference: Evidence, candidate: Evidence, windows: Array | None) -> Paired:
         occurring = np.flatnonzero(reference["labelled"].any(axis=0))
         if len(occurring) < 2:
-            raise MisfitError(
+            raise TooLittleDataError(
                 f"the masks hold fewer than two classes, since {IGNORED_PIXEL} is ignored; if that is the object, "
                 f"prepare the dataset with {option('label_map', f'{IGNORED_PIXEL}=1')}"
             )

@@ -11,6 +11,7 @@ from airflow_plugin.core.tasks.anomaly import Anomaly
 from airflow_plugin.core.tasks.class_scores import why_no_classifier
 from airflow_plugin.core.tasks.classification import Classification
 from airflow_plugin.core.tasks.detection import Detection
+from airflow_plugin.core.tasks.embedding import Embedding
 from airflow_plugin.core.tasks.segmentation import Segmentation
 from airflow_plugin.core.tasks.task import MisfitError, Task, TaskSetting
 
@@ -28,14 +29,11 @@ _TASKS_OF_ULTRALYTICS = {
 
 def choose_task(setting: TaskSetting) -> Task | None:
     """Return the task that the user named, or else classification. None leaves a model to its output errors."""
-    name = setting.spec.task or (Detection.name if setting.spec.decoder else None)
-    if not name and setting.card and setting.target and (name := _TASKS_OF_ULTRALYTICS.get(setting.card.task)):
-        setting.note(f"the task is {name}, as the model's file says")
-    if name:
+    if name := setting.spec.task or (Detection.name if setting.spec.decoder else _task_of_the_model(setting)):
         try:
             return TASKS[name](setting)
         except MisfitError as misfit:
-            raise InputError(f"the task {name} does not fit: {misfit}. {advise_on_tasks(setting, name)}") from None
+            raise type(misfit)(f"the task {name} does not fit: {misfit}. {advise_on_tasks(setting, name)}") from None
     reason = why_no_classifier(setting)
     if reason is None:
         try:
@@ -47,6 +45,20 @@ def choose_task(setting: TaskSetting) -> Task | None:
     if setting.labels is not None or _fitting_tasks(setting, Classification.name):
         setting.note(f"there is no accuracy: {reason}. {advise_on_tasks(setting, Classification.name)}")
     return None
+
+
+def _task_of_the_model(setting: TaskSetting) -> str | None:
+    """Return the task that the model's own file names, if the data has the labels that it needs."""
+    is_for_text = setting.dataset is not None and setting.dataset.description.text is not None
+    names = {tensor.name for tensor in setting.reference.description.tensors}
+    if setting.is_pooled or (is_for_text and names == {"last_hidden_state"} and not setting.spec.metric):
+        return Embedding.name
+    if (card := setting.card) is None:
+        return None
+    if card.is_from_ultralytics:
+        return _TASKS_OF_ULTRALYTICS.get(card.task) if setting.target else None
+    has_labels = setting.target is not None or setting.labels is not None
+    return card.task if card.task in TASKS and (has_labels or card.task == Embedding.name) else None
 
 
 def advise_on_tasks(setting: TaskSetting, unfitting: str) -> str:

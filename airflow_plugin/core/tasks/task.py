@@ -19,11 +19,15 @@ from airflow_plugin.core.documents.tensor import Tensor, format_shape
 from airflow_plugin.core.metrics.definitions import Evidence, MetricDefinition
 from airflow_plugin.core.options.scoring import ScoringSpec
 
-_SAMPLES_TO_LOOK_AT = 32
+SAMPLES_TO_LOOK_AT = 32
 
 
 class MisfitError(InputError):
     """The labels or the outputs are not those of the task. The message goes on from "the task does not fit:"."""
+
+
+class TooLittleDataError(MisfitError):
+    """More samples of the same kind could mend it."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class TaskSetting:
     spec: ScoringSpec
     note: Callable[[str], None]
     card: ModelCard | None = None
+    is_pooled: bool = False
+    """Whether the outputs were pooled from token vectors."""
 
     @property
     def class_ids(self) -> list[int] | None:
@@ -87,7 +93,7 @@ class TaskSetting:
                 tensor.name: dequantize(sample.arrays[tensor.name], tensor.scale, tensor.zero_point)[0]
                 for tensor in self.reference.description.tensors
             }
-            for sample in single_samples(self.reference.head(_SAMPLES_TO_LOOK_AT))
+            for sample in single_samples(self.reference.head(SAMPLES_TO_LOOK_AT))
         ]
 
     def find_output(self, needs: str, fits: Callable[[Tensor], bool]) -> Tensor:

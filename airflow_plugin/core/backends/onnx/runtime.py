@@ -18,9 +18,11 @@ from airflow_plugin.core.backends.runtime import DEFAULT_SIGNATURE, ModelError, 
 from airflow_plugin.core.base.errors import InputError, QuantgateError, first_line, quoted
 from airflow_plugin.core.base.temporary import temporary_folder
 from airflow_plugin.core.data.blocks import Array, Arrays
+from airflow_plugin.core.documents.dataset import TOKENIZER_FILE
 from airflow_plugin.core.documents.model import Structure
 from airflow_plugin.core.documents.recording import Layer
 from airflow_plugin.core.documents.tensor import Tensor
+from airflow_plugin.core.store.listing import EXTRA_ASSETS
 
 _CPU = "CPUExecutionProvider"
 _ONLY_FATAL_MESSAGES = 4
@@ -35,7 +37,6 @@ onnxruntime.disable_telemetry_events()
 class OnnxRuntime(Runtime):
     """One session serves every thread, since it keeps nothing between calls."""
 
-    insists_on_exact_batches = True
     exact_batches = True
 
     def __init__(self, path: Path, options: RuntimeOptions) -> None:
@@ -45,6 +46,8 @@ class OnnxRuntime(Runtime):
         model = read_model(path)
         self.graph = OnnxGraph(model.graph, path.parent)
         self.card = card_in({entry.key: entry.value for entry in model.metadata_props})
+        if self.card and (tokenizer := path.parent / EXTRA_ASSETS / TOKENIZER_FILE).is_file():
+            self.card.tokenizer_file = tokenizer
         self._session = _open_session(str(path), options)
         self.inputs = [self._describe(value, self.graph.first_conversion) for value in self._session.get_inputs()]
         self.outputs = [self._describe(value, self.graph.last_conversion) for value in self._session.get_outputs()]
@@ -52,8 +55,7 @@ class OnnxRuntime(Runtime):
         self.outputs = [tensor for tensor in self.outputs if tensor.dtype != "object"] or self.outputs
         self._output_names = [tensor.name for tensor in self.outputs]
         self.outputs_without_batch_axis = self._find_lists()
-        if self.graph.quantizes_as_it_runs:
-            self.why_no_batches = "the model takes its ranges from all rows of a batch"
+        self.takes_ranges_from_the_batch = self.graph.quantizes_as_it_runs
 
     def _find_lists(self) -> frozenset[str]:
         """Return the outputs whose first axis counts what the model found, and not the samples."""

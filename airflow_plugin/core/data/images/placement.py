@@ -50,21 +50,35 @@ class Placement(NamedTuple):
 def plan_placement(image_shape: tuple[int, ...], settings: Preprocessing) -> Placement:
     height, width = image_shape[:2]
     original, frame = (height, width), settings.frame
-    if frame is None or settings.fit == "stretch":
+    if settings.fit == "scale" and settings.sides:
+        scaled = _scaled(original, min(settings.sides), max(settings.sides))
+        return Placement(original, scaled, (0, 0), scaled)
+    if frame is None or (settings.fit == "stretch" and not settings.resize):
         return Placement(original, frame or original, (0, 0), frame or original)
     ratios, margin = (frame[0] / height, frame[1] / width), (settings.resize or min(frame)) / min(frame)
     scale = min(ratios) if settings.fit == "letterbox" else max(ratios) * margin
     sides = [max(1, round(side * scale)) for side in original]
-    if settings.is_preset_crop:  # Each preset rounds in its framework's way.
-        shorter = settings.resize or frame[0]
-        if settings.preset == "torchvision":
-            sides = [int(shorter * side / min(original)) for side in original]
-            top, left = (-round((side - frame[0]) / 2) for side in sides)
-            return Placement(original, (sides[0], sides[1]), (top, left), frame)
-        ratio = np.float32(shorter) / np.float32(min(original))
+    if settings.fit == "stretch":
+        sides = [round(side * margin) for side in frame]
+    elif settings.is_preset_crop and settings.is_for_pytorch:  # Each preset rounds in its framework's way.
+        sides = [int((settings.resize or frame[0]) * side / min(original)) for side in original]
+    elif settings.is_preset_crop:
+        ratio = np.float32(settings.resize or frame[0]) / np.float32(min(original))
         sides = [max(frame[0], int(np.float32(side) * ratio)) for side in original]
-    top, left = (int((outer - side) / 2) for outer, side in zip(frame, sides, strict=True))
+    rounds_to_even = settings.preset == "torchvision" and (settings.is_preset_crop or settings.fit == "stretch")
+    halves = [(outer - side) / 2 for outer, side in zip(frame, sides, strict=True)]
+    top, left = (round(half) if rounds_to_even else int(half) for half in halves)
     return Placement(original, (sides[0], sides[1]), (top, left), frame)
+
+
+def _scaled(original: tuple[int, int], shorter: float, longer: int) -> tuple[int, int]:
+    """Return the largest size within both limits, rounded as transformers does for its detectors."""
+    short, long = sorted(original)
+    shorter = longer * short / long if long / short * shorter > longer else shorter
+    if round(shorter) == short:
+        return original
+    height, width = (max(1, round(shorter) if side == short else int(shorter * long / short)) for side in original)
+    return height, width
 
 
 def resize_mask(mask: Array, height: int, width: int) -> Array:

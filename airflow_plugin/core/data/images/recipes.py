@@ -6,6 +6,7 @@ since a model is sensitive to the very pixels that it was trained on.
 
 import io
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ def with_preset_defaults(settings: Preprocessing) -> Preprocessing:
     if settings.pad_value is not None and settings.fit != "letterbox":
         raise InputError("pad_value fills a letterbox, but fit is not letterbox")
     if "fit" in given:
-        if settings.resize:
+        if settings.resize and not (settings.fit == "stretch" and settings.is_for_pytorch):
             raise InputError(f"fit {settings.fit} resizes straight to image_size, so leave resize out")
         if not settings.image_size:
             raise InputError(
@@ -49,7 +50,9 @@ def with_preset_defaults(settings: Preprocessing) -> Preprocessing:
         given = {"preset": "tensorflow", "image_size": size, "resize": resize} | given
         if resize < size:
             raise InputError(f"resize is {resize}, which is less than image_size {size}")
-    if settings.preset == "torchvision":
+    if settings.interpolation and not settings.is_for_pytorch:
+        raise InputError("interpolation needs preset to be torchvision or transformers")
+    if settings.is_for_pytorch:
         given = {"layout": "NCHW"} | given
         if settings.dtype != "uint8":
             given = {"divide_by": 255.0} | given
@@ -120,23 +123,23 @@ def _decode_plain_jpeg(data: bytes) -> Array | None:
 
 def fit_to_frame(pixels: Array, settings: Preprocessing) -> Array:
     """Resize the image, and then crop or pad it."""
-    if not settings.frame:
+    if not settings.sides:
         return pixels
     if settings.is_preset_crop and settings.preset == "tensorflow" and settings.resize:
-        return _crop_as_tensorflow(pixels, settings.frame[0], settings.resize)
+        return _crop_as_tensorflow(pixels, settings.sides[0], settings.resize)
     placement = plan_placement(pixels.shape, settings)
     height, width = placement.resized
     if height * width > MAX_IMAGE_PIXELS:
         raise BadImageError(f"it is {pixels.shape[1]:,} × {pixels.shape[0]:,}, which is too thin to resize")
-    resize = _resize_as_torchvision if settings.preset == "torchvision" else _resize_as_opencv
+    resize = partial(_resize_as_pillow, settings) if settings.is_for_pytorch else _resize_as_opencv
     return placement.into_frame(np.atleast_3d(resize(pixels, width, height)), settings.pad_value or 0)
 
 
-def _resize_as_torchvision(pixels: Array, width: int, height: int) -> Array:
+def _resize_as_pillow(settings: Preprocessing, pixels: Array, width: int, height: int) -> Array:
     if pixels.dtype != np.uint8 or pixels.shape[2] not in (1, 3):
-        raise InputError(f"the torchvision preset resizes uint8 images, not {pixels.dtype} {pixels.shape}")
+        raise InputError(f"the {settings.preset} preset resizes uint8 images, not {pixels.dtype} {pixels.shape}")
     image = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
-    return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
+    return np.asarray(image.resize((width, height), Image.Resampling[(settings.interpolation or "bilinear").upper()]))
 
 
 def _resize_as_opencv(pixels: Array, width: int, height: int) -> Array:

@@ -176,8 +176,7 @@ class FolderLabels:
             cells, place_of = np.array(folder_names)[:, None], self._files.__getitem__
         else:
             return
-        if not self.classes and set(cells.ravel().tolist()) <= set(hints.model_classes):
-            self.classes = list(hints.model_classes)
+        self.classes = hints.classes_for(set(cells.ravel().tolist()), self.classes)
         are_names = bool(folder_names or hints.label_offset)
         self.numbers, self.values, self.classes = labels_from_text(
             table or self._base, cells, self.classes, are_names, place_of

@@ -9,7 +9,7 @@ import numpy as np
 
 from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.data.blocks import MAX_COLUMN_CHARACTERS, Array, Arrays, Block, row_count, rows_per_block
-from airflow_plugin.core.data.class_numbers import labels_from_text
+from airflow_plugin.core.data.class_numbers import are_all_listed, labels_from_text
 from airflow_plugin.core.data.hints import Hints
 from airflow_plugin.core.data.images.encoded import EncodedImage, ImageSource, starts_as_image
 from airflow_plugin.core.data.source import SequentialSource, Source, describe_block
@@ -29,7 +29,9 @@ class Table:
         usual = {spelling for name in _USUAL_LABEL_NAMES for spelling in (name, name.title(), name.upper())}
         usual = set() if hints.outputs else usual - set(hints.columns)
         as_typed = {ID_ARRAY, *hints.columns, *(hints.label_names or usual)}
-        self.cells, self.place_of = read_table(paths, as_typed, hints.note)
+        self.cells, self.place_of, self._names_in_the_file = read_table(
+            paths, as_typed, hints.note, holds_texts=hints.tokenizing is not None
+        )
         if missing := [
             name for name in (*hints.label_names, *hints.columns, *hints.features) if name not in self.cells
         ]:
@@ -68,11 +70,20 @@ class Table:
                 [np.equal(self.cells[name], np.array(None)).reshape(len(ids), -1) for name in self._label_names]
             )
         ] = ""
-        are_names = bool(self._hints.label_offset)
+        cells, are_names = self._by_name_where_known(cells), bool(self._hints.label_offset)
+        self.classes = self._hints.classes_for(())
         numbers, values, self.classes = labels_from_text(self.where, cells, self.classes, are_names, self.place_of)
         if values is not None and len(self._label_names) == 1:
             values = values.reshape(self.cells[self._label_names[0]].shape)
         return replace(rows, labels=numbers, targets=values)
+
+    def _by_name_where_known(self, cells: Array) -> Array:
+        """A dataset may number its classes otherwise than the model does, and then only their names are right."""
+        names, classes = self._names_in_the_file.get(self._label_names[0], []), self._hints.classes_for(())
+        by_number = {str(number): name for number, name in enumerate(names)}
+        if classes and names and are_all_listed(names, classes) and set(cells.flat) <= set(by_number):
+            return np.vectorize(by_number.get)(cells)  # type: ignore[no-any-return]
+        return cells
 
 
 def _is_short_text(cells: Array) -> bool:
@@ -97,7 +108,7 @@ class TableSource(SequentialSource):
         if not chosen:
             raise InputError(
                 f"{table.where} has no column of numbers, but only {quoted(table.cells, 8)}; "
-                "to read text or files, set preprocess"
+                "for text, set tokenizer, and to read anything else, set preprocess"
             )
         arrays = {name: cells for name, cells in chosen.items() if cells.ndim > 1}
         if scalars := [name for name in chosen if name not in arrays]:
@@ -140,8 +151,7 @@ def _whatever_the_placement(values: Array, placement: object) -> Array:
     return values
 
 
-def open_table(paths: list[Path], hints: Hints) -> Source:
-    table = Table(paths, hints)
+def open_table(table: Table, hints: Hints) -> Source:
     images = [name for name, cells in table.cells.items() if starts_as_image(file_in_cell(cells[0]) or b"")]
     if hints.image_feature in images or len(images) == 1:
         return ImageTable(table, hints.image_feature if hints.image_feature in images else images[0], hints)

@@ -17,6 +17,7 @@ _NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)$"
 _GROUPED_DIGITS = r"^[-+]?\d[\d.,\s']*$"
 _TOTAL = r"(?i)^(grand |sub)?totals?:?$"
 _ROWS_ABOVE_A_HEADING, _LINES_OF_A_TITLE = 20, 6
+_ROWS_THAT_SHOW_THE_COLUMNS, _WORDS_OF_A_HEADING = 2000, 3
 
 
 class CsvTable(NamedTuple):
@@ -26,7 +27,7 @@ class CsvTable(NamedTuple):
     delimiter: str
 
 
-def read_csv(path: Path, note: Callable[[str], None]) -> CsvTable:
+def read_csv(path: Path, note: Callable[[str], None], holds_texts: bool = False) -> CsvTable:
     """Every row below the heading is a sample. None is dropped for its shape: that is an error."""
     import pyarrow
 
@@ -36,6 +37,13 @@ def read_csv(path: Path, note: Callable[[str], None]) -> CsvTable:
     if (start := _place_of_heading(grid)) is None:
         raise InputError(f"{path} holds no samples")
     *above, (line, heading) = grid.rows(start + 1)
+    if holds_texts and (names := _names_for_texts_with_no_heading(path, grid, heading)):
+        note(
+            f"{path.name} has no heading, so its columns are taken for {' and '.join(f'the {name}' for name in names)}"
+        )
+        data = grid[np.arange(start, len(grid.lines))]
+        _check_widths(path, data, names, delimiter)
+        return CsvTable(pyarrow.table(data.cells.columns[: len(names)], names), data.lines, delimiter)
     if any(not NOT_DATA.match(row.cells[0]) or len(row.cells) == len(heading) > 1 for row in above):
         note(f"{path.name}: line {line} is taken for the heading, and what stands above it for a title")
     heading = [heading[0].removeprefix("# "), *heading[1:]]
@@ -51,6 +59,22 @@ def read_csv(path: Path, note: Callable[[str], None]) -> CsvTable:
     if cells.num_columns == 1 and (spanning := np.flatnonzero(_matches(cells.column(0), "\n"))).size:
         note(f"{path.name}: quotation marks join several lines into one sample, as at line {data.lines[spanning[0]]}")
     return CsvTable(cells, data.lines, delimiter)
+
+
+def _names_for_texts_with_no_heading(path: Path, grid: Grid, first_row: list[str]) -> list[str] | None:
+    """The first row is a sample if it holds a sentence, a number, or a label that other rows have too."""
+    rows = [row.cells for row in grid.rows(_ROWS_THAT_SHOW_THE_COLUMNS) if row.cells != first_row]
+    columns = [[row[place] for row in rows if place < len(row)] for place in range(len(first_row))]
+    is_data = [
+        len(cell.split()) > _WORDS_OF_A_HEADING or as_number(cell) is not None or cell in column
+        for cell, column in zip(first_row, columns, strict=True)
+    ]
+    if not any(is_data) or {"label", "labels", "text", "sentence"} & set(map(str.lower, first_row)):
+        return None
+    if len(columns) > 2:
+        raise InputError(f'{path} needs a heading that names its columns, such as "text" and "label"')
+    lengths = [sum(map(len, set(column))) for column in columns]
+    return ["text" if place == lengths.index(max(lengths)) else "label" for place in range(len(columns))]
 
 
 def _matches(column: Any, pattern: str) -> Array:

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import json
 import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -28,6 +29,8 @@ class TableCells(NamedTuple):
     """Numbers, text, or for lists of one length one more axis."""
     place_of: Callable[[int], str]
     """Names a row's file and line."""
+    class_names: dict[str, list[str]]
+    """For each column of class numbers whose names the file tells."""
 
 
 def is_table(path: Path) -> bool:
@@ -40,15 +43,18 @@ def _is_parquet(path: Path) -> bool:
     return path.suffix.lower() == ".parquet" or first_bytes(path, 4) == b"PAR1"
 
 
-def read_table(paths: Sequence[Path], as_typed: Collection[str], note: Callable[[str], None]) -> TableCells:
-    """The columns `as_typed` may have empty cells, and in a CSV they stay text."""
+def read_table(
+    paths: Sequence[Path], as_typed: Collection[str], note: Callable[[str], None], holds_texts: bool = False
+) -> TableCells:
+    """The columns `as_typed` may have empty cells, and in a CSV they stay text, as all do if it `holds_texts`."""
     import pyarrow
 
     tables, lines = [], []
     for path in paths:
         if (table := _read_typed(path)) is None:
-            found = read_csv(path, note)
+            found = read_csv(path, note, holds_texts)
             names = found.cells.column_names
+            as_typed = names if holds_texts else as_typed
             cells = [found.cells[name] if name in as_typed else as_numbers(path, found, name, note) for name in names]
             tables.append(pyarrow.table(cells, names))
             lines.append(("line", found.lines))
@@ -64,7 +70,15 @@ def read_table(paths: Sequence[Path], as_typed: Collection[str], note: Callable[
 
     whole = _joined({path: table for path, table in zip(paths, tables, strict=True) if len(table)}, paths)
     columns = {name: _as_array(name, whole[name], name in as_typed, place_of) for name in whole.column_names}
-    return TableCells(columns, place_of)
+    return TableCells(columns, place_of, _class_names_in(tables[0]))
+
+
+def _class_names_in(table: Any) -> dict[str, list[str]]:
+    """Hugging Face's Parquet files describe their columns in the schema."""
+    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
+        features = json.loads(table.schema.metadata[b"huggingface"])["info"]["features"]
+        return {name: list(map(str, column["names"])) for name, column in features.items() if "names" in column}
+    return {}
 
 
 def possible_text_rows(path: Path, delimiters: str) -> list[list[TextRow]]:

@@ -1,18 +1,21 @@
 """Prepare a dataset for a stored model by that model's inputs alone, so that new weights do not prepare it again."""
 
+from airflow_plugin.core.documents.dataset import TOKENIZER_FILE
 from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.stages.dataset.spec import DatasetSpec, FittedDatasetSpec
-from airflow_plugin.core.store.artifact import Artifact
-from airflow_plugin.core.store.mlflow_models import is_mlflow_uri
+from airflow_plugin.core.store.inputs import stored_model
+from airflow_plugin.core.store.listing import EXTRA_ASSETS
+
+_TOKENIZER = f"1/{EXTRA_ASSETS}/{TOKENIZER_FILE}"
 
 
 def perform(spec: DatasetSpec, invocation: Invocation) -> Result:
-    if spec.source and spec.model and not is_mlflow_uri(spec.model):
-        model = Artifact.at(invocation.store.locate(spec.model))
-        if model and model.manifest.kind == "model":
-            facts = model.read_document(ModelFacts)
-            fitted = {"model": None, "model_inputs": facts.inputs, "model_card": facts.card}
-            spec = FittedDatasetSpec.build(spec.to_json() | fitted)
+    if spec.source and spec.model and (model := stored_model(spec.model, invocation.store)):
+        facts = model.read_document(ModelFacts)
+        fitted: dict[str, object] = {"model": None, "model_inputs": facts.inputs, "model_card": facts.card}
+        if facts.card and _TOKENIZER in model.manifest.files:
+            fitted["tokenizer"] = spec.tokenizer or (model.location / _TOKENIZER).uri
+        spec = FittedDatasetSpec.build(spec.to_json() | fitted)
     return run_stage(spec, invocation)

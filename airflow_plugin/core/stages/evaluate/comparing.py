@@ -26,6 +26,7 @@ from airflow_plugin.core.stages.evaluate.samples import (
     read_column,
     refuse_other_dataset,
 )
+from airflow_plugin.core.stages.evaluate.setup import describe_setup
 from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
 from airflow_plugin.core.stages.record.reading import Recording
 from airflow_plugin.core.tasks.decisions import at_threshold
@@ -91,7 +92,8 @@ def compare_recordings(pairing: Pairing, calibration: Calibration | None, spec: 
     if pairing.dataset and "different_data" not in (spec.ignore or ()):
         refuse_other_dataset(pairing, job.inputs["dataset"].origin.digest)
     was_calibrated_on = _calibration_samples(calibration, pairing) if calibration else None
-    counts_those = was_calibrated_on is None or "calibration_overlap" in (spec.ignore or ())
+    is_allowed = "calibration_overlap" in (spec.ignore or ()) and not (calibration and calibration.set_aside)
+    counts_those = was_calibrated_on is None or is_allowed
     totals = Totals(pairing, spec, job, None if counts_those else was_calibrated_on)
     columns = _columns_to_slice_by(pairing, totals, spec)
     try:
@@ -104,7 +106,7 @@ def compare_recordings(pairing: Pairing, calibration: Calibration | None, spec: 
         if totals.task:
             _add_task_results(evaluation, totals, pairing, columns, job)
     except MisfitError as misfit:
-        raise InputError(f"the task {totals.task and totals.task.name} does not fit: {misfit}") from None
+        raise type(misfit)(f"the task {totals.task and totals.task.name} does not fit: {misfit}") from None
     for flip in evaluation.flips:  # The task saw only the distinct samples, and numbered those.
         flip.row = flip.row if totals.rows is None else int(totals.rows[flip.row])
     if pairing.dataset:
@@ -120,6 +122,9 @@ def compare_recordings(pairing: Pairing, calibration: Calibration | None, spec: 
         evaluation.left_out.append(
             f"The raw values of {quoted(uncompared)} are not compared, since their differences mean nothing."
         )
+    evaluation.setup = dict(describe_setup(evaluation, pairing))
+    if in_batches := pairing.in_batches():
+        evaluation.in_batches = compare_recordings(in_batches, calibration, spec, job)
     return evaluation
 
 
@@ -194,6 +199,7 @@ def _assemble(pairing: Pairing, totals: Totals, calibration: Calibration | None,
         reference=_without_its_samples(reference.model),
         candidate=_without_its_samples(candidate.model),
         calibration=calibration.model_copy(update={"fingerprints": "", "classes": None}) if calibration else None,
+        batches=candidate.index.batches if candidate.index else None,
         inputs=candidate.index.inputs if candidate.index else {},
         can_overflow=bool(candidate.index and candidate.index.can_overflow),
         outputs=totals.output_errors(),

@@ -198,7 +198,7 @@ def _collapse(name: str, errors: OutputErrors) -> Finding:
 
 
 def _calibration_overlap(evaluation: Evaluation) -> Iterator[Finding]:
-    if evaluation.calibration_overlap:
+    if evaluation.calibration_overlap and not (evaluation.calibration and evaluation.calibration.set_aside):
         yield Finding(
             code="calibration_overlap",
             title="Calibration samples are also in the evaluation set",

@@ -15,6 +15,7 @@ from airflow_plugin.core.data.blocks import Array, Arrays, Block, rows_per_block
 from airflow_plugin.core.data.class_numbers import check_same_classes
 from airflow_plugin.core.data.source import Source, TargetsOf, keep_rows
 from airflow_plugin.core.data.tensor_matching import match_tensors
+from airflow_plugin.core.documents.dataset import Pooling
 from airflow_plugin.core.documents.tensor import Tensor, format_shape, shapes_fit
 from airflow_plugin.core.stages.record.reading import Recording
 
@@ -219,6 +220,20 @@ class Pairing:
             self.class_names = self.class_names or self.card.classes
         self.is_synthetic = any(description.synthetic for description in descriptions)
         self.check_classes_of("candidate", candidate.source.description.classes)
+
+    @property
+    def pooling(self) -> Pooling | None:
+        """How token vectors were pooled when either side was recorded."""
+        indexes = filter(None, (self.reference.index, self.candidate.index))
+        return next((index.pooling for index in indexes if index.pooling), None)
+
+    def in_batches(self) -> "Pairing | None":
+        """Return the same with the candidate's second recording, if it has one. A promoted model may have one too."""
+        if self.candidate.in_batches is None:
+            return None
+        names = {pair.reference.name: pair.candidate.name for pair in self.output_pairs}
+        dataset = self.dataset.source if self.dataset else None
+        return Pairing(self.reference.in_batches or self.reference, self.candidate.in_batches, dataset, names)
 
     @property
     def inputs(self) -> list[Tensor]:

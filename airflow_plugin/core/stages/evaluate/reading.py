@@ -18,7 +18,7 @@ from airflow_plugin.core.stages.evaluate.pairing import AlignedSource, Pairing, 
 from airflow_plugin.core.stages.evaluate.samples import first_of_each_sample, read_groups
 from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
 from airflow_plugin.core.tasks.table import TASKS, choose_task
-from airflow_plugin.core.tasks.task import Paired, TaskSetting
+from airflow_plugin.core.tasks.task import Paired, TaskSetting, TooLittleDataError
 
 _VALUES_AT_ONCE = 1 << 16
 """Few enough that the intermediate arrays stay in the processor's cache."""
@@ -115,7 +115,15 @@ class Totals:
             self._some_rows, self._reference = self.rows, SomeRows(self._reference, self.rows)
         self._labels, self.groups, self._windows = map(self._judged, (pairing.labels, groups, windows))
         setting = TaskSetting(
-            self._reference, self._labels, dataset, pairing.inputs, pairing.class_names, spec, job.note, pairing.card
+            self._reference,
+            self._labels,
+            dataset,
+            pairing.inputs,
+            pairing.class_names,
+            spec,
+            job.note,
+            pairing.card,
+            pairing.pooling is not None,
         )
         self.task = choose_task(setting)
         self.own_metric = OwnMetric(spec.metric, self.groups) if spec.metric else None
@@ -146,7 +154,7 @@ class Totals:
             self.missing_values += int(gaps.sum())
             is_unlabelled.append(gaps.all(axis=1))
         if np.concatenate(is_unlabelled).all():
-            raise InputError("every label is missing; give a dataset whose labels are filled in")
+            raise TooLittleDataError("every label is missing; give a dataset whose labels are filled in")
         self.unlabelled = self._leave_out(np.concatenate(is_unlabelled))
 
     def _judged(self, column: Array | None) -> Array | None:

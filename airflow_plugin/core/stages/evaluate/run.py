@@ -63,6 +63,8 @@ def summarise_evaluation(evaluation: Evaluation) -> EvaluationSummary:
         synthetic=evaluation.synthetic,
         findings=evaluation.findings,
         left_out=evaluation.left_out,
+        batches=evaluation.batches,
+        in_batches=evaluation.in_batches and summarise_evaluation(evaluation.in_batches),
     )
 
 

@@ -102,10 +102,8 @@ def run(spec: ExportSpec, job: Job) -> ModelSummary:
         runnable, signature = None, spec.signature
     else:
         source = find_or_build_model(spec.model, job, "dataset", spec.batch_size)
-        own = source.format
-        relative = {"native": [*own.exports_to, own.name][0], "auto": [*own.quantizes_to, own.name][0]}
-        target = format_named(relative.get(spec.format, spec.format))
-        own.refuse_unless_among(own.exports_to, target)
+        target = format_named(source.format.export_target(spec.format))
+        source.format.refuse_unless_among(source.format.exports_to, target)
         loop_batch_size = spec.batch_size or (1 if target is TFLITE else None)
         runnable = source.format.runnable(source, job, loop_batch_size)
         exported = runnable.format.export(runnable, target, spec.signature, spec.batch_size, job)

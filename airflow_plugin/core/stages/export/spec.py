@@ -8,6 +8,7 @@ from pydantic import Field, PositiveInt, model_validator
 from airflow_plugin.core.options.limits import ignorable_in
 from airflow_plugin.core.options.models import (
     FRAMEWORKS,
+    HUB_LIBRARIES,
     IMAGE_LIBRARIES,
     SignatureName,
     Weights,
@@ -24,10 +25,13 @@ class ExportSpec(Spec):
     COMMAND = "export"
     REVISION = 5
     KIND = "model"
-    LIBRARIES = (*FRAMEWORKS, *IMAGE_LIBRARIES)
-    TOOLS = ("litert-torch",)
+    LIBRARIES = (*FRAMEWORKS, *IMAGE_LIBRARIES, *HUB_LIBRARIES)
+    TOOLS = ("litert-torch", "timm")
 
-    model: Input = Field(description="A .keras, .h5, SavedModel, .tflite, .onnx or .pt2, or a PyTorch module:function.")
+    model: Input = Field(
+        description="A .keras, .h5, SavedModel, .tflite, .onnx or .pt2, hf://ORG/NAME or a folder of that layout, "
+        "or a PyTorch module:function."
+    )
     format: Literal[_ExportedFormat, "native", "auto"] = Field(
         description="What to write. native is the model's own format, or for Keras a SavedModel. "
         "auto is the format that `quantize` writes by default."

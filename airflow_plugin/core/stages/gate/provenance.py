@@ -9,20 +9,24 @@ from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.history import Provenance
 from airflow_plugin.core.documents.load_test import LoadTest
 from airflow_plugin.core.documents.manifest import INSTRUCTIONS
-from airflow_plugin.core.options.models import FRAMEWORKS
+from airflow_plugin.core.job import JobContext
+from airflow_plugin.core.options.models import FRAMEWORKS, HUB_LIBRARIES
 from airflow_plugin.core.stages.gate.rules.case import Case
 from airflow_plugin.core.stages.gate.spec import GateSpec
+from airflow_plugin.core.store.hub_models import source_of
 
-_LIBRARIES = (*FRAMEWORKS, *ONNX.rounds_by_machine_with, INSTRUCTIONS, "pillow", "ethos-u-vela")
+_LIBRARIES = (*FRAMEWORKS, *HUB_LIBRARIES, *ONNX.rounds_by_machine_with, INSTRUCTIONS, "pillow", "ethos-u-vela")
 
 
-def describe_provenance(case: Case, host: Host, stage_libraries: dict[str, str], load_data: str | None) -> Provenance:
+def describe_provenance(case: Case, host: Host, context: JobContext, load_data: str | None) -> Provenance:
     """`load_data` is the digest of what the load test sent, which stands for the data where nothing was evaluated."""
     limits = case.limits.model_dump(mode="json", include=set(GateSpec.limit_names()), exclude_defaults=True)
     libraries = {"quantgate": __version__} | {
-        name: stage_libraries[name] for name in _LIBRARIES if name in stage_libraries
+        name: context.libraries[name] for name in _LIBRARIES if name in context.libraries
     }
     provenance = Provenance(settings=limits, libraries=libraries, host=host)
+    provenance.source, of_the_candidate = map(source_of, (context.origins.reference, context.origins.model))
+    provenance.candidate_source = of_the_candidate if of_the_candidate != provenance.source else None
     if case.evaluation:
         _add_models_and_data(provenance, case.evaluation)
     elif measured := case.load_test or case.compilation:  # `candidate` stays empty, so nothing can be promoted.

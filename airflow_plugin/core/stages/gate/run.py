@@ -13,6 +13,7 @@ from airflow_plugin.core.documents.evaluation import Evaluation, Finding
 from airflow_plugin.core.documents.history import KeyFigures, Night, Provenance
 from airflow_plugin.core.documents.load_test import LoadTest
 from airflow_plugin.core.documents.measurements import Metric
+from airflow_plugin.core.documents.speed import Speed
 from airflow_plugin.core.documents.verdict import (
     JUNIT_FILE,
     MARKDOWN_FILE,
@@ -26,10 +27,11 @@ from airflow_plugin.core.history.changes import what_changed
 from airflow_plugin.core.job import Job, JobContext
 from airflow_plugin.core.metrics.intervals import drop_interval, has_interval
 from airflow_plugin.core.report.text import printable, summary_rows, verdict_markdown
+from airflow_plugin.core.stages.evaluate.run import summarise_evaluation
 from airflow_plugin.core.stages.gate.page import VerdictPage
 from airflow_plugin.core.stages.gate.provenance import describe_provenance
 from airflow_plugin.core.stages.gate.rules.case import Case
-from airflow_plugin.core.stages.gate.rules.table import judge, looser_gate_warning, why_not_promotable
+from airflow_plugin.core.stages.gate.rules.table import as_served, judge, looser_gate_warning, why_not_promotable
 from airflow_plugin.core.stages.gate.spec import GateSpec
 
 _ROLLED_BACK = Finding(
@@ -95,12 +97,13 @@ def run(spec: GateSpec, job: Job) -> VerdictSummary:
     context = job.context
     case = _with_checked_baseline(_read_case(spec, job), job)
     _refuse_tuning_samples(case)
+    provenance = describe_provenance(case, _measuring_host(job), context, _load_data(job))
+    both_ways, case = case, as_served(case)
     decision = judge(case)
-    not_promotable = why_not_promotable(case, context) if decision.accepted else None
+    not_promotable = why_not_promotable(both_ways, context) if decision.accepted else None
     holds = [looser_gate_warning(not_promotable)] if not_promotable else []
     if decision.accepted and _is_withdrawn(case, context):
         holds.append(_ROLLED_BACK)
-    provenance = describe_provenance(case, _measuring_host(job), context.libraries, _load_data(job))
     last_good = _night_to_compare_with(provenance, context)
     verdict = Verdict(
         verdict=decision.status,
@@ -121,6 +124,7 @@ def run(spec: GateSpec, job: Job) -> VerdictSummary:
         evaluation=case.evaluation,
         baseline_evaluation=case.baseline_evaluation,
         load_test=case.load_test,
+        speed=case.speed,
         compilation=case.compilation,
         inputs={name: item.origin.uri for name, item in job.inputs.items()},
         origins=context.origins,
@@ -134,6 +138,9 @@ def run(spec: GateSpec, job: Job) -> VerdictSummary:
         form.write_into(folder)
         (folder / REPORT_FILE).write_text(page.of(form), encoding="utf-8")
     summary = VerdictSummary.of(verdict)
+    if verdict.evaluation:
+        evaluated = summarise_evaluation(verdict.evaluation)
+        summary.metrics, summary.size = evaluated.metrics, evaluated.size
     (job.output / MARKDOWN_FILE).write_text(verdict_markdown(summary), encoding="utf-8")
     (job.output / JUNIT_FILE).write_bytes(verdict_junit(summary))
     return summary
@@ -148,6 +155,7 @@ def _read_case(spec: GateSpec, job: Job) -> Case:
         evaluation=read("evaluation", Evaluation),
         baseline_evaluation=read("baseline_evaluation", Evaluation),
         load_test=read("load_test", LoadTest),
+        speed=read("speed", Speed),
         compilation=read("compilation", Compilation),
         promoted=job.context.promoted,
         own_night=job.context.own_night,

@@ -88,12 +88,13 @@ class GateSpec(ModelLimits, NightSpec):
 
     COMMAND = "gate"
     KIND = "verdict"
-    REVISION = 2
+    REVISION = 3
     LIBRARIES = ("numpy", "scipy")
     OUTPUT_SUFFIXES = (".html", ".md", ".xml", ".json")
 
     evaluation: OptionalInput = Field(None, description="The candidate against its float reference.")
     load_test: OptionalInput = Field(None, description="The candidate's load test.")
+    speed: OptionalInput = Field(None, description="The candidate's timing beside the float model's.")
     compilation: OptionalInput = Field(None, description="The candidate's NPU estimates.")
     baseline_evaluation: OptionalInput = Field(None, description="The candidate against the last promoted model.")
     max_baseline_drop: LargestShare | None = Field(
@@ -110,7 +111,7 @@ class GateSpec(ModelLimits, NightSpec):
     min_samples_per_second: PositiveFloat | None = Field(None, description="Lowest throughput.")
     max_error_rate: LargestShare | None = Field(None, description="Highest share of failed requests. Default: 0.")
     max_latency_ratio: PositiveFloat | None = Field(
-        None, description="Highest median latency, divided by the baseline's."
+        None, description="Highest median latency, divided by the float model's: in the load test if that has both."
     )
     min_throughput_ratio: PositiveFloat | None = Field(
         None, description="Lowest throughput, divided by the baseline's."

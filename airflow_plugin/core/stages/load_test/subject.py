@@ -50,7 +50,11 @@ def build_payloads(
     estimated_request_bytes = max(1, source.first_sample().row_bytes * spec.batch_size)
     max_requests = max(1, min(_MAX_DISTINCT_REQUESTS, _MAX_BYTES_OF_ALL_REQUESTS // estimated_request_bytes))
     samples = list(single_samples(source.head(max_requests * spec.batch_size)))
-    answers = _recorded_answers(recording, runtime.outputs, samples, source.description.has_ids) if recording else None
+    answers = None
+    if recording and recording.index and not recording.index.holds_single_answers:
+        job.note("the server's answers are not checked, since the recording's are pooled or depend on their batches")
+    elif recording:
+        answers = _recorded_answers(recording, runtime.outputs, samples, source.description.has_ids)
     folder.mkdir()
     for number, first_row in enumerate(range(0, len(samples), spec.batch_size)):
         # The last batch is filled up from the first samples.

@@ -1,5 +1,7 @@
 """Quantise a model after training, or take one that is quantised already."""
 
+import shutil
+
 from airflow_plugin.core.backends.calibration import CalibrationSet
 from airflow_plugin.core.backends.format import ModelFile, Quantizer, Quantizing
 from airflow_plugin.core.backends.onnx.format import ONNX
@@ -7,6 +9,7 @@ from airflow_plugin.core.backends.runtime import RuntimeOptions
 from airflow_plugin.core.backends.table import find_or_build_model, format_named
 from airflow_plugin.core.backends.tflite.format import TFLITE
 from airflow_plugin.core.base.errors import InputError, quoted
+from airflow_plugin.core.data.opening import open_dataset
 from airflow_plugin.core.documents.model import ModelFacts, ModelSummary, QuantizeSummary, Recipe, RecipeFile, Structure
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.options.models import QuantizingSpec
@@ -55,6 +58,9 @@ class FloatModel:
 
     def package(self, quantized: ModelFile, recipe: Recipe, samples: CalibrationSet | None) -> ModelFacts:
         """Write the quantised model into the job's output, and return its facts."""
+        if self.runtime.card and self.runtime.card.tokenizer_file:
+            quantized.extra_assets.mkdir(exist_ok=True)
+            shutil.copy(self.runtime.card.tokenizer_file, quantized.extra_assets)
         facts = package_model(quantized, self.source, self._spec.signature, self._job)
         refuse_if_nothing_is_quantized(facts.structure, recipe)
         if (facts.structure.float_weights or 0) > _FLOAT_WEIGHTS_WORTH_A_NOTE:
@@ -135,7 +141,8 @@ def _needs_calibration(model: FloatModel, recipe: Recipe, job: Job) -> bool:
             f"the model is quantisation-aware, so the layers that were trained as INT8 stay so in mode {recipe.mode}"
         )
         return recipe.is_calibrated
-    if "calibration" in job.inputs or recipe.is_selective:
+    is_given = "calibration" in job.inputs and not open_dataset(job.inputs["calibration"]).description.set_aside
+    if is_given or recipe.is_selective:
         job.note("the model is quantisation-aware, so calibration sets only the ranges that training did not")
         return True
     job.note("the model is quantisation-aware, so it has its ranges from training, and needs no calibration set")

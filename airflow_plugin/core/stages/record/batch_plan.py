@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from airflow_plugin.core.backends.feeding import Batching
 from airflow_plugin.core.backends.runtime import ModelError, Runtime
 from airflow_plugin.core.data.blocks import Array, Arrays, row_count, slice_arrays
 from airflow_plugin.core.data.saving import range_of
+from airflow_plugin.core.data.text.tokens import MASK
 
 FLOAT_TOLERANCE = 1e-5
 """How far a batch's float outputs may lie from single rows', as a share of the output's largest value."""
@@ -24,6 +25,7 @@ _MAX_BYTES_PER_CALL = 8 << 20
 _MAX_SECONDS_PER_CALL, _MAX_SHARE_OF_THE_WORK_PER_CALL = 0.02, 0.002
 """Trying a size takes a few calls, so it is tried only if one call is within either of these."""
 _SIZES_TO_TRY = (4, 16, 64)
+_DOES_NOT_RUN = "the model does not run at it"
 _MIN_GAIN = 0.03
 """A larger batch must be this much faster to be chosen, since so few calls are timed."""
 _SECONDS_PER_CALL_AND_WORKER = 250e-6
@@ -36,50 +38,44 @@ class BatchPlan:
     batching: Batching
     reason: str
     seconds_per_sample: float
+    changes_answers: bool = False
+    """Whether a sample's outputs depend on its batch, so that all batches must be made from the first sample on."""
 
 
 def plan_batches(
     runtime: Runtime,
     unbatched: Batching,
     first_samples: Arrays,
-    requested_size: int | None,
+    stated_size: int | None,
     sample_count: int | None,
     workers: int,
     note: Callable[[str], None],
 ) -> BatchPlan:
-    """Return the batch size to record at. A model that turns out to keep state is marked as stateful on the way."""
+    """Return the batch size to record at. A model that turns out to keep state is marked as stateful on the way.
+
+    A size that the user stated is that of production, and is kept wherever the model runs at it.
+    """
     first_sample = slice_arrays(first_samples, slice(1))
     _mark_if_stateful(runtime, unbatched, first_samples, note)
     seconds_per_sample = _time_call(runtime, unbatched, first_sample)
-    if reason := _why_unbatchable(runtime, unbatched):
-        if requested_size and requested_size > 1:
-            note(f"batch size {requested_size} is not used: {reason}")
+    reason = _why_unbatchable(runtime, unbatched)
+    if stated_size and not reason:
+        stated = replace(unbatched.of_size(stated_size), fills_the_last=unbatched.rows > 1 or stated_size == 1)
+        fault = _why_size_is_unusable(runtime, unbatched, stated, first_samples, exact=True)
+        if fault != _DOES_NOT_RUN:
+            changes_answers = stated_size > 1 and (bool(fault) or runtime.takes_ranges_from_the_batch)
+            return BatchPlan(stated, "batch size as set", seconds_per_sample, changes_answers)
+        note(f"batch size {stated_size} is not used, since {fault}; falling back to its own batch of {unbatched.rows}")
+    elif stated_size and stated_size > 1:
+        note(f"batch size {stated_size} is not used: {reason}")
+    if reason := reason or _why_no_size_is_safe(runtime, unbatched):
         return BatchPlan(unbatched, reason, seconds_per_sample)
-    if requested_size:
-        size, how_chosen = requested_size, "batch size as set"
-    else:
-        size, how_chosen = _choose_size(runtime, unbatched, first_sample, seconds_per_sample, sample_count, workers)
-    must_be_exact = runtime.insists_on_exact_batches or (runtime.exact_batches and not requested_size)
-
-    def rejection_of(size: int) -> str | None:
-        fault = _why_size_is_unusable(runtime, unbatched, size, first_samples, must_be_exact)
-        if fault is None:
-            return None
-        rejection = f"batch size {size} is not used, since {fault}"
-        if size in (requested_size, unbatched.rows):  # A size that was merely tried is not worth a note.
-            note(f"{rejection}; falling back to the model's own batch of {unbatched.rows}")
-        return rejection
-
-    rejection = rejection_of(size)
-    if rejection is None:
-        return BatchPlan(unbatched.of_size(size), how_chosen, seconds_per_sample)
-    if requested_size and requested_size != unbatched.rows:
-        # Filling the model's own batch is still better than padding it.
-        second_rejection = rejection_of(unbatched.rows)
-        if second_rejection is None:
-            return BatchPlan(unbatched.of_size(unbatched.rows), rejection, seconds_per_sample)
-        rejection = second_rejection
-    return BatchPlan(unbatched, rejection, seconds_per_sample)
+    size, how_chosen = _choose_size(runtime, unbatched, first_sample, seconds_per_sample, sample_count, workers)
+    if fault := _why_size_is_unusable(
+        runtime, unbatched, unbatched.of_size(size), first_samples, runtime.exact_batches
+    ):
+        return BatchPlan(unbatched, f"batch size {size} is not used, since {fault}", seconds_per_sample)
+    return BatchPlan(unbatched.of_size(size), how_chosen, seconds_per_sample)
 
 
 def is_the_same_in_any_place(runtime: Runtime, batching: Batching, first_samples: Arrays) -> bool:
@@ -100,10 +96,14 @@ def _why_unbatchable(runtime: Runtime, unbatched: Batching) -> str | None:
         return "an input has no batch axis"
     if runtime.outputs_without_batch_axis:
         return "an output has no batch axis"
+    return None
+
+
+def _why_no_size_is_safe(runtime: Runtime, unbatched: Batching) -> str | None:
     if unbatched.rows == 1 and not runtime.exact_batches and runtime.structure().quantized:
         # INT8 that is simulated in float can round differently in a batch, too rarely for a few samples to show it.
         return "batches could round simulated integers differently"
-    return runtime.why_no_batches
+    return "the model takes its ranges from all rows of a batch" if runtime.takes_ranges_from_the_batch else None
 
 
 def _choose_size(
@@ -175,17 +175,18 @@ def _mark_if_stateful(
 
 
 def _why_size_is_unusable(
-    runtime: Runtime, unbatched: Batching, size: int, first_samples: Arrays, exact: bool
+    runtime: Runtime, unbatched: Batching, batching: Batching, first_samples: Arrays, exact: bool
 ) -> str | None:
-    batching = unbatched.of_size(size)
     if batching == unbatched:
         return None
     random = np.random.default_rng(0)
-    inputs = {name: _half_random(array, size, random) for name, array in first_samples.items()}
+    inputs = {name: _half_random(array, batching.samples, random) for name, array in first_samples.items()}
+    if MASK in inputs:  # A row with no token at all has no answer.
+        inputs[MASK][:, :1] = 1
     try:
         is_same = _same_outputs(unbatched.run(runtime, inputs), batching.run(runtime, inputs), exact)
     except ModelError:
-        return "the model does not run at it"
+        return _DOES_NOT_RUN
     return None if is_same else "it changes the outputs"
 
 

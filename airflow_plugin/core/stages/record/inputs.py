@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,9 +14,10 @@ from airflow_plugin.core.backends.runtime import Runtime
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.wording import option
 from airflow_plugin.core.data.blocks import Array, Block, row_count
-from airflow_plugin.core.data.checksums import RowHashes
+from airflow_plugin.core.data.checksums import Checksum, RowHashes, hash_arrays
 from airflow_plugin.core.data.parts import PartsSource, StoredRows, stretches_of
 from airflow_plugin.core.data.saving import range_of
+from airflow_plugin.core.data.source import Source
 from airflow_plugin.core.documents.recording import FedPart, FedParts, InputUse, RecordingIndex
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.store.inputs import LocalInput
@@ -147,3 +149,58 @@ class EarlierRecording:
             yield Block(arrays, samples.ids, samples.labels, samples.fingerprints)
             start += len(samples)
         self.reused_count += start
+
+
+class InputReader:
+    def __init__(self, meter: InputMeter, feed: Feed, earlier_result: EarlierRecording) -> None:
+        self._meter, self._earlier_result = meter, earlier_result
+        self._fed_names = [feed.array_names[name] for name in sorted(feed.array_names)]
+        self.uses = meter.nothing_used()
+        self.checksum = Checksum()
+        self._hashes: list[Array] = []
+        self._parts: list[FedPart] = []
+
+    def read(self, dataset: LocalInput, source: Source, rows: range | None) -> Iterator[MatchedBlock]:
+        """Yield the samples. `uses` and `checksum` are whole once the last has passed."""
+        if isinstance(source, PartsSource) and dataset.manifest and (numbers := source.whole_parts_of(rows)):
+            file_digests = {name: file.digest for name, file in dataset.manifest.files.items()}
+            return self._read_parts(source, numbers, file_digests)
+        return self._read_blocks(source.read(rows), self.uses, self.checksum)
+
+    def write_into(self, folder: Path) -> None:
+        """Keep what a later recording needs to take this one's samples over."""
+        np.save(folder / HASHES_FILE, np.concatenate(self._hashes))
+        FedParts(parts=self._parts).write_into(folder)
+
+    def _read_parts(self, source: PartsSource, numbers: range, file_digests: dict[str, str]) -> Iterator[MatchedBlock]:
+        """A part that an earlier result has read is not opened at all."""
+        names = [tensor.name for tensor in source.description.tensors]
+        fed_places = [names.index(name) for name in self._fed_names]
+        for number in numbers:
+            path, size = source.parts[number]
+            digest = f"{file_digests[path.name][:32]} {fed_places}"
+            first_row = source.first_rows[number] - source.first_rows[numbers.start]
+            if known := self._earlier_result.parts.get(digest):
+                uses, checksum = known.inputs, Checksum(known.checksum)
+                earlier_rows = np.arange(known.first_row, known.first_row + size)
+                self._hashes.append(self._earlier_result.hashes[earlier_rows])
+                yield MatchedBlock(source.catalog_of_part(number), earlier_rows)
+            else:
+                uses, checksum = self._meter.nothing_used(), Checksum()
+                yield from self._read_blocks(source.read_part(number), uses, checksum)
+            self._parts.append(FedPart(digest=digest, first_row=first_row, inputs=uses, checksum=str(checksum)))
+            self.checksum.merge(checksum)
+            for name, use in uses.items():
+                self.uses[name].merge(use)
+
+    def _read_blocks(
+        self, blocks: Iterable[Block], uses: dict[str, InputUse], checksum: Checksum
+    ) -> Iterator[MatchedBlock]:
+        for block in blocks:
+            self._meter.add(block, uses)
+            hashes = hash_arrays(block)
+            checksum.add(hashes)
+            self._hashes.append(content_hashes(hashes[name] for name in self._fed_names))
+            if block.fingerprints is None:
+                block = replace(block, fingerprints=np.sum([each.fingerprints for each in hashes.values()], axis=0))
+            yield MatchedBlock(block, self._earlier_result.rows_of(self._hashes[-1]))

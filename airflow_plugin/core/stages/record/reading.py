@@ -1,7 +1,9 @@
 """Opening a recording, and the values of the layers that it traced."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,8 @@ from airflow_plugin.core.documents.recording import Layer, RecordingIndex
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.store.inputs import LocalInput
 
+IN_BATCHES = "in-batches"
+"""A second recording within one, of a model whose answers depend on a batch size that the user did not state."""
 _VALUES_FILE = "layers.npz"
 _VALUES_PER_SAMPLE = 2048
 _MIN_TRACED_SAMPLES, _MAX_TRACED_SAMPLES = 4, 32
@@ -35,6 +39,7 @@ class Recording:
     """None for a plain file."""
     folder: Path | None = None
     """Where the traced layers' values are."""
+    in_batches: "Recording | None" = None
 
     @property
     def model(self) -> ModelFacts | None:
@@ -48,14 +53,22 @@ class Recording:
 
 def open_recording(item: LocalInput) -> Recording:
     item.expect("recording")
-    if item.manifest is None:
-        return Recording(open_outputs(item))
-    index = RecordingIndex.read_from(item.path)
-    folders = [item.members[place] for place in index.members] or [item.path]  # Joined shards keep their own parts.
-    parts = []
-    for folder in folders:
-        parts += list_parts(folder, RecordingIndex.read_from(folder))
-    return Recording(PartsSource(index.description, parts), index, folders[0])
+    return recording_in(item.path, item.members) if item.manifest else Recording(open_outputs(item))
+
+
+def recording_in(folder: Path, members: Sequence[Path] = ()) -> Recording:
+    index = RecordingIndex.read_from(folder)
+    folders = [members[place] for place in index.members] or [folder]  # Joined shards keep their own parts.
+
+    def outputs_in(name: str) -> PartsSource:
+        parts = [list_parts(each / name, RecordingIndex.read_from(each / name)) for each in folders]
+        return PartsSource(index.description, list(chain.from_iterable(parts)))
+
+    in_batches = None
+    if all((each / IN_BATCHES).is_dir() for each in folders):
+        how = RecordingIndex.read_from(folders[0] / IN_BATCHES).batches
+        in_batches = Recording(outputs_in(IN_BATCHES), index.model_copy(update={"batches": how}), folders[0])
+    return Recording(outputs_in(""), index, folders[0], in_batches)
 
 
 def default_layer_samples(tensors: list[Tensor]) -> int:

@@ -1,125 +1,84 @@
 """Recording one open model on one dataset, or on one shard of it."""
 
+import math
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from airflow_plugin.core.backends.feeding import Batching, Feed, one_at_a_time
+from airflow_plugin.core.backends.pooling import Pooler
 from airflow_plugin.core.backends.runtime import ModelError, Runtime
 from airflow_plugin.core.base.errors import InputError, quoted
-from airflow_plugin.core.data.blocks import Array, Arrays, Block, join_blocks, single_samples
-from airflow_plugin.core.data.checksums import Checksum, hash_arrays
-from airflow_plugin.core.data.parts import PartsSource, PartWriter
+from airflow_plugin.core.data.blocks import Arrays, Block, join_blocks, single_samples
+from airflow_plugin.core.data.parts import PartWriter
 from airflow_plugin.core.data.source import Rows, Source
-from airflow_plugin.core.documents.dataset import Description
+from airflow_plugin.core.data.text.tokens import lengths_vary
+from airflow_plugin.core.documents.dataset import Description, Pooling
 from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.documents.recording import (
-    FedPart,
-    FedParts,
-    InputUse,
     Layer,
     OutputsSummary,
     RecordingIndex,
     RecordSummary,
 )
 from airflow_plugin.core.job import Job
+from airflow_plugin.core.options.models import FeedingSpec
+from airflow_plugin.core.options.spec import Spec
 from airflow_plugin.core.stages.record.batch_plan import is_the_same_in_any_place, plan_batches
 from airflow_plugin.core.stages.record.engine import infer, plan_cores
 from airflow_plugin.core.stages.record.inputs import (
-    HASHES_FILE,
     EarlierRecording,
     InputMeter,
+    InputReader,
     MatchedBlock,
-    content_hashes,
 )
-from airflow_plugin.core.stages.record.reading import default_layer_samples, trace_layers
+from airflow_plugin.core.stages.record.padding import Padding, describe_batches
+from airflow_plugin.core.stages.record.reading import (
+    IN_BATCHES,
+    Recording,
+    default_layer_samples,
+    recording_in,
+    trace_layers,
+)
 from airflow_plugin.core.stages.record.spec import RecordSpec
 from airflow_plugin.core.store.inputs import LocalInput
-from airflow_plugin.core.store.shards import part_name
+from airflow_plugin.core.store.shards import even_share, part_name
 
 DescribeModel = Callable[[], ModelFacts | None]
 """It is called once all samples have run. A served model has no facts."""
 _PROBE_SAMPLES = 32
+_USUAL_BATCH_SIZE = 32
 _CLIPPED_SHARE_WORTH_A_NOTE = 1e-5
 
 
-class InputReader:
-    def __init__(self, meter: InputMeter, feed: Feed, earlier_result: EarlierRecording) -> None:
-        self._meter, self._earlier_result = meter, earlier_result
-        self._fed_names = [feed.array_names[name] for name in sorted(feed.array_names)]
-        self.uses = meter.nothing_used()
-        self.checksum = Checksum()
-        self._hashes: list[Array] = []
-        self._parts: list[FedPart] = []
-
-    def read(self, dataset: LocalInput, source: Source, rows: range | None) -> Iterator[MatchedBlock]:
-        """Yield the samples. `uses` and `checksum` are whole once the last has passed."""
-        if isinstance(source, PartsSource) and dataset.manifest and (numbers := source.whole_parts_of(rows)):
-            file_digests = {name: file.digest for name, file in dataset.manifest.files.items()}
-            return self._read_parts(source, numbers, file_digests)
-        return self._read_blocks(source.read(rows), self.uses, self.checksum)
-
-    def write_into(self, folder: Path) -> None:
-        """Keep what a later recording needs to take this one's samples over."""
-        np.save(folder / HASHES_FILE, np.concatenate(self._hashes))
-        FedParts(parts=self._parts).write_into(folder)
-
-    def _read_parts(self, source: PartsSource, numbers: range, file_digests: dict[str, str]) -> Iterator[MatchedBlock]:
-        """A part that an earlier result has read is not opened at all."""
-        names = [tensor.name for tensor in source.description.tensors]
-        fed_places = [names.index(name) for name in self._fed_names]
-        for number in numbers:
-            path, size = source.parts[number]
-            digest = f"{file_digests[path.name][:32]} {fed_places}"
-            first_row = source.first_rows[number] - source.first_rows[numbers.start]
-            if known := self._earlier_result.parts.get(digest):
-                uses, checksum = known.inputs, Checksum(known.checksum)
-                earlier_rows = np.arange(known.first_row, known.first_row + size)
-                self._hashes.append(self._earlier_result.hashes[earlier_rows])
-                yield MatchedBlock(source.catalog_of_part(number), earlier_rows)
-            else:
-                uses, checksum = self._meter.nothing_used(), Checksum()
-                yield from self._read_blocks(source.read_part(number), uses, checksum)
-            self._parts.append(FedPart(digest=digest, first_row=first_row, inputs=uses, checksum=str(checksum)))
-            self.checksum.merge(checksum)
-            for name, use in uses.items():
-                self.uses[name].merge(use)
-
-    def _read_blocks(
-        self, blocks: Iterable[Block], uses: dict[str, InputUse], checksum: Checksum
-    ) -> Iterator[MatchedBlock]:
-        for block in blocks:
-            self._meter.add(block, uses)
-            hashes = hash_arrays(block)
-            checksum.add(hashes)
-            self._hashes.append(content_hashes(hashes[name] for name in self._fed_names))
-            if block.fingerprints is None:
-                block = replace(block, fingerprints=np.sum([each.fingerprints for each in hashes.values()], axis=0))
-            yield MatchedBlock(block, self._earlier_result.rows_of(self._hashes[-1]))
-
-
-def record(runtime: Runtime, describe: DescribeModel, source: Source, spec: RecordSpec, job: Job) -> RecordSummary:
-    """Write the outputs and their index into the job's output."""
-    feed = _feed_for(runtime, source, spec, job)
-    rows = _rows_of_shard(source, spec)
+def record(
+    runtime: Runtime, describe: DescribeModel, source: Source, spec: RecordSpec, job: Job, rows: range | None = None
+) -> RecordSummary:
+    """Write the outputs and their index into the job's output. `rows` stand in for those of the spec's shard."""
+    feed, pooler = _feed_for(runtime, source, spec, job), _pooler_for(runtime, source, spec, job)
+    rows = rows or _rows_of_shard(source, spec)
     sample_count = source.count if rows is None else len(rows)
-    unbatched = one_at_a_time(runtime, feed.has_batch_axis)
+    unbatched = replace(one_at_a_time(runtime, feed.has_batch_axis), pooler=pooler)
     probe = feed.convert(_probe(source, rows))
     cores = plan_cores(spec.workers, spec.threads, sample_count)
-    batches = plan_batches(runtime, unbatched, probe, spec.batch_size, sample_count, cores.workers, job.note)
+    # Texts seldom have the same length twice in a row, and padding them can change their answers.
+    size = spec.batch_size or (1 if spec.padding or lengths_vary(source.description.tensors) else None)
+    batches = plan_batches(runtime, unbatched, probe, size, sample_count, cores.workers, job.note)
+    padding = Padding.of(source, spec, batches.batching.samples)
     layers = _trace_first_samples(runtime, unbatched, feed, source, rows, spec, job)
 
-    writer, resumed = _resume(runtime, sample_count, job)
-    earlier_result = EarlierRecording(_usable_earlier_result(job, runtime, batches.batching, cores.threads, probe))
+    starts_over = batches.changes_answers or padding is not None
+    writer, resumed = _resume(runtime, sample_count, starts_over, job)
+    usable = None if starts_over else _usable_earlier_result(job, runtime, batches.batching, cores.threads, probe)
+    earlier_result = EarlierRecording(usable)
     meter = InputMeter(runtime, feed)
     reader = InputReader(meter, feed, earlier_result)  # It sees the resumed samples too, which are read but not run.
     remaining = _without_first(resumed, reader.read(job.inputs["dataset"], source, rows))
     outputs = earlier_result.fill_in(
-        remaining, lambda new: infer(runtime, feed, batches, cores.workers, new, sample_count)
+        remaining,
+        lambda new: infer(runtime, feed, batches, cores.workers, padding.apply(new) if padding else new, sample_count),
     )
     started = time.monotonic()
     writer.write(_in_model_order(outputs, runtime, resumed, sample_count, job))
@@ -139,8 +98,11 @@ def record(runtime: Runtime, describe: DescribeModel, source: Source, spec: Reco
         fed_checksum=str(reader.checksum),
         model=describe(),
         settings=spec.model_dump(
-            include={"kernels", "delegate", "provider", "signature", "input_map"}, exclude_none=True
+            include={"kernels", "delegate", "provider", *FeedingSpec.model_fields}, exclude_none=True
         ),
+        batches=describe_batches(batches.batching.samples, padding) if spec.batch_size or spec.padding else None,
+        pooling=pooler.pooling if pooler else None,
+        holds_single_answers=not (starts_over or pooler),
         inputs=reader.uses,
         can_overflow=runtime.can_overflow(),
         layers=layers,
@@ -150,16 +112,34 @@ def record(runtime: Runtime, describe: DescribeModel, source: Source, spec: Reco
     index.write_into(job.output)
     _note_clipping(index, job)
     _note_lists_taken_for_batches(index, job)
+    if not (spec.batch_size or spec.padding) and _may_be_served_in_batches(runtime, unbatched, source):
+        job.tell(f"the model's answers depend on its batch, so it is recorded in batches of {_USUAL_BATCH_SIZE} too")
+        in_batches = spec.model_copy(update={"batch_size": _USUAL_BATCH_SIZE, "layer_samples": 0})
+        (folder := job.output / IN_BATCHES).mkdir()
+        own_job = job.without_notes(output=folder, checkpoints=job.checkpoints / IN_BATCHES)
+        record(runtime, lambda: None, source, in_batches, own_job, rows)
     return RecordSummary(
         **dict(OutputsSummary.of(index)),
         workers=cores.workers,
         threads=cores.threads,
         batch_size=batches.batching.samples,
-        reason=f"{cores.reason}; {batches.reason}",
+        reason=f"{cores.reason}; {'the texts differ in length' if size and not spec.batch_size else batches.reason}",
         resumed=resumed,
         reused_samples=earlier_result.reused_count,
         samples_per_second=(sum(index.parts) - resumed - earlier_result.reused_count) / seconds,
     )
+
+
+def record_aside(
+    runtime: Runtime, facts: ModelFacts | None, source: Source, spec: Spec, job: Job, folder: Path
+) -> Recording:
+    """Record as one step of another stage, with that stage's way to feed the model. The notes would mislead there."""
+    settings = spec.model_dump(include=set(FeedingSpec.model_fields))
+    own = RecordSpec.build(
+        {"model": "any", "dataset": "any", "layer_samples": 0, "ignore": "clipped_inputs", **settings}
+    )
+    record(runtime, lambda: facts, source, own, job.without_notes(output=folder, checkpoints=folder / "unfinished"))
+    return recording_in(folder)
 
 
 def _feed_for(runtime: Runtime, source: Source, spec: RecordSpec, job: Job) -> Feed:
@@ -171,12 +151,39 @@ def _feed_for(runtime: Runtime, source: Source, spec: RecordSpec, job: Job) -> F
     return feed
 
 
+def _pooler_for(runtime: Runtime, source: Source, spec: RecordSpec, job: Job) -> Pooler | None:
+    own = source.description.pooling
+    chosen = Pooling(method=spec.pooling, normalized=bool(own and own.normalized)) if spec.pooling else own
+    pooler = Pooler.of(runtime, chosen)
+    if spec.pooling and not pooler:
+        job.note("the model gives no vector for each token, so pooling does not apply to it")
+    return pooler
+
+
+def _may_be_served_in_batches(runtime: Runtime, unbatched: Batching, source: Source) -> bool:
+    """Tell whether its answers depend on a batch that can be made at all. Images of several sizes form none."""
+    takes_batches = all(tensor.shape and tensor.shape[0] < 0 for tensor in runtime.inputs)
+    have_one_shape = all(-1 not in (tensor.shape or ()) for tensor in source.description.tensors)
+    can_be_batched = takes_batches and all(unbatched.has_batch_axis.values()) and not runtime.outputs_without_batch_axis
+    return (
+        runtime.takes_ranges_from_the_batch
+        and can_be_batched
+        and (have_one_shape or lengths_vary(source.description.tensors))
+    )
+
+
 def _rows_of_shard(source: Source, spec: RecordSpec) -> range | None:
     if spec.shard_count == 1:
         return None
     rows = source.shard(spec.shard_index, spec.shard_count)
+    if size := spec.batch_size:
+        batches = even_share(math.ceil(source.total() / size), spec.shard_index, spec.shard_count)
+        rows = range(batches.start * size, min(source.total(), batches.stop * size))
     if not rows:
-        raise InputError(f"shard_count is {spec.shard_count}, but the dataset has only {source.total()} samples")
+        raise InputError(
+            f"shard_count is {spec.shard_count}, but the dataset has only {source.total()} samples"
+            + (f", in batches of {size}" if size else "")
+        )
     return rows
 
 
@@ -200,11 +207,11 @@ def _trace_first_samples(
         return []
 
 
-def _resume(runtime: Runtime, sample_count: int | None, job: Job) -> tuple[PartWriter, int]:
+def _resume(runtime: Runtime, sample_count: int | None, starts_over: bool, job: Job) -> tuple[PartWriter, int]:
     """Return a writer into the checkpoints, and the number of samples that an earlier attempt left there."""
     job.checkpoints.mkdir(exist_ok=True)
     writer = PartWriter(job.checkpoints, sample_count)
-    resumed = writer.resume([tensor.name for tensor in runtime.outputs])
+    resumed = 0 if starts_over else writer.resume([tensor.name for tensor in runtime.outputs])
     if resumed:
         job.note(f"resuming after {resumed:,} samples that an earlier attempt finished")
     return writer, resumed

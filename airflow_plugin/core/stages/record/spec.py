@@ -7,16 +7,16 @@ from pydantic import Field, PositiveInt, model_validator
 from airflow_plugin.core.documents.endpoint import Endpoint
 from airflow_plugin.core.documents.recording import FedParts
 from airflow_plugin.core.options.limits import ignorable_in
-from airflow_plugin.core.options.models import IMAGE_LIBRARIES, InputMap, RuntimeSpec, SignatureName, Weights
+from airflow_plugin.core.options.models import IMAGE_LIBRARIES, FeedingSpec, RuntimeSpec, Weights
 from airflow_plugin.core.options.spec import Input, OptionalInput, Role
 
 
-class RecordSpec(RuntimeSpec):
+class RecordSpec(RuntimeSpec, FeedingSpec):
     """Run a dataset through a model and store the outputs."""
 
     COMMAND = "record"
     KIND = "recording"
-    REVISION = 6
+    REVISION = 7
     GROWING_INPUT = "dataset"
     MATCHING_FILE = FedParts.FILE_NAME
     LIBRARIES = ("numpy", "ai-edge-litert", "tensorflow", "torch", *IMAGE_LIBRARIES)
@@ -35,11 +35,6 @@ class RecordSpec(RuntimeSpec):
     threads: Annotated[int | None, Role.TUNING] = Field(
         None, ge=1, le=1024, description="Threads of each interpreter. Default: the cores left over."
     )
-    batch_size: Annotated[PositiveInt | None, Role.TUNING] = Field(
-        None, description="Samples per call, used only if it changes no output. Default: measured."
-    )
-    signature: SignatureName = None
-    input_map: InputMap = None
     weights: Weights = None
     dequantize: Annotated[bool, Role.TUNING] = Field(
         False, description="Write --output as float. The stored recording is always raw."
@@ -67,4 +62,5 @@ class RecordSpec(RuntimeSpec):
         return self.endpoint is None
 
     def shard_of(self, argument: str) -> tuple[int, int] | None:
-        return (self.shard_index, self.shard_count) if argument == "dataset" else None
+        """With a batch size, a shard ends where a batch does, and so not with a part."""
+        return (self.shard_index, self.shard_count) if argument == "dataset" and not self.batch_size else None

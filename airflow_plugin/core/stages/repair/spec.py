@@ -5,17 +5,14 @@ from typing import Annotated
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from airflow_plugin.core.base.values import Json
-from airflow_plugin.core.documents import check as codes
 from airflow_plugin.core.documents.repair import RepairSummary
-from airflow_plugin.core.options.limits import ignorable_in
 from airflow_plugin.core.options.models import (
     QuantizingSpec,
-    RuntimeSpec,
 )
-from airflow_plugin.core.options.scoring import NightSpec, ScoringSpec
+from airflow_plugin.core.options.scoring import NightSpec
 from airflow_plugin.core.options.spec import Input, Role, Spec
-from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
-from airflow_plugin.core.stages.gate.spec import GateSpec, ModelLimits
+from airflow_plugin.core.stages.gate.spec import GateSpec
+from airflow_plugin.core.stages.gate.trial_spec import TrialSpec
 
 
 class RepairSwitch(Spec):
@@ -24,11 +21,11 @@ class RepairSwitch(Spec):
     )
 
 
-class RepairSpec(RepairSwitch, QuantizingSpec, RuntimeSpec, ScoringSpec, ModelLimits, NightSpec):
+class RepairSpec(RepairSwitch, QuantizingSpec, TrialSpec, NightSpec):
     """Search for the cheapest quantised model that stays within the gate's budgets."""
 
     COMMAND = "repair"
-    REVISION = 5
+    REVISION = 6
     LIBRARIES = (*QuantizingSpec.LIBRARIES, "scipy")
 
     model: Input = Field(description="A float model.")
@@ -38,9 +35,6 @@ class RepairSpec(RepairSwitch, QuantizingSpec, RuntimeSpec, ScoringSpec, ModelLi
     allow_int16: bool = Field(True, description="Try 16-bit activations, which are small, but slow on a CPU.")
     max_trials: PositiveInt = Field(30, description="Most models to measure on all of the tuning data.")
     max_seconds: PositiveFloat = Field(3600, description="The time after which nothing new is tried.")
-    ignore: Annotated[list[str] | None, ignorable_in("evaluate", "gate")] = Field(
-        None, description="Default checks to turn off, by their codes, as in evaluate and gate."
-    )
     fail_if_rejected: Annotated[bool, Role.TUNING] = Field(
         True, description="Fail if nothing fits. Turn it off to let the gate judge the closest trial."
     )
@@ -48,18 +42,8 @@ class RepairSpec(RepairSwitch, QuantizingSpec, RuntimeSpec, ScoringSpec, ModelLi
     def allows_mode(self, mode: str) -> bool:
         return not self.why_interface_rules_out(mode) and (self.allow_int16 or mode != "int16")
 
-    def evaluation(self) -> EvaluateSpec:
-        """Return the arguments by which each trial is compared with the float model."""
-        arguments = self.model_dump(include={*ScoringSpec.model_fields, "ignore"})
-        return EvaluateSpec.build({"reference": "float", "candidate": "trial", **arguments})
-
     def gate(self) -> GateSpec:
-        """Return the arguments by which each trial is judged."""
-        limits = self.model_dump(include={*ModelLimits.model_fields, "ignore"})
-        limits["fail_on"] = [code for code in self.fail_on or () if code not in codes.ABOUT_THE_DATA]
-        if self.integer_only:
-            limits["max_float_operators"] = 0
-        return GateSpec.build({"evaluation": "trial", **limits})
+        return super().gate().model_copy(update={"max_float_operators": 0} if self.integer_only else {})
 
     def deciding_settings(self) -> Json:
         # The night only tells where to find an earlier recipe. With the same inputs, last night's result still holds.

@@ -23,7 +23,7 @@ from airflow_plugin.core.documents.repair import Trial
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.metrics.intervals import share_interval
 from airflow_plugin.core.stages.gate.rules.case import Case
-from airflow_plugin.core.stages.gate.rules.table import OF_QUALITY, OF_SIZE, judge
+from airflow_plugin.core.stages.gate.rules.table import OF_QUALITY, OF_SIZE, as_served, judge
 from airflow_plugin.core.stages.gate.spec import GateSpec
 from airflow_plugin.core.stages.quantize.run import refuse_if_nothing_is_quantized
 from airflow_plugin.core.stages.repair.spec import RepairSpec
@@ -86,6 +86,8 @@ def checks_of_quality(gate: GateSpec, evaluation: Evaluation) -> list[Check]:
 
 
 def judge_trial(recipe: Recipe, gate: GateSpec, evaluation: Evaluation) -> Trial:
+    """Where the answers depend on the batch, the worse of the two recordings counts."""
+    evaluation = as_served(Case(gate, evaluation), OF_QUALITY).evaluation or evaluation
     assert evaluation.candidate
     checks = checks_of_quality(gate, evaluation)
     used = [(loss.budget_used, check) for check in checks if (loss := _loss_of(check, evaluation, gate.confidence))]
@@ -226,7 +228,8 @@ class TrialRunner:
         try:
             evaluation = self._tuning.evaluate(self.model(recipe))
             assert evaluation.candidate
-            evaluation.candidate.settings = {"keep_float": recipe.keep_float}
+            for each in filter(None, (evaluation.candidate, evaluation.in_batches and evaluation.in_batches.candidate)):
+                each.settings = {"keep_float": recipe.keep_float}
             refuse_if_nothing_is_quantized(evaluation.candidate.structure, recipe)
         except InputError as error:
             if not self.trials:

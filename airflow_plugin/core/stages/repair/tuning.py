@@ -1,7 +1,6 @@
 """The tuning data, and the two ways to measure a model on it: on all samples as the gate would, or on a few."""
 
 import tempfile
-import time
 from functools import cached_property
 from pathlib import Path
 
@@ -19,22 +18,20 @@ from airflow_plugin.core.data.saving import Survey, save_dataset
 from airflow_plugin.core.data.source import Source
 from airflow_plugin.core.documents.dataset import DatasetIndex
 from airflow_plugin.core.documents.evaluation import Evaluation
-from airflow_plugin.core.documents.recording import RecordingIndex
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.stages.evaluate.comparing import compare_recordings
 from airflow_plugin.core.stages.evaluate.pairing import Pairing
 from airflow_plugin.core.stages.record.batch_plan import BatchPlan
 from airflow_plugin.core.stages.record.engine import infer, plan_cores
 from airflow_plugin.core.stages.record.reading import Recording
-from airflow_plugin.core.stages.record.recorder import record
-from airflow_plugin.core.stages.record.spec import RecordSpec
+from airflow_plugin.core.stages.record.recorder import record_aside
 from airflow_plugin.core.stages.repair.spec import RepairSpec
+from airflow_plugin.core.stages.speed.run import time_in_turns
 
 _MIN_PROBE_SAMPLES, _MAX_PROBE_SAMPLES = 16, 64
 _PROBE_BYTES = 8 << 20
 _SECONDS_PER_PROBED_SAMPLE = 0.005
 """It only sets how many samples a worker takes at a time, so it is not worth measuring."""
-_TIMED_ROUNDS, _SECONDS_PER_TIMED_ROUND = 5, 0.05
 
 
 class TuningData:
@@ -77,20 +74,7 @@ class TuningData:
         ]
 
     def latency_ratio(self, model: ModelFile, baseline: ModelFile) -> float:
-        """Time both on one sample in turns, and keep the quickest call of each, since other work only slows one."""
-        runtimes = [model.open(self.options), baseline.open(self.options)]
-        quickest = np.min([list(map(self._quickest_call, runtimes)) for _ in range(_TIMED_ROUNDS)], axis=0)
-        return float(quickest[0] / quickest[1])
-
-    def _quickest_call(self, runtime: Runtime) -> float:
-        feed = self._feed_for(runtime)
-        inputs = one_at_a_time(runtime, feed.has_batch_axis).call_inputs(feed.convert(self._probe_blocks[0].arrays), 0)
-        seconds: list[float] = []
-        deadline = time.perf_counter() + _SECONDS_PER_TIMED_ROUND
-        while (start := time.perf_counter()) < deadline or not seconds:
-            runtime.run(inputs)
-            seconds.append(time.perf_counter() - start)
-        return min(seconds)
+        return time_in_turns(model.open(self.options), baseline.open(self.options), self._source, self._spec)[2]
 
     def _feed_for(self, runtime: Runtime) -> Feed:
         return Feed(runtime.inputs, self._source.description.tensors, self._spec.input_map)
@@ -104,11 +88,7 @@ class TuningData:
         return PartsSource.in_folder(job.output, DatasetIndex.read_from(job.output))
 
     def _record(self, model: ModelFile, runtime: Runtime, folder: Path) -> Recording:
-        settings = {"input_map": self._spec.input_map, "layer_samples": 0, "ignore": ["clipped_inputs"]}
-        spec = RecordSpec.build({"model": model.path, "dataset": self._spec.dataset, **settings})
-        record(runtime, lambda: describe_model(model, runtime), self._source, spec, self._job_writing_into(folder))
-        index = RecordingIndex.read_from(folder)
-        return Recording(PartsSource.in_folder(folder, index), index, folder)
+        return record_aside(runtime, describe_model(model, runtime), self._source, self._spec, self._job, folder)
 
     def _compare(self, candidate: Recording) -> Evaluation:
         pairing = Pairing(self._reference, candidate, self._source)

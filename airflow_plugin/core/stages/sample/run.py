@@ -1,5 +1,6 @@
 """Pick a calibration set from a pool, decoding only what is picked."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,6 +16,8 @@ from airflow_plugin.core.data.source import Source
 from airflow_plugin.core.documents.dataset import StoredSamplesSummary
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.stages.sample.spec import SampleSpec
+
+_MOST_TO_SET_ASIDE = 0.2
 
 
 class ClassCoverage(Value):
@@ -99,10 +102,14 @@ def run(spec: SampleSpec, job: Job) -> SampleSummary:
     strategy = _choose_strategy(spec, pool)
     picker = Picker(pool, _excluded_fingerprints(job, pool), strategy == "stratified", spec.seed)
     survey = Survey(find_outliers=True)
-    description = pool.description.model_copy(update={"has_ids": True})  # A pick keeps its row in the pool as its id.
-    stored = save_dataset(job, description, picker.pick(spec.count, bool(spec.allow_fewer)), spec.count, survey)
-    coverage = _class_coverage(picker.classes_in_pool, survey, job) if description.labelled else None
-    _note_outliers(survey, job)
+    # A pick keeps its row in the pool as its id.
+    description = pool.description.model_copy(update={"has_ids": True, "set_aside": bool(spec.set_aside)})
+    count = min(spec.count, math.ceil(picker.pool_size * _MOST_TO_SET_ASIDE)) if spec.set_aside else spec.count
+    stored = save_dataset(job, description, picker.pick(count, bool(spec.allow_fewer)), count, survey)
+    coverage = None
+    if not spec.set_aside:  # The model may turn out to need no calibration.
+        coverage = _class_coverage(picker.classes_in_pool, survey, job) if description.labelled else None
+        _note_outliers(survey, job)
     return SampleSummary(
         **dict(stored),
         pool=picker.pool_size,
@@ -115,7 +122,8 @@ def run(spec: SampleSpec, job: Job) -> SampleSummary:
 
 def _choose_strategy(spec: SampleSpec, pool: Source) -> str:
     if pool.description.labelled:
-        return spec.strategy or "stratified"
+        # One of each class would take all that there is of a rare one, and damage to it could not show.
+        return spec.strategy or ("uniform" if spec.set_aside else "stratified")
     if spec.strategy == "stratified":
         raise InputError("strategy is stratified, but the pool has no labels; use uniform")
     return "uniform"

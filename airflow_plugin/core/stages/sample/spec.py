@@ -20,4 +20,7 @@ class SampleSpec(SourceSpec):
     strategy: Literal["uniform", "stratified"] | None = Field(
         None, description="Default: stratified where the pool has labels, otherwise uniform."
     )
+    set_aside: bool | None = Field(
+        None, description="The pool is the evaluation data: take at most a fifth of it, which then does not judge."
+    )
     exclude: OptionalInput = Field(None, description="A dataset whose samples, by content, are never picked.")

@@ -10,6 +10,7 @@ from airflow_plugin.core.documents.compilation import Compilation
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding
 from airflow_plugin.core.documents.history import OwnNight, Promotion
 from airflow_plugin.core.documents.load_test import LoadTest
+from airflow_plugin.core.documents.speed import Speed
 from airflow_plugin.core.stages.gate.spec import GateSpec
 
 NO_EVALUATION = "no evaluation was given"
@@ -24,9 +25,12 @@ class Case:
     baseline_evaluation: Evaluation | None = None
     """The candidate against the promoted model, where `evaluation` is against the float one."""
     load_test: LoadTest | None = None
+    speed: Speed | None = None
     compilation: Compilation | None = None
     promoted: Promotion | None = None
     own_night: OwnNight | None = None
+    other_batches: str | None = None
+    """Where the candidate was recorded in two ways: what became of the one that does not decide."""
 
     @property
     def candidate_digest(self) -> str | None:

@@ -102,8 +102,11 @@ def _costs(estimates: Estimates | None) -> list[Figure]:
 
 def serving(case: Case) -> Outcomes:
     spec, test, evaluation = case.limits, case.load_test, case.evaluation
+    if case.speed and case.candidate_digest not in (None, case.speed.model_digest):
+        yield check_same_model("speed_model", "timing", False)
+    speeds = _speeds(test, case.speed.latency_ratio if case.speed else None)
     if test is None:
-        yield from check_limits(spec, [Figure("max_error_rate", _ERROR_RATE, None, "share"), *_speeds(None)], _NO_TEST)
+        yield from check_limits(spec, [Figure("max_error_rate", _ERROR_RATE, None, "share"), *speeds], _NO_TEST)
         return
     reasons = "; ".join(test.figures.invalid_reasons)
     problem = f"The load test is invalid: {reasons}." if reasons else None
@@ -112,7 +115,7 @@ def serving(case: Case) -> Outcomes:
         yield check_same_model("load_test_model", "load test", test.model_digest == evaluation.candidate.digest)
     error_rate = test.figures.failed / max(1, test.figures.sent)
     yield Check.of_limit("max_error_rate", _ERROR_RATE, error_rate, spec.max_error_rate or 0, "share")
-    yield from check_limits(spec, _speeds(test), "the load test did not measure it")
+    yield from check_limits(spec, speeds, "the load test did not measure it")
     if test.resources.was_disturbed and limits_speed(spec):
         yield Finding(
             code="busy_host",
@@ -126,8 +129,8 @@ def limits_speed(spec: GateSpec) -> bool:
     return any(getattr(spec, figure.argument) is not None for figure in _speeds(None))
 
 
-def _speeds(test: LoadTest | None) -> list[Figure]:
-    p50_ms = p99_ms = throughput = latency_ratio = throughput_ratio = None
+def _speeds(test: LoadTest | None, latency_ratio: float | None = None) -> list[Figure]:
+    p50_ms = p99_ms = throughput = throughput_ratio = None
     if test:
         p50_ms, p99_ms = test.figures.latency_ms.p50, test.figures.latency_ms.p99
         throughput = test.figures.samples_per_second

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from airflow_plugin.core.base.errors import quoted
+from airflow_plugin.core.base.wording import show
 from airflow_plugin.core.documents.check import Check, Status
 from airflow_plugin.core.documents.evaluation import Finding
 from airflow_plugin.core.job import JobContext
@@ -74,6 +75,28 @@ def judge(case: Case, rules: Sequence[Rule] = RULES) -> Decision:
     return Decision(status, accepted, " ".join([reason, *_caveats(case, checks)]), checks, warnings)
 
 
+def as_served(case: Case, rules: Sequence[Rule] = RULES) -> Case:
+    """Where the candidate was recorded both one sample at a time and in batches, return the case of the worse."""
+    if case.evaluation is None or (in_batches := case.evaluation.in_batches) is None:
+        return case
+    alone = case.evaluation.model_copy(update={"in_batches": None, "batches": "one sample at a time"})
+    promoted = case.baseline_evaluation
+    cases = [
+        replace(case, evaluation=alone),
+        replace(case, evaluation=in_batches, baseline_evaluation=promoted and (promoted.in_batches or promoted)),
+    ]
+
+    def badness(each: Case) -> tuple[int, float]:
+        drops = budgets.main_metric(each.evaluation).drops
+        return ("pass", "inconclusive", "fail").index(judge(each, rules).status), drops.mean if drops else 0
+
+    other, worse = sorted(cases, key=badness)
+    assert other.evaluation
+    metric = budgets.main_metric(other.evaluation)
+    figure = f", with {show(metric.candidate, metric.unit)}" if metric.candidate is not None else ""
+    return replace(worse, other_batches=f"{other.evaluation.batches}: {judge(other, rules).status}{figure}")
+
+
 def _fail_on_checks(limits: GateSpec, checks: list[Check], raised: list[Finding]) -> list[Check]:
     failed_already = {check.name for check in checks if check.status == "fail"}
     problems = {finding.code: f"{finding.title}. {finding.evidence}" for finding in reversed(raised)}
@@ -107,6 +130,13 @@ def _caveats(case: Case, checks: list[Check]) -> Iterator[str]:
             + ["were not calibrated on"] * bool(evaluation.calibration_left_out)
         )
         yield f"Of the {evaluation.total:,} samples, {evaluation.count:,} {counted}, and only those count."
+    if evaluation and evaluation.batches and case.other_batches:
+        yield (
+            f"Its answers depend on the batch, so the worse of two runs decides, which is {evaluation.batches} "
+            f"({case.other_batches}). To judge it as it is served, set batch_size."
+        )
+    elif evaluation and evaluation.batches:
+        yield f"It was judged {evaluation.batches}."
     if case.limits.max_baseline_drop is not None:  # Whoever allows a loss should be told how large it is.
         allowed = (check for check in checks if check.name == "max_baseline_drop" and check.status == "pass")
         yield from (check.detail for check in allowed if check.interval and check.interval.lower > 0)
@@ -123,7 +153,7 @@ def why_not_promotable(case: Case, context: JobContext) -> str | None:
     cause = f"the run's parameters set {quoted(context.limits_from_the_run)}"
     if context.authors_limits is None:
         return f"{cause}, and the author's own value is not known"
-    decision = judge(replace(case, limits=GateSpec.build(context.authors_limits)))
+    decision = judge(as_served(replace(case, limits=GateSpec.build(context.authors_limits))))
     if decision.accepted:
         return None
     return f"{cause}, and under the author's limits the verdict is {decision.status}: {decision.reason.rstrip('.')}"

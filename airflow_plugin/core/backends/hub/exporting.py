@@ -1,0 +1,107 @@
+"""Having a model's own library export it, and holding the export and its preprocessing to that library's results."""
+
+import importlib.util
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from pydantic import ValidationError
+
+from airflow_plugin.core.backends.examples import first_difference
+from airflow_plugin.core.backends.format import ModelFile
+from airflow_plugin.core.backends.model_cards import OWN_CARD
+from airflow_plugin.core.backends.onnx.format import ONNX
+from airflow_plugin.core.base.errors import InputError, first_line
+from airflow_plugin.core.base.text_files import decode_text
+from airflow_plugin.core.base.tools import require_modules, run_program, tool_program, tool_versions
+from airflow_plugin.core.data.blocks import Array
+from airflow_plugin.core.data.images import recipes
+from airflow_plugin.core.documents.dataset import TOKENIZER_FILE
+from airflow_plugin.core.documents.model import ModelCard
+from airflow_plugin.core.job import Job
+from airflow_plugin.core.store.listing import EXTRA_ASSETS
+
+_LARGEST_PIXEL_ERROR = 1e-3
+_OWN_CLASSES = ("sentence_transformers.", "torch.nn.modules.")
+
+
+def export_from_folder(folder: Path, job: Job) -> ModelFile:
+    config, output = _read_json(folder / "config.json"), job.scratch / "hub"
+    library = _library_of(folder, config)
+    output.mkdir()
+    script = Path(__file__).with_name("export_script.py")
+    command = ["env", "HF_HUB_OFFLINE=1", _python_for(library, config, job), "-P", script, library, folder, output]
+    run_program(f"export the model with {library}", command, job.scratch)
+    try:
+        card = ModelCard(library=library, **json.loads((output / "card.json").read_bytes()))
+    except ValidationError as error:
+        raise InputError(f"the model's preprocessing is not supported: {error.errors()[0]['input']}") from None
+    model = ModelFile(ONNX, output / "model.onnx")
+    with model.path.open("ab") as file:  # Protobuf merges what is appended, so the weights need not be written again.
+        entry = onnx.StringStringEntryProto(key=OWN_CARD, value=card.model_dump_json(exclude_defaults=True))
+        file.write(onnx.ModelProto(metadata_props=[entry]).SerializeToString())
+    if (output / TOKENIZER_FILE).exists():
+        (output / EXTRA_ASSETS).mkdir()
+        (output / TOKENIZER_FILE).rename(output / EXTRA_ASSETS / TOKENIZER_FILE)
+    _check_against_the_library(model, card)
+    return model
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(decode_text(path.read_bytes(), path))
+    except ValueError as error:
+        raise InputError(f"the model's {path.name} is damaged: {first_line(error)}") from None
+
+
+def _library_of(folder: Path, config: dict[str, Any]) -> str:
+    """sentence-transformers imports the classes that a model's files name, so only its own and PyTorch's may be."""
+    if "architecture" in config and "pretrained_cfg" in config:
+        return "timm"
+    modules = _read_json(folder / "modules.json") if (folder / "modules.json").is_file() else []
+    classes = [module["type"] for module in modules]
+    if not any(name.endswith(".Pooling") for name in classes):
+        return "transformers"
+    classes += filter(
+        None, (_read_json(path).get("activation_function") for path in folder.glob("*_Dense/config.json"))
+    )
+    if foreign := [name for name in classes if not name.startswith(_OWN_CLASSES)]:
+        raise InputError(f'the model needs the code "{foreign[0]}", and code that a model names is never run')
+    return "sentence-transformers"
+
+
+def _python_for(library: str, config: dict[str, Any], job: Job) -> Path | str:
+    """timm needs a torchvision that was built for the very PyTorch beside it, which a tool's own environment has."""
+    has_a_timm_backbone = config.get("backbone") and config.get("use_timm_backbone", True)
+    needs_timm = library == "timm" or has_a_timm_backbone or '"timm_' in json.dumps(config)
+    if needs_timm and (tool_versions(job.tools, ["timm"]) or not importlib.util.find_spec("timm")):
+        return tool_program(job.tools, "timm", "python")
+    require_modules(library.replace("-", "_"), "torch")
+    return sys.executable
+
+
+def _check_against_the_library(model: ModelFile, card: ModelCard) -> None:
+    runtime = model.open()
+    for path in sorted(model.path.parent.glob("trial_*.npz")):
+        expected = dict(np.load(path))
+        inputs = {tensor.name: expected.pop(tensor.name) for tensor in runtime.inputs}
+        if card.preprocessing:
+            _check_preprocessing(path.with_suffix(".png"), card, inputs["pixel_values"])
+        answers = {tensor.name: expected[tensor.name] for tensor in runtime.outputs}
+        if difference := first_difference(answers, runtime.run(inputs)):
+            raise InputError(f"the model's export does not answer as {card.library} does: {difference}")
+
+
+def _check_preprocessing(image: Path, card: ModelCard, expected: Array) -> None:
+    assert card.preprocessing
+    settings = recipes.with_preset_defaults(card.preprocessing)
+    pixels = recipes.fit_to_frame(recipes.decode(image.read_bytes(), settings), settings)
+    actual = recipes.normalise(pixels[np.newaxis], settings, "float32")
+    if actual.shape != expected.shape or np.abs(actual - expected).max() > _LARGEST_PIXEL_ERROR * np.ptp(expected):
+        raise InputError(
+            f"{card.library} prepares this model's images in a way that is not supported; "
+            "export it to ONNX yourself, and give a function of yours as preprocess"
+        )

@@ -1,0 +1,32 @@
+"""A folder in the layout of the Hugging Face Hub. It becomes an .onnx before anything else is done."""
+
+from pathlib import Path
+
+from airflow_plugin.core.backends.format import FileClues, ModelFile, ModelFormat
+from airflow_plugin.core.backends.onnx.format import ONNX
+from airflow_plugin.core.job import Job
+from airflow_plugin.core.store.hub_models import WEIGHTS
+from airflow_plugin.core.store.listing import list_files
+
+
+class HubFormat(ModelFormat):
+    name = "hub"
+    suffix = ""
+    title = "Hugging Face folder"
+    exports_to = ONNX.exports_to
+    quantizes_to = ONNX.quantizes_to
+
+    def recognises(self, clues: FileClues) -> bool:
+        has_weights = any(any(clues.path.glob(patterns[0])) for patterns in WEIGHTS)
+        return has_weights and (clues.path / "config.json").is_file()
+
+    def files(self, path: Path) -> dict[str, Path]:
+        return {name: path / name for name in list_files(path)[1]}
+
+    def runnable(self, model: ModelFile, job: Job, loop_batch_size: int | None = None) -> ModelFile:
+        from airflow_plugin.core.backends.hub.exporting import export_from_folder
+
+        return export_from_folder(model.path, job)
+
+
+HUB = HubFormat()

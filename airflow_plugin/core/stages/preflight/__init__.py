@@ -1,0 +1,1 @@
+"""Trying a check on a few samples."""

@@ -1,0 +1,24 @@
+"""The arguments of `preflight`."""
+
+from pydantic import Field
+
+from airflow_plugin.core.options.spec import Input, OptionalInput
+from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
+from airflow_plugin.core.stages.gate.trial_spec import TrialSpec
+from airflow_plugin.core.stages.record.spec import RecordSpec
+
+
+class PreflightSpec(TrialSpec):
+    """Record, evaluate and judge a few samples, and refuse a model, labels or a limit that could give no verdict."""
+
+    COMMAND = "preflight"
+    KIND = "preflight"
+    LIBRARIES = (*RecordSpec.LIBRARIES, "scipy")
+
+    model: Input = Field(description="The float model.")
+    dataset: Input = Field(description="The samples that will be judged.")
+    candidate: OptionalInput = Field(None, description="The quantised model, if there is one already.")
+    output_map: dict[str, str] | None = Field(None, description=EvaluateSpec.model_fields["output_map"].description)
+
+    def evaluation(self) -> EvaluateSpec:
+        return super().evaluation().model_copy(update={"output_map": self.output_map if self.candidate else None})

@@ -1,0 +1,1 @@
+"""Timing a model beside its float model."""
