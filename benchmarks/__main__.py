@@ -17,6 +17,7 @@ NAMES = (
     "scaling",
     "growth",
     "checking",
+    "hub_models",
     "pytorch",
     "onnx_models",
     "triton",

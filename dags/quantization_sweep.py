@@ -10,18 +10,8 @@ from typing import Any
 
 from airflow.sdk import DAG, Asset, BaseOperator, Param, task_group
 
-from airflow_plugin.operators import (
-    CompareVerdictsOperator,
-    EvaluateQuantizationOperator,
-    ExportModelOperator,
-    LoadTestOperator,
-    PrepareDatasetOperator,
-    QualityGateOperator,
-    QuantizeModelOperator,
-    RecordOutputsOperator,
-    SampleCalibrationOperator,
-)
-from airflow_plugin.task_groups import LOAD_TEST_POOL
+from airflow_plugin.operators import CompareVerdictsOperator
+from airflow_plugin.task_groups import check_model
 
 try:
     from airflow.sdk import AssetOrTimeSchedule, CronTriggerTimetable
@@ -77,47 +67,14 @@ with DAG(
     doc_md=__doc__,
     tags={"quantgate"},
 ) as dag:
-    dataset = PrepareDatasetOperator(task_id="prepare_dataset", source=dag.param("evaluation_data")).output
-    saved = ExportModelOperator(task_id="export", model=dag.param("model"), format="saved_model").output
-    floating = ExportModelOperator(task_id="export_float", model=saved, format="tflite").output
-    reference = RecordOutputsOperator(task_id="record_reference", model=floating, dataset=dataset).output
+    options: dict[str, Any] = {name: dag.param(name) for name in PARAMS if name not in ("modes", "calibration_counts")}
+    options |= {"dataset": options.pop("evaluation_data"), "calibration": options.pop("calibration_data")}
 
     @task_group
     def trial(mode: str, count: int, pipeline: str) -> Any:
-        calibration = SampleCalibrationOperator(
-            task_id="sample", dataset=dag.param("calibration_data"), count=count, like=dataset, exclude=dataset
-        ).output
-        model = QuantizeModelOperator(task_id="quantize", model=saved, calibration=calibration, mode=mode).output
-        recording = RecordOutputsOperator(task_id="record", model=model, dataset=dataset).output
-        evaluation = EvaluateQuantizationOperator(
-            task_id="evaluate",
-            reference=reference,
-            candidate=recording,
-            dataset=dataset,
-            task=dag.param("task"),
-            threshold=dag.param("threshold"),
-            decoder=dag.param("decoder"),
-            slice_by=dag.param("slice_by"),
-            group_by=dag.param("group_by"),
-        ).output
-        load_test = LoadTestOperator(
-            task_id="load_test",
-            model=model,
-            dataset=dataset,
-            recording=recording,
-            requests=500,
-            fail_if_invalid=False,
-            pool=LOAD_TEST_POOL,
-        ).output
-        return QualityGateOperator(
-            task_id="gate",
-            evaluation=evaluation,
-            load_test=load_test,
-            max_accuracy_drop=dag.param("max_accuracy_drop"),
-            max_drop=dag.param("max_drop"),
-            pipeline=pipeline,
-            fail_if_rejected=False,
-        ).output
+        """What the trials have in common is made once, and the others reuse it."""
+        own: dict[str, Any] = {"mode": mode, "calibration_count": count, "pipeline": pipeline}
+        return check_model(**options, **own, requests=500, fail_if_rejected=False, group_id=None).verdict
 
     verdicts: Any = trial.expand_kwargs(ListTrials(task_id="list_trials").output)
     CompareVerdictsOperator(task_id="compare", verdicts=verdicts)

@@ -1,6 +1,9 @@
+import functools
+import importlib.metadata
 import os
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -33,6 +36,13 @@ def _own_home(tmp_path_factory):
         yield
         del os.environ["TMPDIR"]
         tempfile.tempdir = None
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _versions_read_once():
+    """Every stage asks for them, and no test installs anything into this environment."""
+    with mock.patch("importlib.metadata.version", functools.cache(importlib.metadata.version)):
+        yield
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """`quantgate check` and `api.check`. tests/operators/test_check_model.py has the same chain as tasks."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from xml.etree import ElementTree
@@ -127,3 +128,54 @@ def test_a_result_shows_its_report_in_a_notebook_without_restyling_it(check, dig
     page.set_content(f"<h1>Notebook</h1>{check(candidate=tflite_of(digits.int8))._repr_html_()}")
     assert page.frame_locator("iframe").locator("h1").inner_text() == "Pass: good enough to ship"
     assert page.locator("h1").evaluate("heading => getComputedStyle(heading).fontSize") == "32px"
+
+
+def test_one_dataset_is_enough_and_what_calibrates_never_judges(check, quantgate, digits):
+    result = check(ignore="calibration_overlap")
+    (picked,) = (
+        path for path in quantgate.artifacts("dataset") if quantgate.store.open(str(path)).manifest.command == "sample"
+    )
+    rows = np.concatenate([np.load(part)["id"] for part in picked.glob("part-*.npz")])
+    data, others = np.load(digits.data), np.setdiff1d(np.arange(1000), rows)
+    answers = bare_outputs(Path(result.model, "1/model.tflite"), data["image"][others]).argmax(axis=1)
+    assert (len(rows), result.summary["figures"]["samples"], result.summary["findings"]) == (200, 800, [])
+    assert result.candidate_value == pytest.approx(np.mean(answers == data["label"][others]))
+    backwards = quantgate.npz(**{name: array[::-1] for name, array in data.items()})
+    assert check(dataset=backwards).candidate_value == result.candidate_value
+
+
+def test_a_report_sets_size_and_speed_beside_the_float_models_and_can_limit_the_speed(check, digits):
+    result = check(candidate=tflite_of(digits.int8), max_latency_ratio=0.001)
+    sizes = [result.summary["size"][side]["bytes"] for side in ("reference", "candidate")]
+    assert sizes == [tflite_of(model).stat().st_size for model in (digits.float, digits.int8)]
+    (failed,) = (found for found in result.summary["checks"] if found["status"] == "fail")
+    assert (failed["name"], failed["value"]) == ("max_latency_ratio", result.summary["speed"]["latency_ratio"])
+    assert "ms for a sample, against" in result.markdown
+    assert result.summary["metrics"]["top1"]["drop"]["estimate"] == pytest.approx(result.drop)
+
+
+@pytest.mark.parametrize(
+    ("labels", "options", "message"),
+    [
+        (None, {}, "no verdict would be possible. The data has no labels"),
+        (None, {"max_accuracy_drop": "1%", "min_sqnr_db": 10}, "max_accuracy_drop is set, but cannot be measured"),
+        (lambda labels: np.append(labels[:-1], 10), {}, "dataset has labels beyond the model's 10 classes"),
+        (np.copy, {"task": "binary"}, "the task binary does not fit"),
+        (np.copy, {"max_drop": "auc=1%"}, 'max_drop names "auc"'),
+        (np.copy, {"max_metric_drop": 1}, "max_metric_drop is set, but cannot be measured"),
+        (np.copy, {"slice_by": "camera"}, 'slice_by is "camera"'),
+    ],
+)
+def test_what_could_give_no_verdict_is_refused_before_quantising(check, quantgate, digits, labels, options, message):
+    data = np.load(digits.data)
+    dataset = quantgate.npz(image=data["image"], **({"label": labels(data["label"])} if labels else {}))
+    with refused(message):
+        check(dataset=dataset, **options)
+    assert (len(quantgate.artifacts("model")), quantgate.artifacts("recording")) == (1, [])
+
+
+def test_the_help_fits_a_screen_and_shows_only_what_exists(quantgate):
+    short, whole = (quantgate.command("check", option).stdout for option in ("--help", "--help-all"))
+    assert len(short.splitlines()) < 24 and max(map(len, short.splitlines())) <= 80
+    assert (short.count("quantgate check --model"), short.count("\n  --")) == (3, 12)
+    assert set(re.findall(r"--[\w-]+", short)) < set(re.findall(r"--[\w-]+", whole))

@@ -86,3 +86,13 @@ def test_a_notifier_joins_the_teams_own_callback_and_tells_of_a_lost_worker(give
             )
         assert told == ["the team", "error"], task.task_id
     assert len(before.on_failure_callback) == (given_to == "the DAG")
+
+
+@pytest.mark.parametrize("more", [{}, {"shards": 2, "server_tasks": True}])
+def test_long_stages_wait_for_the_preflight_and_timings_for_each_other(more):
+    with DAG("ordered") as dag:
+        check_model(**FILES, requests=100, group_id=None, **more)
+    after_the_preflight = dag.get_task("preflight").get_flat_relative_ids(upstream=False)
+    assert {name for name in dag.task_ids if name.startswith(("quantize", "quality"))} <= after_the_preflight
+    assert "quality.evaluate" in dag.get_task("speed").upstream_task_ids
+    assert any("load_test" in name for name in dag.get_task("speed").get_flat_relative_ids(upstream=False))

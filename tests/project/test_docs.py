@@ -56,7 +56,7 @@ def test_the_example_dags_in_the_docs_parse():
 def test_the_readmes_command_passes_and_writes_its_report(quantgate, digits):
     shutil.copy(digits.keras, quantgate.folder)
     write_digit_photos(digits, quantgate.folder)
-    (script,) = [code for code in blocks(ROOT / "README.md", "sh") if "quantgate check" in code]
+    (script,) = [code for code in blocks(ROOT / "README.md", "sh") if "model.keras" in code]
     environment = f"export QUANTGATE_STORE={shlex.quote(str(quantgate.root))} PATH={Path(sys.executable).parent}:$PATH"
     done = subprocess.run(
         ["sh", "-e", "-c", f"{environment}\n{script}"], cwd=quantgate.folder, capture_output=True, text=True

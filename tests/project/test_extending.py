@@ -119,7 +119,7 @@ def test_a_new_option_reaches_its_stage_and_the_chain(extended):
     images, output = np.arange(24, dtype="f").reshape(2, 3, 4, 1), extended.folder / "mirrored.npz"
     extended.result("dataset", "--source", extended.npz(x=images), "--mirror", "--output", output)
     assert np.load(output)["x"].tolist() == np.flip(images, axis=2).tolist()
-    assert "--mirror" in extended.printed("check", "--help")
+    assert "--mirror" in extended.printed("check", "--help-all")
 
 
 def test_a_new_protocol_is_recorded_and_load_tested(extended):

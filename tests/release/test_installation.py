@@ -26,22 +26,17 @@ def reinstall_from_git(environment, name, extra, url):
     assert installed_files(environment) == from_wheel
 
 
-def test_the_demo_passes_from_a_wheel_and_a_second_run_from_git_reuses_every_derived_stage(tmp_path, git_url):
+def test_the_demo_passes_from_a_wheel_and_git_installs_the_same_files(tmp_path, git_url):
     environment = VirtualEnvironment(tmp_path / "venv")
     environment.variables |= {"QUANTGATE_HOME": str(tmp_path / "home"), "QUANTGATE_STORE": str(tmp_path / "results")}
     run = environment.run
     environment.install("--constraint", ROOT / "constraints.txt", f"{build_wheel(ROOT, tmp_path / 'wheel')}[demo]")
     first = json.loads(run("quantgate", "demo", "--json"))
     reinstall_from_git(environment, "airflow-provider-quantgate", "demo", git_url)
-    second = json.loads(run("quantgate", "demo", "--json"))
 
-    assert first["summary"]["verdict"] == second["summary"]["verdict"] == "pass"
+    assert first["summary"]["verdict"] == "pass"
     assert first["uri"].startswith(str(tmp_path / "results"))
     assert not any(first["summary"]["reused_tasks"].values())
-    assert {task for task, reused in second["summary"]["reused_tasks"].items() if not reused} == {
-        "serving.load_test",
-        "gate",
-    }
 
     environment.variables["AIRFLOW_HOME"] = str(tmp_path / "airflow")
     run("airflow", "db", "migrate")

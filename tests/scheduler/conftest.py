@@ -4,7 +4,6 @@ import pytest
 
 from airflow_plugin.demo import train_torch
 from tests.support.airflow_site import Site
-from tests.support.documents import ROOT, commands
 from tests.support.running import wait_for
 from tests.support.zoo import tflite_of
 
@@ -26,9 +25,6 @@ def site(tmp_path_factory, digits, zoo):
 @pytest.fixture(scope="package")
 def nightly(site):
     site.unpause("nightly_tflite")
-    assert wait_for(lambda: site.runs("nightly_tflite", run_type="scheduled"), 60, 1)[0].succeeds()
-    *trigger, _, option, _ = commands(ROOT / "docs/how-to/run-every-night.md", "airflow")[0]
-    site.airflow.run(*trigger, "nightly_tflite", option, '{"calibration_count": 100}')  # It has no logical date.
-    (run,) = site.runs("nightly_tflite", run_type="manual")
+    (run,) = wait_for(lambda: site.runs("nightly_tflite", run_type="scheduled"), 60, 1)
     assert run.succeeds()
     return run

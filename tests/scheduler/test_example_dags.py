@@ -27,15 +27,14 @@ def test_the_other_example_dags_run_on_their_defaults_and_can_follow_an_asset(si
     assert followed.xcom("gate")["verdict"] == "pass"
     assert Path(followed.xcom("promote", "return_value"), "model.onnx").is_file()
     assert followed.xcom("load_test")["baseline"]["latency_ratio"] > 0
-    shutil.copy(site.data / "demo/evaluation.npz", site.data / "chosen.npz")
-    chosen = site.trigger("nightly_pytorch", evaluation_data="chosen.npz")
-    assert chosen.succeeds()
-    assert (chosen.xcom("gate")["verdict"], chosen.xcom("promote")["published"]) == ("pass", False)
-    assert '"evaluation_data", and so chose what was measured' in chosen.xcom("promote")["reason"]
 
-    sweep = site.trigger("quantization_sweep", modes=["int8", "float16"])
+    shutil.copy(site.data / "demo/evaluation.npz", site.data / "chosen.npz")
+    parameters = {"modes": ["int8", "float16"], "calibration_counts": "200", "evaluation_data": "chosen.npz"}
+    sweep = site.trigger("quantization_sweep", **parameters)
     assert sweep.succeeds()
-    assert len(sweep.xcom("compare")["models"]) == 3
+    assert len(sweep.xcom("compare")["models"]) == 2
+    (hold,) = sweep.xcom("trial.gate", map_index=0)["warnings"]
+    assert '"evaluation_data", and so chose what was measured' in hold["evidence"]
     assert sweep.xcom("compare")["smallest_passing"].startswith("int8")
     benchmark = site.trigger("serving_benchmark", seconds=1, max_latency_ratio=100)
     assert benchmark.succeeds()

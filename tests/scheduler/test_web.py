@@ -3,6 +3,7 @@ import re
 import numpy as np
 import pytest
 
+from tests.support.documents import ROOT, commands
 from tests.support.faults import with_hard_keras_layer
 from tests.support.pages import screenshot
 from tests.support.running import wait_for
@@ -111,7 +112,7 @@ def test_a_person_triggers_from_the_form_and_opens_the_report_and_the_trend(site
     (run,) = wait_for(lambda: [run for run in site.runs("nightly_tflite") if run.run_id not in earlier], 60, 1)
     page.goto("about:blank")  # Watching the run would slow it down.
     assert run.succeeds()
-    assert run.recomputed() == ["baseline", "gate", "load-test"]
+    assert run.recomputed() == ["gate", "load-test"]
     limits = {check["name"]: check["limit"] for check in run.xcom("gate")["checks"]}
     assert limits.items() >= {"max_accuracy_drop": 0.04, "max_class_drop": 0.3, "max_p99_ms": 9000.05}.items()
     page.goto(f"{site.airflow.url}/dags/nightly_tflite/runs/{run.run_id}")
@@ -128,7 +129,11 @@ def test_a_person_triggers_from_the_form_and_opens_the_report_and_the_trend(site
 
 def test_a_night_whose_plain_model_fails_is_repaired_and_promoted_and_its_report_says_how(site, digits, browser):
     with_hard_keras_layer(digits, site.data / "hard.keras")
-    run = site.trigger("repaired", model="hard.keras", repair=True, requests=100)
+    site.unpause("repaired")
+    *trigger, _, option, _ = commands(ROOT / "docs/how-to/run-every-night.md", "airflow")[0]
+    parameters = '{"model": "hard.keras", "repair": true, "requests": 100}'
+    site.airflow.run(*trigger, "repaired", option, parameters)  # It has no logical date.
+    (run,) = site.runs("repaired")
     assert run.succeeds()
     repair, verdict = run.xcom("quantize"), run.xcom("gate")
     assert (repair["tried"][0]["passes_gate"], repair["repaired"], verdict["verdict"]) == (False, True, "pass")

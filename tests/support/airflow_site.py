@@ -1,6 +1,7 @@
 """A real Airflow for tests, and its REST API."""
 
 import json
+import re
 import shutil
 import sys
 import time
@@ -45,6 +46,7 @@ class Site:
         """The copy has a history of its own, and its defaults name the files in that folder."""
         source = (self.airflow.dags / "nightly_tflite.py").read_text()
         copy = source.replace('"nightly_tflite"', f'"{dag_id}"').replace('"demo/', f'"{folder}/')
+        copy = re.sub(r'.*"shards": Param.*\n', "", copy)  # Other tests have shards, which take four more tasks.
         (self.airflow.dags / f"{dag_id}.py").write_text(copy if is_scheduled else _never_scheduled(copy))
 
     def add_demo(self, digits):

@@ -1,5 +1,8 @@
 """Gathering what is known of a model, from its artifact or from the model itself."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
 from zlib_ng import zlib_ng
 
 from airflow_plugin.core.backends.format import ModelFile
@@ -22,27 +25,32 @@ def model_facts(model: ModelFile, item: LocalInput | None, signature: str | None
     return stored_facts(item) or describe_model(model, model.open())
 
 
-def describe_model(model: ModelFile, runtime: Runtime, compressed_bytes: int | None = None) -> ModelFacts:
+def describe_model(model: ModelFile, runtime: Runtime, compressed_bytes: Future[int] | None = None) -> ModelFacts:
+    compressed_bytes = compressed_bytes or deflating(model)
     return ModelFacts(
         model_format=model.format.name,
         digest=model.digest(),
         size_bytes=sum(path.stat().st_size for path in model.files().values()),
-        compressed_bytes=compressed_bytes or deflated_size(model),
         inputs=runtime.inputs,
         outputs=runtime.outputs,
         structure=runtime.structure(),
         card=runtime.card,
         tuning_fingerprints=model.tuned_on(),
+        compressed_bytes=compressed_bytes.result(),
     )
 
 
-def deflated_size(model: ModelFile) -> int:
-    """Return the model's size once compressed, as it would be in an app's package."""
-    size = 0
-    for path in model.files().values():
-        compressor = zlib_ng.compressobj(6, wbits=-15)  # A negative `wbits` leaves the header out.
-        with path.open("rb") as file:
-            while chunk := file.read(1 << 20):
-                size += len(compressor.compress(chunk))
-        size += len(compressor.flush())
+def deflating(model: ModelFile) -> Future[int]:
+    """Start to find the model's size once compressed, as in an app's package. Opening the model leaves a core idle."""
+    background = ThreadPoolExecutor(1)
+    size = background.submit(lambda: sum(map(_deflated_size, model.files().values())))
+    background.shutdown(wait=False)
     return size
+
+
+def _deflated_size(path: Path) -> int:
+    size, compressor = 0, zlib_ng.compressobj(6, wbits=-15)  # A negative `wbits` leaves the header out.
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            size += len(compressor.compress(chunk))
+    return size + len(compressor.flush())

@@ -172,17 +172,17 @@ class PartsSource(Source):
         return without_padding(blocks) if self.description.text and lengths_vary(self.description.tensors) else blocks
 
     def catalog_of_part(self, number: int) -> Block:
-        if self._stored_catalog:
-            return self._stored_catalog[self.first_rows[number] : self.first_rows[number + 1]]
+        if self._catalog:
+            return self._catalog[self.first_rows[number] : self.first_rows[number + 1]]
         return _read_catalog(self.parts[number].path, self.description.columns)
 
     def catalog(self) -> Iterator[Block]:
-        if self._stored_catalog:
-            return iter([self._stored_catalog])
-        return map(self.catalog_of_part, range(len(self.parts)))
+        """Whoever needs all of it holds it in memory anyway, and asks again."""
+        self._catalog = self._catalog or join_blocks(list(map(self.catalog_of_part, range(len(self.parts)))))
+        yield self._catalog
 
     @functools.cached_property
-    def _stored_catalog(self) -> Block | None:
+    def _catalog(self) -> Block | None:
         path = self.parts[0].path.with_name(CATALOG_FILE)
         return _read_catalog(path, self.description.columns) if path.is_file() else None
 
@@ -192,7 +192,7 @@ class PartsSource(Source):
             yield from target.rows(rows_per_block(target.row_bytes))
 
     def ids(self) -> Array:
-        return np.concatenate([block.ids for block in self.catalog()])
+        return self.whole_catalog().ids
 
     def whole_parts_of(self, rows: range | None) -> range | None:
         """Return the numbers of the parts that hold just these rows, or None if the rows cut through one."""

@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from airflow_plugin import __version__
 from airflow_plugin.core.base import libraries as libraries_script
@@ -106,11 +106,7 @@ class Launcher:
 
     def describe(self, libraries: Sequence[str]) -> Environment:
         """Describe the environment in which `start` runs stages, with the versions of the named libraries."""
-        answer: dict[str, Any] = (
-            self._ask_other_interpreter(tuple(libraries))
-            if self._python
-            else libraries_script.describe_interpreter(libraries)
-        )
+        answer = self._ask_interpreter(tuple(libraries))
         return Environment(
             python=answer["python"],
             architecture=answer["architecture"],
@@ -128,7 +124,7 @@ class Launcher:
     def start(self, stage: str | None, reporter: Reporter) -> contextlib.AbstractContextManager[StageProcess]:
         """Start a process, which imports the named stage at once. Leaving the context ends all that it started."""
         if self._python and not self._answers:
-            self._ask_other_interpreter(())
+            self._ask_interpreter(())
         self._process = StageProcess(stage, reporter, self._other_interpreter() if self._python else None)
         return self._process
 
@@ -142,8 +138,10 @@ class Launcher:
             return os.path.abspath(program)  # A virtual environment's is a link, which must not be followed.
         raise InputError(f'python is "{self._python}", but there is no such program; name one such as venv/bin/python')
 
-    def _ask_other_interpreter(self, libraries: tuple[str, ...]) -> Json:
-        if libraries not in self._answers:
+    def _ask_interpreter(self, libraries: tuple[str, ...]) -> Json:
+        if libraries not in self._answers and not self._python:
+            self._answers[libraries] = libraries_script.describe_interpreter(libraries)
+        elif libraries not in self._answers:
             python = self._other_interpreter()
             command, environment = [python, "-P", libraries_script.__file__, *libraries], child_environment(python)
             done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment)

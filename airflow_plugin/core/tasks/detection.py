@@ -26,6 +26,7 @@ _MAP50 = MeanAveragePrecision(MetricLabel(name="map50", title="mAP at IoU 0.5", 
 _CLASS_RECALL = RatioOf(CLASS_RECALL, "found", "boxes", "boxes")
 _SAME_BOX_FROM_IOU = 0.8
 _NEEDS = "boxes as [samples, boxes, 5]: class, x1, y1, x2, y2"
+_COCO_IDS, _UNUSED_COCO_IDS = 91, (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
 _MAX_CLASSES = 100_000
 _DEFAULT_SURE_SCORE = 0.3
 """From this score on, or from `threshold`, a box counts as an answer, and is drawn. The mAP counts every box."""
@@ -52,6 +53,9 @@ def possible_numberings(setting: TaskSetting) -> list[Numbering]:
     if ids := setting.class_ids:
         numberings.append(Numbering("by their ids in the COCO file", tuple(ids)))
         numberings.append(Numbering("by their ids in the COCO file, less 1", tuple(number - 1 for number in ids)))
+    if setting.card and len(setting.card.classes) == _COCO_IDS and setting.card.classes[1] == "person":
+        ids = [number for number in range(_COCO_IDS) if number not in _UNUSED_COCO_IDS]
+        numberings.append(Numbering("as COCO's 80 classes in their order", tuple(ids)))
     if setting.card and setting.class_names:
         places = places_in_list(setting.class_names, setting.card.classes)
         numbers = tuple(-1 if (place := places[name]) is None else place for name in setting.class_names)
@@ -84,7 +88,8 @@ class Detection(Task):
         labelled = np.concatenate(list(map(_labelled_boxes, setting.first_labels(_NEEDS))))
         first_outputs = setting.first_outputs()
         self._decoder = choose_decoder(setting, first_outputs)
-        self._names, self._note = setting.class_names, setting.note
+        self.class_names, self._note = setting.class_names, setting.note
+        self._names_are_the_models = setting.card is not None and setting.class_names == setting.card.classes
         self._numberings = possible_numberings(setting)
         if self._decoder.has_slots:
             self._sort_outputs_beside_the_list(setting.reference.description.tensors, first_outputs)
@@ -170,6 +175,10 @@ class Detection(Task):
         )
         if self._numbering.how:
             self._note(f"the dataset's classes are matched to the model's {self._numbering.how}")
+        if self.class_names and self._names_are_the_models and (numbers := self._numbering.model_numbers):
+            self.class_names = [
+                self.class_names[place if number < 0 else number] for place, number in enumerate(numbers)
+            ]
         for side in (reference, candidate):
             side["matches"] = side["matches"][:, best]
             del side["pairs"]
@@ -190,7 +199,7 @@ class Detection(Task):
         """An mAP is untouched if scores shrink until nothing is found, so the answers at the threshold count too."""
         images = np.count_nonzero(paired.reference["boxes"], axis=0).tolist()
         for label, found in compare_metric(_CLASS_RECALL, paired.reference, paired.candidate, groups).by_class.items():
-            name = class_name(self._names, label) or str(label)
+            name = class_name(self.class_names, label) or str(label)
             found.scope = Scope(kind="class", column=CLASS_COLUMN, value=name, samples=images[label])
             yield from at_threshold([found])
         for definition in self.decision_metrics:
@@ -259,7 +268,7 @@ class Detection(Task):
             left, right = sorted(x * image.width / width for x in corners[::2])
             top, bottom = sorted(y * image.height / height for y in corners[1::2])
             canvas.rectangle((left, top, right, bottom), outline=class_colour(int(label)), width=2)
-            name = class_name(self._names, int(label)) or str(int(label))
+            name = class_name(self.class_names, int(label)) or str(int(label))
             canvas.text((left + 3, top + 1), name, class_colour(int(label)), stroke_width=1, stroke_fill="black")
         return image
 

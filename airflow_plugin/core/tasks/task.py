@@ -131,6 +131,8 @@ class Task(abc.ABC):
     """Where the main metric sees only a ranking: the figures at the threshold that are watched in each slice."""
     class_counts: ClassVar[str | None] = None
     """Where the main metric is a mean over classes: the array of the evidence that counts each in a sample's label."""
+    class_names: list[str] | None = None
+    """The names of the labels, where the task has found them to be others than its setting had."""
     needs_inputs: bool = False
     takes_gaps: ClassVar[bool] = False
     """Whether a label may have NaN for a value that nobody knows. A sample with no other value is then left out."""

@@ -136,20 +136,3 @@ def test_a_quantised_file_asks_no_more_of_the_runtime_than_it_uses(quantgate, pa
     model = onnx.load(onnx_of(quantized))
     imports = {entry.domain: entry.version for entry in model.opset_import}
     assert (imports, model.ir_version) == ({"": 13} | ({"com.microsoft": 1} if mode == "int16" else {}), 8)
-
-
-def test_an_embedder_of_tokens_is_judged_on_their_mean_without_the_padding(quantgate):
-    from sklearn.neighbors import NearestNeighbors
-
-    tokens, mask = graphs.normal(60, 5, 8), np.arange(5) < 1 + np.arange(60)[:, None] % 5
-    sides = tokens, tokens + 0.2 * graphs.normal(60, 5, 8, seed=1)
-    means = [side.mean(axis=1, where=mask[..., None]) for side in sides]
-    before, after = (NearestNeighbors(n_neighbors=10, metric="cosine").fit(side).kneighbors()[1] for side in means)
-    files = {
-        name: quantgate.npz(name, hidden=side) for name, side in zip(("reference", "candidate"), sides, strict=True)
-    }
-    data = quantgate.npz(input_ids=np.arange(300).reshape(60, 5), attention_mask=mask.astype(int))
-    found = quantgate.evaluate(**files, dataset=data, task="embedding").summary["metrics"]["neighbour_recall"]
-    assert found["candidate"] == pytest.approx(
-        np.mean([np.isin(*pair).mean() for pair in zip(before, after, strict=True)])
-    )

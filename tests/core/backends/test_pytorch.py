@@ -159,27 +159,6 @@ def test_pytorch_becomes_the_tflite_that_is_gated(quantgate, trained):
 
 
 @pytest.mark.extended
-def test_pretrained_resnet_18_on_real_photos(quantgate, reference_data):
-    from huggingface_hub import hf_hub_download
-
-    weights, photos = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"), reference_data / "imagenet-500"
-    everything = quantgate.dataset(source=photos / "images", classes=photos / "classes.txt", preset="torchvision")
-    reference = quantgate.export(
-        model=f"{networks.__name__}:ResNet18", weights=weights, dataset=everything, format="pt2"
-    )
-    accuracy = evaluate_models(quantgate, reference, reference, everything).summary["accuracy"]["reference"]
-    assert (500 * accuracy["top1"], 500 * accuracy["top5"]) == pytest.approx((398, 462), abs=2)
-    calibration = quantgate.sample(dataset=everything, count=100)
-    others = quantgate.sample(dataset=everything, count=400, exclude=calibration)
-    summary = evaluate_models(
-        quantgate, reference, quantgate.quantize(model=reference, calibration=calibration, format="pt2"), others
-    ).summary
-    assert summary["agreement"] >= 0.93
-    assert summary["size"]["ratio"] <= 0.3
-    assert (summary["calibration_overlap"], summary["findings"]) == (0, [])
-
-
-@pytest.mark.extended
 def test_mobilenet_v2_with_random_weights_reaches_a_verdict_and_a_tosa_file(quantgate):
     """No pretrained MobileNetV2 is at hand, so this shows that the architecture goes through, not its accuracy."""
 

@@ -27,16 +27,13 @@ def test_two_empty_stores_get_the_same_bytes(digits, tmp_path_factory):
     actual = []
     for _ in range(2):
         quantgate = Quantgate(tmp_path_factory.mktemp("empty"))
-
-        def run(*words, quantgate=quantgate):
-            return json.loads(quantgate.command(*words, "--json").stdout)["uri"]
-
-        calibration = run("sample", "--dataset", digits.pool, "--count", 100)
-        model = run("quantize", "--model", digits.keras, "--calibration", calibration)
-        recording = run("record", "--model", model, "--dataset", digits.data)
-        evaluation = run("evaluate", "--reference", digits.reference, "--candidate", recording)
+        files = ["--model", digits.keras, "--calibration", digits.pool, "--dataset", digits.data]
+        result = json.loads(quantgate.command("check", *files, "--json").stdout)
+        derived = [
+            path for kind in ("dataset", "model", "recording", "evaluation") for path in quantgate.artifacts(kind)
+        ]
         actual.append(
-            [quantgate.store.open(uri).manifest.digest for uri in (calibration, model, recording, evaluation)]
-            + [quantgate.gate(evaluation=evaluation).summary["checks"]]
+            (sorted(quantgate.store.open(str(path)).manifest.digest for path in derived), result["summary"]["checks"])
         )
+    assert len(actual[0][0]) == 8
     assert actual[0] == actual[1]

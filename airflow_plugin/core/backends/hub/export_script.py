@@ -134,11 +134,11 @@ def load_transformers(folder: Path) -> Loaded:
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     processor = AutoImageProcessor.from_pretrained(folder, backend="pil", **_SAFELY)
-    card["preprocessing"] = _preprocessing_of(processor.to_dict())
+    card["preprocessing"] = preprocessing_of(processor.to_dict())
     return Loaded(model, answer, card, lambda image: processor(image, return_tensors="pt")["pixel_values"][0])
 
 
-def _preprocessing_of(processor: dict[str, Any]) -> dict[str, Any]:
+def preprocessing_of(processor: dict[str, Any]) -> dict[str, Any]:
     size, crop = dict(processor["size"]), dict(processor["crop_size"]) if processor.get("do_center_crop") else None
     shorter = size.get("shortest_edge")
     if crop:

@@ -146,14 +146,19 @@ class OnnxQuantizer(Quantizer):
         self._samples, self._folder, self._prepared = request.samples, folder, folder / "prepared.onnx"
         self._known_ranges: dict[object, dict[str, Any]] = {}
         folder.mkdir()
+        # PyTorch has folded the constants of a transformer from the Hub, which has no batch normalisation either.
+        is_prepared = request.runtime.card is not None and request.runtime.card.mode == "dynamic"
         with _explaining_failure():
             model = read_model_with_weights(source.path)
             self._ir_version = model.ir_version
             name_every_node(model)
             self._layer_names = {layer.float_output: layer.name for layer in OnnxGraph(model.graph, folder).layers}
             self._is_large = sum(len(tensor.raw_data) for tensor in model.graph.initializer) > LARGEST_SINGLE_FILE_BYTES
-            self._prepare(model)
-        with _editing(self._prepared, self._prepared) as prepared:
+            if is_prepared:
+                onnx.save_model(model, self._prepared, save_as_external_data=self._is_large)
+            else:
+                self._prepare(model)
+        with contextlib.nullcontext(model) if is_prepared else _editing(self._prepared, self._prepared) as prepared:
             name_every_node(prepared)
             self._graph = OnnxGraph(prepared.graph, folder)
             restore_layer_names(self._graph, self._layer_names)

@@ -145,6 +145,7 @@ def _add_task_results(
     task, paired = totals.task, totals.take_evidence()
     assert task
     evaluation.task, evaluation.scores_output = task.name, task.output
+    evaluation.classes = task.class_names or evaluation.classes
     groups = None if totals.groups is None else by_row_of_evidence(totals.groups, paired, "group_by")
     if groups is not None and len(np.unique(groups)) == len(groups):
         groups = None  # Each row is a group of its own.

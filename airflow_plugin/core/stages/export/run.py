@@ -12,7 +12,7 @@ from airflow_plugin.core.backends.examples import (
     find_difference,
     with_likely_sizes,
 )
-from airflow_plugin.core.backends.facts import describe_model, stored_facts
+from airflow_plugin.core.backends.facts import deflating, describe_model, stored_facts
 from airflow_plugin.core.backends.format import ModelFile, ModelFormat
 from airflow_plugin.core.backends.runtime import (
     MissingVariablesError,
@@ -43,15 +43,16 @@ from airflow_plugin.core.stages.export.spec import ExportSpec
 def package_model(model: ModelFile, source: ModelFile, signature: str | None, job: Job) -> ModelFacts:
     """Write the model as version 1, with a warm-up request, and return its facts. `source` is what it was made from."""
     model = model.copy_to(job.output / "1")
-    runtime = model.open(RuntimeOptions(signature))
+    compressed_bytes, runtime = deflating(model), model.open(RuntimeOptions(signature))
     if inputs := example_inputs(runtime, job):
         if _answers(runtime, inputs, job) and can_load(model.format, signature):
             write_warmup_request(_request_that_is_served(model, runtime, inputs, signature), model.extra_assets)
     else:
-        job.note("the inputs have no fixed size, so there is no warm-up request; give a dataset to get one")
+        if can_load(model.format, signature):
+            job.note("the inputs have no fixed size, so there is no warm-up request; give a dataset to get one")
         _try_a_likely_size(runtime, job)
 
-    facts, earlier = describe_model(model, runtime), stored_facts(job.inputs.get("model"))
+    facts, earlier = describe_model(model, runtime, compressed_bytes), stored_facts(job.inputs.get("model"))
     facts.source_digest = earlier.source_digest if earlier else source.digest()
     if earlier and earlier.digest == facts.digest:  # It passed through unchanged, so how it was quantised still holds.
         facts.settings, facts.calibration = earlier.settings, earlier.calibration

@@ -99,7 +99,8 @@ def _refuse_what_cannot_be_judged(evaluation: Evaluation, spec: PreflightSpec) -
     def has_no_figure(check: Check) -> bool:
         is_possible = {"min_agreement": evaluation.agreement is not None, "max_metric_drop": spec.metric is not None}
         is_possible |= dict.fromkeys((argument for argument, *_ in ERROR_LIMITS), True)
-        return check.limit is not None and not is_possible.get(check.name, bool(evaluation.metrics))
+        is_unknown = check.status == "fail" and check.value is None and check.limit is not None
+        return is_unknown and not is_possible.get(check.name, bool(evaluation.metrics))
 
     for check in judge(Case(spec.gate(), evaluation), OF_QUALITY).checks:
         if check.name == "labels_in_range" and evaluation.accuracy:

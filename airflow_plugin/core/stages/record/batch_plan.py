@@ -74,7 +74,10 @@ def plan_batches(
     if fault := _why_size_is_unusable(
         runtime, unbatched, unbatched.of_size(size), first_samples, runtime.exact_batches
     ):
-        return BatchPlan(unbatched, f"batch size {size} is not used, since {fault}", seconds_per_sample)
+        rejection = f"batch size {size} is not used, since {fault}"
+        if size == unbatched.rows:  # A size that was merely tried is not worth a note.
+            note(f"{rejection}; each call gets copies of one sample")
+        return BatchPlan(unbatched, rejection, seconds_per_sample)
     return BatchPlan(unbatched.of_size(size), how_chosen, seconds_per_sample)
 
 

@@ -2,9 +2,8 @@
 
 import contextlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
-from airflow_plugin.core.backends.facts import deflated_size, describe_model, stored_facts
+from airflow_plugin.core.backends.facts import deflating, describe_model, stored_facts
 from airflow_plugin.core.backends.format import ModelFile
 from airflow_plugin.core.backends.runtime import Runtime, RuntimeOptions
 from airflow_plugin.core.backends.table import find_or_build_model
@@ -39,10 +38,7 @@ def _open_server(spec: RecordSpec, job: Job) -> Iterator[tuple[Runtime, Describe
 def _open_model(model: ModelFile, spec: RecordSpec, job: Job) -> Iterator[tuple[Runtime, DescribeModel]]:
     threads = plan_cores(spec.workers, spec.threads, sample_count=None).threads
     options = RuntimeOptions.of(spec, spec.signature, threads)
-    if facts := stored_facts(job.inputs.get("model")):
-        yield model.open(options), lambda: facts
-        return
-    with ThreadPoolExecutor(1) as background:  # Loading the model and planning its batches leave a core idle.
-        compressed_bytes = background.submit(deflated_size, model)
-        runtime = model.open(options)
-        yield runtime, lambda: describe_model(model, runtime, compressed_bytes.result())
+    facts = stored_facts(job.inputs.get("model"))
+    compressed_bytes = None if facts else deflating(model)
+    runtime = model.open(options)
+    yield runtime, lambda: facts or describe_model(model, runtime, compressed_bytes)

@@ -37,12 +37,13 @@ def test_a_frozen_reshape_falls_back_and_says_so(quantgate, zoo):
 
 
 @pytest.mark.parametrize("fixed", [None, 3])
-def test_a_model_that_mixes_rows_is_caught_even_on_equal_first_rows(quantgate, zoo, fixed):
+def test_a_model_that_mixes_rows_gets_one_sample_at_a_time_or_the_stated_batches(quantgate, zoo, fixed):
     model = zoo.tflite(f"mixing{fixed}", lambda x: {"y": 2 * x - tf.reduce_mean(x, 0)}, spec("x", fixed, 4))
     x = np.concatenate([np.ones((40, 4), "f"), X])
-    np.testing.assert_allclose(
-        quantgate.arrays("record", model=model, dataset=quantgate.npz(x=x), batch_size=4)["y"], x, atol=1e-6
-    )
+    np.testing.assert_allclose(quantgate.arrays("record", model=model, dataset=quantgate.npz(x=x))["y"], x, atol=1e-6)
+    as_served = np.concatenate([2 * batch - batch.mean(axis=0) for batch in np.split(x, len(x) // 4)])
+    stated = quantgate.arrays("record", model=model, dataset=quantgate.npz(x=x), batch_size=4)
+    np.testing.assert_allclose(stated["y"], as_served, atol=1e-6)
 
 
 @pytest.mark.parametrize("form", ["tflite", "saved"])
