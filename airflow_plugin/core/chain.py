@@ -202,7 +202,7 @@ class _Chain:
         ):
             return None
         else:
-            pool = {"dataset": dataset, "set_aside": True}
+            pool = {"dataset": dataset, "set_aside": True, **self._given(["group_by"])}
         return self._step(
             "sample_calibration",
             SampleSpec,

@@ -179,3 +179,14 @@ def test_the_help_fits_a_screen_and_shows_only_what_exists(quantgate):
     assert len(short.splitlines()) < 24 and max(map(len, short.splitlines())) <= 80
     assert (short.count("quantgate check --model"), short.count("\n  --")) == (3, 12)
     assert set(re.findall(r"--[\w-]+", short)) < set(re.findall(r"--[\w-]+", whole))
+
+
+def test_samples_that_calibrate_do_not_judge_and_nor_do_their_groups(check, quantgate, digits):
+    data = dict(np.load(digits.data))
+    count = len(data["label"]) // 10 * 10
+    data = {name: array[:count] for name, array in data.items()}
+    options = {"model": digits.keras, "dataset": quantgate.npz(**data, video=np.arange(count) % 10), "columns": "video"}
+    for group_by, set_aside in [(None, 60), ("video", count // 5)]:
+        result = check(**options, calibration_count=60, group_by=group_by)
+        assert result.summary["provenance"]["calibration_note"].startswith("60 samples")
+        assert result.summary["figures"]["samples"] == count - set_aside

@@ -135,10 +135,11 @@ def places_in_list(labels: Iterable[str], classes: list[str]) -> dict[str, int |
     """Find each label among the classes: as it is, in another spelling, or as a part of "n01440764 tench"."""
     names = list(map(_comparable, classes))
     spellings = [
-        [[_plain(re.split(r"[\s,;]", name)[0])] for name in names],
+        _ids_in_front(names),
         [[_plain(synonym) for synonym in name.split(",")] for name in names],
         [[folder] for folder in _imagenet_folders(names)],
         [[_plain(name)] for name in names],
+        [[word.strip() for word in name.split(",") if word != word.lower()] for name in names],  # Cardigan is a dog.
         [[name] for name in names],
     ]
     places: dict[str, int] = {}
@@ -147,6 +148,13 @@ def places_in_list(labels: Iterable[str], classes: list[str]) -> dict[str, int |
         for place, keys in enumerate(keys_by_class):
             places |= {key: place if counts[key] == 1 else _AMBIGUOUS for key in keys}
     return {label: places.get(_comparable(label), places.get(_plain(_comparable(label)))) for label in labels}
+
+
+def _ids_in_front(names: list[str]) -> list[list[str]]:
+    """A first word is an id if it has a digit, or if every line has one of its own. A horse is no "horse cart"."""
+    words = [re.split(r"[\s,;]", name)[0] for name in names]
+    are_ids = len(set(words)) == len(words) and not set(words) & set(names)
+    return [[_plain(word)] if are_ids or re.search(r"\d", word) else [] for word in words]
 
 
 def _plain(name: str) -> str:

@@ -10,6 +10,7 @@ from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.data.blocks import Array, Block, join_blocks
 from airflow_plugin.core.data.tensor_matching import may_be_a_column
 from airflow_plugin.core.documents.dataset import Description
+from airflow_plugin.core.documents.evaluation import CLASS_NAMES
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.store.shards import even_share
 
@@ -180,6 +181,16 @@ def read_cells(source: Source, catalog: Block, name: str, argument: str) -> Arra
         f'{argument} is "{name}", but the dataset has {has}. '
         "A column is one text or whole number for each sample; in a table, name one of numbers in columns"
     )
+
+
+def group_names(source: Source, catalog: Block, group_by: str | None) -> list[str] | None:
+    """Return each sample's group: by `group_by`, or else the recording that it is a window of."""
+    if not (column := group_by or source.description.window_column):
+        return None
+    is_the_class = column in CLASS_NAMES and column not in column_names(source) and catalog.labels is not None
+    cells = catalog.labels if is_the_class else read_cells(source, catalog, column, "group_by")
+    refuse_empty_groups(column, names := list(map(str, np.asarray(cells).tolist())))
+    return names
 
 
 def refuse_empty_groups(name: str, values: Collection[str]) -> None:

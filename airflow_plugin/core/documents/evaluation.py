@@ -27,6 +27,8 @@ from airflow_plugin.core.documents.recording import InputUse
 from airflow_plugin.core.documents.upgrade import upgrade_evaluation, upgrade_summary
 
 CLASS_COLUMN = "class"
+CLASS_NAMES = (CLASS_COLUMN, "label")
+"""What an argument that takes a column may call the classes."""
 """The name under which slices by class are asked for and listed."""
 CLASSIFICATION = "classification"
 

@@ -52,6 +52,8 @@ def test_a_recording_is_the_bare_sessions_however_the_work_is_split(quantgate, m
         assert quantgate.quantize(model=model).summary["found_mode"] == mode
     expected = bare_session_outputs(model, [{"x": image} for image in images(101)])
     for split in ({"workers": 1}, {"workers": 3, "batch_size": 7}, {"threads": 2, "batch_size": 64}):
+        if mode == "dynamic":  # Its answers depend on a stated batch.
+            split.pop("batch_size", None)
         np.testing.assert_array_equal(
             quantgate.arrays("record", model=model, dataset=data, reuse=False, **split)["y"], expected
         )

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+from tokenizers import Tokenizer
 
 from airflow_plugin.core.data.class_numbers import places_in_list
 from airflow_plugin.core.data.opening import open_dataset
@@ -20,9 +21,12 @@ TEXTS, LABELS = sentences(300), [number % 2 for number in range(300)]
 @pytest.fixture
 def read(quantgate):
     def tokens_and_labels(source, **options):
-        result = quantgate.dataset(source=source, tokenizer=tokenizer(quantgate.folder / "tokenizer.json"), **options)
+        result = quantgate.dataset(
+            source=source, **{"tokenizer": tokenizer(quantgate.folder / "tokenizer.json")} | options
+        )
         with InputFetcher(quantgate.store) as fetcher:
             blocks = list(open_dataset(fetcher.fetch("dataset", result.uri)).read())
+        assert all(block.targets is None for block in blocks)
         texts = [" ".join(WORDS[token] for token in row) for block in blocks for row in block.arrays["input_ids"]]
         return texts, [label for block in blocks if block.labels is not None for label in block.labels.tolist()]
 
@@ -91,3 +95,52 @@ def test_imagenets_folders_and_other_spellings_are_found_among_a_models_names(re
     names = ["tench, Tinca tinca", "tiger cat", "tiger, Panthera tigris", "dining table", "tv", *map(str, range(995))]
     assert list(places_in_list(folders, names).values()) == list(range(1000))
     assert list(places_in_list(["tiger", "Dining_Table", "tvmonitor", "dog"], names).values()) == [2, 3, 4, None]
+
+
+def test_a_first_word_names_a_class_only_where_it_is_an_id():
+    assert places_in_list(["horse", "fox"], ["horse cart", "fox squirrel", "lion"]) == {"horse": None, "fox": None}
+    assert places_in_list(["n02", "b"], ["background", "n02 tench"]) == {"n02": 1, "b": None}
+    assert places_in_list(["dog"], ["cat Katze", "dog Hund"]) == {"dog": 1}
+    names = ["cardigan", "Cardigan, Cardigan Welsh corgi"]
+    assert places_in_list(["Cardigan", "cardigan"], names) == {"Cardigan": 1, "cardigan": 0}
+
+
+def test_a_readme_is_no_sample_and_a_few_files_of_many_lines_are_refused(read, tmp_path):
+    tree(tmp_path / "one", {"README.txt": b"w1", "sentences.txt": "\n".join(TEXTS).encode()})
+    assert read(tmp_path / "one") == (TEXTS, [])
+    tree(tmp_path / "two", {"a.txt": "\n".join(TEXTS[:150]).encode(), "b.txt": "\n".join(TEXTS[150:]).encode()})
+    with refused("2 files with 300 lines", "one file"):
+        read(tmp_path / "two")
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "problem"),
+    [
+        ("", "Total\t150\n", "seems to be a total"),
+        ("w1 w2\t\n", "", "line 1"),
+        ("Text of the customer review\tSentiment\n", "", "needs a heading"),
+    ],
+)
+def test_a_table_with_no_heading_loses_no_row_and_gains_none(read, tmp_path, first, last, problem):
+    table = write_table(tmp_path / "dev.tsv", TEXTS, [("bad", "good")[label] for label in LABELS], first)
+    table.write_text(table.read_text() + last)
+    with refused(problem):
+        read(table)
+
+
+def test_pairs_need_a_heading_and_a_separator_may_end_each_line(read, tmp_path):
+    with refused("needs a heading"):
+        read(write_table(tmp_path / "pairs.tsv", TEXTS[:6], TEXTS[6:7] * 6, ""))
+    assert read(write_table(tmp_path / "dev.tsv", TEXTS, [f"{label}\t" for label in LABELS], "")) == (TEXTS, LABELS)
+
+
+def test_a_test_split_whose_labels_are_withheld_has_none(read, tmp_path):
+    assert read(write_table(tmp_path / "test.tsv", TEXTS, [-1] * 300)) == (TEXTS, [])
+
+
+def test_a_text_is_cut_at_the_side_that_its_tokenizer_says(read, tmp_path):
+    made = Tokenizer.from_file(str(tokenizer(tmp_path / "tokenizer.json")))
+    made.enable_truncation(2, direction="left")
+    made.save(str(tmp_path / "left.json"))
+    (tmp_path / "texts.txt").write_text("w0 w1 w2")
+    assert read(tmp_path / "texts.txt", tokenizer=tmp_path / "left.json")[0] == ["w1 w2"]

@@ -28,7 +28,12 @@ class Table:
             raise InputError("a table carries its own labels and columns: set label_feature, not labels or metadata")
         usual = {spelling for name in _USUAL_LABEL_NAMES for spelling in (name, name.title(), name.upper())}
         usual = set() if hints.outputs else usual - set(hints.columns)
-        as_typed = {ID_ARRAY, *hints.columns, *(hints.label_names or usual)}
+        as_typed = {
+            ID_ARRAY,
+            *hints.columns,
+            *(hints.label_names or usual),
+            *(hints.features if hints.tokenizing else ()),
+        }
         self.cells, self.place_of, self._names_in_the_file = read_table(
             paths, as_typed, hints.note, holds_texts=hints.tokenizing is not None
         )
@@ -70,6 +75,9 @@ class Table:
                 [np.equal(self.cells[name], np.array(None)).reshape(len(ids), -1) for name in self._label_names]
             )
         ] = ""
+        if (cells == "-1").all() and not self._hints.label_offset:  # So a published test split withholds them.
+            self._hints.note(f"{self.where.name}: every label is -1, so the samples count as unlabelled")
+            return rows
         cells, are_names = self._by_name_where_known(cells), bool(self._hints.label_offset)
         self.classes = self._hints.classes_for(())
         numbers, values, self.classes = labels_from_text(self.where, cells, self.classes, are_names, self.place_of)

@@ -23,7 +23,7 @@ _USUAL_COLUMNS = (
     ("sentence1", "sentence2"), ("question1", "question2"), ("premise", "hypothesis"), ("question", "sentence"),
     ("text",), ("sentence",),
 )  # fmt: skip
-_TEXTS_AT_ONCE = 256
+_TEXTS_AT_ONCE, _FEW_FILES = 256, 20
 
 
 class TextSource(Source):
@@ -66,6 +66,8 @@ def texts_in_table(table: Table, hints: Hints) -> TextSource:
     texts = columns[0] if len(names) == 1 else list(zip(*columns, strict=True))
     rows = table.rows(with_whole_numbers=True)
     rows = replace(rows, columns={name: cells for name, cells in rows.columns.items() if name not in names})
+    if empty := sum(not all(row) for row in zip(*columns, strict=True)):
+        hints.note(f"{table.where.name}: {empty:,} of the texts are empty, and are judged as such")
     source = TextSource(texts, rows, table.classes, ID_ARRAY in table.cells, hints)
     source.description.features = names
     if rows.labels is None and rows.targets is None and rows.columns:
@@ -92,6 +94,7 @@ def _text_columns(table: Table) -> list[str]:
 def texts_in_files(base: Path, names: list[str], hints: Hints) -> TextSource:
     """One file has a text on each line. Of several, each is one text, and their folders are their classes."""
     files = sorted((name for name in names if name.lower().endswith(".txt") and name != CLASS_LIST), key=composed)
+    files = [name for name in files if not name.lower().startswith(("readme", "license", "licence"))]
     if len(names) == 1 or len(files) == 1:
         if hints.labels or hints.metadata:
             raise InputError('labels and metadata go with a folder of files; give a table with "text" and "label"')
@@ -103,6 +106,12 @@ def texts_in_files(base: Path, names: list[str], hints: Hints) -> TextSource:
         return TextSource(texts, Block({}, np.arange(len(texts))), None, False, hints)
     if not files:
         raise InputError(f"{base} holds no table and no .txt file, and the model takes text")
+    texts = [composed(read_text(base / name)) for name in files]
+    if len(files) < _FEW_FILES < (lines := sum(text.count("\n") + 1 for text in texts)) / len(files):
+        raise InputError(
+            f"{base} has {len(files)} files with {lines:,} lines, and each file would be one sample. If each line is "
+            'one, join them into one file, or into a table with "text" and "label"'
+        )
     labels = FolderLabels(base, files, [name for name in names if "/" not in name], hints)
     rows = Block({}, np.array(list(map(composed, files))), labels.numbers, None, labels.values, labels.columns)
-    return TextSource([composed(read_text(base / name)) for name in files], rows, labels.classes, True, hints)
+    return TextSource(texts, rows, labels.classes, True, hints)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,8 +27,11 @@ class CsvTable(NamedTuple):
     delimiter: str
 
 
-def read_csv(path: Path, note: Callable[[str], None], holds_texts: bool = False) -> CsvTable:
-    """Every row below the heading is a sample. None is dropped for its shape: that is an error."""
+def read_csv(path: Path, note: Callable[[str], None], text_headings: Collection[str] = ()) -> CsvTable:
+    """Every row below the heading is a sample. None is dropped for its shape: that is an error.
+
+    A table of texts may lack a heading. `text_headings` are the names that show that it has one.
+    """
     import pyarrow
 
     text = read_text(path)
@@ -37,14 +40,15 @@ def read_csv(path: Path, note: Callable[[str], None], holds_texts: bool = False)
     if (start := _place_of_heading(grid)) is None:
         raise InputError(f"{path} holds no samples")
     *above, (line, heading) = grid.rows(start + 1)
-    if holds_texts and (names := _names_for_texts_with_no_heading(path, grid, heading)):
-        note(
-            f"{path.name} has no heading, so its columns are taken for {' and '.join(f'the {name}' for name in names)}"
-        )
-        data = grid[np.arange(start, len(grid.lines))]
-        _check_widths(path, data, names, delimiter)
-        return CsvTable(pyarrow.table(data.cells.columns[: len(names)], names), data.lines, delimiter)
-    if any(not NOT_DATA.match(row.cells[0]) or len(row.cells) == len(heading) > 1 for row in above):
+    if (
+        text_headings
+        and not {*text_headings} & {*heading, *map(str.lower, heading)}
+        and (names := _names_for_texts_with_no_heading(path, grid, heading))
+    ):
+        taken_for = " and ".join(f"the {name}" for name in names)
+        note(f"{path.name} has no heading, so its columns are taken for {taken_for}")
+        heading, start = names, -1
+    elif any(not NOT_DATA.match(row.cells[0]) or len(row.cells) == len(heading) > 1 for row in above):
         note(f"{path.name}: line {line} is taken for the heading, and what stands above it for a title")
     heading = [heading[0].removeprefix("# "), *heading[1:]]
     if repeated := [name for name, count in Counter(filter(None, heading)).items() if count > 1]:
@@ -64,17 +68,21 @@ def read_csv(path: Path, note: Callable[[str], None], holds_texts: bool = False)
 def _names_for_texts_with_no_heading(path: Path, grid: Grid, first_row: list[str]) -> list[str] | None:
     """The first row is a sample if it holds a sentence, a number, or a label that other rows have too."""
     rows = [row.cells for row in grid.rows(_ROWS_THAT_SHOW_THE_COLUMNS) if row.cells != first_row]
-    columns = [[row[place] for row in rows if place < len(row)] for place in range(len(first_row))]
-    is_data = [
-        len(cell.split()) > _WORDS_OF_A_HEADING or as_number(cell) is not None or cell in column
-        for cell, column in zip(first_row, columns, strict=True)
-    ]
-    if not any(is_data) or {"label", "labels", "text", "sentence"} & set(map(str.lower, first_row)):
+    width = max(len(first_row), int(np.median(grid.widths)))
+    columns = [{row[place] for row in rows if place < len(row)} - {""} for place in range(width)]
+    while len(columns) > 1 and not columns[-1]:  # A separator may end each line.
+        columns.pop()
+    cells = [*first_row, *[""] * len(columns)][: len(columns)]
+    is_sentence = [len(cell.split()) > _WORDS_OF_A_HEADING for cell in cells]
+    is_label = [as_number(cell) is not None or cell in column for cell, column in zip(cells, columns, strict=True)]
+    if not any(is_sentence + is_label) and (len(cells) != 2 or cells[1]):
         return None
-    if len(columns) > 2:
+    text = int(np.argmax([sum(map(len, column)) for column in columns]))
+    if len(cells) == 1:
+        return ["text"]
+    if len(cells) > 2 or is_sentence[1 - text] or (cells[1 - text] and not is_label[1 - text]):
         raise InputError(f'{path} needs a heading that names its columns, such as "text" and "label"')
-    lengths = [sum(map(len, set(column))) for column in columns]
-    return ["text" if place == lengths.index(max(lengths)) else "label" for place in range(len(columns))]
+    return ["label", "text"] if text else ["text", "label"]
 
 
 def _matches(column: Any, pattern: str) -> Array:

@@ -52,7 +52,7 @@ def read_table(
     tables, lines = [], []
     for path in paths:
         if (table := _read_typed(path)) is None:
-            found = read_csv(path, note, holds_texts)
+            found = read_csv(path, note, {*as_typed, "text", "sentence"} if holds_texts else ())
             names = found.cells.column_names
             as_typed = names if holds_texts else as_typed
             cells = [found.cells[name] if name in as_typed else as_numbers(path, found, name, note) for name in names]

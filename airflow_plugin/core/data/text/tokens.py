@@ -32,12 +32,13 @@ class Tokenizing:
     @classmethod
     def of(cls, path: Path, max_tokens: int | None, inputs: Sequence[Tensor]) -> "Tokenizing":
         """`inputs` are the model's, if they are known. A length that they fix is the one that every text gets."""
-        tokenizer = _load_tokenizer(path)
+        tokenizer = _load_tokenizer(path, max_tokens)
         fixed = next((max(0, tensor.shape[-1]) for tensor in inputs if tensor.name == IDS and tensor.shape), 0)
-        limit = fixed or max_tokens or (tokenizer.truncation or {}).get("max_length", _USUAL_MAX_TOKENS)
+        cutting = tokenizer.truncation or {"max_length": _USUAL_MAX_TOKENS}
+        limit = fixed or max_tokens or cutting["max_length"]
         usual_pad_id = tokenizer.token_to_id("<pad>") or tokenizer.token_to_id("[PAD]") or 0
         pad_id = (tokenizer.padding or {}).get("pad_id", usual_pad_id)
-        tokenizer.enable_truncation(min(limit, max_tokens or limit))
+        tokenizer.enable_truncation(**cutting | {"max_length": min(limit, max_tokens or limit), "stride": 0})
         tokenizer.enable_padding(length=fixed or 1, pad_id=pad_id)  # At a length of 1 it pads nothing.
         digest = blake3(tokenizer.to_str().encode()).hexdigest()[:12]
         title = f"{type(tokenizer.model).__name__} with {tokenizer.get_vocab_size():,} tokens ({digest})"
@@ -55,27 +56,31 @@ class Tokenizing:
             yield {name: np.array([values], np.int64) for name, values in arrays.items()}, bool(tokens.overflowing)
 
 
-def _load_tokenizer(path: Path) -> Any:
+def _load_tokenizer(path: Path, max_tokens: int | None) -> Any:
     require_modules("tokenizers", *(["transformers"] if path.is_dir() else []))
     from tokenizers import Tokenizer
 
     try:
-        return _tokenizer_of_a_model(path) if path.is_dir() else Tokenizer.from_file(str(path))
+        return _tokenizer_of_a_model(path, max_tokens) if path.is_dir() else Tokenizer.from_file(str(path))
+    except InputError:
+        raise
     except Exception as error:  # It raises no class of its own.
         raise InputError(f"tokenizer is no tokenizer.json, and no model that has one: {first_line(error)}") from None
 
 
-def _tokenizer_of_a_model(folder: Path) -> Any:
+def _tokenizer_of_a_model(folder: Path, max_tokens: int | None) -> Any:
     """A model's other files override its tokenizer.json, which it need not even have."""
     from transformers import AutoTokenizer
 
     loaded = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
     if len(loaded) == len(loaded.all_special_ids):
         raise ValueError("it has no vocabulary")
+    if max_tokens and max_tokens > loaded.model_max_length:
+        raise InputError(f"max_tokens is {max_tokens:,}, but the model takes at most {loaded.model_max_length:,}")
     limit = loaded.model_max_length if loaded.model_max_length < _NO_LIMIT_FROM else _USUAL_MAX_TOKENS
     if (of_an_embedder := folder / "sentence_bert_config.json").is_file():
         limit = json.loads(of_an_embedder.read_bytes()).get("max_seq_length") or limit
-    loaded.backend_tokenizer.enable_truncation(limit)
+    loaded.backend_tokenizer.enable_truncation(limit, direction=loaded.truncation_side)
     loaded.backend_tokenizer.enable_padding(pad_id=loaded.pad_token_id or 0)
     return loaded.backend_tokenizer
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_plugin.core.backends.calibration import CalibrationSet
-from airflow_plugin.core.backends.facts import deflated_size, stored_facts
+from airflow_plugin.core.backends.facts import deflating, stored_facts
 from airflow_plugin.core.backends.format import ModelFile
 from airflow_plugin.core.backends.table import find_or_build_model
 from airflow_plugin.core.backends.tflite.edits import with_fixed_shapes, with_plain_constants
@@ -136,7 +136,7 @@ def _estimate(model: ModelFile, compiled: ModelFile, spec: CompileSpec, job: Job
 
 
 def _summarise(model: ModelFile, compiled: ModelFile, estimates: Estimates | None, job: Job) -> CompilationSummary:
-    size, compressed_size = compiled.path.stat().st_size, deflated_size(compiled)
+    size, compressed_size = compiled.path.stat().st_size, deflating(compiled).result()
     facts, digest = stored_facts(job.inputs.get("model")), model.digest()
     return CompilationSummary(
         model_format=model.format.name,

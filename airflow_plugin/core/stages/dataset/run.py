@@ -10,7 +10,7 @@ from airflow_plugin.core.data.images.encoded import ImageSource
 from airflow_plugin.core.data.opening import open_prepared
 from airflow_plugin.core.data.prepared import PreparedSource
 from airflow_plugin.core.data.saving import Survey, save_dataset
-from airflow_plugin.core.data.source import Source, read_cells, refuse_empty_groups
+from airflow_plugin.core.data.source import Source, group_names
 from airflow_plugin.core.data.sources.synthetic import SyntheticSource, sample_tensors
 from airflow_plugin.core.documents.dataset import DatasetSummary, Preprocessing
 from airflow_plugin.core.documents.tensor import Tensor
@@ -22,17 +22,15 @@ from airflow_plugin.core.stages.dataset.spec import DEFAULT_TUNING_SHARE, Datase
 def rows_of_split(source: Source, spec: DatasetSpec) -> Array:
     catalog = source.whole_catalog()
     fingerprints = catalog.source_fingerprints()
-    column = spec.group_by or source.description.window_column
-    units = list(map(str, (read_cells(source, catalog, column, "group_by") if column else fingerprints).tolist()))
-    if column:
-        refuse_empty_groups(column, units)
+    groups = group_names(source, catalog, spec.group_by)
+    units = groups or list(map(str, fingerprints.tolist()))
     hashes = np.array([xxh3_64_intdigest(unit.encode(), spec.seed) for unit in units], np.uint64)
     is_for_tuning = hashes / 2**64 < (spec.tuning_share or DEFAULT_TUNING_SHARE)
     # Groups on both sides can hold the same sample, such as a silent frame. The evaluation keeps it.
     is_judged = np.isin(fingerprints, fingerprints[~is_for_tuning])
     rows = np.flatnonzero((~is_judged if spec.split == "tuning" else ~is_for_tuning)[: spec.count])
     if not len(rows):
-        counted = f"{len(set(units)):,} {'groups' if column else 'samples'}"
+        counted = f"{len(set(units)):,} {'groups' if groups else 'samples'}"
         raise InputError(f"split is {spec.split}, but none of the {counted} fell to it; change tuning_share or seed")
     return rows
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.data.blocks import Array, fingerprints_from_text, slice_arrays
-from airflow_plugin.core.documents.evaluation import CLASS_COLUMN, Evaluation
+from airflow_plugin.core.documents.evaluation import CLASS_COLUMN, CLASS_NAMES, Evaluation
 from airflow_plugin.core.documents.measurements import Measurement, Scope, class_name
 from airflow_plugin.core.documents.model import Calibration, ModelFacts
 from airflow_plugin.core.job import Job
@@ -18,10 +18,10 @@ from airflow_plugin.core.stages.evaluate.layers import compare_layers
 from airflow_plugin.core.stages.evaluate.pairing import Pairing
 from airflow_plugin.core.stages.evaluate.reading import Totals
 from airflow_plugin.core.stages.evaluate.samples import (
-    CLASS_NAMES,
     Column,
     compare_recorded_content,
     count_tuning_samples,
+    groups_of,
     input_fingerprints,
     read_column,
     refuse_other_dataset,
@@ -92,7 +92,10 @@ def compare_recordings(pairing: Pairing, calibration: Calibration | None, spec: 
     if pairing.dataset and "different_data" not in (spec.ignore or ()):
         refuse_other_dataset(pairing, job.inputs["dataset"].origin.digest)
     was_calibrated_on = _calibration_samples(calibration, pairing) if calibration else None
-    is_allowed = "calibration_overlap" in (spec.ignore or ()) and not (calibration and calibration.set_aside)
+    were_set_aside = bool(calibration and calibration.set_aside)
+    if were_set_aside and was_calibrated_on is not None and (groups := groups_of(pairing, spec.group_by)) is not None:
+        was_calibrated_on = np.isin(groups, groups[was_calibrated_on])
+    is_allowed = "calibration_overlap" in (spec.ignore or ()) and not were_set_aside
     counts_those = was_calibrated_on is None or is_allowed
     totals = Totals(pairing, spec, job, None if counts_those else was_calibrated_on)
     columns = _columns_to_slice_by(pairing, totals, spec)

@@ -15,7 +15,7 @@ from airflow_plugin.core.metrics.definitions import Evidence, MeanOf, finite_or_
 from airflow_plugin.core.metrics.resampling import compare_metric
 from airflow_plugin.core.stages.evaluate.output_errors import ErrorSums, FiniteCheck
 from airflow_plugin.core.stages.evaluate.pairing import AlignedSource, Pairing, in_step, real_values
-from airflow_plugin.core.stages.evaluate.samples import first_of_each_sample, read_groups
+from airflow_plugin.core.stages.evaluate.samples import first_of_each_sample, groups_of
 from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
 from airflow_plugin.core.tasks.table import TASKS, choose_task
 from airflow_plugin.core.tasks.task import Paired, TaskSetting, TooLittleDataError
@@ -97,8 +97,7 @@ class Totals:
         """`left_out` marks further rows to pass over, unless that would leave none."""
         self._pairing, self._job = pairing, job
         dataset = pairing.dataset.source if pairing.dataset else None
-        windows = read_groups(pairing, dataset.description.window_column if dataset else None)
-        groups = read_groups(pairing, spec.group_by) if spec.group_by else windows
+        windows, groups = groups_of(pairing, None), groups_of(pairing, spec.group_by)
         counts_copies = "identical_samples" in (spec.ignore or ())
         self.rows = None if counts_copies else first_of_each_sample(pairing, groups)
         """The reference's rows that are judged. None stands for all."""

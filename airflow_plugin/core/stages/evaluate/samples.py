@@ -9,11 +9,9 @@ from airflow_plugin.core.base.wording import option
 from airflow_plugin.core.data.blocks import Array, fingerprint
 from airflow_plugin.core.data.checksums import Checksum, hash_arrays
 from airflow_plugin.core.data.source import column_names, read_cells, refuse_empty_groups
-from airflow_plugin.core.documents.evaluation import CLASS_COLUMN
+from airflow_plugin.core.documents.evaluation import CLASS_NAMES
 from airflow_plugin.core.documents.measurements import class_name
 from airflow_plugin.core.stages.evaluate.pairing import AlignedSource, Pairing
-
-CLASS_NAMES = (CLASS_COLUMN, "label")
 
 
 class RecordedContent(NamedTuple):
@@ -143,7 +141,9 @@ def read_column(pairing: Pairing, name: str, argument: str) -> Column:
     return Column(list(map(str, values.tolist())), places)
 
 
-def read_groups(pairing: Pairing, name: str | None) -> Array | None:
+def groups_of(pairing: Pairing, group_by: str | None) -> Array | None:
+    """Return each sample's group. Without `group_by`, the windows of one recording are one."""
+    name = group_by or (pairing.dataset.source.description.window_column if pairing.dataset else None)
     if name is None:
         return None
     column = read_column(pairing, name, "group_by")

@@ -42,6 +42,7 @@ from airflow_plugin.core.stages.export.spec import ExportSpec
 
 def package_model(model: ModelFile, source: ModelFile, signature: str | None, job: Job) -> ModelFacts:
     """Write the model as version 1, with a warm-up request, and return its facts. `source` is what it was made from."""
+    is_compared = model.original is not None  # Such an export is run against its library.
     model = model.copy_to(job.output / "1")
     compressed_bytes, runtime = deflating(model), model.open(RuntimeOptions(signature))
     if inputs := example_inputs(runtime, job):
@@ -50,7 +51,8 @@ def package_model(model: ModelFile, source: ModelFile, signature: str | None, jo
     else:
         if can_load(model.format, signature):
             job.note("the inputs have no fixed size, so there is no warm-up request; give a dataset to get one")
-        _try_a_likely_size(runtime, job)
+        if not is_compared:
+            _try_a_likely_size(runtime, job)
 
     facts, earlier = describe_model(model, runtime, compressed_bytes), stored_facts(job.inputs.get("model"))
     facts.source_digest = earlier.source_digest if earlier else source.digest()

@@ -112,7 +112,7 @@ def record(
     index.write_into(job.output)
     _note_clipping(index, job)
     _note_lists_taken_for_batches(index, job)
-    if not (spec.batch_size or spec.padding) and _may_be_served_in_batches(runtime, unbatched, source):
+    if not spec.batch_size and _may_be_served_in_batches(runtime, unbatched, source):
         job.tell(f"the model's answers depend on its batch, so it is recorded in batches of {_USUAL_BATCH_SIZE} too")
         in_batches = spec.model_copy(update={"batch_size": _USUAL_BATCH_SIZE, "layer_samples": 0})
         (folder := job.output / IN_BATCHES).mkdir()

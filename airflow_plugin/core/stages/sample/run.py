@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.values import Value
@@ -12,7 +13,7 @@ from airflow_plugin.core.data.class_numbers import check_same_classes
 from airflow_plugin.core.data.images.encoded import ImageSource
 from airflow_plugin.core.data.opening import open_dataset, open_prepared
 from airflow_plugin.core.data.saving import Survey, save_dataset
-from airflow_plugin.core.data.source import Source
+from airflow_plugin.core.data.source import Source, group_names
 from airflow_plugin.core.documents.dataset import StoredSamplesSummary
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.stages.sample.spec import SampleSpec
@@ -100,12 +101,17 @@ def _scramble(values: Array) -> Array:
 def run(spec: SampleSpec, job: Job) -> SampleSummary:
     pool = open_prepared(job.inputs["dataset"], spec, job)
     strategy = _choose_strategy(spec, pool)
-    picker = Picker(pool, _excluded_fingerprints(job, pool), strategy == "stratified", spec.seed)
+    unwanted = _excluded_fingerprints(job, pool)
+    if spec.set_aside:
+        unwanted = np.concatenate([unwanted, _fingerprints_of_groups_that_judge(pool, spec)])
+    picker = Picker(pool, unwanted, strategy == "stratified", spec.seed)
     survey = Survey(find_outliers=True)
     # A pick keeps its row in the pool as its id.
     description = pool.description.model_copy(update={"has_ids": True, "set_aside": bool(spec.set_aside)})
     count = min(spec.count, math.ceil(picker.pool_size * _MOST_TO_SET_ASIDE)) if spec.set_aside else spec.count
-    stored = save_dataset(job, description, picker.pick(count, bool(spec.allow_fewer)), count, survey)
+    stored = save_dataset(job, description, picker.pick(count, bool(spec.allow_fewer or spec.set_aside)), count, survey)
+    if stored.count < spec.count and not spec.allow_fewer:
+        job.note(f"only {stored.count:,} samples calibrate, since at most a fifth of the dataset is set aside")
     coverage = None
     if not spec.set_aside:  # The model may turn out to need no calibration.
         coverage = _class_coverage(picker.classes_in_pool, survey, job) if description.labelled else None
@@ -118,6 +124,15 @@ def run(spec: SampleSpec, job: Job) -> SampleSummary:
         skipped=pool.skipped_images(),
         class_coverage=coverage,
     )
+
+
+def _fingerprints_of_groups_that_judge(pool: Source, spec: SampleSpec) -> Array:
+    """A group that calibrates is left out of the evaluation whole, so all picks come from a fifth of the groups."""
+    catalog = pool.whole_catalog()
+    if (groups := group_names(pool, catalog, spec.group_by)) is None:
+        return np.empty(0, np.uint64)
+    ranked = sorted(set(groups), key=lambda name: xxh3_64_intdigest(name.encode(), spec.seed))
+    return catalog.source_fingerprints()[np.isin(groups, ranked[math.ceil(len(ranked) * _MOST_TO_SET_ASIDE) :])]
 
 
 def _choose_strategy(spec: SampleSpec, pool: Source) -> str:

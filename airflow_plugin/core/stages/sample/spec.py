@@ -23,4 +23,5 @@ class SampleSpec(SourceSpec):
     set_aside: bool | None = Field(
         None, description="The pool is the evaluation data: take at most a fifth of it, which then does not judge."
     )
+    group_by: str | None = Field(None, description="With set_aside, the column whose groups are set aside whole.")
     exclude: OptionalInput = Field(None, description="A dataset whose samples, by content, are never picked.")

@@ -60,6 +60,7 @@ def test_the_worse_run_decides_unless_the_batch_is_stated(quantgate, files, dyna
     assert "in batches of 32, padded to the longest text (one sample at a time: pass" in unstated.reason
     assert (stated.verdict, stated.candidate_value) == ("pass", pytest.approx(alone))
     assert "It was judged one sample at a time." in stated.reason
+    assert check(quantgate, **options, padding="longest").candidate_value == pytest.approx(batched)
 
 
 def test_padding_that_is_too_short_or_has_no_texts_is_refused(quantgate, files):
