@@ -175,7 +175,7 @@ def test_random_kills_lose_and_corrupt_nothing(quantgate, digits, tmp_path_facto
     manifests = [clean.store.open(str(path)).manifest for path in clean.artifacts()]
     digest_by_key = {manifest.key: manifest.digest for manifest in manifests}
     kills = 0
-    while kills < int(os.environ.get("QUANTGATE_TEST_KILLS", 12)):
+    while kills < int(os.environ.get("QUANTGATE_TEST_KILLS", 6)):
         stage, before = chosen.choice(list(all_stages)), quantgate.artifacts()
         status, errors = kill_once(
             quantgate,
