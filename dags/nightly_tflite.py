@@ -47,7 +47,9 @@ PARAMS = {
     "decoder": Param(None, "A detector's outputs.", type=TEXT, enum=[None, "boxes", "tflite", "yolo"], section="Task"),
     "slice_by": Param(None, "Columns whose values are each judged too.", type=TEXT, section="Task"),
     "group_by": Param(None, "A column that marks samples that belong together.", type=TEXT, section="Task"),
-    "mode": Param("int8", "What is quantised.", enum=["int8", "int16", "dynamic", "float16"], section="Quantisation"),
+    "mode": Param(
+        "int8", "What is quantised.", enum=["int8", "int16", "dynamic", "weights", "float16"], section="Quantisation"
+    ),
     "calibration_count": Param(200, "Samples to calibrate on.", type="integer", minimum=1, section="Quantisation"),
     "keep_float": Param(None, "Layers to leave in float, with commas between.", type=TEXT, section="Quantisation"),
     "repair": Param(

@@ -198,7 +198,7 @@ class _Chain:
             pool = {"dataset": self._options["calibration"], "like": dataset, "exclude": dataset}
             pool |= self._given(PREPARING_THE_POOL)
         elif "candidate" in self._options or (
-            str(self._options.get("mode")) in ("dynamic", "float16") and "repair" not in self._options
+            str(self._options.get("mode")) in ("dynamic", "weights", "float16") and "repair" not in self._options
         ):
             return None
         else:

@@ -1,5 +1,6 @@
 """Feeding a calibration set to a quantiser, noting what it held, and choosing ranges from it."""
 
+import copy
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -44,7 +45,7 @@ class CalibrationSet:
     def __init__(self, job: Job, runtime: Runtime, input_map: Mapping[str, str] | None = None) -> None:
         if "calibration" not in job.inputs:
             raise InputError("calibration is required: the ranges of the activations come from its samples")
-        self._job, self._item = job, job.inputs["calibration"]
+        self._job, self._item, self._input_map = job, job.inputs["calibration"], input_map
         self._source = open_dataset(self._item, job.note, runtime.inputs, runtime.card)
         self._feed = Feed(runtime.inputs, self._source.description.tensors, input_map, "calibration")
         self._batching = one_at_a_time(runtime, self._feed.has_batch_axis)
@@ -60,13 +61,26 @@ class CalibrationSet:
 
     def __iter__(self) -> Iterator[Arrays]:
         """Yield one sample at a time, by input name."""
-        done = 0
+        done, total = 0, self._source.total()
         for block in self._source.read():
             inputs = self._feed.convert(block.arrays)
             for row in range(len(block)):
                 yield self._batching.call_inputs(inputs, row)
                 done += 1
-                self._job.progress(done, self.facts.count)
+                self._job.progress(done, total)
+
+    def some(self, count: int) -> "CalibrationSet":
+        """Return at most this many samples from all over the set, and no outlier. They serve only to iterate over."""
+        fewer, rows = copy.copy(self), self._ordinary_rows
+        fewer._source = SomeRows(self._source, rows[np.unique(np.arange(count) * len(rows) // count)])
+        return fewer
+
+    def fed_to(self, runtime: Runtime) -> "CalibrationSet":
+        """Return the same samples as another form of the model takes them."""
+        other = copy.copy(self)
+        other._feed = Feed(runtime.inputs, self._source.description.tensors, self._input_map, "calibration")
+        other._batching = one_at_a_time(runtime, other._feed.has_batch_axis)
+        return other
 
     def facts_under(self, recipe: Recipe) -> Calibration:
         """Describe the samples that the recipe takes its ranges from."""

@@ -3,7 +3,7 @@
 import abc
 import re
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,8 +18,10 @@ from airflow_plugin.core.store.listing import EXTRA_ASSETS, extra_assets_in
 
 if TYPE_CHECKING:  # These import NumPy, which a command's parent process does without.
     from airflow_plugin.core.backends.calibration import CalibrationSet
+    from airflow_plugin.core.backends.passes.graph import EditableGraph
     from airflow_plugin.core.backends.runtime import Runtime, RuntimeOptions
 
+RangeLimits = Mapping[str, tuple[float, float]]
 WARMUP_FILE = "tf_serving_warmup_requests"
 TUNING_MARK = "quantgate_tuned_on"
 _HASH, _HASHES_IN_A_MARK = re.compile("[0-9a-f]{16}"), 16
@@ -45,6 +47,8 @@ class Quantizing:
     """None where the mode or the model needs no calibration."""
     spec: QuantizingSpec
     job: Job
+    range_limits: RangeLimits | None = None
+    """Those that passes found, for a model that they rewrote."""
 
 
 class Quantizer(abc.ABC):
@@ -53,7 +57,7 @@ class Quantizer(abc.ABC):
     has_int16_layers = False
 
     def __init__(self, model: "ModelFile", request: Quantizing) -> None:
-        self._model, self._request = model, request
+        self._model, self._request, self.range_limits = model, request, request.range_limits or {}
 
     @abc.abstractmethod
     def quantize(self, recipe: Recipe, folder: Path) -> "ModelFile":
@@ -62,6 +66,10 @@ class Quantizer(abc.ABC):
     def float_model(self) -> "ModelFile":
         """Return the float model in the format of the quantised ones, to compare those with."""
         return self._model
+
+    def prepared_model(self) -> Path:
+        """Return the float model as it is about to be quantised, which is what passes rewrite."""
+        return self.float_model().path
 
     @abc.abstractmethod
     def layers(self) -> dict[str, int]:
@@ -132,6 +140,9 @@ class ModelFormat(abc.ABC):
 
     def quantizer(self, model: "ModelFile", request: Quantizing) -> Quantizer:
         raise NotImplementedError
+
+    def editable(self, path: Path) -> "EditableGraph":
+        raise InputError(f"a recipe's passes are for an .onnx or a .tflite, and not for a {self.suffix}")
 
     def write_tuning_mark(self, path: Path, mark: str) -> None:
         """Store the mark in the file, without changing what it computes. A format that is quantised to needs this."""

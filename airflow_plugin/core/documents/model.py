@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from airflow_plugin.core.base.values import Json, Value
 from airflow_plugin.core.documents.base import Document, Summary
 from airflow_plugin.core.documents.dataset import Pooling, Preprocessing, ValueRange
 from airflow_plugin.core.documents.tensor import Tensor
 
-Mode = Literal["int8", "int16", "dynamic", "float16"]
+Mode = Literal["int8", "int16", "dynamic", "weights", "float16"]
+CALIBRATED_MODES = ("int8", "int16")
+Pass = Literal["equalize", "smooth", "correct_bias"]
+_DONE_BY = {"equalize": "equalised channels", "smooth": "smoothed activations", "correct_bias": "corrected biases"}
 ULTRALYTICS = "Ultralytics"
 _NAMES_LISTED = 4
 
@@ -23,6 +26,8 @@ class Recipe(Value):
 
     mode: Mode = "int8"
     per_channel: bool = True
+    passes: tuple[Pass, ...] = ()
+    """They always run in the order in which `Pass` lists them."""
     without_outliers: bool = False
     """Whether the calibration set's outliers are left out."""
     range_percentile: float = Field(default=100, gt=0, le=100)
@@ -31,15 +36,22 @@ class Recipe(Value):
     int16_layers: tuple[str, ...] = ()
     """Layers whose activations have 16 bits, while their weights have 8."""
 
+    @field_validator("passes")
+    @classmethod
+    def _in_order(cls, passes: tuple[Pass, ...]) -> tuple[Pass, ...]:
+        return tuple(name for name in get_args(Pass) if name in passes)
+
     @model_validator(mode="after")
     def _details_need_int8(self) -> Self:
         if self.mode != "int8" and self.is_selective:
             raise ValueError(f"mode {self.mode} treats all layers and samples alike")
+        if self.mode != "int8" and self.passes not in ((), ("smooth",) * (self.mode == "dynamic")):
+            raise ValueError("passes are for mode int8, and smooth also for mode dynamic")
         return self
 
     @property
     def is_calibrated(self) -> bool:
-        return self.mode in ("int8", "int16")
+        return self.mode in CALIBRATED_MODES or bool(self.passes)
 
     @property
     def changes_ranges(self) -> bool:
@@ -59,6 +71,8 @@ class Recipe(Value):
 
     def phrases(self) -> Iterator[str]:
         yield self.mode
+        if self.passes:
+            yield f"with {_listed(tuple(_DONE_BY[name] for name in self.passes))}"
         if not self.per_channel:
             yield "one scale for each weight tensor"
         if self.without_outliers:

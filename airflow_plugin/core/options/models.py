@@ -75,8 +75,8 @@ class QuantizingSpec(Spec):
     )
     mode: Mode = Field(
         "int8",
-        description="Full INT8; INT8 weights with int16 activations; dynamic range; or float16 weights. "
-        "A transformer from the Hub gets dynamic unless this is set.",
+        description="Full INT8; INT8 weights with int16 activations; dynamic range; INT8 weights alone; "
+        "or float16 weights. A transformer from the Hub gets dynamic unless this is set.",
     )
     interface: Literal["float32", "int8", "uint8", "int16"] = Field(
         "float32", description="Type of a .tflite's inputs and outputs."

@@ -88,8 +88,10 @@ def test_a_hard_layer_is_named_and_repaired(quantgate, data, tmp_path):
     assert 'The noise jumps at the layer "second"' in [entry["title"] for entry in finding]
     tuning = quantgate.npz("tuning", x=images(60, seed=2))
     repaired = quantgate.repair(model=model, calibration=pool, dataset=tuning, min_sqnr_db=25, allow_int16=False)
-    assert set(repaired.summary["keep_float"]) == {"second", "third"}
-    assert evaluate_models(quantgate, model, repaired, data).summary["outputs"]["y"]["sqnr_db"] > 25
+    assert (repaired.summary["recipe"]["passes"], repaired.summary["keep_float"]) == (["equalize"], [])
+    summary = evaluate_models(quantgate, model, repaired, data).summary
+    assert summary["outputs"]["y"]["sqnr_db"] > 25
+    assert summary["findings"] == []  # Channels that carry a factor on purpose are no noise.
 
 
 def test_a_head_that_joins_large_boxes_and_small_scores_is_repaired_at_its_concat(quantgate, data, tmp_path):

@@ -8,6 +8,7 @@ from airflow_plugin.core.job import Job
 from airflow_plugin.core.store.onnx_files import data_files_beside, starts_as_onnx
 
 if TYPE_CHECKING:
+    from airflow_plugin.core.backends.passes.graph import EditableGraph
     from airflow_plugin.core.backends.runtime import Runtime, RuntimeOptions
 
 
@@ -19,7 +20,7 @@ class OnnxFormat(ModelFormat):
     runtime_options = ("provider",)
     rounds_by_machine_with = ("onnxruntime", "onnx", "onnxscript")
     exports_to = ("onnx",)
-    quantizes_to = {"onnx": ("int8", "int16", "dynamic")}
+    quantizes_to = {"onnx": ("int8", "int16", "dynamic", "weights")}
 
     def recognises(self, clues: FileClues) -> bool:
         return starts_as_onnx(clues.head)
@@ -42,6 +43,11 @@ class OnnxFormat(ModelFormat):
         from airflow_plugin.core.backends.onnx.quantizer import OnnxQuantizer
 
         return OnnxQuantizer(model, request)
+
+    def editable(self, path: Path) -> "EditableGraph":
+        from airflow_plugin.core.backends.onnx.editable import EditableOnnx
+
+        return EditableOnnx(path)
 
     def write_tuning_mark(self, path: Path, mark: str) -> None:
         from airflow_plugin.core.backends.onnx.reading import read_model

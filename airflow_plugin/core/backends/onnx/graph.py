@@ -55,12 +55,14 @@ class OnnxGraph:
     def structure(self, computed_in_float: Collection[str]) -> Structure:
         """`computed_in_float` are the tensors that the runtime computes in float, whatever the file asks for."""
         layers = [layer for graph in self._with_branches() for layer in graph.layers]
+        mode = self._mode()
         in_float = [
             layer
             for layer in layers
-            if not layer.is_quantized or any(first_output(node) in computed_in_float for node in layer.nodes)
+            if mode == "weights"
+            or not layer.is_quantized
+            or any(first_output(node) in computed_in_float for node in layer.nodes)
         ]
-        mode = self._mode()
         return Structure(
             quantized=mode is not None,
             mode=mode,
@@ -217,7 +219,7 @@ class OnnxGraph:
             return "int8"
         has_integer_weights = any(layer.is_quantized and layer.weights for graph in graphs for layer in graph.layers)
         if has_integer_weights:
-            return "int4" if self._has_4_bit_weights() else "dynamic" if self.quantizes_as_it_runs else "int8_weights"
+            return "int4" if self._has_4_bit_weights() else "dynamic" if self.quantizes_as_it_runs else "weights"
         return "float16" if (self.share_of_weights(onnx.TensorProto.FLOAT16) or 0) > 0.5 else None
 
     def _has_4_bit_weights(self) -> bool:

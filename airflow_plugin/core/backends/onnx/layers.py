@@ -123,9 +123,17 @@ class Wiring:
 
     def _source_of(self, name: str) -> str:
         """Return the name of a tensor before it was dequantised, cast or merely renamed."""
-        while name in self.writers and self.writers[name].op_type in (DEQUANTIZE, "Identity", "Cast"):
-            name = self.writers[name].input[0]
+        while (writer := self.writers.get(name)) is not None and (
+            writer.op_type in (DEQUANTIZE, "Identity", "Cast") or self.scales_stored_integers(writer)
+        ):
+            name = writer.input[0]
         return name
+
+    def scales_stored_integers(self, node: Any) -> bool:
+        """Tell whether it is the product that turns 8-bit weights back into float ones, as in the mode `weights`."""
+        cast = self.writers.get(node.input[0]) if node.op_type == "Mul" and node.input[1] in self.constants else None
+        stored = self.constants.get(cast.input[0]) if cast is not None and cast.op_type == "Cast" else None
+        return stored is not None and stored.data_type == onnx.TensorProto.INT8
 
 
 def _reads_any(node: Any, names: set[str]) -> bool:
@@ -168,6 +176,7 @@ def find_layers(wiring: Wiring) -> Iterator[OnnxLayer]:
     for node in wiring.nodes:
         weights = wiring.weights_among(node.input)
         is_no_layer = node.op_type in _CONVERSIONS or node.op_type in ONLY_MOVING_VALUES or _is_a_copy(node)
+        is_no_layer = is_no_layer or wiring.scales_stored_integers(node)
         looks_up_a_size = node.op_type == "Gather" and not weights
         if is_no_layer or looks_up_a_size or first_output(node) not in waiting or node.name.endswith("_scales_mul"):
             continue

@@ -2,8 +2,7 @@
 
 import contextlib
 import logging
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,28 +13,32 @@ from onnxruntime import quantization
 from onnxruntime.quantization import calibrate, quant_utils, registry
 
 from airflow_plugin.core.backends.format import ModelFile, Quantizer, Quantizing
+from airflow_plugin.core.backends.onnx.edits import (
+    drop_unused_opsets,
+    make_lstm_weights_unsigned,
+    make_room_for_biases,
+    name_every_node,
+    oldest_ir_version,
+    restore_layer_names,
+    separate_shared_constants,
+    shield_float_layers,
+)
 from airflow_plugin.core.backends.onnx.graph import OnnxGraph
 from airflow_plugin.core.backends.onnx.layers import (
     ACTIVATIONS,
-    DEQUANTIZE,
-    FLOAT_TYPES,
-    OPERATORS_WITH_WEIGHTS,
     branches_of,
-    first_output,
     with_inner_nodes,
 )
 from airflow_plugin.core.backends.onnx.reading import (
-    LARGEST_SINGLE_FILE_BYTES,
+    is_too_large_for_one_file,
     read_model,
     read_model_with_weights,
-    read_values,
 )
 from airflow_plugin.core.base.errors import InputError, QuantgateError, first_line, quoted
 from airflow_plugin.core.base.wording import option
 from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.documents.model import Recipe
 
-_PLACES_OF_AN_LSTMS_WEIGHTS_AND_ZERO_POINTS = (1, 2, 9, 11)
 _OPSET_OF_PER_CHANNEL_WEIGHTS = 13
 _HEAVY_OPERATORS = ["Conv", "Gemm", "MatMul", "Gather"]
 _OTHER_FLOAT_TYPES = {
@@ -43,79 +46,6 @@ _OTHER_FLOAT_TYPES = {
     "bfloat16": onnx.TensorProto.BFLOAT16,
     "float64": onnx.TensorProto.DOUBLE,
 }
-
-
-def name_every_node(model: Any) -> None:
-    """The quantiser knows a node only by its name, so give each the one that a report of the float model shows."""
-    for node in with_inner_nodes(model.graph.node):
-        node.name = node.name or first_output(node)
-
-
-def restore_layer_names(graph: OnnxGraph, names_by_output: dict[str, str]) -> None:
-    """Give each layer that was fused or split the name of the user's layer with the same output."""
-    in_use = {node.name for node in graph.nodes} | {layer.name for layer in graph.layers}
-    for layer in graph.layers:
-        name = names_by_output.get(layer.float_output, layer.name)
-        if name != layer.name and name not in in_use:
-            layer.nodes[0].name = name
-
-
-def separate_shared_constants(model: Any, nodes_in_float: Collection[str]) -> None:
-    """Copy a constant for each way in which it is used, since the quantiser makes only one form of it.
-
-    A tied embedding needs its scales along another axis than the head does, and a layer in float needs none.
-    """
-    floats = {tensor.name: tensor for tensor in model.graph.initializer if tensor.data_type in FLOAT_TYPES}
-    names_by_use: defaultdict[str, dict[object, str]] = defaultdict(dict)
-    for node in model.graph.node:
-        is_transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
-        for place, name in enumerate(node.input):
-            if name not in floats:
-                continue
-            role = (node.op_type, place, is_transposed) if node.op_type in OPERATORS_WITH_WEIGHTS else None
-            use, names = "in float" if node.name in nodes_in_float else role, names_by_use[name]
-            if names and use not in names:
-                copy = model.graph.initializer.add()
-                copy.CopyFrom(floats[name])
-                copy.name = names[use] = f"{name}_copy_{len(names)}"
-            node.input[place] = names.setdefault(use, name)
-
-
-def shield_float_layers(model: Any, graph: OnnxGraph) -> None:
-    """When it loads a model, ONNX Runtime quantises any layer that lies between quantised ones, and with one scale.
-
-    A sum of one term, put before each float layer, changes no value and is not optimised away, so it prevents that.
-    """
-    dequantized = {node.output[0] for node in model.graph.node if node.op_type == DEQUANTIZE}
-    in_float = {first_output(layer.nodes[0]) for layer in graph.layers if layer.weights and not layer.is_quantized}
-    for place in reversed(range(len(model.graph.node))):
-        node = model.graph.node[place]
-        if first_output(node) in in_float and node.input[0] in dequantized:
-            source, node.input[0] = node.input[0], f"{first_output(node)}_input_in_float"
-            model.graph.node.insert(place, onnx.helper.make_node("Sum", [source], [node.input[0]], node.input[0]))
-
-
-def make_lstm_weights_unsigned(model: Any, folder: Path) -> None:
-    """The quantiser gives an LSTM signed weights whatever is asked. Add 128 to them and to their zero points."""
-    lstms = [node for node in with_inner_nodes(model.graph.node) if node.op_type == "DynamicQuantizeLSTM"]
-    names = {node.input[place] for node in lstms for place in _PLACES_OF_AN_LSTMS_WEIGHTS_AND_ZERO_POINTS}
-    for graph in (model.graph, *branches_of(with_inner_nodes(model.graph.node))):
-        for tensor in graph.initializer:
-            if tensor.name in names and tensor.data_type == onnx.TensorProto.INT8:
-                shifted = read_values(tensor, folder).astype(np.int16) + 128
-                tensor.CopyFrom(onnx.numpy_helper.from_array(np.asarray(shifted, np.uint8), tensor.name))
-
-
-def drop_unused_opsets(model: Any) -> None:
-    """The optimiser imports the newest version of every domain, and an older ONNX Runtime refuses the file for that."""
-    nodes = with_inner_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)])
-    used = {"", "ai.onnx", *(node.domain for node in nodes)}
-    for unused in [entry for entry in model.opset_import if entry.domain not in used]:
-        model.opset_import.remove(unused)
-
-
-def oldest_ir_version(model: Any, of_the_source: int) -> int:
-    return max(of_the_source, int(onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)))
 
 
 @contextlib.contextmanager
@@ -148,12 +78,13 @@ class OnnxQuantizer(Quantizer):
         folder.mkdir()
         # PyTorch has folded the constants of a transformer from the Hub, which has no batch normalisation either.
         is_prepared = request.runtime.card is not None and request.runtime.card.mode == "dynamic"
+        is_prepared |= request.range_limits is not None
         with _explaining_failure():
             model = read_model_with_weights(source.path)
             self._ir_version = model.ir_version
             name_every_node(model)
             self._layer_names = {layer.float_output: layer.name for layer in OnnxGraph(model.graph, folder).layers}
-            self._is_large = sum(len(tensor.raw_data) for tensor in model.graph.initializer) > LARGEST_SINGLE_FILE_BYTES
+            self._is_large = is_too_large_for_one_file(model)
             if is_prepared:
                 onnx.save_model(model, self._prepared, save_as_external_data=self._is_large)
             else:
@@ -162,10 +93,15 @@ class OnnxQuantizer(Quantizer):
             name_every_node(prepared)
             self._graph = OnnxGraph(prepared.graph, folder)
             restore_layer_names(self._graph, self._layer_names)
+            drop_unused_opsets(prepared)
+            prepared.ir_version = oldest_ir_version(prepared, self._ir_version)
         self._refuse_other_floats()
         # Between a transformer's products lie masks and residuals whose ranges 8 bits cannot hold.
         every_operator = sorted({*registry.QLinearOpsRegistry, *registry.QDQRegistry})
         self._operators = _HEAVY_OPERATORS if self._graph.has_attention else every_operator
+
+    def prepared_model(self) -> Path:
+        return self._prepared
 
     def layers(self) -> dict[str, int]:
         """Those without weights count too: a detector's last Concat gives its boxes and its scores one scale."""
@@ -226,7 +162,10 @@ class OnnxQuantizer(Quantizer):
             op_types_to_quantize=self._operators,
             extra_options={"WeightSymmetric": True, **self._options_for_attention()},
         )
+        biases = {tensor.name: tensor for tensor in quantizer.model.initializer() if len(tensor.dims) == 1}
+        biases = {name: onnx.numpy_helper.to_array(tensor) for name, tensor in biases.items()}
         quantizer.quantize_model()
+        make_room_for_biases(quantizer.model.model, biases)
         quantizer.model.save_model_to_file(path, self._is_large)
 
     def _file_for(self, nodes_in_float: list[str]) -> Path:
@@ -295,7 +234,10 @@ class OnnxQuantizer(Quantizer):
             unclipped, ways_out = recipe.changed(range_percentile=100), self._graph.ways_out()
             self._known_ranges[key] = {
                 # The highest scores would become ties if they were clipped.
-                name: self._samples.range_under(unclipped if name in ways_out else recipe, np.nan_to_num(extremes))
+                name: self._samples.range_under(
+                    unclipped if name in ways_out else recipe,
+                    np.clip(np.nan_to_num(extremes), *self.range_limits.get(name, (-np.inf, np.inf))),
+                )
                 for name, extremes in self._extremes.items()
             }
         ranges = {

@@ -44,6 +44,10 @@ def read_model_with_weights(path: Path) -> Any:
     return model
 
 
+def is_too_large_for_one_file(model: Any) -> bool:
+    return sum(len(tensor.raw_data) for tensor in model.graph.initializer) > LARGEST_SINGLE_FILE_BYTES
+
+
 def read_values(stored: Any, folder: Path) -> Any:
     """Return one tensor's values, and leave the model that holds it as it is."""
     tensor = onnx.TensorProto()

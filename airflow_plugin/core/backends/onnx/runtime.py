@@ -48,7 +48,7 @@ class OnnxRuntime(Runtime):
         self.card = card_in({entry.key: entry.value for entry in model.metadata_props})
         if self.card and (tokenizer := path.parent / EXTRA_ASSETS / TOKENIZER_FILE).is_file():
             self.card.tokenizer_file = tokenizer
-        self._session = _open_session(str(path), options)
+        self._session = open_session(str(path), options)
         self.inputs = [self._describe(value, self.graph.first_conversion) for value in self._session.get_inputs()]
         self.outputs = [self._describe(value, self.graph.last_conversion) for value in self._session.get_outputs()]
         # A text, such as the label that scikit-learn's converter adds, follows from the scores beside it.
@@ -84,7 +84,7 @@ class OnnxRuntime(Runtime):
         )
 
     def run(self, inputs: Arrays) -> Arrays:
-        return _run(self._session, self._output_names, inputs)
+        return run_session(self._session, self._output_names, inputs)
 
     def structure(self) -> Structure:
         return self._structure
@@ -98,7 +98,7 @@ class OnnxRuntime(Runtime):
         if not any(node.op_type == DEQUANTIZE for node in with_inner_nodes(self.graph.nodes)):
             return set()
         with temporary_folder() as folder:
-            _open_session(str(self._path), RuntimeOptions(), optimized=folder / "model.onnx")
+            open_session(str(self._path), RuntimeOptions(), optimized=folder / "model.onnx")
             nodes = list(with_inner_nodes(read_model(folder / "model.onnx").graph.node))
         dequantized = {node.output[0] for node in nodes if node.op_type == DEQUANTIZE}
         computing = [node for node in nodes if node.op_type not in (QUANTIZE, *ONLY_MOVING_VALUES)]
@@ -110,7 +110,7 @@ class OnnxRuntime(Runtime):
 
     def trace(self, inputs: Arrays) -> Iterator[tuple[Layer, Array]]:
         layers = self.graph.comparable_layers
-        outputs = _run(self._tracer, [layer.output for layer in layers], inputs) if layers else {}
+        outputs = run_session(self._tracer, [layer.output for layer in layers], inputs) if layers else {}
         for layer in layers:
             values = outputs[layer.output]
             if isinstance(values, np.ndarray) and values.dtype.kind == "f" and values.ndim > 1:
@@ -135,7 +135,7 @@ class OnnxRuntime(Runtime):
         model = read_model_with_weights(self._path)
         hidden = [layer.output for layer in self.graph.layers if layer.output not in self._output_names]
         model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, hidden))
-        return _open_session(model.SerializeToString(), self._options, is_for_tracing=True)
+        return open_session(model.SerializeToString(), self._options, is_for_tracing=True)
 
 
 @cache
@@ -153,12 +153,12 @@ def signed_weights_overflow() -> bool:
         [onnx.numpy_helper.from_array(weights, "weights")],
     )
     model = onnx.helper.make_model_gen_version(graph, opset_imports=[onnx.helper.make_opsetid("", 13)])
-    session = _open_session(model.SerializeToString(), RuntimeOptions())
-    sums = _run(session, ["sums"], {"activations": activations})["sums"]
+    session = open_session(model.SerializeToString(), RuntimeOptions())
+    sums = run_session(session, ["sums"], {"activations": activations})["sums"]
     return not np.array_equal(sums, activations.astype(np.int32) @ weights)
 
 
-def _open_session(
+def open_session(
     model: str | bytes, options: RuntimeOptions, is_for_tracing: bool = False, optimized: Path | None = None
 ) -> Any:
     provider = _full_name_of(options.provider)
@@ -200,7 +200,7 @@ def _full_name_of(provider: str | None) -> str:
     )
 
 
-def _run(session: Any, names: list[str], inputs: Arrays) -> Arrays:
+def run_session(session: Any, names: list[str], inputs: Arrays) -> Arrays:
     try:
         return dict(zip(names, session.run(names, inputs), strict=True))
     except MemoryError:

@@ -1,6 +1,7 @@
 """TensorFlow's converters: from a SavedModel to a float or a quantised .tflite, and the calibration of either."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -95,5 +96,10 @@ class SavedModelQuantizer(TfliteQuantizer):
         return ModelFile.written(self._request.target, content, folder)
 
     def float_model(self) -> ModelFile:
+        return self._float_model
+
+    @cached_property
+    def _float_model(self) -> ModelFile:
         content = saved_model_to_tflite(self._model.path, self._request.spec.signature)
-        return ModelFile.written(self._request.target, content, self._request.job.scratch)
+        (folder := self._request.job.scratch / "in_float").mkdir()
+        return ModelFile.written(self._request.target, content, folder)

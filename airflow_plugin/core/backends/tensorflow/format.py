@@ -28,7 +28,7 @@ class SavedModelFormat(ModelFormat):
     title = "SavedModel"
     published_file = "saved_model.pb"
     exports_to = ("saved_model", "tflite")
-    quantizes_to = {"tflite": ("int8", "int16", "dynamic", "float16")}
+    quantizes_to = {"tflite": ("int8", "int16", "dynamic", "weights", "float16")}
 
     def recognises(self, clues: FileClues) -> bool:
         return (clues.path / self.published_file).is_file()

@@ -56,8 +56,42 @@ def add_metadata(tflite: Path, name: str, value: bytes) -> None:
     model.buffers.append(schema.BufferT(data=np.frombuffer(value, np.uint8)))
     entry = schema.MetadataT(name=name, buffer=len(model.buffers) - 1)
     model.metadata = [*(model.metadata or []), entry]
-    tflite.write_bytes(packed(model, len(content)))
-    _append_files_of(content, tflite)
+    repack(model, content, tflite)
+
+
+def repack(model: Any, before: bytes, tflite: Path) -> None:
+    """Write a changed model, without the weights that it no longer reads, and with the files that were appended."""
+    drop_unread_weights(model)
+    codes, model.operatorCodes = model.operatorCodes, []  # TensorFlow's calibrator refuses a kind that is never used.
+    for operator in (operator for graph in model.subgraphs for operator in graph.operators or ()):
+        operator.opcodeIndex = number_of_operator(model, codes[operator.opcodeIndex])
+    tflite.write_bytes(packed(model, len(before)))
+    _append_files_of(before, tflite)
+
+
+def drop_unread_weights(model: Any) -> None:
+    graph = model.subgraphs[0]
+    ends = [
+        each for operator in graph.operators for each in (operator.inputs, operator.outputs, operator.intermediates)
+    ]
+    needed = {index for indices in (graph.inputs, graph.outputs, *ends) if indices is not None for index in indices}
+    for index, tensor in enumerate(graph.tensors):
+        if index not in needed:
+            tensor.buffer, tensor.quantization = 0, None
+    kept = {
+        holder.buffer
+        for holder in (*(model.metadata or ()), *(tensor for each in model.subgraphs for tensor in each.tensors))
+    }
+    kept.update(() if model.metadataBuffer is None else model.metadataBuffer)
+    model.buffers = [buffer if number in kept else schema.BufferT() for number, buffer in enumerate(model.buffers)]
+
+
+def number_of_operator(model: Any, code: Any) -> int:
+    """Return the place of this kind of operator in the model's list, to which it is added if need be."""
+    known = list(map(vars, model.operatorCodes))
+    if vars(code) not in known:
+        model.operatorCodes.append(code)
+    return [*known, vars(code)].index(vars(code))
 
 
 def unpacked(content: bytes) -> Any:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from airflow_plugin.core.backends.format import TUNING_MARK, FileClues, ModelFile, ModelFormat, Quantizer, Quantizing
 
 if TYPE_CHECKING:
+    from airflow_plugin.core.backends.passes.graph import EditableGraph
     from airflow_plugin.core.backends.runtime import Runtime, RuntimeOptions
 
 
@@ -15,7 +16,7 @@ class TfliteFormat(ModelFormat):
     published_file = "model.tflite"
     runtime_options = ("kernels", "delegate")
     exports_to = ("tflite",)
-    quantizes_to = {"tflite": ("int8",)}
+    quantizes_to = {"tflite": ("int8", "weights")}
 
     def recognises(self, clues: FileClues) -> bool:
         return clues.head[4:8] == b"TFL3"
@@ -29,6 +30,11 @@ class TfliteFormat(ModelFormat):
         from airflow_plugin.core.backends.tflite.quantizer import TfliteQuantizer
 
         return TfliteQuantizer(model, request)
+
+    def editable(self, path: Path) -> "EditableGraph":
+        from airflow_plugin.core.backends.tflite.editable import EditableTflite
+
+        return EditableTflite(path)
 
     def write_tuning_mark(self, path: Path, mark: str) -> None:
         from airflow_plugin.core.backends.tflite.edits import add_metadata

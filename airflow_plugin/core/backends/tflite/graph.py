@@ -182,9 +182,11 @@ class TfliteGraph:
         in_float = [(graph, operator) for graph, operator in layers if not graph.quantization(operator.outputs[0])]
         reduced_types = {kind for graph in graphs for kind in graph._reduced_types()}
         conversions = [operator for operator in self.operators if operator.kind in _CONVERSIONS]
+        mode = _mode_of({graph.dtype(operator.outputs[0]) for graph, operator in layers}, reduced_types)
+        reads_integers = any(graph.quantization(index) for graph, operator in layers for index in operator.inputs)
         return Structure(
             quantized=bool(reduced_types),
-            mode=_mode_of({graph.dtype(operator.outputs[0]) for graph, operator in layers}, reduced_types),
+            mode="weights" if mode == "dynamic" and not reads_integers else mode,
             operators=len(layers),
             float_operators=[f"{operator.kind} ({graph.layer_names(operator)[0]})" for graph, operator in in_float],
             float_weights=_share_in_float(graphs),

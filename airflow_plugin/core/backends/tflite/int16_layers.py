@@ -10,7 +10,7 @@ from typing import Any
 
 from ai_edge_litert import schema_py_generated as schema
 
-from airflow_plugin.core.backends.tflite.edits import packed, unpacked
+from airflow_plugin.core.backends.tflite.edits import drop_unread_weights, number_of_operator, packed, unpacked
 from airflow_plugin.core.backends.tflite.graph import Operator, TfliteGraph
 from airflow_plugin.core.base.errors import InputError
 
@@ -59,7 +59,7 @@ class _Graft:
 
     def add_wide(self, number: int, donor_number: int) -> None:
         operator, twin = self._graph.operators[number], copy.copy(self._donor_graph.operators[donor_number])
-        twin.opcodeIndex = self._number_of(self._donor.operatorCodes[twin.opcodeIndex])
+        twin.opcodeIndex = number_of_operator(self._model, self._donor.operatorCodes[twin.opcodeIndex])
         twin.inputs = [self._wide_input(*pair) for pair in zip(operator.inputs, twin.inputs, strict=True)]
         twin.outputs = list(map(self._adopt, twin.outputs))
         self._operators.append(twin)
@@ -92,14 +92,9 @@ class _Graft:
     def _convert(self, source: int, target: int) -> None:
         kind = _CONVERSIONS[self._graph.tensors[target].type == schema.TensorType.FLOAT32]
         code = schema.OperatorCodeT(deprecatedBuiltinCode=kind, builtinCode=kind, version=_CONVERSION_VERSION)
-        self._operators.append(schema.OperatorT(opcodeIndex=self._number_of(code), inputs=[source], outputs=[target]))
-
-    def _number_of(self, code: Any) -> int:
-        known = list(map(vars, self._model.operatorCodes))
-        if vars(code) in known:
-            return known.index(vars(code))
-        self._model.operatorCodes.append(code)
-        return len(known)
+        self._operators.append(
+            schema.OperatorT(opcodeIndex=number_of_operator(self._model, code), inputs=[source], outputs=[target])
+        )
 
     def finish(self) -> Any:
         """Drop the conversions that nothing reads, and the weights of the layers that were replaced."""
@@ -110,10 +105,5 @@ class _Graft:
                 needed.update(operator.inputs, operator.outputs)
                 kept.append(operator)
         self._graph.operators = kept[::-1]
-        unused = [tensor for index, tensor in enumerate(self._graph.tensors) if index not in needed]
-        freed = {tensor.buffer for tensor in unused}
-        for tensor in unused:
-            tensor.buffer, tensor.quantization = 0, None
-        for number in freed - {tensor.buffer for graph in self._model.subgraphs for tensor in graph.tensors}:
-            self._model.buffers[number] = schema.BufferT()
+        drop_unread_weights(self._model)
         return self._model

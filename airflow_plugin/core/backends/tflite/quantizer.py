@@ -12,7 +12,7 @@ from tensorflow.lite.python import convert
 from tensorflow.lite.python.optimize import calibrator
 
 from airflow_plugin.core.backends.calibration import CalibrationSet
-from airflow_plugin.core.backends.format import ModelFile, Quantizer
+from airflow_plugin.core.backends.format import ModelFile, Quantizer, RangeLimits
 from airflow_plugin.core.backends.runtime import (
     Runtime,
     RuntimeOptions,
@@ -32,9 +32,9 @@ _AS_GOOD_AS_MINUS_INFINITY = -1e30
 
 
 class CalibratedTflite:
-    def __init__(self, calibrated: bytes, samples: CalibrationSet, path: Path) -> None:
+    def __init__(self, calibrated: bytes, samples: CalibrationSet, path: Path, range_limits: RangeLimits) -> None:
         """`path` is where it may keep a copy to run."""
-        self._path, self._samples = path, samples
+        self._path, self._samples, self._range_limits = path, samples, range_limits
         self._content = _with_finite_padding(calibrated)
         path.write_bytes(self._content)
         self._graph = TfliteGraph(self._content)
@@ -60,7 +60,7 @@ class CalibratedTflite:
         in_float = [self._layers[place] for place in self._places_of(recipe.keep_float, "keep_float")]
         in_int16 = self._places_of(recipe.int16_layers, "int16_layers")
         with explaining("quantise the model"):
-            content = self._with_ranges_of(recipe) if recipe.changes_ranges else self._content
+            content = self._with_ranges_of(recipe) if recipe.changes_ranges or self._range_limits else self._content
             names = [self._graph.tensor_name(operator.outputs[0]) for operator in in_float]
             quantized = _all_in_int8_but(names, content, recipe, interface)
             if in_int16:
@@ -89,6 +89,7 @@ class CalibratedTflite:
         unclipped, ways_out = recipe.changed(range_percentile=100), graph.ways_out()
         for index, extremes in self._extremes.items():
             low, high = _range_of(graph, index)
+            extremes = np.clip(extremes, *self._range_limits.get(str(index), (-np.inf, np.inf)))
             low[0], high[0] = self._samples.range_under(unclipped if index in ways_out else recipe, extremes)
         return bytes(content)
 
@@ -196,7 +197,9 @@ class TfliteQuantizer(Quantizer):
     def _calibrated(self) -> CalibratedTflite:
         samples = self._request.samples
         assert samples
-        return CalibratedTflite(self._calibrate(samples), samples, self._request.job.scratch / "calibrated.tflite")
+        return CalibratedTflite(
+            self._calibrate(samples), samples, self._request.job.scratch / "calibrated.tflite", self.range_limits
+        )
 
     def _from_calibrated(self, recipe: Recipe, folder: Path) -> ModelFile:
         return ModelFile.written(

@@ -82,9 +82,8 @@ class Pt2Format(ModelFormat):
         if request.target is ONNX:
             in_float = _as_onnx(runtime, _example_for(request), None, job)
             return ONNX.quantizer(in_float, replace(request, runtime=in_float.open()))
-        assert request.samples
         in_float = ModelFile(TFLITE, job.scratch / "float.tflite")
-        convert_with_tool("litert-torch", runtime, [next(iter(request.samples))], None, in_float.path, job)
+        convert_with_tool("litert-torch", runtime, [_example_for(request)], None, in_float.path, job)
         return TFLITE.quantizer(in_float, replace(request, runtime=in_float.open()))
 
     def write_tuning_mark(self, path: Path, mark: str) -> None:

@@ -20,6 +20,7 @@ _MIN_SIGNAL_OF_A_LIVE_CHANNEL = 1e-14
 _MIN_NONZERO_SHARE_OF_A_LIVE_CHANNEL = 0.05
 _SLACKS_IN_A_RANGE = 250
 """A value counts as clipped once it is one slack beyond the range. That is just over one of INT8's 255 steps."""
+_SIGNAL_OVER_NOISE_OF_A_CLEAR_FACTOR, _POSITIONS_THAT_SHOW_A_FACTOR = 300, 100
 _POOR_DB = 12
 _INPUT_DB = 40
 """About what 8 bits leave of the model's input, and so the level that the first layer is compared with."""
@@ -30,20 +31,42 @@ _FLOAT16_SIZE_RATIO = 0.5
 _OR_A_REPAIR = (
     " Or let a repair search for the cheapest remedy, by adding `--repair` to the check (in a DAG, `repair=True`)."
 )
+_FIRST_A_REPAIR = (
+    "Add `--repair` to the check (in a DAG, `repair=True`), which first tries to give the channels equal ranges, at "
+    "next to no cost in size. The other remedies are dearer."
+)
 
 
 def compare_layers(reference: Recording, candidate: Recording) -> list[LayerError]:
     """Return each layer's error in the candidate's order. There are none unless both recordings were traced."""
     reference_layers, reference_values = _traces(reference)
     candidate_layers, candidate_values = _traces(candidate)
-    errors = []
+    pairs = []
     for reference_place, candidate_place in _align(reference_layers, candidate_layers):
         expected, actual = reference_values[reference_place], candidate_values[candidate_place]
         rows = min(len(expected), len(actual))  # The traces start at the same sample, but may differ in length.
         if expected.shape[1] == actual.shape[1] and rows and np.isfinite(expected[:rows]).all():
-            errors.append(_layer_error(candidate_layers[candidate_place], expected[:rows], actual[:rows]))
+            pairs.append((candidate_layers[candidate_place], expected[:rows], actual[:rows]))
+    if any(_was_equalized(expected, actual) for _, expected, actual in pairs):
+        pairs = [(layer, expected * _gains(expected, actual), actual) for layer, expected, actual in pairs]
+    errors = [_layer_error(*pair) for pair in pairs]
     _mark_first_sudden_drop(errors)
     return errors
+
+
+def _gains(expected: Array, actual: Array) -> Array:
+    """Return the factor on each of the reference's channels that fits the candidate's best."""
+    with np.errstate(all="ignore"):
+        gains = np.sum(expected * actual, axis=0, dtype=np.float64) / np.square(expected, dtype=np.float64).sum(axis=0)
+    return np.where(np.isfinite(gains) & (gains > 0), gains, 1)
+
+
+def _was_equalized(expected: Array, actual: Array) -> bool:
+    """Tell whether some channels are right but for factors of their own. That is no noise: later weights undo it."""
+    gains = _gains(expected, actual)
+    noise = np.square(np.nan_to_num(expected * gains - actual)).sum(axis=0)
+    is_clear = np.var(actual, axis=0, dtype=np.float64) * len(actual) > _SIGNAL_OVER_NOISE_OF_A_CLEAR_FACTOR * noise
+    return bool(len(actual) >= _POSITIONS_THAT_SHOW_A_FACTOR and is_clear.any() and np.ptp(np.log2(gains[is_clear])) > 0.5)
 
 
 def _traces(recording: Recording) -> tuple[list[Layer], list[Array]]:
@@ -132,7 +155,10 @@ def noisy_layer(evaluation: Evaluation) -> Iterator[Finding]:
             is_clipped = (layer.clipped or 0) > _MIN_CLIPPED_SHARE_TO_MENTION
             clipped = f", and {layer.clipped:.1%} of its values are clipped" if is_clipped else ""
             evidence = f"Its SQNR falls {before}to {layer.quality_db:.0f} dB{clipped}."
+            next_step = _remedies(evaluation, names, [name for name in names if name not in (kept_already or ())])
             if _few_channels_dominate(layer):
+                if next_step.endswith(_OR_A_REPAIR):
+                    next_step = f"{_FIRST_A_REPAIR} {next_step.removesuffix(_OR_A_REPAIR)}"
                 evidence = (
                     f"The SQNR of its median channel falls {before}to {layer.quality_db:.0f} dB{clipped}, while the "
                     f"whole layer keeps {layer.sqnr_db:.0f} dB. So a few channels are far larger than the others, "
@@ -142,7 +168,7 @@ def noisy_layer(evaluation: Evaluation) -> Iterator[Finding]:
                 code="layer",
                 title=f'The noise jumps at the layer "{layer.name}"',
                 evidence=evidence,
-                next_step=_remedies(evaluation, names, [name for name in names if name not in (kept_already or ())]),
+                next_step=next_step,
                 keep_float=names,
             )
 

@@ -3,11 +3,12 @@
 import shutil
 
 from airflow_plugin.core.backends.calibration import CalibrationSet
-from airflow_plugin.core.backends.format import ModelFile, Quantizer, Quantizing
+from airflow_plugin.core.backends.format import ModelFile, Quantizing
 from airflow_plugin.core.backends.onnx.format import ONNX
 from airflow_plugin.core.backends.runtime import RuntimeOptions
 from airflow_plugin.core.backends.table import find_or_build_model, format_named
 from airflow_plugin.core.backends.tflite.format import TFLITE
+from airflow_plugin.core.backends.with_passes import QuantizerWithPasses
 from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.data.opening import open_dataset
 from airflow_plugin.core.documents.model import ModelFacts, ModelSummary, QuantizeSummary, Recipe, RecipeFile, Structure
@@ -33,6 +34,7 @@ class FloatModel:
         stays = is_quantized and own.name in own.quantizes_to
         self._target = format_named(spec.format or (own.name if stays else [*own.quantizes_to, own.name][0]))
         self.is_quantized_already = is_quantized and self._target is own
+        self.takes_passes = self._target in (ONNX, TFLITE)
         self.modes = own.quantizes_to.get(self._target.name, ())
 
     def check_recipe(self, recipe: Recipe) -> None:
@@ -52,9 +54,9 @@ class FloatModel:
     def calibration_set(self) -> CalibrationSet:
         return CalibrationSet(self._job, self.runtime, self._spec.input_map)
 
-    def quantizer(self, samples: CalibrationSet | None) -> Quantizer:
+    def quantizer(self, samples: CalibrationSet | None) -> QuantizerWithPasses:
         request = Quantizing(self.runtime, self._target, samples, self._spec, self._job)
-        return self.file.format.quantizer(self.file, request)
+        return QuantizerWithPasses(self.file, request)
 
     def package(self, quantized: ModelFile, recipe: Recipe, samples: CalibrationSet | None) -> ModelFacts:
         """Write the quantised model into the job's output, and return its facts."""

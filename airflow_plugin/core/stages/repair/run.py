@@ -1,7 +1,9 @@
 """Search for the cheapest quantised model that stays within the gate's budgets on the tuning data."""
 
+from typing import get_args
+
 from airflow_plugin.core.base.errors import InputError
-from airflow_plugin.core.documents.model import ModelFacts, RecipeFile
+from airflow_plugin.core.documents.model import CALIBRATED_MODES, ModelFacts, Pass, RecipeFile
 from airflow_plugin.core.documents.repair import RepairSummary, Trial
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.stages.quantize.run import FloatModel, summarise_quantized
@@ -13,7 +15,7 @@ from airflow_plugin.core.stages.repair.tuning import TuningData
 
 def run(spec: RepairSpec, job: Job) -> RepairSummary:
     model = _open_float_model(spec, job)
-    samples = model.calibration_set()
+    samples = model.calibration_set() if spec.calibration or spec.plain_recipe().is_calibrated else None
     quantizer = model.quantizer(samples)
     tuning = TuningData(quantizer.float_model(), spec, job)
     runner = TrialRunner(quantizer, tuning, spec, job)
@@ -23,8 +25,11 @@ def run(spec: RepairSpec, job: Job) -> RepairSummary:
     found: Trial | None = plain
     if plain.broken_limit or not (plain.passes_gate or plain.is_good_enough):
         choices = Choices(
-            modes=[mode for mode in model.modes if spec.allows_mode(mode)],
-            has_outliers=samples.has_outliers,
+            modes=[
+                mode for mode in model.modes if spec.allows_mode(mode) and (samples or mode not in CALIBRATED_MODES)
+            ],
+            passes=get_args(Pass) if samples and model.takes_passes else (),
+            has_outliers=bool(samples and samples.has_outliers),
             float_layers=spec.gate().max_float_operators != 0,
             int16_layers=quantizer.has_int16_layers and spec.allow_int16,
         )

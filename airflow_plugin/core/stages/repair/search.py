@@ -16,6 +16,9 @@ _CLIPPING_PERCENTILES = (90, 50)
 _CLIPPING_MUST_LEAVE = 0.8
 """Clipping caps what a later, larger input can give, so it is used only if at most this much of the error is left."""
 _CLIPPING_AT_BEST_LEAVES = 0.5
+_PASS_MUST_LEAVE = 0.9
+_TOO_DAMAGED_FOR_BIASES = 0.5
+"""From this effect on, little of the answer is left, and that is more than a shift."""
 _HOPELESS_BUDGET_USED = 1.25
 """A recipe gets no trial if it would use the budget this many times, even if the loss fell as fast as the effect."""
 _MAX_EXTRAPOLATION = 4
@@ -30,6 +33,7 @@ class Choices:
     """What the model's format and the user's limits leave open."""
 
     modes: Sequence[str]
+    passes: Sequence[str]
     has_outliers: bool
     float_layers: bool
     int16_layers: bool
@@ -47,6 +51,12 @@ class Search:
     def run(self, last_recipe: Recipe | None) -> None:
         if last_recipe and self._still_works(last_recipe):
             return
+        if self._plain.recipe.mode == "dynamic":  # It was chosen for activations that bear no fixed range.
+            self._with_passes(self._plain.recipe)
+            if self.best is None and self._choices.float_layers and "weights" in self._choices.modes:
+                self._try(Recipe(mode="weights"))
+            if self.best:
+                return
         if "int8" in self._choices.modes:
             base = self._try_what_costs_nothing()
             if self.best:
@@ -60,6 +70,7 @@ class Search:
         """Try an earlier night's recipe, and take back those of its layers that are no longer needed."""
         keeps_the_users_layers = set(self._plain.recipe.keep_float) <= set(recipe.keep_float)
         is_allowed = recipe.mode in self._choices.modes and (self._choices.int16_layers or not recipe.int16_layers)
+        is_allowed = is_allowed and set(recipe.passes) <= set(self._choices.passes)
         if is_allowed and keeps_the_users_layers and self._try(recipe):
             self._take_back(self._take_back(recipe, _FLOAT), _INT16)
         return self.best is not None
@@ -71,15 +82,33 @@ class Search:
             base = base.changed(**remedy)
             if self._try(base):
                 return base
+        base = self._with_passes(base)
+        if self.best or (base in self._seen and self._seen[base].is_good_enough):
+            return base
         # A few samples cannot tell which of two close recipes is the better, so a near miss gets trials outright.
         is_near_miss = base in self._seen and (self._seen[base].budget_used or 0) < _HOPELESS_BUDGET_USED
         for percentile in _CLIPPING_PERCENTILES:
             if (self._try if is_near_miss else self._is_good_enough)(base.changed(range_percentile=percentile)):
                 break
+        if self.best is None and self._runner.effect(base) < _TOO_DAMAGED_FOR_BIASES:
+            self._try_with_corrected_biases(self._with_best_ranges(base))
         return base
 
+    def _with_passes(self, recipe: Recipe) -> Recipe:
+        """Add each pass that a probe shows to help, until a trial is good enough."""
+        for name in ("equalize", "smooth") if recipe.mode == "int8" else ("smooth",):
+            rewritten, effect = recipe.changed(passes=(*recipe.passes, name)), self._runner.effect
+            helps = name in self._choices.passes and effect(rewritten) < _PASS_MUST_LEAVE * effect(recipe)
+            if helps and self._try(recipe := rewritten):
+                break
+        return recipe
+
+    def _try_with_corrected_biases(self, recipe: Recipe) -> None:
+        if "correct_bias" in self._choices.passes:
+            self._try(recipe.changed(passes=(*recipe.passes, "correct_bias")))
+
     def _try_layers(self, base: Recipe) -> None:
-        layers = {name: weights for name, weights in self._runner.layers().items() if name not in base.keep_float}
+        layers = {name: weights for name, weights in self._runner.layers(base).items() if name not in base.keep_float}
 
         def effect_of(stretch: Sequence[str]) -> float:
             others = [layer for layer in layers if layer not in stretch]
@@ -123,7 +152,7 @@ class Search:
         return recipe
 
     def _try_other_modes(self) -> None:
-        modes: list[Mode] = ["int16", "dynamic", "float16"] if self._choices.float_layers else ["int16"]
+        modes: list[Mode] = ["int16", "dynamic", "weights", "float16"] if self._choices.float_layers else ["int16"]
         for mode in modes:
             size = self._plain.size_bytes * (_FLOAT16_OVER_INT8_SIZE if mode == "float16" else 1)
             if mode in self._choices.modes and self._could_gain_by(size):

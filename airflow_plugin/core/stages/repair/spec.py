@@ -25,11 +25,10 @@ class RepairSpec(RepairSwitch, QuantizingSpec, TrialSpec, NightSpec):
     """Search for the cheapest quantised model that stays within the gate's budgets."""
 
     COMMAND = "repair"
-    REVISION = 6
+    REVISION = 7
     LIBRARIES = (*QuantizingSpec.LIBRARIES, "scipy")
 
     model: Input = Field(description="A float model.")
-    calibration: Input = Field(description="Samples that set the ranges.")
     dataset: Input = Field(description="The tuning data. It must share no sample with the gate's evaluation.")
     integer_only: bool = Field(False, description="Leave no operator in float, as an NPU or a microcontroller needs.")
     allow_int16: bool = Field(True, description="Try 16-bit activations, which are small, but slow on a CPU.")

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from airflow_plugin.core.backends.format import ModelFile, Quantizer
+from airflow_plugin.core.backends.format import ModelFile
+from airflow_plugin.core.backends.with_passes import QuantizerWithPasses
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.values import Value
 from airflow_plugin.core.base.wording import option, show
@@ -192,7 +193,7 @@ class SearchSpentError(Exception):
 
 
 class TrialRunner:
-    def __init__(self, quantizer: Quantizer, tuning: TuningData, spec: RepairSpec, job: Job) -> None:
+    def __init__(self, quantizer: QuantizerWithPasses, tuning: TuningData, spec: RepairSpec, job: Job) -> None:
         self._quantizer, self._tuning, self._spec, self._job = quantizer, tuning, spec, job
         self._gate, self._journal = spec.gate(), Journal(job.checkpoints)
         self._entries = self._journal.entries
@@ -208,8 +209,8 @@ class TrialRunner:
     def probe_count(self) -> int:
         return len(self._entries.effects)
 
-    def layers(self) -> dict[str, int]:
-        return self._quantizer.layers()
+    def layers(self, recipe: Recipe) -> dict[str, int]:
+        return self._quantizer.layers_under(recipe)
 
     def model(self, recipe: Recipe) -> ModelFile:
         if recipe not in self._models:

@@ -39,7 +39,7 @@ class WakeWords:
         repair = self.quantgate.repair(**given, dataset=self.tuning, max_accuracy_drop=0.08, **options)
         verdict = self.gate(repair)
         assert (repair.summary["repaired"], verdict["verdict"]) == (True, "pass")
-        assert "calibration_outlier" not in [finding["code"] for finding in verdict["findings"]]
+        assert not {"calibration_outlier", "layer"} & {finding["code"] for finding in verdict["findings"]}
         return repair
 
 
@@ -48,10 +48,9 @@ def wake_words(tmp_path_factory, reference_data):
     return WakeWords(tmp_path_factory.mktemp("wake_words"), reference_data)
 
 
-def test_two_hard_layers_far_apart_are_both_left_in_float_with_their_readers(wake_words):
+def test_two_hard_layers_far_apart_are_both_mended_with_no_layer_in_float(wake_words):
     summary = wake_words.repair(wake_words.planted([4, 20])).summary
-    assert set(summary["keep_float"]) == {"conv2d_2", "depthwise_conv2d_2", "conv2d_10", "depthwise_conv2d_10"}
-    assert len(summary["float_operators"]) == 4
+    assert (summary["recipe"]["passes"], summary["float_operators"], summary["trials"]) == (["equalize"], [], 2)
 
 
 def test_an_outlier_in_the_calibration_set_is_left_out_and_costs_no_layer(wake_words):
@@ -69,11 +68,10 @@ def test_an_outlier_in_the_calibration_set_is_left_out_and_costs_no_layer(wake_w
     assert own == pytest.approx(expected, rel=1e-4)
 
 
-def test_for_an_npu_a_hard_layer_gets_16_bits_and_no_tensor_is_float(wake_words):
+def test_for_an_npu_a_hard_layer_is_mended_in_8_bits_and_no_tensor_is_float(wake_words):
     repair = wake_words.repair(wake_words.planted([4], factor=300), integer_only=True, interface="int8")
-    assert set(repair.summary["recipe"]["int16_layers"]) == {"conv2d_2", "depthwise_conv2d_2"}
     types = {tensor["dtype"] for tensor in Interpreter(str(tflite_of(repair))).get_tensor_details()}
-    assert types == {np.int8, np.int16, np.int32, np.int64}
+    assert types == {np.int8, np.int32}
     content = np.fromfile(tflite_of(repair), "u1")
     model = schema.Model.GetRootAs(content)
     weights = [model.Buffers(number).DataAsNumpy() for number in range(model.BuffersLength())]

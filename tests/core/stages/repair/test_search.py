@@ -1,5 +1,7 @@
 """The order of the search, on a stand-in for a network whose layers' harms simply add up."""
 
+import math
+
 import pytest
 
 from airflow_plugin.core.documents.model import Recipe
@@ -12,13 +14,15 @@ ALL_MODES = ("int8", "int16", "dynamic", "float16")
 class StandInTrials:
     """Each of 50 layers uses 1% of the budget, unless `harms` says otherwise. 16 bits leave a thousandth of that."""
 
-    def __init__(self, harms, weights=(), other_modes=9.0, outlier=0.0, max_size=10**9):
+    def __init__(self, harms, weights=(), other_modes=9.0, outlier=0.0, max_size=10**9, passes=()):
+        """`passes` gives the share of the layers' harm that each leaves."""
+        self.passes = dict(passes)
         self.harms = {f"layer{number}": 0.01 for number in range(50)} | harms
         self.weights = dict.fromkeys(self.harms, 100) | dict(weights)
         self.other_modes, self.outlier, self.max_size = other_modes, outlier, max_size
         self.tried, self.probed = {}, set()
 
-    def layers(self):
+    def layers(self, recipe):
         return self.weights
 
     def harm(self, recipe):
@@ -26,6 +30,7 @@ class StandInTrials:
             return self.other_modes
         left = dict.fromkeys(recipe.keep_float, 0) | dict.fromkeys(recipe.int16_layers, 0.001)
         of_layers = sum(harm * left.get(name, 1) for name, harm in self.harms.items())
+        of_layers *= math.prod(self.passes[name] for name in recipe.passes)
         return of_layers + self.outlier * (not recipe.without_outliers) + 5 * (not recipe.per_channel)
 
     def effect(self, recipe):
@@ -42,7 +47,7 @@ class StandInTrials:
         return self.tried.setdefault(recipe, Trial(recipe=recipe, broken_limit=limit, **figures, **verdict))
 
     def search(self, start=None, last_recipe=None, float_layers=True, int16_layers=True):
-        choices = Choices(ALL_MODES, bool(self.outlier), float_layers, int16_layers)
+        choices = Choices(ALL_MODES, tuple(self.passes), bool(self.outlier), float_layers, int16_layers)
         search = Search(self, self.trial(start or Recipe()), choices)
         search.run(last_recipe)
         return search.best.recipe if search.best else None
@@ -73,6 +78,12 @@ def test_what_costs_nothing_comes_before_any_layer():
     runner = StandInTrials({}, outlier=8)
     assert runner.search(Recipe(per_channel=False)) == Recipe(without_outliers=True)
     assert (len(runner.tried), runner.probed) == (3, set())
+
+
+def test_only_the_passes_that_help_are_kept_and_they_come_before_any_layer():
+    passes = {"equalize": 0.1, "smooth": 1.2, "correct_bias": 1}
+    assert StandInTrials({"layer9": 5}, passes=passes).search() == Recipe(passes=["equalize"])
+    assert StandInTrials({"layer9": 50}, passes=passes).search() == Recipe(passes=["equalize"], keep_float=["layer9"])
 
 
 def test_the_users_own_float_layers_stay():

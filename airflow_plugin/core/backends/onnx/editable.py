@@ -1,0 +1,207 @@
+"""An .onnx as the passes see it."""
+
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from airflow_plugin.core.backends.calibration import CalibrationSet
+from airflow_plugin.core.backends.onnx.layers import DEQUANTIZE, Wiring, branches_of, first_output, with_inner_nodes
+from airflow_plugin.core.backends.onnx.reading import is_too_large_for_one_file, read_model_with_weights
+from airflow_plugin.core.backends.onnx.runtime import open_session, run_session
+from airflow_plugin.core.backends.passes.graph import EditableGraph, Kind, Step, along
+from airflow_plugin.core.backends.runtime import RuntimeOptions
+from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.data.blocks import Array, Arrays
+
+_KINDS: dict[str, Kind] = {
+    **dict.fromkeys(("LeakyRelu", "Identity", "Transpose", "ReduceMean", "ReduceMax"), "keeps"),
+    **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), "reshape"),
+    "Relu": "relu",
+    "Sigmoid": "sigmoid",
+    "HardSwish": "hard_swish",
+}
+_POOLINGS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize")
+_SLOPE_OF_A_HARD_SIGMOID = 1 / 6
+
+
+def _settings(node: Any) -> dict[str, Any]:
+    return {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
+
+
+class EditableOnnx(EditableGraph):
+    image_channel_axis = 1
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._model = read_model_with_weights(path)
+        self._graph = self._model.graph
+        wiring = Wiring(self._graph, {})
+        self._constants, self._writers = dict(wiring.constants), wiring.writers
+        self._before: dict[str, list[Any]] = {}
+        """The nodes to put before the one with this first output."""
+        self._stored: dict[tuple[str, int | None], str] = {}
+        inner = (node for branch in branches_of(self._graph.node) for node in with_inner_nodes(branch.node))
+        self.interface = {value.name for value in (*self._graph.input, *self._graph.output)}
+        self.interface |= {name for node in inner for name in node.input}
+        self.steps = [self._step(node) for node in self._graph.node if node.op_type not in ("Shape", "Size")]
+
+    def _stored_as(self, name: str) -> Any:
+        """Return the constant behind a name, which may be dequantised on its way, or None."""
+        writer = self._writers.get(name)
+        return self._constants.get(writer.input[0] if writer is not None and writer.op_type == DEQUANTIZE else name)
+
+    def _step(self, node: Any) -> Step:
+        computed = [name for name in node.input if name and self._stored_as(name) is None]
+        step = Step("other", computed, list(node.output), node, node.name)
+        if node.domain not in ("", "ai.onnx") or len(node.output) != 1 or not computed:
+            return step
+        settings, operator = _settings(node), node.op_type
+        if operator in ("Add", "Sub", "Mul"):
+            step.kind = "product" if operator == "Mul" else "sum" if len(computed) == 2 else "shift"
+            step.constant = int(node.input[0] in computed)
+        elif operator == "Gather" and computed == node.input[1:] and not settings.get("axis"):
+            if self._stored_as(node.input[0]).data_type == onnx.TensorProto.FLOAT:
+                step.constant, step.output_axis = 0, 0
+        elif operator in ("Conv", "Gemm", "MatMul", "LayerNormalization"):
+            if computed == node.input[:1]:
+                self._describe_weights(step, settings)
+        elif node.input[0] in computed:
+            self._describe_what_has_no_weights(step, settings)
+        return step
+
+    def _describe_weights(self, step: Step, settings: dict[str, Any]) -> None:
+        node = step.native
+        weights = self._stored_as(node.input[1])
+        if node.input[1] in self._constants and weights.data_type != onnx.TensorProto.FLOAT:
+            return
+        if node.op_type == "Conv":
+            groups = settings.get("group", 1)
+            is_depthwise = (groups, 1) == tuple(weights.dims[:2])
+            step.input_axis, step.output_axis = 1 if groups == 1 else 0 if is_depthwise else None, 0
+        elif node.op_type == "LayerNormalization" and len(weights.dims) == 1:
+            step.output_axis = 0
+        elif node.op_type != "LayerNormalization" and len(weights.dims) == 2 and not settings.get("transA"):
+            step.input_axis, step.output_axis = (1, 0) if settings.get("transB") else (0, 1)
+        else:
+            return
+        step.kind, step.channel_axis = "weighted", 1 if node.op_type == "Conv" else -1
+        step.bias = 2 if any(node.input[2:]) else None
+
+    def _describe_what_has_no_weights(self, step: Step, settings: dict[str, Any]) -> None:
+        node = step.native
+        step.kind, step.order = _KINDS.get(node.op_type, "other"), settings.get("perm")
+        if node.op_type in _POOLINGS and not settings.get("extrapolation_value"):
+            step.kind, step.channel_axis = "keeps", 1
+        elif node.op_type == "HardSigmoid":
+            if np.allclose([settings.get("alpha", 0.2), settings.get("beta", 0.5)], [_SLOPE_OF_A_HARD_SIGMOID, 0.5]):
+                step.kind = "hard_sigmoid"
+        elif node.op_type.startswith("Reduce"):
+            has_axes = len(node.input) > 1 and node.input[1] in self._constants
+            step.reduced = self.read(step, 1).tolist() if has_axes else settings.get("axes", ())
+        if (
+            step.kind == "keeps"
+            and node.op_type.startswith(("Reduce", "Transpose"))
+            and not (step.reduced or step.order)
+        ):
+            step.kind = "other"
+        if step.kind != "other":
+            step.inputs = node.input[:1]
+
+    def values(self, names: Collection[str], samples: CalibrationSet) -> Iterator[Arrays]:
+        if is_too_large_for_one_file(self._model):
+            raise InputError("the model is too large for a pass that measures its layers")
+        model = self._as_edited()
+        del model.graph.output[:]
+        model.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
+        last = max((place for place, node in enumerate(model.graph.node) if set(node.output) & set(names)), default=-1)
+        del model.graph.node[last + 1 :]
+        session = open_session(model.SerializeToString(), RuntimeOptions(), is_for_tracing=True)
+        return (run_session(session, list(names), sample) for sample in samples)
+
+    def read(self, step: Step, place: int) -> Array:
+        name = step.native.input[place]
+        values = numpy_helper.to_array(self._stored_as(name))
+        return values if name in self._constants else values * self._scales_of_a_bias(name)  # type: ignore[no-any-return]
+
+    def _scales_of_a_bias(self, name: str) -> Array:
+        return np.asarray(numpy_helper.to_array(self._constants[self._writers[name].input[1]]))
+
+    def write(self, step: Step, place: int, values: Array) -> None:
+        if (name := step.native.input[place]) in self._constants:
+            step.native.input[place] = self._constant(name, values.astype(np.float32))
+        else:
+            stored, limits = self._stored_as(name), np.iinfo(np.int32)
+            integers = np.clip(np.rint(values / self._scales_of_a_bias(name).astype(float)), limits.min, limits.max)
+            stored.CopyFrom(numpy_helper.from_array(integers.astype(np.int32), stored.name))
+
+    def _constant(self, name: str, values: Array) -> str:
+        while name in self._constants:
+            name += "_"
+        self._graph.initializer.append(numpy_helper.from_array(values, name))
+        self._constants[name] = self._graph.initializer[-1]
+        return name
+
+    def _put_before(self, node: Any, operator: str, inputs: Sequence[str], role: str, **settings: Any) -> str:
+        output = f"{first_output(node)}_{role}"
+        added = helper.make_node(operator, inputs, [output], f"{node.name}.{role}", **settings)
+        self._before.setdefault(first_output(node), []).append(added)
+        return output
+
+    def multiply_gates_input(self, step: Step, factors: Array) -> str:
+        node, source, is_hard = step.native, step.inputs[0], step.kind != "sigmoid"
+        slopes = along(factors * (_SLOPE_OF_A_HARD_SIGMOID if is_hard else 1), 0, 4).astype(np.float32)
+        inputs = [source, self._constant(f"{source}_slopes", slopes)]
+        if is_hard:
+            inputs.append(self._constant(f"{source}_halves", np.full(len(factors), 0.5, np.float32)))
+        product = self._put_before(node, "Conv", inputs, "gate", group=len(factors), kernel_shape=[1, 1])
+        if not is_hard:
+            node.input[0] = product
+            return product
+        clipping = [product, *(self._constant(f"{source}_end", np.array(end, np.float32)) for end in (0, 1))]
+        del node.attribute[:]
+        if step.kind == "hard_sigmoid":
+            node.op_type, node.input[:] = "Clip", clipping
+        else:
+            node.op_type, node.input[:] = "Mul", [source, self._put_before(node, "Clip", clipping, "clipped")]
+        return product
+
+    def multiply_input(self, steps: Sequence[Step], factors: Array) -> None:
+        source = steps[0].native.input[0]
+        inputs = [source, self._constant(f"{source}_factors", factors.astype(np.float32))]
+        product = self._put_before(steps[0].native, "Mul", inputs, "smoothed")
+        for step in steps:
+            step.native.input[0] = product
+
+    def store_as_integers(self, step: Step, integers: Array, scales: Array) -> None:
+        """ONNX Runtime folds a cast and a product as it loads the file. It would run a DequantizeLinear in each call,
+        or fuse it into a kernel that rounds the activations too.
+        """
+        node, name = step.native, step.native.input[step.constant]
+        if (key := (name, step.output_axis)) not in self._stored:
+            stored = self._constant(f"{name}_quantized", integers)
+            scale = self._constant(f"{name}_scale", along(scales, step.output_axis or 0, integers.ndim))
+            in_float = self._put_before(node, "Cast", [stored], "steps", to=onnx.TensorProto.FLOAT)
+            self._stored[key] = self._put_before(node, "Mul", [in_float, scale], "weights")
+        node.input[step.constant] = self._stored[key]
+
+    def _as_edited(self) -> Any:
+        """Return a copy with the added nodes in their places, and without the constants that nothing reads."""
+        model = onnx.ModelProto()
+        model.CopyFrom(self._model)
+        nodes = [each for node in self._graph.node for each in (*self._before.get(first_output(node), ()), node)]
+        read = self.interface | {name for node in nodes for name in node.input}
+        del model.graph.node[:]
+        model.graph.node.extend(node for node in nodes if node.op_type != "Constant" or node.output[0] in read)
+        for place in reversed(range(len(model.graph.initializer))):
+            if model.graph.initializer[place].name not in read:
+                del model.graph.initializer[place]
+        return model
+
+    def save(self, path: Path) -> None:
+        model = self._as_edited()
+        data = f"{path.name}.data"
+        onnx.save_model(model, path, save_as_external_data=is_too_large_for_one_file(model), location=data)

@@ -1,0 +1,103 @@
+"""What a pass sees of a model, and may change in it. A format implements this once, for all passes."""
+
+import abc
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from airflow_plugin.core.backends.calibration import CalibrationSet
+from airflow_plugin.core.data.blocks import Array, Arrays
+
+Kind = Literal[
+    "weighted", "keeps", "relu", "reshape", "shift", "sum", "product", "sigmoid", "hard_sigmoid", "hard_swish", "other"
+]
+"""What a step does with a factor on each channel of its input.
+
+`weighted` can take it out with its weights, and put another on its output. `relu`, `reshape` and `sum` pass it on,
+and `keeps` stands for all others that do, such as a pooling. So does `shift` once its constant has it too, and
+`product` does for one of its two inputs.
+"""
+Shape = tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Step:
+    kind: Kind
+    inputs: list[str]
+    """The computed tensors whose values it reads."""
+    outputs: list[str]
+    native: Any
+    name: str = ""
+    """The same in a float model and in its quantised twin."""
+    constant: int = 1
+    """The place of the weights, or of a shift's constant, among the operator's own inputs."""
+    bias: int | None = None
+    channel_axis: int | None = None
+    """Where it expects the channels of an activation, counted from the front or the end. None for anywhere."""
+    input_axis: int | None = None
+    output_axis: int | None = None
+    """The weights' axes for the input's and the output's channels. None where they have no such axis."""
+    clips: bool = False
+    """An activation is fused into it that does not commute with a factor, such as ReLU6."""
+    order: Sequence[int] | None = None
+    reduced: Sequence[int] = ()
+    """The order into which it puts the axes, and those over which it takes a mean or a maximum."""
+
+
+class EditableGraph(abc.ABC):
+    steps: list[Step]
+    """In the order in which they run, as they were before any change."""
+    interface: set[str]
+    """The tensors whose values others rely on, such as the model's inputs and outputs."""
+    image_channel_axis: int
+
+    def __init__(self) -> None:
+        self.range_limits: dict[str, tuple[float, float]] = {}
+        """For some tensors, the values beyond which nothing that reads them changes any more."""
+
+    @abc.abstractmethod
+    def values(self, names: Collection[str], samples: CalibrationSet) -> Iterator[Arrays]:
+        """Run the model as it is now, and yield these tensors' real values for each sample."""
+
+    @abc.abstractmethod
+    def read(self, step: Step, place: int) -> Array:
+        """Return the real values of one of a step's constants."""
+
+    @abc.abstractmethod
+    def write(self, step: Step, place: int, values: Array) -> None:
+        """Change a constant for this step alone. A quantised one keeps its scales."""
+
+    @abc.abstractmethod
+    def multiply_gates_input(self, step: Step, factors: Array) -> str:
+        """Have a sigmoid, or the one within a hard swish, see its image times these factors. Return that product.
+
+        It is a depthwise convolution, which has a scale for each channel, and which every NPU runs.
+        """
+
+    @abc.abstractmethod
+    def multiply_input(self, steps: Sequence[Step], factors: Array) -> None:
+        """Have these steps, which read the same tensor, see it times these factors along its last axis."""
+
+    @abc.abstractmethod
+    def store_as_integers(self, step: Step, integers: Array, scales: Array) -> None:
+        """Replace a step's weights by integers, with a scale for each place along their `output_axis`."""
+
+    @abc.abstractmethod
+    def save(self, path: Path) -> None: ...
+
+    def scale(self, step: Step, place: int, axis: int, factors: Array) -> None:
+        values = self.read(step, place)
+        self.write(step, place, values * along(factors, axis, values.ndim))
+
+
+def along(factors: Array, axis: int, rank: int) -> Array:
+    """Return the factors in the shape that multiplies this axis of an array of that rank."""
+    return factors.reshape(-1, *[1] * (rank - 1 - axis % rank)) if rank else factors
+
+
+def by_channel(values: Array, axis: int) -> Array:
+    """Return the values as [channels, all the rest]."""
+    return np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)

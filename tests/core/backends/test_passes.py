@@ -1,0 +1,215 @@
+"""Each pass leaves the float answers as they are, helps where it should, and leaves alone what it cannot handle."""
+
+import numpy as np
+import pytest
+from onnx import helper
+
+from airflow_plugin.core.backends.passes.equalize import equalize
+from airflow_plugin.core.backends.passes.smooth import smooth
+from airflow_plugin.core.backends.table import format_named
+from tests.support import onnx_models
+from tests.support.onnx_models import bare_session_outputs, onnx_of, save, value
+from tests.support.running import bare_outputs, refused, stored
+from tests.support.zoo import tflite_of
+
+pytestmark = pytest.mark.slow
+CHANNELS = 8
+X = np.random.default_rng(0).normal(size=(64, CHANNELS, CHANNELS, CHANNELS)).astype("f")
+"""Its axes are equally long, so that a pass which takes the wrong one for the channels changes the answers."""
+UNEVEN = np.array([300, 1, 1, 1, 1, 1, 1, 1], "f")
+
+
+class Samples(list):
+    def some(self, count):
+        return Samples(self[:count])
+
+    def fed_to(self, runtime):
+        return [{runtime.inputs[0].name: sample["x"]} for sample in self]
+
+
+def answers(path, x=X):
+    return bare_outputs(path, x) if path.suffix == ".tflite" else bare_session_outputs(path, [{"x": row} for row in x])
+
+
+def error_of(quantized, model, x=X):
+    path = tflite_of(quantized) if model.suffix == ".tflite" else onnx_of(quantized)
+    expected = answers(model, x)
+    return np.mean(np.square(answers(path, x) - expected)) / expected.var(axis=0).mean()
+
+
+def weights(seed):
+    """Those of a layer with one far larger channel, and of one that reads it, as [outputs, inputs]."""
+    first, second = np.random.default_rng(seed).normal(size=(2, CHANNELS, CHANNELS)).astype("f") / 3
+    return first * UNEVEN[:, None], second / UNEVEN
+
+
+def onnx_around(path, between, constants=None):
+    """`between` leads from "a", which is uneven, to "b". The first layer's weights also give "twin"."""
+    first, second = (each[..., None, None] for each in weights(0))
+    nodes = [
+        helper.make_node("Conv", ["x", "first", "bias"], ["a"]),
+        *(helper.make_node(operator, inputs.split(), [output], **more) for operator, inputs, output, more in between),
+        helper.make_node("Conv", ["b", "second"], ["y"]),
+    ]
+    constants = {"first": first, "second": second, "bias": UNEVEN / 4} | (constants or {})
+    return save(path, nodes, [value("x", "n", *X.shape[1:])], [value("y", "n", CHANNELS, "h", "w")], constants)
+
+
+COMMUTING = {
+    "relu and pooling": [("Relu", "a", "r", {}), ("MaxPool", "r", "b", {"kernel_shape": [2, 2]})],
+    "hard swish": [("HardSwish", "a", "b", {})],
+    "silu": [("Sigmoid", "a", "s", {}), ("Mul", "a s", "b", {})],
+    "residual sum": [("Conv", "x first", "twin", {}), ("Relu", "a", "r", {}), ("Add", "r twin", "b", {})],
+    "depthwise": [("Conv", "a ones", "b", {"group": CHANNELS})],
+    "excitation": [
+        ("ReduceMean", "a", "m", {"axes": [2, 3]}), ("Conv", "m second", "e", {}), ("Sigmoid", "e", "s", {}),
+        ("Mul", "s a", "b", {}),
+    ],
+    "shift": [("Sub", "two a", "b", {})],
+    "transposed": [("Transpose", "a", "t", {"perm": [0, 2, 3, 1]}), ("Transpose", "t", "b", {"perm": [0, 3, 1, 2]})],
+}  # fmt: skip
+NOT_COMMUTING = {
+    "tanh": [("Tanh", "a", "b", {})],
+    "square": [("Mul", "a a", "b", {})],
+    "sum with the input": [("Add", "a x", "b", {})],
+    "other axis": [("Transpose", "a", "b", {"perm": [0, 2, 1, 3]})],
+    "mean of the channels": [("ReduceMean", "a", "m", {"axes": [1]}), ("Add", "a m", "b", {})],
+    "another slope": [("HardSigmoid", "a", "s", {"alpha": 0.2}), ("Mul", "a s", "b", {})],
+}
+CONSTANTS = {"ones": np.ones((CHANNELS, 1, 2, 2), "f"), "two": np.array(2, "f")}
+
+
+def rewritten(a_pass, model, x=X):
+    """Return whether the pass changed the model, once its answers are shown to be the same."""
+    graph = format_named(model.suffix[1:]).editable(model)
+    has_changed = a_pass(graph, Samples({"x": row[None]} for row in x))
+    graph.save(after := model.with_stem("after"))
+    np.testing.assert_allclose(answers(after, x), answers(model, x), rtol=1e-3, atol=1e-3)
+    return has_changed
+
+
+@pytest.mark.parametrize("name", [*COMMUTING, *NOT_COMMUTING])
+def test_equalizing_crosses_only_what_it_can_and_keeps_the_answers(tmp_path, name):
+    model = onnx_around(tmp_path / "model.onnx", (COMMUTING | NOT_COMMUTING)[name], CONSTANTS)
+    assert rewritten(equalize, model) == (name in COMMUTING)
+
+
+@pytest.fixture(scope="module")
+def tflite(tmp_path_factory):
+    """A hard swish, a SiLU, and a residual sum with a pooling, each between uneven layers."""
+    import keras
+    import tensorflow as tf
+
+    def layer(x, kernel, **options):
+        made = keras.layers.Conv2D(CHANNELS, 1, bias_initializer="ones", **options)
+        output = made(x)
+        made.kernel.assign(kernel.T[None, None])
+        return output
+
+    x = start = keras.Input(X.shape[1:], batch_size=1)
+    for seed, activation in enumerate(["hard_swish", "silu"]):
+        x = layer(layer(x, weights(seed)[0], activation=activation), weights(seed)[1])
+    total = layer(x, weights(2)[0], activation="relu") + layer(x, weights(3)[0])
+    x = layer(keras.layers.AveragePooling2D(2)(total), weights(2)[1])
+    model = keras.Model(start, keras.layers.Dense(16)(keras.layers.Flatten()(x)))
+    model.layers[-1].kernel.assign(np.random.default_rng(0).normal(size=(128, 16)))
+    path = tmp_path_factory.mktemp("passes") / "model.tflite"
+    path.write_bytes(tf.lite.TFLiteConverter.from_keras_model(model).convert())
+    return path
+
+
+@pytest.fixture(params=["onnx", "tflite"])
+def uneven(request, tmp_path):
+    if request.param == "tflite":
+        return request.getfixturevalue("tflite")
+    return onnx_around(tmp_path / "model.onnx", COMMUTING["hard swish"])
+
+
+def test_equalizing_mends_uneven_channels_with_integers_alone(quantgate, uneven):
+    assert rewritten(equalize, uneven)
+    given = {"model": uneven, "calibration": quantgate.npz(x=X)}
+    mended = quantgate.quantize(**given, recipe=quantgate.recipe_file(passes=["equalize"]))
+    assert error_of(mended, uneven) < 0.03 < 0.15 < error_of(quantgate.quantize(**given), uneven)
+    assert mended.summary["float_operators"] == []
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "tflite"])
+def test_correcting_the_biases_takes_the_mean_error_out(quantgate, tmp_path, suffix):
+    """The inputs are far from 0, so what rounding does to the weights shifts every answer."""
+    random = np.random.default_rng(0)
+    x, kernel = random.normal(20, 1, (32, 256)).astype("f"), random.normal(size=(256, 64)).astype("f")
+    bias, model = -20 * kernel.sum(axis=0), tmp_path / f"model.{suffix}"
+    dense(model, kernel, bias)
+    given = {"model": model, "calibration": quantgate.npz(x=x)}
+    corrected = quantgate.quantize(**given, recipe=quantgate.recipe_file(passes=["correct_bias"]))
+    assert error_of(corrected, model, x) < error_of(quantgate.quantize(**given), model, x) / 5
+
+
+def dense(path, kernel, bias):
+    if path.suffix == ".onnx":
+        ends = [value("x", "n", len(kernel))], [value("y", "n", len(bias))]
+        return save(path, [helper.make_node("Gemm", ["x", "w", "b"], ["y"])], *ends, {"w": kernel, "b": bias})
+    import tensorflow as tf
+
+    function = tf.function(lambda x: x @ kernel + bias).get_concrete_function(tf.TensorSpec((1, len(kernel))))
+    path.write_bytes(tf.lite.TFLiteConverter.from_concrete_functions([function], tf.Module()).convert())
+    return path
+
+
+def with_an_outlier(path):
+    random = np.random.default_rng(0)
+    x, kernel = random.normal(size=(64, 128)).astype("f"), random.normal(size=(128, 16)).astype("f")
+    x[:, 0], kernel[0] = 200 * x[:, 0], kernel[0] / 200
+    return dense(path, kernel, np.ones(16, "f")), x
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "tflite"])
+def test_smoothing_keeps_the_answers(tmp_path, suffix):
+    assert rewritten(smooth, *with_an_outlier(tmp_path / f"model.{suffix}"))
+
+
+def test_a_dynamic_model_is_repaired_by_smoothing_or_without_calibration_by_its_mode(quantgate, tmp_path):
+    model, x = with_an_outlier(tmp_path / "model.onnx")
+    given = {"model": model, "mode": "dynamic", "dataset": quantgate.npz(x=x[:32]), "min_sqnr_db": 25}
+    smoothed = quantgate.repair(**given, calibration=quantgate.npz("pool", x=x[32:]))
+    assert (smoothed.summary["mode"], smoothed.summary["recipe"]["passes"]) == ("dynamic", ["smooth"])
+    assert error_of(smoothed, model, x) < error_of(quantgate.quantize(model=model, mode="dynamic"), model, x) / 10
+    assert quantgate.repair(**given | {"min_sqnr_db": 18}).summary["mode"] == "weights"
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "tflite"])
+def test_the_mode_weights_only_rounds_the_weights(quantgate, tmp_path, suffix):
+    random = np.random.default_rng(0)
+    x, kernel = random.normal(size=(8, 512)).astype("f"), random.normal(size=(512, 64)).astype("f")
+    result = quantgate.quantize(model=dense(tmp_path / f"model.{suffix}", kernel, np.ones(64, "f")), mode="weights")
+    path, steps = (onnx_of if suffix == "onnx" else tflite_of)(result), np.abs(kernel).max(axis=0) / 127
+    np.testing.assert_allclose(answers(path, x), x @ (np.rint(kernel / steps) * steps) + 1, atol=1e-3)
+    assert path.stat().st_size < 0.28 * kernel.nbytes
+    assert quantgate.quantize(model=path).summary["found_mode"] == "weights"
+
+
+def test_the_mode_weights_shrinks_a_table_of_tokens_too(quantgate, tmp_path):
+    model, ids = onnx_models.tokens(tmp_path / "model.onnx"), np.arange(40).reshape(4, 10)
+    result, samples = quantgate.quantize(model=model, mode="weights"), [{"ids": row, "shift": row} for row in ids]
+    expected = bare_session_outputs(model, samples)
+    np.testing.assert_allclose(bare_session_outputs(onnx_of(result), samples), expected, atol=0.03 * expected.std())
+    assert stored(result, "model.json")["structure"]["float_weights"] == 0
+
+
+def test_a_pass_that_finds_nothing_says_so_and_one_that_does_not_suit_the_mode_is_refused(quantgate, tmp_path):
+    given = {"model": onnx_around(tmp_path / "model.onnx", NOT_COMMUTING["tanh"]), "calibration": quantgate.npz(x=X)}
+    result = quantgate.quantize(**given, recipe=quantgate.recipe_file(passes=["equalize"]))
+    assert "the pass equalize finds nothing" in " ".join(result.summary["notes"])
+    assert onnx_of(result).read_bytes() == onnx_of(quantgate.quantize(**given)).read_bytes()
+    with refused("recipe"):
+        quantgate.quantize(**given, recipe=quantgate.recipe_file(mode="dynamic", passes=["equalize"]))
+
+
+@pytest.mark.parametrize("per_channel", [True, False])
+def test_a_channel_with_next_to_no_weights_keeps_its_bias(quantgate, tmp_path, per_channel):
+    """Pruning and weight decay leave such channels, and the bias is then all that they give."""
+    kernel, x = np.random.default_rng(0).normal(size=(CHANNELS, 4)).astype("f"), X[:, 0, 0]
+    kernel[:, : 1 if per_channel else 4] *= 1e-9
+    model = dense(tmp_path / "model.onnx", kernel, np.full(4, 3, "f"))
+    result = quantgate.quantize(model=model, calibration=quantgate.npz(x=x), per_channel=per_channel)
+    np.testing.assert_allclose(answers(onnx_of(result), x)[:, 0], 3, atol=0.1)
