@@ -66,7 +66,9 @@ def _was_equalized(expected: Array, actual: Array) -> bool:
     gains = _gains(expected, actual)
     noise = np.square(np.nan_to_num(expected * gains - actual)).sum(axis=0)
     is_clear = np.var(actual, axis=0, dtype=np.float64) * len(actual) > _SIGNAL_OVER_NOISE_OF_A_CLEAR_FACTOR * noise
-    return bool(len(actual) >= _POSITIONS_THAT_SHOW_A_FACTOR and is_clear.any() and np.ptp(np.log2(gains[is_clear])) > 0.5)
+    return bool(
+        len(actual) >= _POSITIONS_THAT_SHOW_A_FACTOR and is_clear.any() and np.ptp(np.log2(gains[is_clear])) > 0.5
+    )
 
 
 def _traces(recording: Recording) -> tuple[list[Layer], list[Array]]:
