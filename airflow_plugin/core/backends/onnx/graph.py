@@ -219,7 +219,9 @@ class OnnxGraph:
             return "int8"
         has_integer_weights = any(layer.is_quantized and layer.weights for graph in graphs for layer in graph.layers)
         if has_integer_weights:
-            return "int4" if self._has_4_bit_weights() else "dynamic" if self.quantizes_as_it_runs else "weights"
+            multiplies_integers = any(node.op_type.endswith("Integer") for node in with_inner_nodes(self.nodes))
+            is_dynamic = self.quantizes_as_it_runs or multiplies_integers
+            return "int4" if self._has_4_bit_weights() else "dynamic" if is_dynamic else "weights"
         return "float16" if (self.share_of_weights(onnx.TensorProto.FLOAT16) or 0) > 0.5 else None
 
     def _has_4_bit_weights(self) -> bool:
