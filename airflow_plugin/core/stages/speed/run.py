@@ -30,7 +30,7 @@ def time_in_turns(
     spec: FeedingSpec,
     progress: Callable[[int], None] = lambda _: None,
 ) -> tuple[float, float, float, int]:
-    """Return each one's median milliseconds for a call, the median of their ratios, and the number of pairs."""
+    """Return each one's milliseconds for a call, their ratio, and the number of pairs, whose middle half counts."""
     batches = list(_batches_of(source, spec))
     sides = [(runtime, _calls_for(runtime, batches, source, spec)) for runtime in (model, baseline)]
     for runtime, calls in sides:  # A first call allocates its memory.
@@ -42,8 +42,9 @@ def time_in_turns(
         times = [_time_one(runtime, calls[len(seconds) % len(calls)]) for runtime, calls in sides[::order]]
         seconds.append(times[::order])
         progress(len(seconds))
-    own, others = 1000 * np.array(seconds).T
-    return float(np.median(own)), float(np.median(others)), float(np.median(own / others)), len(seconds)
+    by_ratio, disturbed = sorted(seconds, key=lambda pair: pair[0] / pair[1]), (len(seconds) + 1) // 4
+    own, others = (1000 * np.mean(by_ratio[disturbed : len(seconds) - disturbed], axis=0)).tolist()
+    return own, others, own / others, len(seconds)
 
 
 def _batches_of(source: Source, spec: FeedingSpec) -> Iterator[Block]:
