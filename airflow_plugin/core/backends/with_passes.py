@@ -44,7 +44,7 @@ class QuantizerWithPasses(Quantizer):
     def quantize(self, recipe: Recipe, folder: Path) -> ModelFile:
         target = self._request.target
         if recipe.mode == "weights":
-            store_weights_in_8_bits(graph := target.editable(self._plain.prepared_model()))
+            store_weights_in_8_bits(graph := target.editable(self._plain.prepared_model()), recipe.per_channel)
             graph.save(path := folder / f"weights{target.suffix}")
             return ModelFile(target, path)
         quantizer = self._quantizer_for(recipe)

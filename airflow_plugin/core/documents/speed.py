@@ -8,9 +8,8 @@ class SpeedSummary(Summary):
     model_digest: str
     milliseconds: float
     baseline_milliseconds: float
-    """The medians of one call."""
+    """The times of one call."""
     latency_ratio: float
-    """The median over the pairs of calls."""
     pairs: int
     batch_size: int
     threads: int

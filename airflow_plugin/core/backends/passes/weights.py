@@ -9,13 +9,14 @@ _FEWEST_WEIGHTS = 1024
 _LARGEST_INTEGER = 127
 
 
-def store_weights_in_8_bits(graph: EditableGraph) -> None:
+def store_weights_in_8_bits(graph: EditableGraph, per_channel: bool) -> None:
     for step in graph.steps:
         if step.output_axis is None:
             continue
         weights = graph.read(step, step.constant)
         if weights.ndim > 1 and weights.size >= _FEWEST_WEIGHTS and np.isfinite(weights).all():
             peaks = np.abs(by_channel(weights, step.output_axis)).max(axis=1)
+            peaks = peaks if per_channel else np.full_like(peaks, peaks.max())
             scales = np.maximum(peaks / _LARGEST_INTEGER, np.finfo(np.float32).tiny).astype(np.float32)
             integers = np.rint(weights / along(scales, step.output_axis, weights.ndim)).astype(np.int8)
             graph.store_as_integers(step, integers, scales)

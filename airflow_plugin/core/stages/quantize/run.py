@@ -44,6 +44,8 @@ class FloatModel:
         own.refuse_unless_among(own.quantizes_to, target)
         if interface != "float32" and target is not TFLITE:
             raise InputError(f"interface is {interface}, but a {target.suffix} takes and gives float")
+        if (recipe.passes or recipe.mode == "weights") and self.runtime.is_quantization_aware():
+            raise InputError("model is quantisation-aware, so it takes neither passes nor the mode weights")
         if recipe.mode not in self.modes:
             other = "" if recipe.mode == "float16" else ", or the format onnx"
             raise InputError(
