@@ -10,7 +10,7 @@ import re
 import sys
 from pathlib import Path
 
-from airflow_plugin.core.backends.tflite.edits import default_signature
+from airflow_plugin.core.backends.tflite.signatures import default_signature
 from airflow_plugin.core.serving.embedded import servable
 from airflow_plugin.core.serving.embedded import server as embedded
 from airflow_plugin.core.serving.embedded.workers import Capacity

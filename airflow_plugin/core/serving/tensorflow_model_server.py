@@ -52,7 +52,8 @@ def copy_for_serving(model: ModelFile, version_folder: Path) -> None:
     """Store a signature in a .tflite whose outputs the server would lose: with none, it cuts names at the colon."""
     if (copy := model.copy_to(version_folder)).format is not TFLITE:
         return
-    from airflow_plugin.core.backends.tflite.edits import add_legacy_signature, collide_when_cut, default_signature
+    from airflow_plugin.core.backends.tflite.edits import add_legacy_signature
+    from airflow_plugin.core.backends.tflite.signatures import collide_when_cut, default_signature
 
     try:
         runtime = copy.open()

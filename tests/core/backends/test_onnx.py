@@ -1,7 +1,9 @@
 """ONNX models from their files to a verdict. ONNX Runtime's bare session gives the expected values."""
 
+import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import fsspec
 import numpy as np
@@ -278,3 +280,13 @@ def test_a_promoted_onnx_lies_in_tritons_layout(quantgate, model, data):
         file.write_text(found)
         quantgate.promote(model=candidate, verdict=verdict)
         assert file.read_text() == left
+
+
+def test_an_onnx_model_is_repaired_and_judged_without_any_other_framework(quantgate, model, data, tmp_path):
+    """That is all that the slim distribution's extras for ONNX and for the Hub install."""
+    for name in ("ai_edge_litert", "tensorflow", "keras", "torch"):
+        (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
+    words = ["check", "--model", model, "--dataset", data, "--min-sqnr-db", 10, "--repair"]
+    with mock.patch.dict(os.environ, PYTHONPATH=str(tmp_path)):
+        done = quantgate.command(*words)
+    assert done.returncode == 0, done.stderr + done.stdout

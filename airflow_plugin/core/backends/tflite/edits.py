@@ -13,9 +13,6 @@ from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
 from airflow_plugin.core.base.errors import quoted
-from airflow_plugin.core.data.protobuf.messages import TENSORFLOW_MESSAGES
-from airflow_plugin.core.data.protobuf.tensor_proto import TYPE_NUMBERS, set_shape
-from airflow_plugin.core.documents.tensor import Tensor
 
 _WEIGHT_ALIGNMENT_BYTES = 16
 _METADATA_NAME = "TFLITE_METADATA"
@@ -155,24 +152,3 @@ def with_fixed_shapes(tflite: bytes) -> bytes:
         for tensor in graph.tensors:
             tensor.shapeSignature = None  # This leaves `shape`, which is that of one sample.
     return packed(model, len(tflite))
-
-
-def default_signature(inputs: list[Tensor], outputs: list[Tensor]) -> Any:
-    """Key the tensors by their names in the graph, cut at the colon, as TensorFlow Serving does for a .tflite.
-
-    Where that would give two the same key, they keep their whole names.
-    """
-    signature = TENSORFLOW_MESSAGES.SignatureDef(method_name="tensorflow/serving/predict")
-    for infos, tensors in ((signature.inputs, inputs), (signature.outputs, outputs)):
-        names = [tensor.tensor_name or tensor.name for tensor in tensors]
-        keys = names if collide_when_cut(names) else [name.partition(":")[0] for name in names]
-        for key, name, tensor in zip(keys, names, tensors, strict=True):
-            infos[key].name, infos[key].dtype = name, TYPE_NUMBERS[tensor.dtype]
-            # The server reports a .tflite's stored shape, whose batch is 1. Only such tensors have a graph name here.
-            shape = (1, *tensor.shape[1:]) if tensor.shape and tensor.tensor_name else tensor.shape
-            set_shape(infos[key].tensor_shape, shape)
-    return signature
-
-
-def collide_when_cut(names: list[str]) -> bool:
-    return len({name.partition(":")[0] for name in names}) < len(names)

@@ -11,8 +11,8 @@ import grpc
 
 from airflow_plugin.core.backends.format import WARMUP_FILE, ModelFormat
 from airflow_plugin.core.backends.runtime import DEFAULT_SIGNATURE, Runtime, callable_signatures, choose_signature
-from airflow_plugin.core.backends.tflite.edits import default_signature
 from airflow_plugin.core.backends.tflite.format import TFLITE
+from airflow_plugin.core.backends.tflite.signatures import default_signature
 from airflow_plugin.core.data.blocks import Arrays
 from airflow_plugin.core.data.protobuf.messages import TENSORFLOW_MESSAGES
 from airflow_plugin.core.data.protobuf.tensor_proto import decode_tensor, dtype_of, encode_tensor, tensorflow_name
