@@ -33,7 +33,7 @@ def read(quantgate):
     return tokens_and_labels
 
 
-@pytest.mark.parametrize("heading", ["sentence\tlabel\n", "Review text\tLabel\n", ""])
+@pytest.mark.parametrize("heading", ["sentence\tlabel\n", "Review text\tLabel\n", "", "# Reviews\n"])
 def test_a_table_gives_every_text_with_or_without_a_heading(read, tmp_path, heading):
     assert read(write_table(tmp_path / "dev.tsv", TEXTS, LABELS, heading)) == (TEXTS, LABELS)
 

@@ -47,7 +47,9 @@ def read_csv(path: Path, note: Callable[[str], None], text_headings: Collection[
     ):
         taken_for = " and ".join(f"the {name}" for name in names)
         note(f"{path.name} has no heading, so its columns are taken for {taken_for}")
-        heading, start = names, -1
+        if unclear := [row.line for row in above if not NOT_DATA.match(row.cells[0])]:
+            raise InputError(f"{path}, line {unclear[0]}: it is a title, or a text with no label; remove or mend it")
+        heading, start = names, start - 1
     elif any(not NOT_DATA.match(row.cells[0]) or len(row.cells) == len(heading) > 1 for row in above):
         note(f"{path.name}: line {line} is taken for the heading, and what stands above it for a title")
     heading = [heading[0].removeprefix("# "), *heading[1:]]
