@@ -58,6 +58,6 @@ def test_a_backfill_reads_each_days_files_and_a_second_one_reuses_every_derived_
     assert is_gone(bad.xcom("serving.start_server", "return_value"))
 
     redone = backfill(site, 2, 2, max_accuracy_drop="99%", ignore="max_class_drop")[1]
-    assert (redone.xcom("gate")["verdict"], redone.recomputed()) == ("pass", ["gate", "load-test"])
+    assert (redone.xcom("gate")["verdict"], redone.recomputed()) == ("pass", ["gate", "load-test", "preflight"])
     assert (redone.wait(), redone.xcom("promote")["published"]) == ("success", False)
     assert "under the author's limits the verdict is fail" in redone.xcom("promote")["reason"]

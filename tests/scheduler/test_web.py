@@ -112,7 +112,7 @@ def test_a_person_triggers_from_the_form_and_opens_the_report_and_the_trend(site
     (run,) = wait_for(lambda: [run for run in site.runs("nightly_tflite") if run.run_id not in earlier], 60, 1)
     page.goto("about:blank")  # Watching the run would slow it down.
     assert run.succeeds()
-    assert run.recomputed() == ["gate", "load-test"]
+    assert run.recomputed() == ["gate", "load-test", "preflight"]  # One of the limits is new.
     limits = {check["name"]: check["limit"] for check in run.xcom("gate")["checks"]}
     assert limits.items() >= {"max_accuracy_drop": 0.04, "max_class_drop": 0.3, "max_p99_ms": 9000.05}.items()
     page.goto(f"{site.airflow.url}/dags/nightly_tflite/runs/{run.run_id}")

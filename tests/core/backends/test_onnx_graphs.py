@@ -6,7 +6,6 @@ import onnxruntime
 import pytest
 from onnx import helper
 
-from airflow_plugin.core.backends.onnx import quantizer as onnx_quantizing
 from tests.support import onnx_graphs as graphs
 from tests.support.onnx_graphs import WIDTH, normal
 from tests.support.onnx_models import bare_session_outputs, onnx_of, save, value
@@ -233,7 +232,7 @@ def test_a_check_for_integers_only_does_not_pass_the_closest_trial_with_its_floa
 
 @pytest.mark.parametrize("arguments", [{"mode": "dynamic"}, {"keep_float": "second"}])
 def test_a_model_too_large_for_one_file_is_edited_beside_its_data(quantgate, path, monkeypatch, arguments):
-    monkeypatch.setattr(onnx_quantizing, "LARGEST_SINGLE_FILE_BYTES", 0)
+    monkeypatch.setattr("airflow_plugin.core.backends.onnx.reading.LARGEST_SINGLE_FILE_BYTES", 0)
     x = normal(30, 4 * WIDTH)  # Only a tensor of over 1 kB goes into a data file.
     model = graphs.one_matrix_twice(path, width=4 * WIDTH)
     candidate = quantgate.quantize(model=model, calibration=quantgate.npz(x=x), **arguments)

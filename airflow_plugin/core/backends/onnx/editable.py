@@ -12,7 +12,7 @@ from airflow_plugin.core.backends.calibration import CalibrationSet
 from airflow_plugin.core.backends.onnx.layers import DEQUANTIZE, Wiring, branches_of, first_output, with_inner_nodes
 from airflow_plugin.core.backends.onnx.reading import is_too_large_for_one_file, read_model_with_weights
 from airflow_plugin.core.backends.onnx.runtime import open_session, run_session
-from airflow_plugin.core.backends.passes.graph import EditableGraph, Kind, Step, along
+from airflow_plugin.core.backends.passes.graph import EditableGraph, Kind, Operation, along
 from airflow_plugin.core.backends.runtime import RuntimeOptions
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.data.blocks import Array, Arrays
@@ -54,9 +54,9 @@ class EditableOnnx(EditableGraph):
         writer = self._writers.get(name)
         return self._constants.get(writer.input[0] if writer is not None and writer.op_type == DEQUANTIZE else name)
 
-    def _step(self, node: Any) -> Step:
+    def _step(self, node: Any) -> Operation:
         computed = [name for name in node.input if name and self._stored_as(name) is None]
-        step = Step("other", computed, list(node.output), node, node.name)
+        step = Operation("other", computed, list(node.output), node, node.name)
         if node.domain not in ("", "ai.onnx") or len(node.output) != 1 or not computed:
             return step
         settings, operator = _settings(node), node.op_type
@@ -73,7 +73,7 @@ class EditableOnnx(EditableGraph):
             self._describe_what_has_no_weights(step, settings)
         return step
 
-    def _describe_weights(self, step: Step, settings: dict[str, Any]) -> None:
+    def _describe_weights(self, step: Operation, settings: dict[str, Any]) -> None:
         node = step.native
         weights = self._stored_as(node.input[1])
         if node.input[1] in self._constants and weights.data_type != onnx.TensorProto.FLOAT:
@@ -91,7 +91,7 @@ class EditableOnnx(EditableGraph):
         step.kind, step.channel_axis = "weighted", 1 if node.op_type == "Conv" else -1
         step.bias = 2 if any(node.input[2:]) else None
 
-    def _describe_what_has_no_weights(self, step: Step, settings: dict[str, Any]) -> None:
+    def _describe_what_has_no_weights(self, step: Operation, settings: dict[str, Any]) -> None:
         node = step.native
         step.kind, step.order = _KINDS.get(node.op_type, "other"), settings.get("perm")
         if node.op_type in _POOLINGS and not settings.get("extrapolation_value"):
@@ -122,7 +122,7 @@ class EditableOnnx(EditableGraph):
         session = open_session(model.SerializeToString(), RuntimeOptions(), is_for_tracing=True)
         return (run_session(session, list(names), sample) for sample in samples)
 
-    def read(self, step: Step, place: int) -> Array:
+    def read(self, step: Operation, place: int) -> Array:
         name = step.native.input[place]
         values = numpy_helper.to_array(self._stored_as(name))
         return values if name in self._constants else values * self._scales_of_a_bias(name)  # type: ignore[no-any-return]
@@ -130,7 +130,7 @@ class EditableOnnx(EditableGraph):
     def _scales_of_a_bias(self, name: str) -> Array:
         return np.asarray(numpy_helper.to_array(self._constants[self._writers[name].input[1]]))
 
-    def write(self, step: Step, place: int, values: Array) -> None:
+    def write(self, step: Operation, place: int, values: Array) -> None:
         if (name := step.native.input[place]) in self._constants:
             step.native.input[place] = self._constant(name, values.astype(np.float32))
         else:
@@ -151,7 +151,7 @@ class EditableOnnx(EditableGraph):
         self._before.setdefault(first_output(node), []).append(added)
         return output
 
-    def multiply_gates_input(self, step: Step, factors: Array) -> str:
+    def multiply_gates_input(self, step: Operation, factors: Array) -> str:
         node, source, is_hard = step.native, step.inputs[0], step.kind != "sigmoid"
         slopes = along(factors * (_SLOPE_OF_A_HARD_SIGMOID if is_hard else 1), 0, 4).astype(np.float32)
         inputs = [source, self._constant(f"{source}_slopes", slopes)]
@@ -169,14 +169,14 @@ class EditableOnnx(EditableGraph):
             node.op_type, node.input[:] = "Mul", [source, self._put_before(node, "Clip", clipping, "clipped")]
         return product
 
-    def multiply_input(self, steps: Sequence[Step], factors: Array) -> None:
+    def multiply_input(self, steps: Sequence[Operation], factors: Array) -> None:
         source = steps[0].native.input[0]
         inputs = [source, self._constant(f"{source}_factors", factors.astype(np.float32))]
         product = self._put_before(steps[0].native, "Mul", inputs, "smoothed")
         for step in steps:
             step.native.input[0] = product
 
-    def store_as_integers(self, step: Step, integers: Array, scales: Array) -> None:
+    def store_as_integers(self, step: Operation, integers: Array, scales: Array) -> None:
         """ONNX Runtime folds a cast and a product as it loads the file. It would run a DequantizeLinear in each call,
         or fuse it into a kernel that rounds the activations too.
         """

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from airflow_plugin.core.backends.calibration import CalibrationSet
-from airflow_plugin.core.backends.passes.graph import EditableGraph, Step, by_channel
+from airflow_plugin.core.backends.passes.graph import EditableGraph, Operation, by_channel
 from airflow_plugin.core.data.blocks import Array
 
 _SAMPLES = 32
@@ -24,11 +24,11 @@ def correct_bias(quantized: EditableGraph, in_float: EditableGraph, samples: Cal
     return bool(steps)
 
 
-def _with_a_bias(graph: EditableGraph) -> list[Step]:
+def _with_a_bias(graph: EditableGraph) -> list[Operation]:
     return [step for step in graph.steps if step.bias is not None and step.input_axis is not None]
 
 
-def _means(graph: EditableGraph, steps: Sequence[Step], samples: CalibrationSet) -> dict[str, Array]:
+def _means(graph: EditableGraph, steps: Sequence[Operation], samples: CalibrationSet) -> dict[str, Array]:
     by_sample = defaultdict(list)
     for tensors in graph.values([step.outputs[0] for step in steps], samples) if steps else ():
         for step in steps:

@@ -11,7 +11,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from airflow_plugin.core.backends.calibration import CalibrationSet
-from airflow_plugin.core.backends.passes.graph import EditableGraph, Shape, Step, along, by_channel
+from airflow_plugin.core.backends.passes.graph import (
+    EditableGraph,
+    Operation,
+    Shape,
+    along,
+    by_channel,
+    over_the_median,
+)
 from airflow_plugin.core.data.blocks import Array
 
 _SAMPLES = 500
@@ -29,10 +36,10 @@ class _Group:
 
     axes: dict[str, int]
     """Each tensor's channel axis."""
-    writers: list[Step] = field(default_factory=list)
-    readers: list[Step] = field(default_factory=list)
-    shifts: list[Step] = field(default_factory=list)
-    gates: list[Step] = field(default_factory=list)
+    writers: list[Operation] = field(default_factory=list)
+    readers: list[Operation] = field(default_factory=list)
+    shifts: list[Operation] = field(default_factory=list)
+    gates: list[Operation] = field(default_factory=list)
     is_fixed: bool = False
 
 
@@ -83,7 +90,7 @@ def _find_groups(graph: EditableGraph, shapes: Mapping[str, Shape]) -> list[_Gro
 
 
 def _inputs_that_may_carry_factors(
-    step: Step, groups: Mapping[str, _Group], shapes: Mapping[str, Shape], image_channel_axis: int
+    step: Operation, groups: Mapping[str, _Group], shapes: Mapping[str, Shape], image_channel_axis: int
 ) -> list[str]:
     axes = {name: groups[name].axes[name] for name in step.inputs if name in groups}
     if step.kind == "other" or not axes or (step.clips and step.kind != "weighted"):
@@ -105,7 +112,7 @@ def _inputs_that_may_carry_factors(
     return [first] if not is_a_square and _axis_after(step, first, axis, shapes) is not None else []
 
 
-def _axis_after(step: Step, name: str, axis: int, shapes: Mapping[str, Shape]) -> int | None:
+def _axis_after(step: Operation, name: str, axis: int, shapes: Mapping[str, Shape]) -> int | None:
     """Return where the channels of this input are in the step's output, or None if it mixes them."""
     before, after = shapes[name], shapes[step.outputs[0]]
     reduced = {each % len(before) for each in step.reduced}
@@ -173,14 +180,14 @@ def _factors(graph: EditableGraph, group: _Group, peaks: Mapping[str, Array]) ->
     )
     if weights is not None:  # The activations and the weights each take half of the spread.
         widths = np.sqrt(widths / np.maximum(weights, 1 / widths.max()))
-    return np.asarray(1 / widths, np.float32)
+    return np.asarray(np.minimum(1 / widths, _MOST_WIDENED), np.float32)
 
 
 def _widths(peaks: list[Array]) -> Array | None:
     """Each tensor gets scales of its own, so a channel's width counts relative to that tensor's median channel."""
-    if not peaks or not all(np.isfinite(each).all() and each.any() for each in peaks):
+    if not peaks or not all(np.isfinite(each).all() for each in peaks):
         return None
-    return np.asarray(np.max([each / np.median(each[each > 0]) for each in peaks], axis=0))
+    return np.asarray(np.max(list(map(over_the_median, peaks)), axis=0))
 
 
 def _apply(graph: EditableGraph, group: _Group, factors: Array, shapes: Mapping[str, Shape]) -> None:

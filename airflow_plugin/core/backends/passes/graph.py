@@ -21,10 +21,11 @@ and `keeps` stands for all others that do, such as a pooling. So does `shift` on
 `product` does for one of its two inputs.
 """
 Shape = tuple[int, ...]
+_LEAST_SHARE_OF_A_LIVE_CHANNEL = 1e-5
 
 
 @dataclass(eq=False)
-class Step:
+class Operation:
     kind: Kind
     inputs: list[str]
     """The computed tensors whose values it reads."""
@@ -48,7 +49,7 @@ class Step:
 
 
 class EditableGraph(abc.ABC):
-    steps: list[Step]
+    steps: list[Operation]
     """In the order in which they run, as they were before any change."""
     interface: set[str]
     """The tensors whose values others rely on, such as the model's inputs and outputs."""
@@ -63,32 +64,32 @@ class EditableGraph(abc.ABC):
         """Run the model as it is now, and yield these tensors' real values for each sample."""
 
     @abc.abstractmethod
-    def read(self, step: Step, place: int) -> Array:
+    def read(self, step: Operation, place: int) -> Array:
         """Return the real values of one of a step's constants."""
 
     @abc.abstractmethod
-    def write(self, step: Step, place: int, values: Array) -> None:
+    def write(self, step: Operation, place: int, values: Array) -> None:
         """Change a constant for this step alone. A quantised one keeps its scales."""
 
     @abc.abstractmethod
-    def multiply_gates_input(self, step: Step, factors: Array) -> str:
+    def multiply_gates_input(self, step: Operation, factors: Array) -> str:
         """Have a sigmoid, or the one within a hard swish, see its image times these factors. Return that product.
 
         It is a depthwise convolution, which has a scale for each channel, and which every NPU runs.
         """
 
     @abc.abstractmethod
-    def multiply_input(self, steps: Sequence[Step], factors: Array) -> None:
+    def multiply_input(self, steps: Sequence[Operation], factors: Array) -> None:
         """Have these steps, which read the same tensor, see it times these factors along its last axis."""
 
     @abc.abstractmethod
-    def store_as_integers(self, step: Step, integers: Array, scales: Array) -> None:
+    def store_as_integers(self, step: Operation, integers: Array, scales: Array) -> None:
         """Replace a step's weights by integers, with a scale for each place along their `output_axis`."""
 
     @abc.abstractmethod
     def save(self, path: Path) -> None: ...
 
-    def scale(self, step: Step, place: int, axis: int, factors: Array) -> None:
+    def scale(self, step: Operation, place: int, axis: int, factors: Array) -> None:
         values = self.read(step, place)
         self.write(step, place, values * along(factors, axis, values.ndim))
 
@@ -101,3 +102,10 @@ def along(factors: Array, axis: int, rank: int) -> Array:
 def by_channel(values: Array, axis: int) -> Array:
     """Return the values as [channels, all the rest]."""
     return np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)
+
+
+def over_the_median(peaks: Array) -> Array:
+    """Return each channel's peak over that of the median live one. In a pruned model, most hold next to nothing."""
+    second_widest = np.sort(peaks)[-2:][0]
+    live = peaks[peaks > _LEAST_SHARE_OF_A_LIVE_CHANNEL * second_widest]
+    return peaks / np.median(live) if len(live) else np.ones_like(peaks)

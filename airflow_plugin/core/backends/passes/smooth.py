@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from airflow_plugin.core.backends.calibration import CalibrationSet
-from airflow_plugin.core.backends.passes.graph import EditableGraph, Step, by_channel
+from airflow_plugin.core.backends.passes.graph import EditableGraph, Operation, by_channel, over_the_median
 from airflow_plugin.core.data.blocks import Array
 
 _SAMPLES = 64
@@ -16,7 +16,7 @@ _LEAST_SHARE_OF_THE_MEDIAN = 0.1
 
 def smooth(graph: EditableGraph, samples: CalibrationSet) -> bool:
     """Return whether anything was changed."""
-    products: defaultdict[str, list[Step]] = defaultdict(list)
+    products: defaultdict[str, list[Operation]] = defaultdict(list)
     for step in graph.steps:
         if step.input_axis is not None and graph.read(step, step.constant).ndim == 2:
             products[step.inputs[0]].append(step)
@@ -38,4 +38,4 @@ def smooth(graph: EditableGraph, samples: CalibrationSet) -> bool:
 
 
 def _widths(peaks: Array) -> Array:
-    return np.maximum(peaks / (np.median(peaks) or peaks.max() or 1), _LEAST_SHARE_OF_THE_MEDIAN)
+    return np.maximum(over_the_median(peaks), _LEAST_SHARE_OF_THE_MEDIAN)

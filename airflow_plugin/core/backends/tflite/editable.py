@@ -10,7 +10,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from airflow_plugin.core.backends.calibration import CalibrationSet
 from airflow_plugin.core.backends.feeding import dequantize
-from airflow_plugin.core.backends.passes.graph import EditableGraph, Kind, Step
+from airflow_plugin.core.backends.passes.graph import EditableGraph, Kind, Operation
 from airflow_plugin.core.backends.runtime import RuntimeOptions
 from airflow_plugin.core.backends.tflite.edits import number_of_operator, repack, unpacked
 from airflow_plugin.core.backends.tflite.graph import TfliteGraph
@@ -49,19 +49,19 @@ class EditableTflite(EditableGraph):
             operator.inputs = [] if operator.inputs is None else list(operator.inputs)
             if seen.kind != "SHAPE":
                 computed = [str(index) for index in seen.inputs if not self._is_constant(index)]
-                self.steps.append(step := Step("other", computed, list(map(str, seen.outputs)), operator))
+                self.steps.append(step := Operation("other", computed, list(map(str, seen.outputs)), operator))
                 if computed:
                     self._describe(step, seen.kind)
         for number, step in enumerate(step for step in self.steps if step.input_axis is not None):
             step.name = f"{number} {list(self._tensor(step, 1).shape)}"
 
-    def _tensor(self, step: Step, place: int) -> Any:
+    def _tensor(self, step: Operation, place: int) -> Any:
         return self._graph.tensors[step.native.inputs[place]]
 
     def _is_constant(self, index: int) -> bool:
         return self._model.buffers[self._graph.tensors[index].buffer].data is not None
 
-    def _describe(self, step: Step, kind: str) -> None:
+    def _describe(self, step: Operation, kind: str) -> None:
         inputs = step.native.inputs
         step.clips = getattr(step.native.builtinOptions, "fusedActivationFunction", 0) not in (_FUSED.NONE, _FUSED.RELU)
         reads_only_the_first = step.inputs == [str(inputs[0])]
@@ -94,13 +94,13 @@ class EditableTflite(EditableGraph):
                 for index, values in runtime.tensors_after(sample, map(int, names))
             }
 
-    def read(self, step: Step, place: int) -> Array:
+    def read(self, step: Operation, place: int) -> Array:
         tensor = self._tensor(step, place)
         content = self._model.buffers[tensor.buffer].data
         values = np.frombuffer(content, _NUMPY_TYPES[tensor.type]).reshape(() if tensor.shape is None else tensor.shape)
         return values if (scales := _scales_of(tensor)) is None else values * scales
 
-    def write(self, step: Step, place: int, values: Array) -> None:
+    def write(self, step: Operation, place: int, values: Array) -> None:
         tensor = self._tensor(step, place)
         dtype: Any = _NUMPY_TYPES[tensor.type]
         if (scales := _scales_of(tensor)) is not None:
@@ -118,16 +118,16 @@ class EditableTflite(EditableGraph):
         self._model.buffers.append(schema.BufferT(data=np.frombuffer(values.tobytes(), np.uint8)))
         tensor.buffer, tensor.shape = len(self._model.buffers) - 1, list(values.shape)
 
-    def _constant(self, step: Step, role: str, values: Array) -> int:
+    def _constant(self, step: Operation, role: str, values: Array) -> int:
         tensor = schema.TensorT(name=self._name_for(step, role), type=_TYPES.FLOAT32)
         self._fill(tensor, values.astype(np.float32))
         return self._add_tensor(tensor)
 
-    def _name_for(self, step: Step, role: str) -> bytes:
+    def _name_for(self, step: Operation, role: str) -> bytes:
         """The part before the last slash names the layer that a tensor belongs to."""
         return (self._graph.tensors[step.native.outputs[0]].name or b"").rstrip(b";") + f"_{role}".encode()
 
-    def _put_before(self, step: Step, operator: Any, role: str) -> int:
+    def _put_before(self, step: Operation, operator: Any, role: str) -> int:
         """Add an operator whose output has the shape of its first input, and return that output."""
         output = copy.copy(self._graph.tensors[operator.inputs[0]])
         output.name, output.buffer, output.type, output.quantization = (
@@ -153,7 +153,7 @@ class EditableTflite(EditableGraph):
     def _product(self, first: int, second: int) -> Any:
         return self._operator("MUL", [first, second], schema.MulOptionsT())
 
-    def multiply_gates_input(self, step: Step, factors: Array) -> str:
+    def multiply_gates_input(self, step: Operation, factors: Array) -> str:
         source, is_hard = step.native.inputs[0], step.kind != "sigmoid"
         options = schema.DepthwiseConv2DOptionsT(
             schema.Padding.VALID, 1, 1, 1, _FUSED.RELU6 if is_hard else _FUSED.NONE
@@ -169,13 +169,13 @@ class EditableTflite(EditableGraph):
             step.native.inputs[0] = product
         return str(product)
 
-    def multiply_input(self, steps: Sequence[Step], factors: Array) -> None:
+    def multiply_input(self, steps: Sequence[Operation], factors: Array) -> None:
         operator = self._product(steps[0].native.inputs[0], self._constant(steps[0], "factors", factors))
         product = self._put_before(steps[0], operator, "smoothed")
         for step in steps:
             step.native.inputs[0] = product
 
-    def store_as_integers(self, step: Step, integers: Array, scales: Array) -> None:
+    def store_as_integers(self, step: Operation, integers: Array, scales: Array) -> None:
         name = self._tensor(step, step.constant).name
         parameters = schema.QuantizationParametersT(
             scale=scales, zeroPoint=np.zeros(len(scales), np.int64), quantizedDimension=step.output_axis

@@ -23,12 +23,12 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def hard(tmp_path_factory, digits):
-    """A float .tflite that plain INT8 ruins, with the arguments of its repair."""
+    """A float .tflite that plain INT8 ruins, with the arguments of a repair that only float layers can meet."""
     quantgate = Quantgate(tmp_path_factory.mktemp("hard"))
     source = with_hard_keras_layer(digits, quantgate.folder / "model.keras")
     model = quantgate.export(model=source, format="tflite")
     data = {"calibration": digits.calibration, "dataset": digits.pool}
-    return {"model": model, **data, "max_accuracy_drop": 0.02, "allow_int16": False}
+    return {"model": model, **data, "max_accuracy_drop": 0.02, "allow_int16": False, "max_float_operators": 3}
 
 
 def test_a_healthy_model_comes_back_as_quantize_makes_it_after_one_trial(quantgate, digits):
@@ -69,7 +69,9 @@ def test_quantize_makes_the_same_model_from_the_recipe_and_the_gate_refuses_its_
 
 def test_when_nothing_fits_the_closest_trial_is_given_with_status_1(quantgate, hard):
     options = [word for name in ("model", "calibration", "dataset") for word in (f"--{name}", hard[name])]
-    status, printed = quantgate.main("repair", *options, "--no-allow-int16", "--max-size-ratio", 0.5, "--json")
+    status, printed = quantgate.main(
+        "repair", *options, "--no-allow-int16", "--max-float-operators", 3, "--max-size-ratio", 0.5, "--json"
+    )
     result = json.loads(printed.splitlines()[-1])
     summary = result["summary"]
     assert (status, summary["repaired"], summary["within_budget"]) == (1, False, False)
@@ -104,7 +106,10 @@ def test_an_interrupted_search_resumes_and_each_attempt_calibrates_once(quantgat
             quantgate.repair(**hard)
         resumed = quantgate.repair(**hard)
     assert resumed.summary["notes"][0].startswith("resuming after ")
-    assert (resumed.summary["tried"], calibrate.call_count) == (whole.summary["tried"], 2)
+    assert (resumed.summary["tried"], calibrate.call_count) == (
+        whole.summary["tried"],
+        3,
+    )  # One is for the equalised model.
     assert len(probes) == whole.summary["probes"] + 3  # The one that broke off, and the float model's in each attempt.
     assert resumed.artifact.manifest.digest == whole.artifact.manifest.digest
 
@@ -149,7 +154,7 @@ def test_a_model_in_which_nothing_is_quantised_is_no_repair(quantgate, zoo):
     model = zoo.saved("few_weights", lambda x: {"y": x @ np.float32([[0.1, 0.7], [0.3, 0.2]])}, spec("x", None, 2))
     data = quantgate.npz(x=np.random.default_rng(0).normal(size=(50, 2)).astype("f"))
     summary = quantgate.repair(model=model, calibration=data, dataset=data, min_sqnr_db=120, allow_int16=False).summary
-    assert (summary["within_budget"], "dynamic could not be tried" in summary["notes"][0]) == (False, True)
+    assert (summary["within_budget"], "dynamic could not be tried" in str(summary["notes"])) == (False, True)
 
 
 def test_what_no_repair_can_help_is_refused_by_its_cause(quantgate, digits, hard):
