@@ -62,7 +62,8 @@ def follow(reader, page):
 def test_the_tutorial_passes_the_first_model_and_repairs_the_second(reader):
     first, repaired = follow(reader, "tutorial.md")
     assert "recipe" not in first
-    assert re.search("^recipe .*conv2", repaired, re.M)
+    shown = re.search("^recipe +(.*)", (ROOT / "docs/tutorial.md").read_text(), re.M)[1]
+    assert set(re.findall(r"\w+", re.search("^recipe +(.*)", repaired, re.M)[1])) == set(re.findall(r"\w+", shown))
 
 
 @pytest.mark.parametrize("page", ["checking", "integrations", "measure-latency", "repair-a-model"])
