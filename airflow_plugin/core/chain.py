@@ -6,13 +6,14 @@ It looks at little more than whether a value is given, since in a DAG most are k
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, get_args
 
 from pydantic import Field, PositiveInt
 from pydantic.fields import FieldInfo
 
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.user_code import names_function
+from airflow_plugin.core.documents.model import CALIBRATED_MODES, Mode
 from airflow_plugin.core.options.models import FeedingSpec, RuntimeSpec
 from airflow_plugin.core.options.scoring import NightSpec, ScoringSpec
 from airflow_plugin.core.options.source import SourceSpec
@@ -64,6 +65,7 @@ QUANTIZING = [
     name for name in QuantizeSpec.model_fields if name not in ("model", "calibration", "weights", "already_quantized")
 ]
 SEARCHING = ["integer_only", "allow_int16", "max_trials", "max_seconds"]
+_MODES_WITHOUT_CALIBRATION = set(get_args(Mode)) - set(CALIBRATED_MODES)
 FEEDING = [*FeedingSpec.model_fields]
 RECORDING = ["workers", "threads", *FEEDING, "layer_samples", "ignore"]
 RUNNING_THE_CANDIDATE = [*RuntimeSpec.model_fields]
@@ -198,7 +200,7 @@ class _Chain:
             pool = {"dataset": self._options["calibration"], "like": dataset, "exclude": dataset}
             pool |= self._given(PREPARING_THE_POOL)
         elif "candidate" in self._options or (
-            str(self._options.get("mode")) in ("dynamic", "weights", "float16") and "repair" not in self._options
+            str(self._options.get("mode")) in _MODES_WITHOUT_CALIBRATION and "repair" not in self._options
         ):
             return None
         else:

@@ -47,8 +47,7 @@ class CalibrationSet:
             raise InputError("calibration is required: the ranges of the activations come from its samples")
         self._job, self._item, self._input_map = job, job.inputs["calibration"], input_map
         self._source = open_dataset(self._item, job.note, runtime.inputs, runtime.card)
-        self._feed = Feed(runtime.inputs, self._source.description.tensors, input_map, "calibration")
-        self._batching = one_at_a_time(runtime, self._feed.has_batch_axis)
+        self._feed_to(runtime)
         survey = Survey(find_outliers=True)
         self.facts = describe_calibration(self._item, self._source, self._feed.array_names, survey)
         self._ordinary_rows = np.setdiff1d(np.arange(survey.count), list(survey.outlier_rows))
@@ -61,7 +60,7 @@ class CalibrationSet:
 
     def __iter__(self) -> Iterator[Arrays]:
         """Yield one sample at a time, by input name."""
-        done, total = 0, self._source.total()
+        done, total = 0, self._source.count or self.facts.count
         for block in self._source.read():
             inputs = self._feed.convert(block.arrays)
             for row in range(len(block)):
@@ -78,9 +77,12 @@ class CalibrationSet:
     def fed_to(self, runtime: Runtime) -> "CalibrationSet":
         """Return the same samples as another form of the model takes them."""
         other = copy.copy(self)
-        other._feed = Feed(runtime.inputs, self._source.description.tensors, self._input_map, "calibration")
-        other._batching = one_at_a_time(runtime, other._feed.has_batch_axis)
+        other._feed_to(runtime)
         return other
+
+    def _feed_to(self, runtime: Runtime) -> None:
+        self._feed = Feed(runtime.inputs, self._source.description.tensors, self._input_map, "calibration")
+        self._batching = one_at_a_time(runtime, self._feed.has_batch_axis)
 
     def facts_under(self, recipe: Recipe) -> Calibration:
         """Describe the samples that the recipe takes its ranges from."""
@@ -88,8 +90,11 @@ class CalibrationSet:
             return self.facts
         return describe_calibration(self._item, SomeRows(self._source, self._ordinary_rows), self._feed.array_names)
 
-    def range_under(self, recipe: Recipe, extremes: Array) -> tuple[float, float]:
-        """Choose a tensor's range, from its lowest and highest value for each sample as [samples, 2]."""
+    def range_under(
+        self, recipe: Recipe, extremes: Array, limits: tuple[float, float] | None = None
+    ) -> tuple[float, float]:
+        """Choose a range within any limits, from a tensor's lowest and highest value for each sample: [samples, 2]."""
+        extremes = np.clip(extremes, *limits) if limits else extremes
         lows, highs = (extremes[self._ordinary_rows] if recipe.without_outliers else extremes).T
         percentile = recipe.range_percentile
         low, high = float(np.percentile(lows, 100 - percentile)), float(np.percentile(highs, percentile))

@@ -18,10 +18,9 @@ _FLOAT_PASSES = {"equalize": equalize, "smooth": smooth}
 _SAMPLES_COMPARED = 4
 
 
-class QuantizerWithPasses(Quantizer):
+class QuantizerWithPasses:
     def __init__(self, model: ModelFile, request: Quantizing) -> None:
-        super().__init__(model, request)
-        self._plain = model.format.quantizer(model, request)
+        self._request, self._plain = request, model.format.quantizer(model, request)
         self._after: dict[tuple[str, ...], Quantizer] = {(): self._plain}
         """The quantiser of the model as these float passes leave it."""
         self.has_int16_layers = self._plain.has_int16_layers
@@ -29,16 +28,13 @@ class QuantizerWithPasses(Quantizer):
     def float_model(self) -> ModelFile:
         return self._plain.float_model()
 
-    def layers(self) -> dict[str, int]:
-        return self._plain.layers()
-
-    def layers_under(self, recipe: Recipe) -> dict[str, int]:
+    def layers(self, recipe: Recipe) -> dict[str, int]:
         return self._quantizer_for(recipe).layers()
 
     def preview(self, recipe: Recipe, folder: Path, options: RuntimeOptions) -> Runtime:
         """Correcting the biases takes too long for a glance, and is left out."""
         if recipe.mode == "weights":
-            return super().preview(recipe, folder, options)
+            return self.quantize(recipe, folder).open(options)
         return self._quantizer_for(recipe).preview(recipe.changed(passes=()), folder, options)
 
     def quantize(self, recipe: Recipe, folder: Path) -> ModelFile:

@@ -235,8 +235,7 @@ class OnnxQuantizer(Quantizer):
             self._known_ranges[key] = {
                 # The highest scores would become ties if they were clipped.
                 name: self._samples.range_under(
-                    unclipped if name in ways_out else recipe,
-                    np.clip(np.nan_to_num(extremes), *self.range_limits.get(name, (-np.inf, np.inf))),
+                    unclipped if name in ways_out else recipe, np.nan_to_num(extremes), self.range_limits.get(name)
                 )
                 for name, extremes in self._extremes.items()
             }

@@ -89,8 +89,8 @@ class CalibratedTflite:
         unclipped, ways_out = recipe.changed(range_percentile=100), graph.ways_out()
         for index, extremes in self._extremes.items():
             low, high = _range_of(graph, index)
-            extremes = np.clip(extremes, *self._range_limits.get(str(index), (-np.inf, np.inf)))
-            low[0], high[0] = self._samples.range_under(unclipped if index in ways_out else recipe, extremes)
+            limits = self._range_limits.get(str(index))
+            low[0], high[0] = self._samples.range_under(unclipped if index in ways_out else recipe, extremes, limits)
         return bytes(content)
 
     @cached_property

@@ -210,7 +210,7 @@ class TrialRunner:
         return len(self._entries.effects)
 
     def layers(self, recipe: Recipe) -> dict[str, int]:
-        return self._quantizer.layers_under(recipe)
+        return self._quantizer.layers(recipe)
 
     def model(self, recipe: Recipe) -> ModelFile:
         if recipe not in self._models:
