@@ -179,7 +179,14 @@ class _Chain:
     def _export(self, examples: Any) -> tuple[Any, Any]:
         """Return the model as its framework runs it, and the same in float in the candidate's format."""
         shared = {"dataset": examples, **self._given(["signature", "ignore"])}
-        exported = self._step("export", ExportSpec, format="native", **self._given(["model", "weights"]), **shared)
+        exported = self._step(
+            "export",
+            ExportSpec,
+            format="native",
+            headed_for=self._options.get("format"),
+            **self._given(["model", "weights"]),
+            **shared,
+        )
         is_pytorch = names_function(model := str(self._options["model"])) or model.endswith(".pt2")
         target = self._options.get("format", "native" if is_pytorch and "candidate" in self._options else "auto")
         return exported, self._step("export_float", ExportSpec, model=exported, format=target, **shared)

@@ -1,7 +1,7 @@
 """Feeding a calibration set to a quantiser, noting what it held, and choosing ranges from it."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from airflow_plugin.core.data.source import SomeRows, Source
 from airflow_plugin.core.documents.model import Calibration, Recipe
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.store.inputs import LocalInput
+
+Range = tuple[float, float]
 
 
 def describe_calibration(
@@ -90,13 +92,23 @@ class CalibrationSet:
             return self.facts
         return describe_calibration(self._item, SomeRows(self._source, self._ordinary_rows), self._feed.array_names)
 
-    def range_under(
-        self, recipe: Recipe, extremes: Array, limits: tuple[float, float] | None = None
-    ) -> tuple[float, float]:
+    def range_under(self, recipe: Recipe, extremes: Array, limits: Range | None = None) -> Range:
         """Choose a range within any limits, from a tensor's lowest and highest value for each sample: [samples, 2]."""
-        extremes = np.clip(extremes, *limits) if limits else extremes
+        extremes = np.nan_to_num(np.clip(extremes, *limits) if limits else extremes)
         lows, highs = (extremes[self._ordinary_rows] if recipe.without_outliers else extremes).T
         percentile = recipe.range_percentile
         low, high = float(np.percentile(lows, 100 - percentile)), float(np.percentile(highs, percentile))
         # A tensor that is constant for most samples would lose its range altogether.
         return (low, high) if low < high else (float(lows.min()), float(highs.max()))
+
+    def ranges_under(
+        self, recipe: Recipe, extremes: Mapping[str, Array], ways_out: Collection[str], limits: Mapping[str, Range]
+    ) -> dict[str, Range]:
+        """A way out of the model loses only its outliers, since its highest scores would become ties if clipped."""
+        unclipped = recipe.changed(range_percentile=100)
+        return {
+            name: self.range_under(unclipped, pairs)
+            if name in ways_out
+            else self.range_under(recipe, pairs, limits.get(name))
+            for name, pairs in extremes.items()
+        }

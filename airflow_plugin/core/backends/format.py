@@ -1,13 +1,15 @@
 """The interface of a model format, and a model on disk in one of them."""
 
 import abc
+import copy
 import re
 import shutil
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from airflow_plugin.core.backends.passes.hints import Hints
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.values import digest_json
 from airflow_plugin.core.documents.model import Recipe
@@ -21,7 +23,6 @@ if TYPE_CHECKING:  # These import NumPy, which a command's parent process does w
     from airflow_plugin.core.backends.passes.graph import EditableGraph
     from airflow_plugin.core.backends.runtime import Runtime, RuntimeOptions
 
-RangeLimits = Mapping[str, tuple[float, float]]
 WARMUP_FILE = "tf_serving_warmup_requests"
 TUNING_MARK = "quantgate_tuned_on"
 _HASH, _HASHES_IN_A_MARK = re.compile("[0-9a-f]{16}"), 16
@@ -47,17 +48,26 @@ class Quantizing:
     """None where the mode or the model needs no calibration."""
     spec: QuantizingSpec
     job: Job
-    range_limits: RangeLimits | None = None
-    """Those that passes found, for a model that they rewrote."""
+    is_prepared: bool = False
+    """Whether passes made the model from one that was about to be quantised."""
 
 
 class Quantizer(abc.ABC):
     """Quantises one float model by any number of recipes, and keeps its calibration between them."""
 
     has_int16_layers = False
+    takes_hints = True
+    """Whether it quantises the very file that `prepared_model` gives, so that its tensors have those names."""
 
     def __init__(self, model: "ModelFile", request: Quantizing) -> None:
-        self._model, self._request, self.range_limits = model, request, request.range_limits or {}
+        self._model, self._request = model, request
+        self.hints = Hints()
+
+    def with_hints(self, hints: Hints) -> "Quantizer":
+        """Return a quantiser that follows them, and shares whatever this one has measured."""
+        other = copy.copy(self)
+        other.hints = hints
+        return other
 
     @abc.abstractmethod
     def quantize(self, recipe: Recipe, folder: Path) -> "ModelFile":
@@ -125,10 +135,13 @@ class ModelFormat(abc.ABC):
     def open(self, path: Path, options: "RuntimeOptions") -> "Runtime":
         raise InputError(f"a {self.suffix} file cannot be run as it is; export it to saved_model or tflite first")
 
-    def runnable(self, model: "ModelFile", job: Job, loop_batch_size: int | None = None) -> "ModelFile":
+    def runnable(
+        self, model: "ModelFile", job: Job, target: "ModelFormat | None" = None, loop_batch_size: int | None = None
+    ) -> "ModelFile":
         """Return the model in a format that `open` takes, which for most formats is their own.
 
-        A format that is traced here fixes the batch of a model with a loop at `loop_batch_size`.
+        `target` is the format that it is headed for. A format that is traced here fixes the batch of a model with a
+        loop at `loop_batch_size`.
         """
         return model
 
@@ -151,7 +164,7 @@ class ModelFormat(abc.ABC):
     def read_tuning_mark(self, path: Path) -> str:
         return ""
 
-    def export_target(self, asked_for: str) -> str:
+    def export_target(self, asked_for: str, headed_for: str | None = None) -> str:
         """Return the format that `export` writes, where "native" and "auto" depend on this one."""
         relative = {"native": self.exports_to, "auto": self.quantizes_to}
         return [*relative[asked_for], self.name][0] if asked_for in relative else asked_for

@@ -52,3 +52,10 @@ def card_after(path: Path) -> ModelCard | None:
         with contextlib.suppress(*_NOT_THEIRS):
             return card_in(json.loads(content) if name.endswith(".json") else ast.literal_eval(content.decode()))
     return None
+
+
+def append_card(tflite: Path, card: ModelCard) -> None:
+    with zipfile.ZipFile(tflite, "a") as archive:  # A ZipInfo has a fixed date, so the file's bytes do not vary.
+        archive.writestr(
+            zipfile.ZipInfo(_MEMBER_NAMES[0]), json.dumps({OWN_CARD: card.model_dump_json(exclude_defaults=True)})
+        )

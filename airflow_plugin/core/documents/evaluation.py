@@ -186,6 +186,8 @@ class LayerError(Value):
     sqnr_db: float
     channel_sqnr_db: float
     """The median over channels. One huge channel can keep `sqnr_db` high while it wipes out the others."""
+    channel_spread: float | None = None
+    """In the reference, the range of the widest channel over that of the median one."""
     clipped: float | None
     sudden_drop: bool = False
 

@@ -1,6 +1,6 @@
 """model.json: what is known of a model. It is copied into its recordings, their evaluation and the verdict."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal, Self, get_args
 
@@ -13,8 +13,20 @@ from airflow_plugin.core.documents.tensor import Tensor
 
 Mode = Literal["int8", "int16", "dynamic", "weights", "float16"]
 CALIBRATED_MODES = ("int8", "int16")
-Pass = Literal["equalize", "smooth", "correct_bias"]
-_DONE_BY = {"equalize": "equalised channels", "smooth": "smoothed activations", "correct_bias": "corrected biases"}
+Pass = Literal["equalize", "smooth", "split_outputs", "clip_ranges", "round_weights", "correct_bias"]
+PASSES_BY_MODE: dict[str, tuple[Pass, ...]] = {
+    "int8": get_args(Pass),
+    "dynamic": ("smooth",),
+    "weights": ("round_weights",),
+}
+_DONE_BY = {
+    "equalize": "equalised channels",
+    "smooth": "smoothed activations",
+    "split_outputs": "a range for each part of the outputs",
+    "clip_ranges": "fitted ranges",
+    "round_weights": "weights rounded by their error",
+    "correct_bias": "corrected biases",
+}
 ULTRALYTICS = "Ultralytics"
 _NAMES_LISTED = 4
 
@@ -45,8 +57,10 @@ class Recipe(Value):
     def _details_need_int8(self) -> Self:
         if self.mode != "int8" and self.is_selective:
             raise ValueError(f"mode {self.mode} treats all layers and samples alike")
-        if self.mode != "int8" and self.passes not in ((), ("smooth",) * (self.mode == "dynamic")):
-            raise ValueError("passes are for mode int8, and smooth also for mode dynamic")
+        if unfit := [name for name in self.passes if name not in PASSES_BY_MODE.get(self.mode, ())]:
+            raise ValueError(f"the pass {unfit[0]} cannot go with mode {self.mode}")
+        if "round_weights" in self.passes and not self.per_channel:
+            raise ValueError("the pass round_weights needs per_channel")
         return self
 
     @property
@@ -65,6 +79,23 @@ class Recipe(Value):
     def changed(self, **choices: object) -> "Recipe":
         return Recipe.model_validate(dict(self) | choices)
 
+    def steps_from(self, plain: "Recipe") -> Iterator["Recipe"]:
+        """Yield the plain recipe, and the way from it to this one, a choice at a time. Some steps change nothing."""
+        yield plain
+        yield (step := plain if plain.mode == self.mode else Recipe(mode=self.mode))
+        for name in ("per_channel", "without_outliers"):
+            yield (step := step.changed(**{name: getattr(self, name)}))
+        for count in range(len(self.passes)):
+            yield (step := step.changed(passes=self.passes[: count + 1]))
+        yield step.changed(range_percentile=self.range_percentile)
+        yield self
+
+    def beyond(self, earlier: "Recipe") -> str:
+        """Return words for what this recipe has, and the step before it has not."""
+        new = self.changed(passes=[name for name in self.passes if name not in earlier.passes])
+        phrases = [phrase for phrase in new.phrases() if phrase not in list(earlier.phrases())]
+        return ", ".join(phrases) or "one scale for each channel of the weights"
+
     def __str__(self) -> str:
         """Return words such as "int8, without the calibration outliers, with conv2 and hidden in float"."""
         return ", ".join(self.phrases())
@@ -72,7 +103,7 @@ class Recipe(Value):
     def phrases(self) -> Iterator[str]:
         yield self.mode
         if self.passes:
-            yield f"with {_listed(tuple(_DONE_BY[name] for name in self.passes))}"
+            yield f"with {_joined([_DONE_BY[name] for name in self.passes])}"
         if not self.per_channel:
             yield "one scale for each weight tensor"
         if self.without_outliers:
@@ -88,6 +119,10 @@ class Recipe(Value):
 def _listed(names: tuple[str, ...]) -> str:
     if len(names) > _NAMES_LISTED:
         names = (*names[: _NAMES_LISTED - 1], f"{len(names) - _NAMES_LISTED + 1} more layers")
+    return _joined(names)
+
+
+def _joined(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 

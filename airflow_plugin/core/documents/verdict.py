@@ -56,6 +56,8 @@ class Verdict(Document):
     confidence: float
     checks: list[Check]
     warnings: list[Finding] = []
+    symptoms: list[Finding] = []
+    """What follows from the first of the evaluation's findings, in a model that has failed."""
     not_promotable: str | None = None
     """Why an accepted verdict promotes nothing: it rests on limits or on data that a run's parameters chose."""
     figures: KeyFigures
@@ -80,7 +82,8 @@ class Verdict(Document):
             for name in ("evaluation", "baseline_evaluation")
             if (part := getattr(self, name))
         }
-        return self.model_copy(update=evaluations | {"warnings": findings_without_samples(self.warnings)})
+        doubts = {name: findings_without_samples(getattr(self, name)) for name in ("warnings", "symptoms")}
+        return self.model_copy(update=evaluations | doubts)
 
     @property
     def night(self) -> datetime.date:
@@ -123,6 +126,7 @@ class VerdictSummary(Summary):
     headline: str = ""
     reason: str
     warnings: list[Finding] = []
+    symptoms: list[Finding] = []
     pipeline: str | None
     date: str
     checks: list[Check]
@@ -140,7 +144,9 @@ class VerdictSummary(Summary):
 
     def without_samples(self) -> Self:
         return self.model_copy(
-            update={name: findings_without_samples(getattr(self, name)) for name in ("warnings", "findings")}
+            update={
+                name: findings_without_samples(getattr(self, name)) for name in ("warnings", "symptoms", "findings")
+            }
         )
 
     @staticmethod

@@ -111,7 +111,11 @@ def _verdict_rows(summary: VerdictSummary) -> Iterator[Row]:
             yield check.status, check.in_full
     if not summary.accepted:  # The reasons for a rejection come first.
         yield from _finding_rows(summary.warnings, "warning")
-    yield from _finding_rows([finding for finding in summary.findings if finding not in summary.warnings])
+    findings = [finding for finding in summary.findings if finding not in (*summary.warnings, *summary.symptoms)]
+    yield from _finding_rows(findings[:1])
+    if summary.symptoms:
+        yield "symptoms", " ".join(f"{symptom.title} [{symptom.code}]." for symptom in summary.symptoms)
+    yield from _finding_rows(findings[1:])
     for change in summary.changes:
         yield "changed", f"{change.what}: {change.detail}"
     if summary.last_good_date and not summary.changes:
@@ -209,17 +213,16 @@ def _slice_rows(slices: list[JudgedSlice], metric: MetricSummary) -> Iterator[Ro
 
 
 def _repair_rows(summary: RepairSummary) -> Iterator[Row]:
-    chosen, plain = summary.chosen, summary.tried[0]
+    chosen = summary.chosen
     yield "repaired", "yes" if summary.repaired else "not needed" if summary.within_budget else "no"
     yield "reason", summary.reason
     yield "mode", summary.recipe.mode
     for label, layers in (("in float", summary.recipe.keep_float), ("in 16 bits", summary.recipe.int16_layers)):
         if layers:
             yield label, ", ".join(layers)
-    growth = "" if chosen is plain else f", {show(chosen.size_bytes / plain.size_bytes, 'ratio')} the plain model's"
-    yield "size", show(chosen.size_bytes, "bytes") + growth
-    if summary.latency_ratio:
-        yield "latency", f"{show(summary.latency_ratio, 'ratio')} the plain model's"
+    for words, error, _ in summary.wins():
+        yield "step", f"{words}: the outputs' error is {show(error, 'share')} of how much they vary"
+    yield from summary.costs()
     yield "float operators", f"{chosen.float_operators:,} of {chosen.operators:,}"
     yield "trials", f"{summary.trials} on {summary.tuning_samples:,} tuning samples, and {summary.probes} probes"
 

@@ -1,1 +1,1 @@
-"""Models in the layout of the Hugging Face Hub, from timm, transformers or sentence-transformers. They ship as ONNX."""
+"""Models in the layout of the Hugging Face Hub, from timm, transformers or sentence-transformers."""

@@ -1,8 +1,8 @@
-"""Loads a model with its own library, and exports it to ONNX. It may run where Quantgate is not installed.
+"""Loads a model with its own library, and exports it. It may run where Quantgate is not installed.
 
-Usage: python export_script.py LIBRARY MODEL_FOLDER OUTPUT_FOLDER
+Usage: python export_script.py LIBRARY MODEL_FOLDER OUTPUT_FOLDER onnx|pt2
 
-It writes model.onnx, card.json with the fields of a `ModelCard`, and for text tokenizer.json. So that `exporting.py`
+It writes the model, card.json with the fields of a `ModelCard`, and for text tokenizer.json. So that `exporting.py`
 can check them, it also writes some trial inputs as the library prepares them, with the library's own answers.
 """
 
@@ -185,7 +185,7 @@ def _image_inputs(loaded: Loaded, output: Path) -> list[dict[str, Any]]:
     return batches
 
 
-def export(loaded: Loaded, output: Path) -> None:
+def export(loaded: Loaded, output: Path, model_format: str) -> None:
     traced_on, *trials = (_text_inputs if loaded.tokenizer else _image_inputs)(loaded, output)
 
     class Named(torch.nn.Module):  # type: ignore[misc]
@@ -202,6 +202,16 @@ def export(loaded: Loaded, output: Path) -> None:
         np.savez(
             output / f"trial_{number}.npz", **{name: tensor.numpy() for name, tensor in (inputs | answers).items()}
         )
+    (output / "card.json").write_text(json.dumps(loaded.card | {"mode": _mode_for(named)}))
+    if model_format == "onnx":
+        _write_onnx(loaded, named, traced_on, list(answers), output)
+    elif loaded.tokenizer or loaded.card["preprocessing"].get("fit") == "scale":
+        sys.exit("refused: its inputs vary in size, which a .tflite's cannot; leave the format at onnx")
+    else:
+        torch.export.save(torch.export.export(named, tuple(traced_on.values())), output / "model.pt2")
+
+
+def _write_onnx(loaded: Loaded, named: Any, traced_on: dict[str, Any], answers: list[str], output: Path) -> None:
     axes = {name: {0: "batch"} for name in (*traced_on, *answers)}
     if loaded.tokenizer:
         axes |= {name: {0: "batch", 1: "tokens"} for name in axes if name in (*traced_on, "last_hidden_state")}
@@ -213,12 +223,11 @@ def export(loaded: Loaded, output: Path) -> None:
         tuple(traced_on.values()),
         str(output / "model.onnx"),
         input_names=list(traced_on),
-        output_names=list(answers),
+        output_names=answers,
         dynamic_axes=axes,
         opset_version=_OPSET,
         dynamo=False,
     )
-    (output / "card.json").write_text(json.dumps(loaded.card | {"mode": _mode_for(named)}))
 
 
 def _mode_for(module: Any) -> str:
@@ -232,11 +241,11 @@ def _mode_for(module: Any) -> str:
 
 
 if __name__ == "__main__":
-    library, model_folder, output_folder = sys.argv[1:]
+    library, model_folder, output_folder, model_format = sys.argv[1:]
     loaders = {
         "timm": load_timm,
         "sentence-transformers": load_sentence_transformers,
         "transformers": load_transformers,
     }
     with torch.no_grad():
-        export(loaders[library](Path(model_folder)), Path(output_folder))
+        export(loaders[library](Path(model_folder)), Path(output_folder), model_format)

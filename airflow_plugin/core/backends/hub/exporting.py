@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 from pydantic import ValidationError
 
 from airflow_plugin.core.backends.examples import first_difference
-from airflow_plugin.core.backends.format import ModelFile
-from airflow_plugin.core.backends.model_cards import OWN_CARD
+from airflow_plugin.core.backends.format import ModelFile, ModelFormat
+from airflow_plugin.core.backends.model_cards import OWN_CARD, append_card
 from airflow_plugin.core.backends.onnx.format import ONNX
+from airflow_plugin.core.backends.tflite.format import TFLITE
+from airflow_plugin.core.backends.torch.tools import run_tool
 from airflow_plugin.core.base.errors import InputError, first_line
 from airflow_plugin.core.base.text_files import decode_text
 from airflow_plugin.core.base.tools import require_modules, run_program, tool_program, tool_versions
@@ -28,25 +29,40 @@ _LARGEST_PIXEL_ERROR = 1e-3
 _OWN_CLASSES = ("sentence_transformers.", "torch.nn.modules.")
 
 
-def export_from_folder(folder: Path, job: Job) -> ModelFile:
+def export_from_folder(folder: Path, target: ModelFormat, job: Job) -> ModelFile:
     config, output = _read_json(folder / "config.json"), job.scratch / "hub"
     library = _library_of(folder, config)
     output.mkdir()
-    script = Path(__file__).with_name("export_script.py")
-    command = ["env", "HF_HUB_OFFLINE=1", _python_for(library, config, job), "-P", script, library, folder, output]
+    script = [_python_for(library, config, job), "-P", Path(__file__).with_name("export_script.py")]
+    command = ["env", "HF_HUB_OFFLINE=1", *script, library, folder, output, "onnx" if target is ONNX else "pt2"]
     run_program(f"export the model with {library}", command, job.scratch)
     try:
         card = ModelCard(library=library, **json.loads((output / "card.json").read_bytes()))
     except ValidationError as error:
         raise InputError(f"the model's preprocessing is not supported: {error.errors()[0]['input']}") from None
-    model = ModelFile(ONNX, output / "model.onnx")
-    with model.path.open("ab") as file:  # Protobuf merges what is appended, so the weights need not be written again.
-        entry = onnx.StringStringEntryProto(key=OWN_CARD, value=card.model_dump_json(exclude_defaults=True))
-        file.write(onnx.ModelProto(metadata_props=[entry]).SerializeToString())
+    model = _as_onnx(output, card) if target is ONNX else _as_tflite(output, card, job)
     if (output / TOKENIZER_FILE).exists():
         (output / EXTRA_ASSETS).mkdir()
         (output / TOKENIZER_FILE).rename(output / EXTRA_ASSETS / TOKENIZER_FILE)
     _check_against_the_library(model, card)
+    return model
+
+
+def _as_onnx(output: Path, card: ModelCard) -> ModelFile:
+    from airflow_plugin.core.backends.onnx.edits import editing, name_nodes_after_their_modules
+
+    with editing(path := output / "model.onnx", path) as model:
+        name_nodes_after_their_modules(model)
+        model.metadata_props.add(key=OWN_CARD, value=card.model_dump_json(exclude_defaults=True))
+    return ModelFile(ONNX, path)
+
+
+def _as_tflite(output: Path, card: ModelCard, job: Job) -> ModelFile:
+    model, answers = ModelFile(TFLITE, output / "model.tflite"), dict(np.load(output / "trial_1.npz"))
+    inputs = {"pixel_values": answers.pop("pixel_values")}
+    run_tool("litert-torch", output / "model.pt2", [inputs], list(answers), model.path, job)
+    # A .tflite has no mode dynamic of its own, and 8-bit weights alone are the nearest to it.
+    append_card(model.path, card.model_copy(update={"mode": "weights"}) if card.mode == "dynamic" else card)
     return model
 
 

@@ -1,9 +1,10 @@
-"""A folder in the layout of the Hugging Face Hub. It becomes an .onnx before anything else is done."""
+"""A folder in the layout of the Hugging Face Hub. It becomes an .onnx or a .tflite before anything else is done."""
 
 from pathlib import Path
 
 from airflow_plugin.core.backends.format import FileClues, ModelFile, ModelFormat
 from airflow_plugin.core.backends.onnx.format import ONNX
+from airflow_plugin.core.backends.tflite.format import TFLITE
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.store.hub_models import WEIGHTS
 from airflow_plugin.core.store.listing import list_files
@@ -13,8 +14,8 @@ class HubFormat(ModelFormat):
     name = "hub"
     suffix = ""
     title = "Hugging Face folder"
-    exports_to = ONNX.exports_to
-    quantizes_to = ONNX.quantizes_to
+    exports_to = (ONNX.name, TFLITE.name)
+    quantizes_to = ONNX.quantizes_to | TFLITE.quantizes_to
 
     def recognises(self, clues: FileClues) -> bool:
         has_weights = any(any(clues.path.glob(patterns[0])) for patterns in WEIGHTS)
@@ -23,10 +24,16 @@ class HubFormat(ModelFormat):
     def files(self, path: Path) -> dict[str, Path]:
         return {name: path / name for name in list_files(path)[1]}
 
-    def runnable(self, model: ModelFile, job: Job, loop_batch_size: int | None = None) -> ModelFile:
+    def export_target(self, asked_for: str, headed_for: str | None = None) -> str:
+        """Neither of its two formats converts to the other."""
+        return super().export_target(TFLITE.name if (asked_for, headed_for) == ("native", TFLITE.name) else asked_for)
+
+    def runnable(
+        self, model: ModelFile, job: Job, target: ModelFormat | None = None, loop_batch_size: int | None = None
+    ) -> ModelFile:
         from airflow_plugin.core.backends.hub.exporting import export_from_folder
 
-        return export_from_folder(model.path, job)
+        return export_from_folder(model.path, TFLITE if target is TFLITE else ONNX, job)
 
 
 HUB = HubFormat()

@@ -1,6 +1,6 @@
 """An .onnx as the passes see it."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,14 @@ def _settings(node: Any) -> dict[str, Any]:
     return {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
 
 
+def _read_by(node: Any) -> set[str]:
+    return {name for inner in with_inner_nodes([node]) for name in inner.input if name}
+
+
+def _is_a_tensor(value: object) -> bool:
+    return isinstance(value, np.ndarray)
+
+
 class EditableOnnx(EditableGraph):
     image_channel_axis = 1
 
@@ -45,6 +53,7 @@ class EditableOnnx(EditableGraph):
         """The nodes to put before the one with this first output."""
         self._stored: dict[tuple[str, int | None], str] = {}
         inner = (node for branch in branches_of(self._graph.node) for node in with_inner_nodes(branch.node))
+        self.outputs = [value.name for value in self._graph.output]
         self.interface = {value.name for value in (*self._graph.input, *self._graph.output)}
         self.interface |= {name for node in inner for name in node.input}
         self.steps = [self._step(node) for node in self._graph.node if node.op_type not in ("Shape", "Size")]
@@ -63,6 +72,8 @@ class EditableOnnx(EditableGraph):
         if operator in ("Add", "Sub", "Mul"):
             step.kind = "product" if operator == "Mul" else "sum" if len(computed) == 2 else "shift"
             step.constant = int(node.input[0] in computed)
+        elif operator == "Concat":
+            step.kind = "join"
         elif operator == "Gather" and computed == node.input[1:] and not settings.get("axis"):
             if self._stored_as(node.input[0]).data_type == onnx.TensorProto.FLOAT:
                 step.constant, step.output_axis = 0, 0
@@ -99,6 +110,9 @@ class EditableOnnx(EditableGraph):
         elif node.op_type == "HardSigmoid":
             if np.allclose([settings.get("alpha", 0.2), settings.get("beta", 0.5)], [_SLOPE_OF_A_HARD_SIGMOID, 0.5]):
                 step.kind = "hard_sigmoid"
+        elif node.op_type == "Clip" and len(node.input) == 3 and set(node.input[1:]) <= self._constants.keys():
+            if self.read(step, 1) == 0 < self.read(step, 2):
+                step.kind, step.ceiling = "relu", self.read(step, 2).item()
         elif node.op_type.startswith("Reduce"):
             has_axes = len(node.input) > 1 and node.input[1] in self._constants
             step.reduced = self.read(step, 1).tolist() if has_axes else settings.get("axes", ())
@@ -112,31 +126,82 @@ class EditableOnnx(EditableGraph):
             step.inputs = node.input[:1]
 
     def values(self, names: Collection[str], samples: CalibrationSet) -> Iterator[Arrays]:
-        if is_too_large_for_one_file(self._model):
+        return self._computed(names, samples)
+
+    def outputs_in_turn(self, steps: Sequence[Operation], samples: CalibrationSet) -> Iterator[list[Array]]:
+        """Each run goes on from the tensors that the one before it left."""
+        known, nodes = list(samples), self._nodes()
+        places = {name: place for place, node in enumerate(nodes) for name in node.output}
+        last_read = {name: place for place, node in enumerate(nodes) for name in _read_by(node)}
+        varying = Wiring(self._graph, {}).downstream_of(known[0])
+        for step in steps:
+            now = places[output := step.outputs[0]]
+            alive = {name for name in varying if places.get(name, -1) < now <= last_read.get(name, -1)}
+            runs = self._computed({output, *alive} - known[0].keys(), known)
+            known = [before | new for before, new in zip(known, runs, strict=True)]
+            yield [tensors[output] for tensors in known]
+            kept = [name for name in known[0] if name not in places or (name in alive and _is_a_tensor(known[0][name]))]
+            known = [{name: tensors[name] for name in kept} for tensors in known]
+
+    def _computed(self, names: Collection[str], given: Iterable[Arrays]) -> Iterator[Arrays]:
+        """Run only the nodes that lie between the given tensors and these."""
+        session = None
+        for tensors in given:
+            session = session or open_session(self._part(tensors, names), RuntimeOptions(), is_for_tracing=True)
+            yield run_session(session, list(names), tensors)
+
+    def _part(self, given: Arrays, names: Collection[str]) -> bytes:
+        needed, nodes = set(names), []
+        for node in reversed(self._nodes()):
+            if needed.intersection(node.output) - given.keys():
+                nodes.append(part := onnx.NodeProto())
+                part.CopyFrom(node)  # A given tensor may be one of its several outputs.
+                part.output[:] = [f"{name}_again" if name in given else name for name in node.output]
+                needed |= _read_by(node)
+        inputs = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), [None] * array.ndim)
+            for name, array in given.items()
+        ]
+        constants = [tensor for tensor in self._graph.initializer if tensor.name in needed]
+        outputs = list(map(helper.make_empty_tensor_value_info, names))
+        model = helper.make_model(
+            helper.make_graph(nodes[::-1], "part", inputs, outputs, constants),
+            ir_version=max(self._model.ir_version, onnx.IR_VERSION_2019_1_22),  # Older ones list constants as inputs.
+            opset_imports=self._model.opset_import,
+            functions=self._model.functions,
+        )
+        if is_too_large_for_one_file(model):
             raise InputError("the model is too large for a pass that measures its layers")
-        model = self._as_edited()
-        del model.graph.output[:]
-        model.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
-        last = max((place for place, node in enumerate(model.graph.node) if set(node.output) & set(names)), default=-1)
-        del model.graph.node[last + 1 :]
-        session = open_session(model.SerializeToString(), RuntimeOptions(), is_for_tracing=True)
-        return (run_session(session, list(names), sample) for sample in samples)
+        return bytes(model.SerializeToString())
 
     def read(self, step: Operation, place: int) -> Array:
         name = step.native.input[place]
         values = numpy_helper.to_array(self._stored_as(name))
-        return values if name in self._constants else values * self._scales_of_a_bias(name)  # type: ignore[no-any-return]
+        if name in self._constants:
+            return np.asarray(values)
+        scales, zero_points = self._quantization_of(name)
+        return np.asarray((values - zero_points) * scales)
 
-    def _scales_of_a_bias(self, name: str) -> Array:
-        return np.asarray(numpy_helper.to_array(self._constants[self._writers[name].input[1]]))
+    def _quantization_of(self, name: str) -> tuple[Array, Array]:
+        conversion, rank = self._writers[name], len(self._stored_as(name).dims)
+        axis = _settings(conversion).get("axis", 1)
+        scales, zero_points, *_ = (
+            *(along(numpy_helper.to_array(self._constants[each]), axis, rank) for each in conversion.input[1:]),
+            np.zeros(()),
+        )
+        return scales.astype(float), zero_points.astype(float)
 
     def write(self, step: Operation, place: int, values: Array) -> None:
         if (name := step.native.input[place]) in self._constants:
             step.native.input[place] = self._constant(name, values.astype(np.float32))
         else:
-            stored, limits = self._stored_as(name), np.iinfo(np.int32)
-            integers = np.clip(np.rint(values / self._scales_of_a_bias(name).astype(float)), limits.min, limits.max)
-            stored.CopyFrom(numpy_helper.from_array(integers.astype(np.int32), stored.name))
+            stored, (scales, zero_points) = self._stored_as(name), self._quantization_of(name)
+            limits = np.iinfo(helper.tensor_dtype_to_np_dtype(stored.data_type))
+            integers = np.clip(np.rint(values / scales) + zero_points, limits.min, limits.max)
+            stored.CopyFrom(numpy_helper.from_array(integers.astype(limits.dtype), stored.name))
+
+    def holds_integers(self, step: Operation) -> bool:
+        return step.native.input[step.constant] not in self._constants
 
     def _constant(self, name: str, values: Array) -> str:
         while name in self._constants:
@@ -188,11 +253,14 @@ class EditableOnnx(EditableGraph):
             self._stored[key] = self._put_before(node, "Mul", [in_float, scale], "weights")
         node.input[step.constant] = self._stored[key]
 
+    def _nodes(self) -> list[Any]:
+        return [each for node in self._graph.node for each in (*self._before.get(first_output(node), ()), node)]
+
     def _as_edited(self) -> Any:
         """Return a copy with the added nodes in their places, and without the constants that nothing reads."""
         model = onnx.ModelProto()
         model.CopyFrom(self._model)
-        nodes = [each for node in self._graph.node for each in (*self._before.get(first_output(node), ()), node)]
+        nodes = self._nodes()
         read = self.interface | {name for node in nodes for name in node.input}
         del model.graph.node[:]
         model.graph.node.extend(node for node in nodes if node.op_type != "Constant" or node.output[0] in read)

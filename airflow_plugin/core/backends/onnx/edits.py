@@ -1,7 +1,9 @@
 """Changes to an ONNX model that make up for what ONNX Runtime's quantiser does to it, or leaves undone."""
 
+import contextlib
+import itertools
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +18,34 @@ from airflow_plugin.core.backends.onnx.layers import (
     Wiring,
     branches_of,
     first_output,
+    numbering,
     with_inner_nodes,
 )
-from airflow_plugin.core.backends.onnx.reading import read_values
+from airflow_plugin.core.backends.onnx.reading import read_model, read_values
 from airflow_plugin.core.backends.passes.graph import along
 from airflow_plugin.core.data.blocks import Array
 
 _PLACES_OF_AN_LSTMS_WEIGHTS_AND_ZERO_POINTS = (1, 2, 9, 11)
 _LARGEST_BIAS = 2**30
 """The products are added to it in 32 bits."""
+
+
+@contextlib.contextmanager
+def editing(source: Path, destination: Path) -> Iterator[Any]:
+    """Yield the model, and then write it. Its data files are not read, so both paths must be in one folder."""
+    model = read_model(source)
+    yield model
+    destination.write_bytes(model.SerializeToString())
+
+
+def name_nodes_after_their_modules(model: Any) -> None:
+    """PyTorch's tracer writes "/model/blocks/blocks.0/conv/Conv" for what the model calls "blocks.0.conv"."""
+    unique = numbering()
+    for node in model.graph.node:
+        *scopes, operator = node.name.removeprefix("/model").split("/")[1:] or [node.name]
+        outer = [scope for scope, inner in itertools.pairwise([*scopes, ""]) if not inner.startswith(f"{scope}.")]
+        is_the_module = outer and operator in OPERATORS_WITH_WEIGHTS
+        node.name = unique(".".join(outer if is_the_module else [*outer, operator]))
 
 
 def name_every_node(model: Any) -> None:
@@ -40,6 +61,12 @@ def restore_layer_names(graph: OnnxGraph, names_by_output: dict[str, str]) -> No
         name = names_by_output.get(layer.float_output, layer.name)
         if name != layer.name and name not in in_use:
             layer.nodes[0].name = name
+    readers = {name: node for node in graph.nodes for name in node.input}
+    for node in reversed([layer.nodes[0] for layer in graph.layers]):  # Such as the hard sigmoid within a hard swish.
+        reader = readers.get(first_output(node)) if node.name.startswith("_inlfunc_") else None
+        if reader and (name := f"{reader.name}.{node.op_type}") not in in_use:
+            node.name = name
+            in_use.add(name)
 
 
 def separate_shared_constants(model: Any, nodes_in_float: Collection[str]) -> None:

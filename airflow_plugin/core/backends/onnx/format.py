@@ -33,7 +33,9 @@ class OnnxFormat(ModelFormat):
 
         return OnnxRuntime(path, options)
 
-    def runnable(self, model: ModelFile, job: Job, loop_batch_size: int | None = None) -> ModelFile:
+    def runnable(
+        self, model: ModelFile, job: Job, target: ModelFormat | None = None, loop_batch_size: int | None = None
+    ) -> ModelFile:
         from airflow_plugin.core.backends.onnx.reading import read_model
 
         read_model(model.path)  # A fault in its data files is then named where the user keeps them, and not in a copy.

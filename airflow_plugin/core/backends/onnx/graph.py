@@ -25,7 +25,7 @@ from airflow_plugin.core.backends.onnx.layers import (
 )
 from airflow_plugin.core.backends.onnx.reading import read_values
 from airflow_plugin.core.base.values import digest_json
-from airflow_plugin.core.documents.model import Structure
+from airflow_plugin.core.documents.model import CALIBRATED_MODES, Structure
 
 _JOINING_OR_SCORING = {"Concat", "Sigmoid", "Softmax", "Tanh", *ACTIVATIONS}
 _CHOOSING_HOW_MANY = ("NonMaxSuppression", "NonZero", "Compress", "Unique")
@@ -63,6 +63,8 @@ class OnnxGraph:
             or not layer.is_quantized
             or any(first_output(node) in computed_in_float for node in layer.nodes)
         ]
+        joining = self._joining_the_answers() if mode in CALIBRATED_MODES else set()
+        in_float = [layer for layer in in_float if layer.output not in joining]
         return Structure(
             quantized=mode is not None,
             mode=mode,
@@ -76,6 +78,14 @@ class OnnxGraph:
             ),
             output_limits=self._limits_by_name({name: self.last_conversion(name) for name in self._wiring.outputs}),
         )
+
+    def _joining_the_answers(self) -> set[str]:
+        """Return the outputs of the concatenations that nothing computes with. They only arrange real values."""
+        computed_with: set[str] = set()
+        for node in reversed(self.nodes):
+            if node.op_type not in ("Concat", *ONLY_MOVING_VALUES) or not computed_with.isdisjoint(node.output):
+                computed_with.update(node.input)
+        return {node.output[0] for node in self.nodes if node.op_type == "Concat"} - computed_with
 
     def share_of_weights(self, *data_types: int) -> float | None:
         """Return the share of the weights that is stored in one of these types, or None if there are no weights."""

@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +47,17 @@ def with_inner_nodes(nodes: Iterable[Any]) -> Iterator[Any]:
 def first_output(node: Any) -> str:
     """An optional output that is not wanted has an empty name, as an LSTM's first one often does."""
     return str(next(filter(None, node.output), ""))
+
+
+def numbering() -> Callable[[str], str]:
+    """Return a function that gives a name back, or "name#2" and so on once it has seen it."""
+    times_seen: Counter[str] = Counter()
+
+    def unique(name: str) -> str:
+        times_seen[name] += 1
+        return name if times_seen[name] == 1 else f"{name}#{times_seen[name]}"
+
+    return unique
 
 
 class Wiring:

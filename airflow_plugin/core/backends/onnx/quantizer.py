@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from onnxruntime.quantization import calibrate, quant_utils, registry
 from airflow_plugin.core.backends.format import ModelFile, Quantizer, Quantizing
 from airflow_plugin.core.backends.onnx.edits import (
     drop_unused_opsets,
+    editing,
     make_lstm_weights_unsigned,
     make_room_for_biases,
     name_every_node,
@@ -31,7 +32,6 @@ from airflow_plugin.core.backends.onnx.layers import (
 )
 from airflow_plugin.core.backends.onnx.reading import (
     is_too_large_for_one_file,
-    read_model,
     read_model_with_weights,
 )
 from airflow_plugin.core.base.errors import InputError, QuantgateError, first_line, quoted
@@ -61,24 +61,16 @@ def _explaining_failure() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-@contextlib.contextmanager
-def _editing(source: Path, destination: Path) -> Iterator[Any]:
-    """Yield the model, and then write it. Its data files are not read, so both paths must be in one folder."""
-    model = read_model(source)
-    yield model
-    destination.write_bytes(model.SerializeToString())
-
-
 class OnnxQuantizer(Quantizer):
     def __init__(self, source: ModelFile, request: Quantizing) -> None:
         super().__init__(source, request)
         folder = request.job.scratch / "onnx"
         self._samples, self._folder, self._prepared = request.samples, folder, folder / "prepared.onnx"
-        self._known_ranges: dict[object, dict[str, Any]] = {}
+        self._extremes = cache(self._measure_extremes)
         folder.mkdir()
         # PyTorch has folded the constants of a transformer from the Hub, which has no batch normalisation either.
         is_prepared = request.runtime.card is not None and request.runtime.card.mode == "dynamic"
-        is_prepared |= request.range_limits is not None
+        is_prepared |= request.is_prepared
         with _explaining_failure():
             model = read_model_with_weights(source.path)
             self._ir_version = model.ir_version
@@ -89,7 +81,7 @@ class OnnxQuantizer(Quantizer):
                 onnx.save_model(model, self._prepared, save_as_external_data=self._is_large)
             else:
                 self._prepare(model)
-        with contextlib.nullcontext(model) if is_prepared else _editing(self._prepared, self._prepared) as prepared:
+        with contextlib.nullcontext(model) if is_prepared else editing(self._prepared, self._prepared) as prepared:
             name_every_node(prepared)
             self._graph = OnnxGraph(prepared.graph, folder)
             restore_layer_names(self._graph, self._layer_names)
@@ -129,7 +121,7 @@ class OnnxQuantizer(Quantizer):
                 )
             else:
                 self._quantize_statically(recipe, path, weights)
-        with _editing(path, path) as model:
+        with editing(path, path) as model:
             graph = OnnxGraph(model.graph, path.parent)
             restore_layer_names(graph, self._layer_names)
             if recipe.keep_float:
@@ -170,7 +162,7 @@ class OnnxQuantizer(Quantizer):
 
     def _file_for(self, nodes_in_float: list[str]) -> Path:
         path = self._folder / "separated.onnx"
-        with _editing(self._prepared, path) as model:
+        with editing(self._prepared, path) as model:
             separate_shared_constants(model, set(nodes_in_float))
         return path
 
@@ -211,8 +203,9 @@ class OnnxQuantizer(Quantizer):
                 names = quoted((layer.name for layer in layers if layer.weights), 60)
                 raise InputError(f'keep_float names "{name}", but the layers with weights are {names}')
             nodes += [node for layer in kept for node in layer.nodes]
-        unbounded = {name for name, extremes in self._extremes.items() if not np.isfinite(extremes).all()}
+        unbounded = {name for name, extremes in self._extremes().items() if not np.isfinite(extremes).all()}
         nodes += [node for node in self._graph.nodes if unbounded & {*node.input, *node.output}]
+        nodes += [node for node in self._graph.nodes if not self.hints.joined_in_float.isdisjoint(node.output)]
         in_float = {name for node in nodes for name in node.output}
         # A Split is no layer, but unlike other nodes that only move values, it would quantise what it reads.
         nodes += [node for node in self._graph.nodes_that_move(in_float) if node.op_type == "Split"]
@@ -228,24 +221,12 @@ class OnnxQuantizer(Quantizer):
         ]
 
     def _ranges(self, recipe: Recipe) -> Any:
-        """Find each activation's range once for all the recipes that differ only in their layers."""
         assert self._samples
-        if (key := (recipe.range_percentile, recipe.without_outliers)) not in self._known_ranges:
-            unclipped, ways_out = recipe.changed(range_percentile=100), self._graph.ways_out()
-            self._known_ranges[key] = {
-                # The highest scores would become ties if they were clipped.
-                name: self._samples.range_under(
-                    unclipped if name in ways_out else recipe, np.nan_to_num(extremes), self.range_limits.get(name)
-                )
-                for name, extremes in self._extremes.items()
-            }
-        ranges = {
-            name: tuple(np.array([end], np.float32) for end in ends) for name, ends in self._known_ranges[key].items()
-        }
+        ends = self._samples.ranges_under(recipe, self._extremes(), self._graph.ways_out(), self.hints.range_limits)
+        ranges = {name: tuple(np.array([end], np.float32) for end in pair) for name, pair in ends.items()}
         return calibrate.TensorsData(calibrate.CalibrationMethod.MinMax, ranges)
 
-    @cached_property
-    def _extremes(self) -> dict[str, Array]:
+    def _measure_extremes(self) -> dict[str, Array]:
         """Each activation's lowest and highest value for each sample, from which every recipe's ranges follow."""
         assert self._samples
         calibrator = calibrate.create_calibrator(

@@ -26,8 +26,11 @@ _WORTH_EQUALIZING = 2
 """A tensor is left alone unless its widest channel has this many times the range of its median one."""
 _MOST_WIDENED = 8
 """A channel that seldom fires may reach further on other data, so none counts as narrower than the median by more."""
-_SATURATES_AT = {"sigmoid": 8.0, "hard_sigmoid": 3.0, "hard_swish": 3.0}
+_SATURATES_AT = {"sigmoid": 6.0, "hard_sigmoid": 3.0, "hard_swish": 3.0}
 _IMAGE_RANK = 4
+_MIXING = ("join", "other")
+_SHARE_OF_A_CEILING = 0.8
+"""Below a ceiling, a channel is widened no further than this, which leaves room for larger values in other data."""
 
 
 @dataclass(eq=False)
@@ -40,25 +43,30 @@ class _Group:
     readers: list[Operation] = field(default_factory=list)
     shifts: list[Operation] = field(default_factory=list)
     gates: list[Operation] = field(default_factory=list)
+    capped: list[Operation] = field(default_factory=list)
     is_fixed: bool = False
 
 
 def equalize(graph: EditableGraph, samples: CalibrationSet) -> bool:
     """Return whether anything was changed."""
-    known = [step for step in graph.steps if step.kind != "other"]
+    known = [step for step in graph.steps if step.kind not in _MIXING]
     names = {name for step in known for name in (*step.inputs, *step.outputs)}
     shapes = {name: values.shape for name, values in next(graph.values(names, samples)).items()}
     groups = [group for group in _find_groups(graph, shapes) if group.readers and not group.is_fixed]
     floors = dict(_floors(graph))
-    written = {step.outputs[0]: group.axes[step.outputs[0]] for group in groups for step in group.writers}
-    peaks, has_changed = _peaks(graph, written, floors, samples), False
+    written = {
+        step.outputs[0]: group.axes[step.outputs[0]] for group in groups for step in group.writers + group.capped
+    }
+    floored = {name: group.axes[name] for group in groups for name in floors.keys() & group.axes.keys()}
+    ends, has_changed = _ends(graph, written | floored, floors, samples), False
+    peaks = {name: np.abs(pairs).max(axis=0) for name, pairs in ends.items()}
     for group in groups:
         if (factors := _factors(graph, group, peaks)) is None:
             continue
         has_changed = True
         _apply(graph, group, factors, shapes)
         for name in floors.keys() & group.axes.keys():
-            graph.range_limits[name] = floors[name] * float(factors.max()), math.inf
+            graph.hints.range_limits[name] = min(0, float(np.min(ends[name][0] * factors))), math.inf
     return has_changed
 
 
@@ -73,11 +81,13 @@ def _find_groups(graph: EditableGraph, shapes: Mapping[str, Shape]) -> list[_Gro
                 groups[taken[0]].readers.append(step)
             if step.output_axis is not None and step.channel_axis is not None and not step.clips:
                 axis = step.channel_axis % len(shapes[output := step.outputs[0]])
-                groups[output] = _Group({output: axis}, writers=[step])
+                groups[output] = _Group({output: axis}, writers=[step], capped=[step] if step.ceiling else [])
         elif taken:
             group = _merged(groups, taken)
             if step.kind in _SATURATES_AT:
                 group.gates.append(step)
+            if step.ceiling:
+                group.capped.append(step)
             if step.kind == "shift":
                 group.shifts.append(step)
             if step.kind not in ("sigmoid", "hard_sigmoid"):
@@ -93,7 +103,7 @@ def _inputs_that_may_carry_factors(
     step: Operation, groups: Mapping[str, _Group], shapes: Mapping[str, Shape], image_channel_axis: int
 ) -> list[str]:
     axes = {name: groups[name].axes[name] for name in step.inputs if name in groups}
-    if step.kind == "other" or not axes or (step.clips and step.kind != "weighted"):
+    if step.kind in _MIXING or not axes or (step.clips and step.kind != "weighted"):
         return []
     first, axis = next(iter(axes.items()))
     rank = len(shapes[first])
@@ -134,7 +144,7 @@ def _merged(groups: dict[str, _Group], names: list[str]) -> _Group:
     group, *others = dict.fromkeys(groups[name] for name in names)
     for other in others:
         group.axes |= other.axes
-        for part in ("writers", "readers", "shifts", "gates"):
+        for part in ("writers", "readers", "shifts", "gates", "capped"):
             getattr(group, part).extend(getattr(other, part))
         group.is_fixed |= other.is_fixed
         groups.update(dict.fromkeys(other.axes, group))
@@ -155,17 +165,18 @@ def _floors(graph: EditableGraph) -> Iterator[tuple[str, float]]:
             yield name, 0
 
 
-def _peaks(
+def _ends(
     graph: EditableGraph, axes: Mapping[str, int], floors: Mapping[str, float], samples: CalibrationSet
 ) -> dict[str, Array]:
-    """Return the largest size that each channel of each tensor reaches."""
-    peaks: dict[str, Array] = {}
+    """Return the lowest value that matters, and the highest, in each channel of each tensor: [2, channels]."""
+    ends: dict[str, Array] = {}
     for tensors in graph.values(axes, samples.some(_SAMPLES)) if axes else ():
         for name, values in tensors.items():
-            channels = by_channel(values, axes[name])
-            lowest = np.maximum(channels.min(axis=1), floors.get(name, -np.inf))
-            peaks[name] = np.maximum(np.maximum(channels.max(axis=1), -lowest), peaks.get(name, 0))
-    return peaks
+            others = tuple(axis for axis in range(values.ndim) if axis != axes[name])
+            lowest, highest = ends.get(name, (0, 0))
+            lowest = np.minimum(lowest, np.maximum(values.min(axis=others), floors.get(name, -np.inf)))
+            ends[name] = np.array([lowest, np.maximum(highest, values.max(axis=others))])
+    return ends
 
 
 def _factors(graph: EditableGraph, group: _Group, peaks: Mapping[str, Array]) -> Array | None:
@@ -174,13 +185,18 @@ def _factors(graph: EditableGraph, group: _Group, peaks: Mapping[str, Array]) ->
         return None
     widths = np.maximum(widths, 1 / _MOST_WIDENED)
     # A depthwise layer takes any factors for nothing. In any other, all of an output's weights share one scale.
-    dense = [step for step in group.readers if step.input_axis != step.output_axis]
+    dense = [step for step in group.readers if not step.is_depthwise]
     weights = _widths(
         [np.abs(by_channel(graph.read(step, step.constant), step.input_axis or 0)).max(axis=1) for step in dense]
     )
     if weights is not None:  # The activations and the weights each take half of the spread.
         widths = np.sqrt(widths / np.maximum(weights, 1 / widths.max()))
-    return np.asarray(np.minimum(1 / widths, _MOST_WIDENED), np.float32)
+    factors = np.minimum(1 / widths, _MOST_WIDENED)
+    if group.capped:  # A channel that reaches a ceiling must keep its scale, and the others must stay below it.
+        shares = np.max([peaks[step.outputs[0]] / (step.ceiling or 1) for step in group.capped], axis=0)
+        room = _SHARE_OF_A_CEILING / np.maximum(shares, np.finfo(np.float32).eps)
+        factors = np.maximum(1, np.minimum(factors / factors[shares.argmax()], room))
+    return np.asarray(factors, np.float32) if np.ptp(factors) else None
 
 
 def _widths(peaks: list[Array]) -> Array | None:
@@ -206,4 +222,4 @@ def _apply(graph: EditableGraph, group: _Group, factors: Array, shapes: Mapping[
     for step in group.gates:
         product = graph.multiply_gates_input(step, 1 / factors)
         if step.kind == "sigmoid":
-            graph.range_limits[product] = -_SATURATES_AT["sigmoid"], _SATURATES_AT["sigmoid"]
+            graph.hints.range_limits[product] = -_SATURATES_AT["sigmoid"], _SATURATES_AT["sigmoid"]

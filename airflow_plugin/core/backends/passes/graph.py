@@ -1,6 +1,7 @@
 """What a pass sees of a model, and may change in it. A format implements this once, for all passes."""
 
 import abc
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,16 +10,18 @@ from typing import Any, Literal
 import numpy as np
 
 from airflow_plugin.core.backends.calibration import CalibrationSet
+from airflow_plugin.core.backends.passes.hints import Hints
 from airflow_plugin.core.data.blocks import Array, Arrays
 
 Kind = Literal[
-    "weighted", "keeps", "relu", "reshape", "shift", "sum", "product", "sigmoid", "hard_sigmoid", "hard_swish", "other"
-]
+    "weighted", "keeps", "relu", "reshape", "shift", "sum", "product", "sigmoid", "hard_sigmoid", "hard_swish", "join",
+    "other",
+]  # fmt: skip
 """What a step does with a factor on each channel of its input.
 
 `weighted` can take it out with its weights, and put another on its output. `relu`, `reshape` and `sum` pass it on,
 and `keeps` stands for all others that do, such as a pooling. So does `shift` once its constant has it too, and
-`product` does for one of its two inputs.
+`product` does for one of its two inputs. A `join` is a concatenation.
 """
 Shape = tuple[int, ...]
 _LEAST_SHARE_OF_A_LIVE_CHANNEL = 1e-5
@@ -42,26 +45,47 @@ class Operation:
     output_axis: int | None = None
     """The weights' axes for the input's and the output's channels. None where they have no such axis."""
     clips: bool = False
-    """An activation is fused into it that does not commute with a factor, such as ReLU6."""
+    """An activation is fused into it that neither commutes with a factor nor is a ceiling, such as tanh."""
+    ceiling: float | None = None
+    """The value at which it caps its output, as a ReLU6 does."""
     order: Sequence[int] | None = None
     reduced: Sequence[int] = ()
     """The order into which it puts the axes, and those over which it takes a mean or a maximum."""
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.input_axis == self.output_axis
 
 
 class EditableGraph(abc.ABC):
     steps: list[Operation]
     """In the order in which they run, as they were before any change."""
+    outputs: list[str]
     interface: set[str]
     """The tensors whose values others rely on, such as the model's inputs and outputs."""
     image_channel_axis: int
 
     def __init__(self) -> None:
-        self.range_limits: dict[str, tuple[float, float]] = {}
-        """For some tensors, the values beyond which nothing that reads them changes any more."""
+        self.hints = Hints()
 
     @abc.abstractmethod
     def values(self, names: Collection[str], samples: CalibrationSet) -> Iterator[Arrays]:
         """Run the model as it is now, and yield these tensors' real values for each sample."""
+
+    def outputs_in_turn(self, steps: Sequence[Operation], samples: CalibrationSet) -> Iterator[list[Array]]:
+        """Yield each step's output for all samples. The caller may change that step before it takes the next."""
+        for step in steps:
+            yield [tensors[step.outputs[0]] for tensors in self.values(step.outputs[:1], samples)]
+
+    def products(self) -> dict[Operation, Array]:
+        """Return the convolutions and matrix products with their weights, but for those that share theirs.
+
+        A change to shared weights would store a copy for each step.
+        """
+        weights = {step: self.read(step, step.constant) for step in self.steps if step.input_axis is not None}
+        keys = {step: hash(values.tobytes()) for step, values in weights.items()}
+        counts = Counter(keys.values())
+        return {step: values for step, values in weights.items() if counts[keys[step]] == 1}
 
     @abc.abstractmethod
     def read(self, step: Operation, place: int) -> Array:
@@ -70,6 +94,10 @@ class EditableGraph(abc.ABC):
     @abc.abstractmethod
     def write(self, step: Operation, place: int, values: Array) -> None:
         """Change a constant for this step alone. A quantised one keeps its scales."""
+
+    @abc.abstractmethod
+    def holds_integers(self, step: Operation) -> bool:
+        """Tell whether a step's weights are quantised."""
 
     @abc.abstractmethod
     def multiply_gates_input(self, step: Operation, factors: Array) -> str:

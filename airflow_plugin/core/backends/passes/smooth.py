@@ -17,8 +17,8 @@ _LEAST_SHARE_OF_THE_MEDIAN = 0.1
 def smooth(graph: EditableGraph, samples: CalibrationSet) -> bool:
     """Return whether anything was changed."""
     products: defaultdict[str, list[Operation]] = defaultdict(list)
-    for step in graph.steps:
-        if step.input_axis is not None and graph.read(step, step.constant).ndim == 2:
+    for step, matrix in graph.products().items():
+        if matrix.ndim == 2:
             products[step.inputs[0]].append(step)
     peaks: dict[str, Array] = {}
     for tensors in graph.values(products, samples.some(_SAMPLES)) if products else ():

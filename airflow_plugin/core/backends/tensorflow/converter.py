@@ -85,6 +85,8 @@ def _quantizing_converter(saved_model: Path, signature: str | None, samples: Ite
 
 
 class SavedModelQuantizer(TfliteQuantizer):
+    takes_hints = False
+
     def _calibrate(self, samples: CalibrationSet) -> bytes:
         return calibrate_saved_model(self._model.path, self._request.spec.signature, samples)
 

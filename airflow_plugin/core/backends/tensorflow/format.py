@@ -104,7 +104,9 @@ class _KerasFormat(ModelFormat):
     def _config(self, path: Path) -> Json:
         """Return the description of the model's layers."""
 
-    def runnable(self, model: ModelFile, job: Job, loop_batch_size: int | None = None) -> ModelFile:
+    def runnable(
+        self, model: ModelFile, job: Job, target: ModelFormat | None = None, loop_batch_size: int | None = None
+    ) -> ModelFile:
         from airflow_plugin.core.backends.tensorflow.keras_models import (
             KerasRuntime,
             load_keras_model,

@@ -10,7 +10,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from airflow_plugin.core.backends.calibration import CalibrationSet
 from airflow_plugin.core.backends.feeding import dequantize
-from airflow_plugin.core.backends.passes.graph import EditableGraph, Kind, Operation
+from airflow_plugin.core.backends.passes.graph import EditableGraph, Kind, Operation, along
 from airflow_plugin.core.backends.runtime import RuntimeOptions
 from airflow_plugin.core.backends.tflite.edits import number_of_operator, repack, unpacked
 from airflow_plugin.core.backends.tflite.graph import TfliteGraph
@@ -21,7 +21,7 @@ from airflow_plugin.core.data.blocks import Array, Arrays
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("LEAKY_RELU", "PAD", "TRANSPOSE", "MEAN", "SUM", "REDUCE_MAX"), "keeps"),
     **dict.fromkeys(("RESHAPE", "SQUEEZE", "EXPAND_DIMS"), "reshape"),
-    "RELU": "relu",
+    **dict.fromkeys(("RELU", "RELU6"), "relu"),
     "LOGISTIC": "sigmoid",
     "HARD_SWISH": "hard_swish",
 }
@@ -43,7 +43,9 @@ class EditableTflite(EditableGraph):
         self._model, view = unpacked(self._content), TfliteGraph(self._content)
         self._graph = self._model.subgraphs[0]
         self._signature = next((name for name, number in view.signatures().items() if number == 0), None)
+        self.outputs = list(map(str, self._graph.outputs))
         self.interface = set(map(str, (*self._graph.inputs, *self._graph.outputs)))
+        self._stored: dict[object, int] = {}
         self.steps = []
         for operator, seen in zip(self._graph.operators, view.operators, strict=True):
             operator.inputs = [] if operator.inputs is None else list(operator.inputs)
@@ -63,11 +65,15 @@ class EditableTflite(EditableGraph):
 
     def _describe(self, step: Operation, kind: str) -> None:
         inputs = step.native.inputs
-        step.clips = getattr(step.native.builtinOptions, "fusedActivationFunction", 0) not in (_FUSED.NONE, _FUSED.RELU)
+        fused = getattr(step.native.builtinOptions, "fusedActivationFunction", _FUSED.NONE)
+        step.clips = fused not in (_FUSED.NONE, _FUSED.RELU, _FUSED.RELU6)
+        step.ceiling = 6 if kind == "RELU6" or fused == _FUSED.RELU6 else None
         reads_only_the_first = step.inputs == [str(inputs[0])]
         if kind in ("ADD", "SUB", "MUL"):
             step.kind = "product" if kind == "MUL" else "sum" if len(step.inputs) == 2 else "shift"
             step.constant = int(not self._is_constant(inputs[0]))
+        elif kind == "CONCATENATION":
+            step.kind = "join"
         elif kind == "GATHER" and self._is_constant(inputs[0]) and self._tensor(step, 0).type == _TYPES.FLOAT32:
             step.constant, step.output_axis = 0, 0
         elif kind in _AXES_OF_THE_WEIGHTS and reads_only_the_first and self._tensor(step, 1).sparsity is None:
@@ -99,6 +105,9 @@ class EditableTflite(EditableGraph):
         content = self._model.buffers[tensor.buffer].data
         values = np.frombuffer(content, _NUMPY_TYPES[tensor.type]).reshape(() if tensor.shape is None else tensor.shape)
         return values if (scales := _scales_of(tensor)) is None else values * scales
+
+    def holds_integers(self, step: Operation) -> bool:
+        return _scales_of(self._tensor(step, step.constant)) is not None
 
     def write(self, step: Operation, place: int, values: Array) -> None:
         tensor = self._tensor(step, place)
@@ -176,14 +185,19 @@ class EditableTflite(EditableGraph):
             step.native.inputs[0] = product
 
     def store_as_integers(self, step: Operation, integers: Array, scales: Array) -> None:
-        name = self._tensor(step, step.constant).name
+        weights = self._tensor(step, step.constant)
+        if (key := (weights.buffer, integers.shape, step.output_axis)) not in self._stored:
+            self._stored[key] = self._dequantized(step, weights.name, integers, scales)
+        step.native.inputs[step.constant] = self._stored[key]
+
+    def _dequantized(self, step: Operation, name: bytes, integers: Array, scales: Array) -> int:
         parameters = schema.QuantizationParametersT(
             scale=scales, zeroPoint=np.zeros(len(scales), np.int64), quantizedDimension=step.output_axis
         )
         self._fill(stored := schema.TensorT(name=name + b"_int8", type=_TYPES.INT8, quantization=parameters), integers)
         conversion = self._operator("DEQUANTIZE", [self._add_tensor(stored)], None, _VERSION_OF_DEQUANTIZING_BY_CHANNEL)
-        step.native.inputs[step.constant] = self._put_before(step, conversion, "weights")
-        self._tensor(step, step.constant).name = name
+        self._graph.tensors[index := self._put_before(step, conversion, "weights")].name = name
+        return index
 
     def save(self, path: Path) -> None:
         repack(self._model, self._content, path)
@@ -191,4 +205,7 @@ class EditableTflite(EditableGraph):
 
 def _scales_of(tensor: Any) -> Array | None:
     scales = tensor.quantization and tensor.quantization.scale
-    return None if scales is None or tensor.type == _TYPES.FLOAT32 else np.asarray(scales, np.float64)
+    if scales is None or tensor.type == _TYPES.FLOAT32:
+        return None
+    rank = 0 if tensor.shape is None else len(tensor.shape)
+    return along(np.asarray(scales, np.float64), tensor.quantization.quantizedDimension, rank)

@@ -20,6 +20,7 @@ _MOVING_OR_SCORING = (
     "CONCATENATION", "EXPAND_DIMS", "LOGISTIC", "PACK", "RELU", "RELU6", "RESHAPE", "SLICE", "SOFTMAX", "SPLIT",
     "SPLIT_V", "SQUEEZE", "STRIDED_SLICE", "TANH", "TRANSPOSE", "UNPACK",
 )  # fmt: skip
+_ARRANGING = ("CONCATENATION", "EXPAND_DIMS", "RESHAPE", "SQUEEZE", "TRANSPOSE")
 _WEIGHT_TYPES = ("float32", "float16", "int16", "int8", "uint8", "int4")
 _MAIN_STEP = re.compile(r"/(convolution|conv[123]d|depthwise|matmul|conv2d_transpose)[_\d]*$", re.IGNORECASE)
 """A tensor's name lists the source model's steps that were fused into it, with ";" between. This is a weighted one."""
@@ -180,6 +181,8 @@ class TfliteGraph:
         graphs = self._with_called_graphs()
         layers = [(graph, operator) for graph in graphs for operator in graph.layers()]
         in_float = [(graph, operator) for graph, operator in layers if not graph.quantization(operator.outputs[0])]
+        joining = self._joining_the_answers()
+        in_float = [(graph, operator) for graph, operator in in_float if graph is not self or operator not in joining]
         reduced_types = {kind for graph in graphs for kind in graph._reduced_types()}
         conversions = [operator for operator in self.operators if operator.kind in _CONVERSIONS]
         mode = _mode_of({graph.dtype(operator.outputs[0]) for graph, operator in layers}, reduced_types)
@@ -193,6 +196,21 @@ class TfliteGraph:
             input_limits=self._interface_limits(inputs, {step.inputs[0]: step.outputs[0] for step in conversions}),
             output_limits=self._interface_limits(outputs, {step.outputs[0]: step.inputs[0] for step in conversions}),
         )
+
+    def _joining_the_answers(self) -> list[Operator]:
+        """Return the operators that only arrange values after their last conversion to float, and compute nothing."""
+        converted = {step.outputs[0] for step in self.operators if step.kind == "DEQUANTIZE"}
+        computed = {index for step in self.operators for index in step.outputs}
+        read_by_others = {index for step in self.operators if step.kind not in _ARRANGING for index in step.inputs}
+        arranging = []
+        for step in self.operators:
+            if step.kind in _ARRANGING and converted >= (sources := computed.intersection(step.inputs)) and sources:
+                converted.update(step.outputs)
+                arranging.append(step)
+        for step in reversed(self.operators):
+            if not read_by_others.isdisjoint(step.outputs):
+                read_by_others.update(step.inputs)
+        return [step for step in arranging if read_by_others.isdisjoint(step.outputs)]
 
     def _with_called_graphs(self) -> list["TfliteGraph"]:
         """Return this graph with the bodies of the loops and branches, which are those that no signature names."""

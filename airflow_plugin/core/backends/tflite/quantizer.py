@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import cast
 
@@ -12,7 +12,8 @@ from tensorflow.lite.python import convert
 from tensorflow.lite.python.optimize import calibrator
 
 from airflow_plugin.core.backends.calibration import CalibrationSet
-from airflow_plugin.core.backends.format import ModelFile, Quantizer, RangeLimits
+from airflow_plugin.core.backends.format import ModelFile, Quantizer, Quantizing
+from airflow_plugin.core.backends.passes.hints import Hints
 from airflow_plugin.core.backends.runtime import (
     Runtime,
     RuntimeOptions,
@@ -32,9 +33,9 @@ _AS_GOOD_AS_MINUS_INFINITY = -1e30
 
 
 class CalibratedTflite:
-    def __init__(self, calibrated: bytes, samples: CalibrationSet, path: Path, range_limits: RangeLimits) -> None:
+    def __init__(self, calibrated: bytes, samples: CalibrationSet, path: Path) -> None:
         """`path` is where it may keep a copy to run."""
-        self._path, self._samples, self._range_limits = path, samples, range_limits
+        self._path, self._samples = path, samples
         self._content = _with_finite_padding(calibrated)
         path.write_bytes(self._content)
         self._graph = TfliteGraph(self._content)
@@ -56,11 +57,14 @@ class CalibratedTflite:
             weights[f"{name}:{operator.kind}" if name in shared else name] += self._graph.weight_count(operator)
         return weights
 
-    def quantize(self, recipe: Recipe, interface: str) -> bytes:
+    def quantize(self, recipe: Recipe, hints: Hints, interface: str) -> bytes:
         in_float = [self._layers[place] for place in self._places_of(recipe.keep_float, "keep_float")]
+        in_float += [layer for layer in self._layers if str(layer.outputs[0]) in hints.joined_in_float]
         in_int16 = self._places_of(recipe.int16_layers, "int16_layers")
         with explaining("quantise the model"):
-            content = self._with_ranges_of(recipe) if recipe.changes_ranges or self._range_limits else self._content
+            content = (
+                self._with_ranges_of(recipe, hints) if recipe.changes_ranges or hints.range_limits else self._content
+            )
             names = [self._graph.tensor_name(operator.outputs[0]) for operator in in_float]
             quantized = _all_in_int8_but(names, content, recipe, interface)
             if in_int16:
@@ -82,15 +86,16 @@ class CalibratedTflite:
             places += own
         return places
 
-    def _with_ranges_of(self, recipe: Recipe) -> bytes:
+    def _with_ranges_of(self, recipe: Recipe, hints: Hints) -> bytes:
         content = bytearray(self._content)
         graph = TfliteGraph(content)
-        # A clipped output would cap the model's answers, so it loses only its outliers.
-        unclipped, ways_out = recipe.changed(range_percentile=100), graph.ways_out()
-        for index, extremes in self._extremes.items():
-            low, high = _range_of(graph, index)
-            limits = self._range_limits.get(str(index))
-            low[0], high[0] = self._samples.range_under(unclipped if index in ways_out else recipe, extremes, limits)
+        extremes, ways_out = (
+            {str(index): pairs for index, pairs in self._extremes.items()},
+            set(map(str, graph.ways_out())),
+        )
+        for name, ends in self._samples.ranges_under(recipe, extremes, ways_out, hints.range_limits).items():
+            low, high = _range_of(graph, int(name))
+            low[0], high[0] = ends
         return bytes(content)
 
     @cached_property
@@ -185,6 +190,10 @@ def refuse_loop(float_tflite: bytes) -> None:
 class TfliteQuantizer(Quantizer):
     has_int16_layers = True
 
+    def __init__(self, model: ModelFile, request: Quantizing) -> None:
+        super().__init__(model, request)
+        self._calibrated = cache(self._calibrated_model)
+
     def _calibrate(self, samples: CalibrationSet) -> bytes:
         return calibrate_tflite(self._model.path, samples, cast(LiteRtRuntime, self._request.runtime).input_order())
 
@@ -193,17 +202,14 @@ class TfliteQuantizer(Quantizer):
         carry_over_metadata(self._model.path, quantized.path, self._request.spec.interface, self._request.job.note)
         return quantized
 
-    @cached_property
-    def _calibrated(self) -> CalibratedTflite:
+    def _calibrated_model(self) -> CalibratedTflite:
         samples = self._request.samples
         assert samples
-        return CalibratedTflite(
-            self._calibrate(samples), samples, self._request.job.scratch / "calibrated.tflite", self.range_limits
-        )
+        return CalibratedTflite(self._calibrate(samples), samples, self._request.job.scratch / "calibrated.tflite")
 
     def _from_calibrated(self, recipe: Recipe, folder: Path) -> ModelFile:
         return ModelFile.written(
-            self._request.target, self._calibrated.quantize(recipe, self._request.spec.interface), folder
+            self._request.target, self._calibrated().quantize(recipe, self.hints, self._request.spec.interface), folder
         )
 
     def preview(self, recipe: Recipe, folder: Path, options: RuntimeOptions) -> Runtime:
@@ -211,4 +217,4 @@ class TfliteQuantizer(Quantizer):
         return build(recipe, folder).open(options)
 
     def layers(self) -> dict[str, int]:
-        return self._calibrated.layers()
+        return self._calibrated().layers()

@@ -7,19 +7,19 @@ import pickle
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 
 from airflow_plugin.core.backends.torch.runtime import ModuleRuntime, TorchRuntime, call_arguments, eval_module
+from airflow_plugin.core.backends.torch.tools import Tool, run_tool
 from airflow_plugin.core.base.errors import InputError, QuantgateError, first_line, quoted
-from airflow_plugin.core.base.tools import run_program, tool_program
+from airflow_plugin.core.base.tools import tool_program
 from airflow_plugin.core.base.user_code import load_function
 from airflow_plugin.core.base.wording import option
 from airflow_plugin.core.data.blocks import Arrays
 from airflow_plugin.core.data.opening import open_dataset
-from airflow_plugin.core.data.parts import write_npz
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.store.inputs import LocalInput
@@ -189,7 +189,7 @@ def export_again(runtime: TorchRuntime, sample: Arrays, batch_size: int | None, 
 
 
 def convert_with_tool(
-    tool: Literal["litert-torch", "executorch"],
+    tool: Tool,
     runtime: TorchRuntime,
     samples: Iterable[Arrays],
     batch_size: int | None,
@@ -197,22 +197,15 @@ def convert_with_tool(
     job: Job,
 ) -> None:
     """Both tools need a fixed batch size. litert-torch traces one sample, and ExecuTorch calibrates on all of them."""
-    python = tool_program(job.tools, tool, "python")
+    tool_program(job.tools, tool, "python")
     if runtime.structure().quantized:
         raise InputError(
             f"this .pt2 is quantised already, in a way that {output.suffix[1:]} cannot take; give the float model"
         )
     rows = batch_size or runtime.fixed_batch
-    samples_folder, program = job.scratch / "samples", job.scratch / "fixed.pt2"
-    samples_folder.mkdir()
-    (samples_folder / "outputs.txt").write_text("\n".join(tensor.name for tensor in runtime.outputs))
-    for number, sample in enumerate(samples):
-        batch = _repeated(sample, runtime.inputs, rows)
-        write_npz(samples_folder / f"{number:08d}.npz", batch)
-    export_again(runtime, batch, rows, program)
-    script = Path(__file__).with_name("tool_script.py")
-    command = [python, "-I", script, tool, program, samples_folder, output]
-    run_program(f"convert the model to {output.suffix}", command, job.scratch)
+    batches, program = (_repeated(sample, runtime.inputs, rows) for sample in samples), job.scratch / "fixed.pt2"
+    export_again(runtime, first := next(batches), rows, program)
+    run_tool(tool, program, itertools.chain([first], batches), [tensor.name for tensor in runtime.outputs], output, job)
 
 
 def _repeated(sample: Arrays, inputs: list[Tensor], rows: int) -> Arrays:

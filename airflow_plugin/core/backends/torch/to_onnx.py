@@ -1,14 +1,13 @@
 """Converting a PyTorch program to ONNX, with PyTorch's own exporter."""
 
 import ast
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
 from onnx_ir.passes.common import NameFixPass
 
-from airflow_plugin.core.backends.onnx.layers import OPERATORS_WITH_WEIGHTS
+from airflow_plugin.core.backends.onnx.layers import OPERATORS_WITH_WEIGHTS, numbering
 from airflow_plugin.core.backends.onnx.reading import LARGEST_SINGLE_FILE_BYTES
 from airflow_plugin.core.backends.torch.exporting import explaining_torch, trace_again
 from airflow_plugin.core.backends.torch.runtime import TorchRuntime
@@ -38,11 +37,10 @@ def export_to_onnx(runtime: TorchRuntime, sample: Arrays, batch_size: int | None
 
 def _name_layers_after_their_modules(graph: Any) -> None:
     """A user knows "layer1.0.conv2" in a report or in keep_float, and not "node_conv2d_2"."""
-    times_used: Counter[str] = Counter()
+    unique = numbering()
     for node in graph:
         if node.op_type in OPERATORS_WITH_WEIGHTS and (module := _module_of(node)):
-            times_used[module] += 1
-            node.name = module if times_used[module] == 1 else f"{module}#{times_used[module]}"
+            node.name = unique(module)
 
 
 def _module_of(node: Any) -> str:

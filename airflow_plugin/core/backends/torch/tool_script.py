@@ -2,7 +2,7 @@
 
 Usage: python tool_script.py litert-torch|executorch MODEL.pt2 SAMPLES_FOLDER OUTPUT
 
-`exporting.py` starts it, after writing one .npz for each sample, and outputs.txt with the outputs' names.
+`tools.py` starts it, after writing one .npz for each sample, and outputs.txt with the outputs' names.
 """
 
 import re

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from airflow_plugin.core.backends.passes.graph import over_the_median
+from airflow_plugin.core.base.errors import quoted
 from airflow_plugin.core.base.wording import option
 from airflow_plugin.core.data.blocks import Array
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding, LayerError
@@ -25,6 +27,9 @@ _POOR_DB = 12
 _INPUT_DB = 40
 """About what 8 bits leave of the model's input, and so the level that the first layer is compared with."""
 _ONE_BIT_DB = 6
+_UNEQUAL_FROM_SPREAD = 8
+"""The median channel is then left with 5 of the 8 bits."""
+_LAYERS_NAMED = 3
 _MIN_CLIPPED_SHARE_TO_MENTION = 0.001
 _BYTES_ADDED_TO_A_WEIGHT_IN_FLOAT = 3
 _FLOAT16_SIZE_RATIO = 0.5
@@ -33,7 +38,7 @@ _OR_A_REPAIR = (
 )
 _FIRST_A_REPAIR = (
     "Add `--repair` to the check (in a DAG, `repair=True`), which first tries to give the channels equal ranges, at "
-    "next to no cost in size. The other remedies are dearer."
+    "next to no cost in size."
 )
 
 
@@ -132,6 +137,7 @@ def _layer_error(layer: Layer, expected: Array, actual: Array) -> LayerError:
         weights=layer.weights,
         sqnr_db=whole_db,
         channel_sqnr_db=float(np.median(channels_db)) if has_telling_channels else whole_db,
+        channel_spread=float(over_the_median(np.abs(expected).max(axis=0)).max()) if has_telling_channels else None,
         clipped=clipped,
     )
 
@@ -158,21 +164,31 @@ def noisy_layer(evaluation: Evaluation) -> Iterator[Finding]:
             clipped = f", and {layer.clipped:.1%} of its values are clipped" if is_clipped else ""
             evidence = f"Its SQNR falls {before}to {layer.quality_db:.0f} dB{clipped}."
             next_step = _remedies(evaluation, names, [name for name in names if name not in (kept_already or ())])
+            title = f'The noise jumps at the layer "{layer.name}"'
             if _few_channels_dominate(layer):
-                if next_step.endswith(_OR_A_REPAIR):
-                    next_step = f"{_FIRST_A_REPAIR} {next_step.removesuffix(_OR_A_REPAIR)}"
+                title = f'The layer "{layer.name}" has unequal channels'
+                others = _with_unequal_channels([other for other in layers if other.name not in names])
+                if next_step.endswith(_OR_A_REPAIR):  # One layer in float would leave the others as they are.
+                    dearer = f" The other remedies are dearer. {next_step.removesuffix(_OR_A_REPAIR)}"
+                    next_step = _FIRST_A_REPAIR + ("" if others else dearer)
                 evidence = (
                     f"The SQNR of its median channel falls {before}to {layer.quality_db:.0f} dB{clipped}, while the "
                     f"whole layer keeps {layer.sqnr_db:.0f} dB. So a few channels are far larger than the others, "
                     "and leave those too few steps."
-                )
+                ) + (f" The same goes for {quoted(others, _LAYERS_NAMED)}." if others else "")
             yield Finding(
                 code="layer",
-                title=f'The noise jumps at the layer "{layer.name}"',
+                title=title,
                 evidence=evidence,
                 next_step=next_step,
                 keep_float=names,
             )
+
+
+def _with_unequal_channels(layers: list[LayerError]) -> list[str]:
+    """Noise from earlier layers hides their own, so these are known by the reference's ranges. The worst is first."""
+    unequal = [layer for layer in layers if layer.has_weights and (layer.channel_spread or 0) > _UNEQUAL_FROM_SPREAD]
+    return [layer.name for layer in sorted(unequal, key=lambda layer: -(layer.channel_spread or 0))]
 
 
 def _few_channels_dominate(layer: LayerError) -> bool:

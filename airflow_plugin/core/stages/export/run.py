@@ -105,10 +105,10 @@ def run(spec: ExportSpec, job: Job) -> ModelSummary:
         runnable, signature = None, spec.signature
     else:
         source = find_or_build_model(spec.model, job, "dataset", spec.batch_size)
-        target = format_named(source.format.export_target(spec.format))
+        target = format_named(source.format.export_target(spec.format, spec.headed_for))
         source.format.refuse_unless_among(source.format.exports_to, target)
         loop_batch_size = spec.batch_size or (1 if target is TFLITE else None)
-        runnable = source.format.runnable(source, job, loop_batch_size)
+        runnable = source.format.runnable(source, job, target, loop_batch_size)
         exported = runnable.format.export(runnable, target, spec.signature, spec.batch_size, job)
         signature = None if spec.batch_size else spec.signature  # Fixing the batch leaves one signature.
     facts = package_model(exported, source, signature, job)

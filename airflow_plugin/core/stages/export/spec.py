@@ -36,6 +36,9 @@ class ExportSpec(Spec):
         description="What to write. native is the model's own format, or for Keras a SavedModel. "
         "auto is the format that `quantize` writes by default."
     )
+    headed_for: Literal[_ExportedFormat] | None = Field(
+        None, description="With format native: the format that the export is to be quantised in."
+    )
     batch_size: PositiveInt | None = Field(None, description="Fix the batch size. Default: as the model has it.")
     signature: SignatureName = None
     dataset: OptionalInput = Field(None, description="Example inputs, for warm-up requests and to trace PyTorch.")

@@ -114,6 +114,7 @@ def run(spec: GateSpec, job: Job) -> VerdictSummary:
         confidence=spec.confidence,
         checks=decision.checks,
         warnings=[*holds, *decision.warnings],
+        symptoms=decision.symptoms,
         not_promotable=not_promotable,
         figures=key_figures(case, decision.checks),
         provenance=provenance,

@@ -24,7 +24,9 @@ class FloatModel:
     def __init__(self, spec: QuantizingSpec, job: Job) -> None:
         self._spec, self._job = spec, job
         self.source = find_or_build_model(spec.model, job, "calibration")
-        self.file = self.source.format.runnable(self.source, job, loop_batch_size=1)
+        self.file = self.source.format.runnable(
+            self.source, job, format_named(spec.format) if spec.format else None, loop_batch_size=1
+        )
         self.runtime = self.file.open(RuntimeOptions(spec.signature))
         own, structure = self.file.format, self.runtime.structure()
         wants_integers = not getattr(spec, "already_quantized", None) and (spec.calibration or spec.mode != "int8")
@@ -132,7 +134,10 @@ def _quantize(model: FloatModel, chosen: RecipeFile, job: Job) -> ModelFacts:
     recipe = chosen.recipe
     model.check_recipe(recipe)
     samples = model.calibration_set() if _needs_calibration(model, recipe, job) else None
-    quantized = model.quantizer(samples).quantize(recipe, job.scratch)
+    quantizer = model.quantizer(samples)
+    quantized = quantizer.quantize(recipe, job.scratch)
+    for name in quantizer.idle_passes(recipe):
+        job.note(f"the pass {name} finds nothing that it can mend, and leaves the model as it is")
     quantized.mark_as_tuned_on(chosen.tuning_fingerprints, recipe)
     return model.package(quantized, recipe, samples)
 

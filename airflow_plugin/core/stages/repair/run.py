@@ -2,6 +2,7 @@
 
 from typing import get_args
 
+from airflow_plugin.core.backends.format import ModelFile
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.documents.model import CALIBRATED_MODES, ModelFacts, Pass, RecipeFile
 from airflow_plugin.core.documents.repair import RepairSummary, Trial
@@ -38,7 +39,11 @@ def run(spec: RepairSpec, job: Job) -> RepairSummary:
 
     facts = model.package(runner.model(chosen.recipe), chosen.recipe, samples)
     _store_with_recipe(facts, chosen, plain, tuning, job)
-    is_timed = chosen is not plain and not facts.structure.simulated_int8
+
+    def latency_over(other: ModelFile | None) -> float | None:
+        is_timed = chosen is not plain and not facts.structure.simulated_int8
+        return tuning.latency_ratio(runner.model(chosen.recipe), other) if is_timed else None
+
     return RepairSummary(
         **dict(summarise_quantized(facts)),
         repaired=found is not None and chosen is not plain,
@@ -50,9 +55,10 @@ def run(spec: RepairSpec, job: Job) -> RepairSummary:
         tried=runner.trials,
         probes=runner.probe_count,
         tuning_samples=tuning.count,
-        latency_ratio=tuning.latency_ratio(runner.model(chosen.recipe), runner.model(plain.recipe))
-        if is_timed
-        else None,
+        latency_ratio=latency_over(runner.model(plain.recipe)),
+        float_latency_ratio=latency_over(None),
+        float_size_bytes=tuning.float_size_bytes,
+        steps=[] if chosen is plain else runner.steps_to(chosen.recipe),
     )
 
 

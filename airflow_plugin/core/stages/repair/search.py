@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from airflow_plugin.core.documents.model import Mode, Recipe
+from airflow_plugin.core.documents.model import PASSES_BY_MODE, Mode, Pass, Recipe
 from airflow_plugin.core.documents.repair import Trial
 from airflow_plugin.core.stages.repair.trials import TrialRunner, by_falling_effect
 
@@ -17,13 +17,21 @@ _CLIPPING_MUST_LEAVE = 0.8
 """Clipping caps what a later, larger input can give, so it is used only if at most this much of the error is left."""
 _CLIPPING_AT_BEST_LEAVES = 0.5
 _PASS_MUST_LEAVE = 0.9
-_TOO_DAMAGED_FOR_BIASES = 0.5
-"""From this effect on, little of the answer is left, and that is more than a shift."""
+_PASSES_IN_TURN: tuple[tuple[Pass, ...], ...] = (
+    ("split_outputs",),
+    ("equalize",),
+    ("smooth",),
+    ("clip_ranges", "round_weights", "correct_bias"),
+    ("round_weights", "correct_bias"),
+)
+"""Clipping shifts a layer's mean, so it is judged together with the biases that make up for that."""
+_FEW_LAYERS = 6
+"""Where the mode weights fits, no more than these are worth finding and leaving in float."""
 _HOPELESS_BUDGET_USED = 1.25
 """A recipe gets no trial if it would use the budget this many times, even if the loss fell as fast as the effect."""
 _MAX_EXTRAPOLATION = 4
 """A trial says little about recipes whose effect is more than this many times smaller."""
-_SLOWER_MUST_SHRINK_TO = 0.75
+_SLOWER_MUST_SHRINK_TO = 0.8
 """16-bit activations and other modes are slower than a few float layers, so they must save this much in size."""
 _FLOAT16_OVER_INT8_SIZE = 2
 
@@ -51,11 +59,10 @@ class Search:
     def run(self, last_recipe: Recipe | None) -> None:
         if last_recipe and self._still_works(last_recipe):
             return
-        if self._plain.recipe.mode == "dynamic":  # It was chosen for activations that bear no fixed range.
-            self._with_passes(self._plain.recipe)
-            if self.best is None and self._choices.float_layers and "weights" in self._choices.modes:
-                self._try(Recipe(mode="weights"))
-            if self.best:
+        plain = self._plain.recipe
+        if plain.mode in ("dynamic", "weights"):  # They are chosen for activations that bear no fixed range.
+            self._with_passes(plain)
+            if self.best or self._try_weights_alone():  # Any other recipe would round the same weights, and more.
                 return
         if "int8" in self._choices.modes:
             base = self._try_what_costs_nothing()
@@ -63,6 +70,7 @@ class Search:
                 return
             # Layers cannot help a model that could not be built, or whose only fault is its size.
             if base in self._seen and not self._seen[base].is_good_enough:
+                self._try_weights_alone()
                 self._try_layers(base)
         self._try_other_modes()
 
@@ -83,36 +91,41 @@ class Search:
             if self._try(base):
                 return base
         base = self._with_passes(base)
-        if self.best or (base in self._seen and self._seen[base].is_good_enough):
+        if self.best or "clip_ranges" in base.passes or (base in self._seen and self._seen[base].is_good_enough):
             return base
         # A few samples cannot tell which of two close recipes is the better, so a near miss gets trials outright.
         is_near_miss = base in self._seen and (self._seen[base].budget_used or 0) < _HOPELESS_BUDGET_USED
         for percentile in _CLIPPING_PERCENTILES:
             if (self._try if is_near_miss else self._is_good_enough)(base.changed(range_percentile=percentile)):
                 break
-        if self.best is None and self._runner.effect(base) < _TOO_DAMAGED_FOR_BIASES:
-            self._try_with_corrected_biases(self._with_best_ranges(base))
         return base
 
     def _with_passes(self, recipe: Recipe) -> Recipe:
-        """Add each pass that a probe shows to help, until a trial is good enough."""
-        for name in ("equalize", "smooth") if recipe.mode == "int8" else ("smooth",):
-            rewritten, effect = recipe.changed(passes=(*recipe.passes, name)), self._runner.effect
-            helps = name in self._choices.passes and effect(rewritten) < _PASS_MUST_LEAVE * effect(recipe)
-            if helps and self._try(recipe := rewritten):
-                break
+        """Add the passes that help, and try the result. They cost next to no size, so none is held back."""
+        offered = [name for name in PASSES_BY_MODE[recipe.mode] if name in self._choices.passes]
+        for together in _PASSES_IN_TURN:
+            added = [name for name in together if name in offered and (recipe.per_channel or name != "round_weights")]
+            if added and (better := self._runner.with_passes(recipe, added)) != recipe:
+                limit = _PASS_MUST_LEAVE * self._runner.effect(recipe)
+                # The error of a whole output does not show what its small parts gain.
+                recipe = better if "split_outputs" in added or self._runner.effect(better) < limit else recipe
+        self._try(recipe)
         return recipe
 
-    def _try_with_corrected_biases(self, recipe: Recipe) -> None:
-        if "correct_bias" in self._choices.passes:
-            self._try(recipe.changed(passes=(*recipe.passes, "correct_bias")))
+    def _try_weights_alone(self) -> bool:
+        """Return whether that mode is open, and its size within the limits."""
+        if not (self._choices.float_layers and "weights" in self._choices.modes):
+            return False
+        recipe = Recipe(mode="weights", passes=("round_weights",) * ("round_weights" in self._choices.passes))
+        self._try(recipe)
+        return recipe in self._seen and not self._seen[recipe].broken_limit
 
     def _try_layers(self, base: Recipe) -> None:
         layers = {name: weights for name, weights in self._runner.layers(base).items() if name not in base.keep_float}
 
         def effect_of(stretch: Sequence[str]) -> float:
             others = [layer for layer in layers if layer not in stretch]
-            return self._runner.effect(base.changed(keep_float=(*base.keep_float, *others)))
+            return self._glance(base.changed(keep_float=(*base.keep_float, *others)))
 
         ranked: list[str] = []
         ranking = by_falling_effect(layers, effect_of)
@@ -120,11 +133,13 @@ class Search:
         def with_worst(count: int, field: str) -> Recipe:
             ranked.extend(itertools.islice(ranking, max(0, count - len(ranked))))
             recipe = base.changed(**{field: (*getattr(base, field), *ranked[:count])})
-            is_hopeless = self._is_ruled_out(_CLIPPING_AT_BEST_LEAVES * self._runner.effect(recipe))
-            return recipe if is_hopeless else self._with_best_ranges(recipe)
+            if "clip_ranges" in base.passes or self._is_ruled_out(_CLIPPING_AT_BEST_LEAVES * self._glance(recipe)):
+                return recipe
+            return self._with_best_ranges(recipe)
 
-        if self._choices.float_layers:  # With every layer in float, nothing would be quantised.
-            self._add_fewest_layers(_FLOAT, len(layers) - 1, with_worst)
+        if self._choices.float_layers and self._is_worth_more_layers(base):
+            most = len(layers) - 1  # With every layer in float, nothing would be quantised.
+            self._add_fewest_layers(_FLOAT, min(most, _FEW_LAYERS) if self.best else most, with_worst)
         if self._choices.int16_layers and self.best is None:
             self._add_fewest_layers(_INT16, len(layers), with_worst)
         elif self._choices.int16_layers and self.best and self._could_gain_by(self._plain.size_bytes):
@@ -135,6 +150,8 @@ class Search:
         """Add layers until the model is good enough, halve the last step, and take back what is not needed."""
         too_few, enough = 0, min(1, most)
         while enough > too_few and not self._is_good_enough(recipe := with_worst(enough, field)):
+            if not self._is_worth_more_layers(recipe):
+                return
             step = math.ceil(enough / (2 if recipe in self._seen else 6))  # A trial is dearer than a probe.
             too_few, enough = enough, min(enough + step, most)
         if enough > too_few:
@@ -142,6 +159,11 @@ class Search:
                 range(enough), True, lo=too_few + 1, key=lambda count: self._is_good_enough(with_worst(count, field))
             )
             self._take_back(with_worst(fewest, field), field)
+
+    def _is_worth_more_layers(self, recipe: Recipe) -> bool:
+        """More layers only make a file larger."""
+        trial = self._seen.get(recipe)
+        return trial is None or not (trial.broken_limit or (self.best and _is_to_keep(self.best, trial)))
 
     def _take_back(self, recipe: Recipe, field: str) -> Recipe:
         """Quantise each added layer again, the least harmful first, wherever the model stays good enough."""
@@ -152,7 +174,9 @@ class Search:
         return recipe
 
     def _try_other_modes(self) -> None:
-        modes: list[Mode] = ["int16", "dynamic", "weights", "float16"] if self._choices.float_layers else ["int16"]
+        modes: list[Mode] = ["int16", "dynamic", "float16"] if self._choices.float_layers else ["int16"]
+        if self._could_gain_by(self._plain.size_bytes):
+            self._try_weights_alone()
         for mode in modes:
             size = self._plain.size_bytes * (_FLOAT16_OVER_INT8_SIZE if mode == "float16" else 1)
             if mode in self._choices.modes and self._could_gain_by(size):
@@ -162,22 +186,26 @@ class Search:
         """Clip the ranges more and more, for as long as the probes show that it helps."""
         for percentile in _CLIPPING_PERCENTILES:
             clipped = recipe.changed(range_percentile=percentile)
-            if self._runner.effect(clipped) >= _CLIPPING_MUST_LEAVE * self._runner.effect(recipe):
+            if self._glance(clipped) >= _CLIPPING_MUST_LEAVE * self._glance(recipe):
                 break
             recipe = clipped
         return recipe
 
     def _is_good_enough(self, recipe: Recipe) -> bool:
         """Run a trial, unless a probe and the trials that fell short show that this one would too."""
-        is_hopeless = recipe not in self._seen and self._is_ruled_out(self._runner.effect(recipe))
+        is_hopeless = recipe not in self._seen and self._is_ruled_out(self._glance(recipe))
         return not is_hopeless and self._try(recipe)
 
     def _is_ruled_out(self, effect: float) -> bool:
         for trial in self._seen.values():
             must_fall_by = min(_MAX_EXTRAPOLATION, max(1, (trial.budget_used or 0) / _HOPELESS_BUDGET_USED))
-            if not trial.is_good_enough and effect >= self._runner.effect(trial.recipe) / must_fall_by:
+            if not trial.is_good_enough and effect >= self._glance(trial.recipe) / must_fall_by:
                 return True
         return False
+
+    def _glance(self, recipe: Recipe) -> float:
+        """Probe a recipe without the one pass that would have to run afresh for each choice of layers."""
+        return self._runner.effect(recipe.changed(passes=[name for name in recipe.passes if name != "correct_bias"]))
 
     def _try(self, recipe: Recipe) -> bool:
         """Run a trial, keep it if it is the cheapest that fits, and tell whether its quality is good enough."""
@@ -185,8 +213,7 @@ class Search:
         if trial is None:
             return False
         self._seen[recipe] = trial
-        has_fewer_layers = self.best is not None and _is_part_of(recipe, self.best.recipe)
-        if trial.fits and (has_fewer_layers or self._could_gain_by(trial.size_bytes)):
+        if trial.fits and (self.best is None or _is_to_keep(trial, self.best)):
             self.best = trial
         return trial.is_good_enough
 
@@ -194,10 +221,21 @@ class Search:
         return self.best is None or size_bytes <= _SLOWER_MUST_SHRINK_TO * self.best.size_bytes
 
 
-def _is_part_of(recipe: Recipe, other: Recipe) -> bool:
-    """Tell whether the recipe gives more bits to no layer that the other does not."""
-    within = set(recipe.keep_float) <= set(other.keep_float) and set(recipe.int16_layers) <= set(other.int16_layers)
-    return recipe.mode == other.mode and within
+def _is_to_keep(trial: Trial, other: Trial) -> bool:
+    """Tell whether the trial is the better of two that fit: by its layers, by the gate, or by size and speed."""
+    own, others = trial.recipe, other.recipe
+    within = set(own.keep_float) <= set(others.keep_float) and set(own.int16_layers) <= set(others.int16_layers)
+    if own.mode == others.mode and within:
+        return True
+    if trial.passes_gate != other.passes_gate:
+        return trial.passes_gate
+    if _is_quick(own) and not _is_quick(others):
+        return other.size_bytes > _SLOWER_MUST_SHRINK_TO * trial.size_bytes
+    return trial.size_bytes <= _SLOWER_MUST_SHRINK_TO * other.size_bytes
+
+
+def _is_quick(recipe: Recipe) -> bool:
+    return recipe.mode == "int8" and not recipe.int16_layers
 
 
 def closest(trials: Sequence[Trial]) -> Trial:

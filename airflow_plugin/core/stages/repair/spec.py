@@ -25,7 +25,7 @@ class RepairSpec(RepairSwitch, QuantizingSpec, TrialSpec, NightSpec):
     """Search for the cheapest quantised model that stays within the gate's budgets."""
 
     COMMAND = "repair"
-    REVISION = 7
+    REVISION = 8
     LIBRARIES = (*QuantizingSpec.LIBRARIES, "scipy")
 
     model: Input = Field(description="A float model.")

@@ -9,18 +9,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
+from airflow_plugin.core.backends.effects import WORST_EFFECT, effect_on_outputs
 from airflow_plugin.core.backends.format import ModelFile
 from airflow_plugin.core.backends.with_passes import QuantizerWithPasses
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.values import Value
 from airflow_plugin.core.base.wording import option, show
-from airflow_plugin.core.data.blocks import Array, Arrays
+from airflow_plugin.core.data.blocks import Arrays
 from airflow_plugin.core.documents.check import Check
 from airflow_plugin.core.documents.evaluation import Evaluation
-from airflow_plugin.core.documents.model import Recipe
-from airflow_plugin.core.documents.repair import Trial
+from airflow_plugin.core.documents.model import Pass, Recipe
+from airflow_plugin.core.documents.repair import Step, Trial
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.metrics.intervals import share_interval
 from airflow_plugin.core.stages.gate.rules.case import Case
@@ -36,7 +35,6 @@ _MAX_MARGIN = 2 / 3
 """As a share of the budget. With few samples even a flawless model has a wide interval, which no recipe can narrow."""
 _MARGIN_OF_AN_ERROR = 0.1
 _MAX_BUDGET_USED = 1000.0
-WORST_EFFECT = 1e12
 
 
 class Entries(Value):
@@ -139,35 +137,6 @@ def _in_brief(check: Check) -> str:
     return f"{subject} is {show(check.value, check.unit)}, and the limit is {show(check.limit, check.unit)}."
 
 
-def effect_on_outputs(expected: list[Arrays], actual: list[Arrays], collapsed: Mapping[str, list[int]]) -> float:
-    """Return the outputs' squared error over their variance between samples. At 1, little of the answer is left.
-
-    A pooled error hides the loss of small channels, so those that collapsed in the plain model count once more.
-    """
-    effect = 0.0
-    for name in expected[0]:
-        pairs = [(one[name], other[name]) for one, other in zip(expected, actual, strict=True)]
-        if len({values.shape for pair in pairs for values in pair}) > 1:
-            effect += float(np.mean([_effect_on_one_sample(*pair) for pair in pairs]))
-            continue
-        reference, candidate = (np.stack(side).astype(np.float64) for side in zip(*pairs, strict=True))
-        effect += _error_over_variance(reference, candidate, axis=0)
-        if reference.ndim > 1 and (channels := collapsed.get(name)):
-            axis = -1 if max(channels) < reference.shape[-1] else 1
-            effect += _error_over_variance(reference.take(channels, axis), candidate.take(channels, axis), axis=0)
-    return min(effect, WORST_EFFECT) if np.isfinite(effect) else WORST_EFFECT
-
-
-def _effect_on_one_sample(reference: Array, candidate: Array) -> float:
-    if reference.shape != candidate.shape:  # As when a detector finds another number of boxes.
-        return 1.0
-    return min(1.0, _error_over_variance(reference, candidate, axis=None)) if reference.size else 0.0
-
-
-def _error_over_variance(reference: Array, candidate: Array, axis: int | None) -> float:
-    return float(np.mean(np.square(reference - candidate)) / (np.mean(reference.var(axis=axis)) or 1))
-
-
 def by_falling_effect(weights: Mapping[str, int], effect_of: Callable[[Sequence[str]], float]) -> Iterator[str]:
     """Yield the layers, the most harmful for its cost first, and measure only as much as those taken so far need.
 
@@ -212,6 +181,22 @@ class TrialRunner:
     def layers(self, recipe: Recipe) -> dict[str, int]:
         return self._quantizer.layers(recipe)
 
+    def with_passes(self, recipe: Recipe, names: Sequence[Pass]) -> Recipe:
+        """Add those of these passes that find something to work on."""
+        self._stop_if_spent(is_trial=False)
+        more = recipe.changed(passes=(*recipe.passes, *names))
+        try:
+            idle = self._quantizer.idle_passes(more)
+        except InputError as error:
+            self._job.note(f"{more} could not be tried: {error}")
+            return recipe
+        return more.changed(passes=[name for name in more.passes if name not in idle])
+
+    def steps_to(self, recipe: Recipe) -> list[Step]:
+        """Measure what each of the recipe's choices wins, when they are made one after another."""
+        recipes = dict.fromkeys(recipe.steps_from(self.trials[0].recipe))
+        return [Step(recipe=each, output_error=math.sqrt(self.effect(each, is_searching=False))) for each in recipes]
+
     def model(self, recipe: Recipe) -> ModelFile:
         if recipe not in self._models:
             self._models[recipe] = self._quantizer.quantize(recipe, Path(tempfile.mkdtemp(dir=self._job.scratch)))
@@ -247,11 +232,12 @@ class TrialRunner:
         self._job.tell(f"trial {len(self.trials)}: {recipe}; {show(trial.size_bytes, 'bytes')}. {trial.outcome}")
         return trial
 
-    def effect(self, recipe: Recipe) -> float:
+    def effect(self, recipe: Recipe, is_searching: bool = True) -> float:
         """Measure on a few samples how far the recipe moves the outputs."""
         key = recipe.model_dump_json()
         if key not in self._entries.effects:
-            self._stop_if_spent(is_trial=False)
+            if is_searching:
+                self._stop_if_spent(is_trial=False)
             self._entries.effects[key] = self._probe(recipe)
             self._journal.save()
         return self._entries.effects[key]
@@ -264,7 +250,13 @@ class TrialRunner:
     def _probe(self, recipe: Recipe) -> float:
         try:
             with tempfile.TemporaryDirectory(dir=self._job.scratch) as folder:
-                outputs = self._tuning.probe(self._quantizer.preview(recipe, Path(folder), self._tuning.options))
+                options, is_dear = self._tuning.options, recipe in self._models or "correct_bias" in recipe.passes
+                runtime = (
+                    self.model(recipe).open(options)
+                    if is_dear
+                    else self._quantizer.preview(recipe, Path(folder), options)
+                )
+                outputs = self._tuning.probe(runtime)
         except InputError:
             return WORST_EFFECT
         return effect_on_outputs(self._float_outputs, outputs, self._entries.collapsed_channels)

@@ -44,6 +44,7 @@ class TuningData:
         )
         self.count = self._source.total()
         self._reference = self._record(float_model, self._float_runtime, self._new_folder())
+        self.float_size_bytes = self._reference.model.size_bytes if self._reference.model else None
         wanted = _PROBE_BYTES // max(1, self._source.first_sample().row_bytes)
         probe_count = min(self.count, max(_MIN_PROBE_SAMPLES, min(_MAX_PROBE_SAMPLES, wanted)))
         self._probe_blocks = list(self._source.read(np.arange(probe_count) * self.count // probe_count))
@@ -73,8 +74,10 @@ class TuningData:
             for sample in single_samples(blocks)
         ]
 
-    def latency_ratio(self, model: ModelFile, baseline: ModelFile) -> float:
-        return time_in_turns(model.open(self.options), baseline.open(self.options), self._source, self._spec)[2]
+    def latency_ratio(self, model: ModelFile, baseline: ModelFile | None) -> float:
+        """Without a baseline, the float model is that."""
+        other = baseline.open(self.options) if baseline else self._float_runtime
+        return time_in_turns(model.open(self.options), other, self._source, self._spec)[2]
 
     def _feed_for(self, runtime: Runtime) -> Feed:
         return Feed(runtime.inputs, self._source.description.tensors, self._spec.input_map)

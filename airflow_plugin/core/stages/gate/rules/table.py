@@ -48,8 +48,11 @@ RULES: list[Rule] = [
     cost.npu,
 ]
 """A verdict's reason is the first failure in this order, so a cause stands before its symptoms."""
-_DETAILS_OF_A_FAILURE = {"class_drop", "false_answers", "slice_drop", "threshold_moved"}
+_DETAILS_OF_A_FAILURE = {"class_drop", "false_answers", "missing_classes", "slice_drop", "threshold_moved"}
 """A model that has failed is damaged in many ways, and these warnings would only list more of them."""
+_CAUSES = {"calibration_outlier", "calibration_range", "clipped_inputs", "layer"}
+_SYMPTOMS = {"collapsed_output", "confidence_shift", "noisy_output", "saturated_output", "top5_drop", "worst_sample"}
+"""Where a model has failed for one of those causes, these follow from it, and their own advice would mislead."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Decision:
     reason: str
     checks: list[Check]
     warnings: list[Finding]
+    symptoms: list[Finding]
 
 
 def judge(case: Case, rules: Sequence[Rule] = RULES) -> Decision:
@@ -67,12 +71,17 @@ def judge(case: Case, rules: Sequence[Rule] = RULES) -> Decision:
     outcomes = [outcome for rule in rules for outcome in rule(case)]
     checks = [found for found in outcomes if isinstance(found, Check) and not limits.ignores(found.name)]
     warnings = [found for found in outcomes if isinstance(found, Finding) and not limits.ignores(found.code)]
-    checks += _fail_on_checks(limits, checks, [*warnings, *(case.evaluation.findings if case.evaluation else [])])
+    findings, symptoms = case.evaluation.findings if case.evaluation else [], []
+    checks += _fail_on_checks(limits, checks, [*warnings, *findings])
     if failed := {check.name for check in checks if check.status == "fail"}:
         warnings = [warning for warning in warnings if warning.code not in failed | _DETAILS_OF_A_FAILURE]
+        if findings and findings[0].code in _CAUSES:
+            raised = [*findings, *(warning for warning in warnings if warning not in findings)]
+            symptoms = [each for each in raised if each.code in _SYMPTOMS]
+            warnings = [warning for warning in warnings if warning not in symptoms]
     status, reason = _outcome(checks)
     accepted = status == "pass" or (status == "inconclusive" and limits.allow_inconclusive)
-    return Decision(status, accepted, " ".join([reason, *_caveats(case, checks)]), checks, warnings)
+    return Decision(status, accepted, " ".join([reason, *_caveats(case, checks)]), checks, warnings, symptoms)
 
 
 def as_served(case: Case, rules: Sequence[Rule] = RULES) -> Case:
