@@ -27,6 +27,7 @@ NAMES = (
     "serving",
     "history",
     "repair",
+    "real_repairs",
 )
 
 os.environ |= {"TF_CPP_MIN_LOG_LEVEL": "3", "GRPC_VERBOSITY": "ERROR"}

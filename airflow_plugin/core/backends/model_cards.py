@@ -12,7 +12,8 @@ from typing import Any
 from airflow_plugin.core.documents.model import ModelCard
 
 OWN_CARD = "quantgate_card"
-_MEMBER_NAMES = ("metadata.json", "TFLITE_ULTRALYTICS_METADATA.json", "temp_meta.txt", "meta.txt")
+OWN_CARD_FILE = f"{OWN_CARD}.json"
+_MEMBER_NAMES = (OWN_CARD_FILE, "metadata.json", "TFLITE_ULTRALYTICS_METADATA.json", "temp_meta.txt", "meta.txt")
 _LARGEST_MEMBER_BYTES = 1 << 22
 _NOT_THEIRS = (ValueError, SyntaxError, TypeError, KeyError, AttributeError, RecursionError)
 
@@ -57,5 +58,5 @@ def card_after(path: Path) -> ModelCard | None:
 def append_card(tflite: Path, card: ModelCard) -> None:
     with zipfile.ZipFile(tflite, "a") as archive:  # A ZipInfo has a fixed date, so the file's bytes do not vary.
         archive.writestr(
-            zipfile.ZipInfo(_MEMBER_NAMES[0]), json.dumps({OWN_CARD: card.model_dump_json(exclude_defaults=True)})
+            zipfile.ZipInfo(OWN_CARD_FILE), json.dumps({OWN_CARD: card.model_dump_json(exclude_defaults=True)})
         )

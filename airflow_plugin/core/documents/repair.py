@@ -18,6 +18,8 @@ class Trial(Value):
     operators: int
     passes_gate: bool
     """Whether the gate's checks of quality pass on the tuning data as they are, with no margin."""
+    is_inconclusive: bool = False
+    """Whether they neither pass nor fail."""
     is_good_enough: bool
     """Whether it stays within every budget of quality, with the margin."""
     budget_used: float | None

@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 from onnx import helper
 
+from airflow_plugin.core.backends.passes.clip_ranges import clip_ranges
+from airflow_plugin.core.backends.passes.correct_bias import correct_bias
 from airflow_plugin.core.backends.passes.equalize import equalize
+from airflow_plugin.core.backends.passes.round_weights import round_weights
 from airflow_plugin.core.backends.passes.smooth import smooth
 from airflow_plugin.core.backends.table import format_named
 from tests.support import onnx_models
@@ -149,11 +152,7 @@ def dense(path, kernel, bias):
     if path.suffix == ".onnx":
         ends = [value("x", "n", len(kernel))], [value("y", "n", len(bias))]
         return save(path, [helper.make_node("Gemm", ["x", "w", "b"], ["y"])], *ends, {"w": kernel, "b": bias})
-    import tensorflow as tf
-
-    function = tf.function(lambda x: x @ kernel + bias).get_concrete_function(tf.TensorSpec((1, len(kernel))))
-    path.write_bytes(tf.lite.TFLiteConverter.from_concrete_functions([function], tf.Module()).convert())
-    return path
+    return as_tflite(path, lambda x: x @ kernel + bias, len(kernel))
 
 
 def with_an_outlier(path):
@@ -213,3 +212,174 @@ def test_a_channel_with_next_to_no_weights_keeps_its_bias(quantgate, tmp_path, p
     model = dense(tmp_path / "model.onnx", kernel, np.full(4, 3, "f"))
     result = quantgate.quantize(model=model, calibration=quantgate.npz(x=x), per_channel=per_channel)
     np.testing.assert_allclose(answers(onnx_of(result), x)[:, 0], 3, atol=0.1)
+
+
+def two_layers(path, first, second, activation):
+    """Dense layers with a bias of 0, and a ReLU or a ReLU6 between them."""
+    if path.suffix == ".onnx":
+        nodes = [
+            helper.make_node("MatMul", ["x", "first"], ["a"]),
+            helper.make_node("Clip", ["a", "zero", "six"], ["b"])
+            if activation == "relu6"
+            else helper.make_node("Relu", ["a"], ["b"]),
+            helper.make_node("MatMul", ["b", "second"], ["y"]),
+        ]
+        constants = {"first": first, "second": second, "zero": np.array(0, "f"), "six": np.array(6, "f")}
+        return save(path, nodes, [value("x", "n", len(first))], [value("y", "n", second.shape[1])], constants)
+    import tensorflow as tf
+
+    return as_tflite(path, lambda x: getattr(tf.nn, activation)(x @ first) @ second, len(first))
+
+
+def as_tflite(path, function, inputs):
+    import tensorflow as tf
+
+    traced = tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec((1, inputs)))
+    path.write_bytes(tf.lite.TFLiteConverter.from_concrete_functions([traced], tf.Module()).convert())
+    return path
+
+
+def errors_without_and_with(quantgate, model, x, passes, **plain):
+    """Half of the samples calibrate, and the others measure."""
+    given = {"model": model, "calibration": quantgate.npz(x=x[::2])}
+    recipes = (plain, plain | {"passes": passes})
+    return [
+        error_of(quantgate.quantize(**given, recipe=quantgate.recipe_file(**each)), model, x[1::2]) for each in recipes
+    ]
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "tflite"])
+def test_below_a_relu6_narrow_channels_are_widened_and_one_that_reaches_it_keeps_its_scale(quantgate, tmp_path, suffix):
+    first, second = weights(0)
+    model = two_layers(tmp_path / f"model.{suffix}", first.T / 50, 50 * second.T, "relu6")
+    x = X.reshape(-1, CHANNELS)[:400]
+    assert (x @ first[0] / 50).max() > 6
+    assert rewritten(equalize, model, x)
+    before, after = errors_without_and_with(quantgate, model, x, ["equalize"])
+    assert after < before / 3
+
+
+@pytest.mark.parametrize("mode", ["weights", "int8"])
+@pytest.mark.parametrize("suffix", ["onnx", "tflite"])
+def test_rounding_by_the_error_makes_use_of_inputs_that_correlate(quantgate, tmp_path, suffix, mode):
+    """One large weight makes the steps coarse, and its input is always 0."""
+    random = np.random.default_rng(0)
+    x, kernel = (random.normal(size=(128, 4)) @ random.normal(size=(4, 200))).astype("f"), random.normal(size=(200, 16))
+    x[:, 0], kernel[0] = 0, 60
+    model = dense(tmp_path / f"model.{suffix}", kernel.astype("f"), np.zeros(16, "f"))
+    before, after = errors_without_and_with(quantgate, model, x, ["round_weights"], mode=mode)
+    assert after < before / 4
+
+
+@pytest.mark.parametrize("groups", [1, CHANNELS])
+def test_a_convolution_is_rounded_by_how_neighbouring_pixels_correlate(tmp_path, groups):
+    random = np.random.default_rng(0)
+    x = (random.normal(size=(64, CHANNELS, 1, 1)) + X / 50).astype("f")
+    kernel = random.normal(size=(CHANNELS, CHANNELS // groups, 3, 5)).astype("f")
+
+    def outputs_with(kernel):
+        nodes, ends = [helper.make_node("Conv", ["x", "w"], ["y"], "conv", group=groups)], ("n", CHANNELS, "h", "w")
+        return answers(
+            save(
+                tmp_path / "model.onnx",
+                nodes,
+                [value("x", *ends)],
+                [value("y", *ends[:2], 6, 4)],
+                {"w": kernel.astype("f")},
+            ),
+            x,
+        )
+
+    expected, steps = outputs_with(kernel), np.abs(kernel).max(axis=(1, 2, 3), keepdims=True) / 127
+    graph = format_named("onnx").editable(tmp_path / "model.onnx")
+    rounded = round_weights(graph, Samples({"x": row[None]} for row in x))["conv"]
+    np.testing.assert_allclose(rounded / steps, np.rint(rounded / steps), atol=1e-3)
+    own, nearest = (
+        np.square(outputs_with(each) - expected).mean() for each in (rounded, np.rint(kernel / steps) * steps)
+    )
+    assert own < nearest / 3
+
+
+def test_a_fitted_range_has_the_least_squared_error_that_a_search_finds(tmp_path):
+    x = np.random.default_rng(0).standard_t(5, (100, 4096)).astype("f")
+    nodes = [helper.make_node("Relu", ["x"], ["a"]), helper.make_node("Neg", ["a"], ["y"])]
+    graph = format_named("onnx").editable(
+        save(tmp_path / "model.onnx", nodes, [value("x", "n", 4096)], [value("y", "n", 4096)], {})
+    )
+    assert clip_ranges(graph, Samples({"x": row[None]} for row in x))
+    (low, high), positive = graph.hints.range_limits["a"], x[x > 0]
+
+    def error(end):
+        return np.square(np.rint(np.minimum(positive, end) * 255 / end) * end / 255 - positive).mean()
+
+    assert (low, high < x.max()) == (0, True)
+    assert error(high) < 1.01 * min(map(error, np.linspace(1, x.max(), 200)))
+
+
+def boxes_and_scores(path):
+    random = np.random.default_rng(0)
+    boxes, scores = 200 * random.normal(size=(CHANNELS, 4)).astype("f"), random.normal(size=(CHANNELS, 2)).astype("f")
+    if path.suffix == ".tflite":
+        import tensorflow as tf
+
+        return as_tflite(
+            path, lambda x: tf.reshape(tf.concat([x @ boxes, tf.sigmoid(x @ scores)], 1), (1, 1, 6)), CHANNELS
+        )
+    nodes = [
+        helper.make_node("MatMul", ["x", "boxes"], ["b"]),
+        helper.make_node("MatMul", ["x", "scores"], ["logits"]),
+        helper.make_node("Sigmoid", ["logits"], ["s"]),
+        helper.make_node("Concat", ["b", "s"], ["joined"], axis=1),
+        helper.make_node("Reshape", ["joined", "shape"], ["y"]),
+    ]
+    constants = {"boxes": boxes, "scores": scores, "shape": np.array([-1, 1, 6])}
+    return save(path, nodes, [value("x", "n", CHANNELS)], [value("y", "n", 1, 6)], constants)
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "tflite"])
+def test_scores_beside_boxes_get_a_range_of_their_own_in_the_same_output(quantgate, tmp_path, suffix):
+    model, x = boxes_and_scores(tmp_path / f"model.{suffix}"), X.reshape(-1, CHANNELS)[:200]
+    given = {"model": model, "calibration": quantgate.npz(x=x[:100])}
+    plain = quantgate.quantize(**given)
+    split = quantgate.repair(**given, dataset=quantgate.npz("tuning", x=x[100:]), min_sqnr_db=20, integer_only=True)
+    errors = [
+        np.abs(answers((onnx_of if suffix == "onnx" else tflite_of)(each), x) - answers(model, x))[..., 4:].mean()
+        for each in (plain, split)
+    ]
+    assert errors[1] < 0.01 < 0.2 < errors[0]
+    assert (split.summary["recipe"]["passes"][0], split.summary["float_operators"]) == ("split_outputs", [])
+    assert split.summary["outputs"] == plain.summary["outputs"]
+
+
+def test_an_output_of_integers_cannot_be_split_and_a_note_says_so(quantgate, tmp_path):
+    given = {"model": boxes_and_scores(tmp_path / "model.tflite"), "calibration": quantgate.npz(x=X[:, 0, 0])}
+    result = quantgate.quantize(**given, interface="int8", recipe=quantgate.recipe_file(passes=["split_outputs"]))
+    assert (result.summary["interface"], "split_outputs finds nothing" in str(result.summary["notes"])) == (
+        ["int8"],
+        True,
+    )
+
+
+def test_biases_are_left_alone_where_correcting_them_would_harm_the_outputs(tmp_path):
+    """The two graphs differ by a shift in the first layer that the second takes back, but has no bias for."""
+
+    def graph(name, shift):
+        nodes = [helper.make_node("Gemm", ["x", "w", "b"], ["a"], "first"), helper.make_node("Sub", ["a", "b"], ["y"])]
+        constants = {"w": weights(0)[1], "b": np.full(CHANNELS, shift, "f")}
+        return format_named("onnx").editable(
+            save(tmp_path / name, nodes, [value("x", "n", CHANNELS)], [value("y", "n", CHANNELS)], constants)
+        )
+
+    shifted = graph("shifted.onnx", 1)
+    correct_bias(shifted, graph("float.onnx", 0), Samples({"x": row[None]} for row in X[:, 0, 0]))
+    np.testing.assert_array_equal(shifted.read(shifted.steps[0], 2), 1)
+
+
+def test_weights_that_many_steps_share_are_stored_once(quantgate, tmp_path):
+    import tensorflow as tf
+
+    kernel = np.random.default_rng(0).normal(size=(128, 128)).astype("f") / 11
+    model = as_tflite(
+        tmp_path / "model.tflite", lambda x: tf.tanh(tf.tanh(tf.tanh(x @ kernel) @ kernel) @ kernel) @ kernel, 128
+    )
+    assert tflite_of(quantgate.quantize(model=model, mode="weights")).stat().st_size < 0.35 * kernel.nbytes

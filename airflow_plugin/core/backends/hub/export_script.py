@@ -208,7 +208,8 @@ def export(loaded: Loaded, output: Path, model_format: str) -> None:
     elif loaded.tokenizer or loaded.card["preprocessing"].get("fit") == "scale":
         sys.exit("refused: its inputs vary in size, which a .tflite's cannot; leave the format at onnx")
     else:
-        torch.export.save(torch.export.export(named, tuple(traced_on.values())), output / "model.pt2")
+        module = loaded.module if hasattr(loaded.module, "pretrained_cfg") else named  # timm's gives a plain tensor.
+        torch.export.save(torch.export.export(module, tuple(traced_on.values())), output / "model.pt2")
 
 
 def _write_onnx(loaded: Loaded, named: Any, traced_on: dict[str, Any], answers: list[str], output: Path) -> None:

@@ -12,15 +12,18 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
+from airflow_plugin.core.backends.model_cards import OWN_CARD_FILE
 from airflow_plugin.core.base.errors import quoted
 
 _WEIGHT_ALIGNMENT_BYTES = 16
+_PLACE_OF_A_TENSORS_NAME = 10
+"""In the table of a flatbuffer's fields, whose generated code can read a text but not say where it lies."""
 _METADATA_NAME = "TFLITE_METADATA"
 
 
 def carry_over_metadata(source: Path, quantized: Path, interface: str, note: Callable[[str], None]) -> None:
     """Append the files, such as labels, that LiteRT's metadata tools appended to the source as a zip archive."""
-    if names := _append_files_of(source.read_bytes(), quantized):
+    if names := [name for name in _append_files_of(source.read_bytes(), quantized) if name != OWN_CARD_FILE]:
         note(f"the files that were appended to the float model are kept: {quoted(names)}")
     if _has_metadata(source) and not _has_metadata(quantized):
         note("the float model's metadata does not survive quantisation; add it to the result again")
@@ -135,14 +138,15 @@ def with_plain_constants(tflite: bytes) -> bytes:
     return tflite.replace(b"keep_stablehlo_constant", b"drop_stablehlo_constant")
 
 
-def with_tensors_renamed(tflite: bytes, new_names: Mapping[str, str]) -> bytes:
-    if not new_names:
-        return tflite
-    model = unpacked(tflite)
-    encoded = {old.encode(): new.encode() for old, new in new_names.items()}
-    for tensor in model.subgraphs[0].tensors:
-        tensor.name = encoded.get(tensor.name, tensor.name)
-    return packed(model, len(tflite))
+def with_tensors_renamed(tflite: bytes, new_names: Mapping[bytes, bytes]) -> bytes:
+    """Each new name has the length of its old one, so that every offset in the file stays right."""
+    content = bytearray(tflite)
+    graph = schema.Model.GetRootAs(content).Subgraphs(0)
+    for tensor in map(graph.Tensors, range(graph.TensorsLength() if new_names else 0)):
+        if name := new_names.get(tensor.Name()):
+            start = tensor._tab.Vector(tensor._tab.Offset(_PLACE_OF_A_TENSORS_NAME))
+            content[start : start + len(name)] = name
+    return bytes(content)
 
 
 def with_fixed_shapes(tflite: bytes) -> bytes:

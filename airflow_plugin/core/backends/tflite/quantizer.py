@@ -139,13 +139,15 @@ def _with_finite_padding(calibrated: bytes) -> bytes:
 
 def _all_in_int8_but(names: list[str], calibrated: bytes, recipe: Recipe, interface: str) -> bytes:
     """TensorFlow passes over many of litert-torch's tensor names in silence, so those get plain ones meanwhile."""
-    stand_ins = {name: f"kept_in_float_{number}" for number, name in enumerate(names) if ";;" in name}
+    encoded = [name.encode() for name in names]
+    stand_ins = {name: f"kept{number}".encode().ljust(len(name), b"_") for number, name in enumerate(encoded)}
+    stand_ins = {name: other for name, other in stand_ins.items() if b";;" in name and len(other) == len(name)}
     quantized = convert.mlir_quantize(
         with_tensors_renamed(calibrated, stand_ins),
         disable_per_channel=not recipe.per_channel,
         input_data_type=tf.as_dtype(interface),
         output_data_type=tf.as_dtype(interface),
-        denylisted_nodes=[stand_ins.get(name, name) for name in names],
+        denylisted_nodes=[stand_ins.get(name, name).decode() for name in encoded],
     )
     return with_tensors_renamed(bytes(quantized), {stand_in: name for name, stand_in in stand_ins.items()})
 

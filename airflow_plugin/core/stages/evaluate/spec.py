@@ -14,7 +14,7 @@ class EvaluateSpec(ScoringSpec):
 
     COMMAND = "evaluate"
     KIND = "evaluation"
-    REVISION = 7
+    REVISION = 8
     LIBRARIES = ("numpy", "scipy", "pillow")
 
     reference: Input = Field(description="The float model's recording, or an .npz or .tfrec of outputs.")

@@ -23,7 +23,7 @@ class ExportSpec(Spec):
     """Export a model in TensorFlow Serving's layout, and prove that it answers as its source does."""
 
     COMMAND = "export"
-    REVISION = 5
+    REVISION = 6
     KIND = "model"
     LIBRARIES = (*FRAMEWORKS, *IMAGE_LIBRARIES, *HUB_LIBRARIES)
     TOOLS = ("litert-torch", "timm")

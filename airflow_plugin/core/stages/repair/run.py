@@ -24,7 +24,7 @@ def run(spec: RepairSpec, job: Job) -> RepairSummary:
     plain = runner.trial(spec.plain_recipe())
     assert plain
     found: Trial | None = plain
-    if plain.broken_limit or not (plain.passes_gate or plain.is_good_enough):
+    if plain.broken_limit or not plain.passes_gate:
         choices = Choices(
             modes=[
                 mode for mode in model.modes if spec.allows_mode(mode) and (samples or mode not in CALIBRATED_MODES)
@@ -53,12 +53,12 @@ def run(spec: RepairSpec, job: Job) -> RepairSummary:
         keep_float=list(chosen.recipe.keep_float),
         trials=len(runner.trials),
         tried=runner.trials,
+        steps=[] if chosen is plain else runner.steps_to(chosen.recipe),
         probes=runner.probe_count,
         tuning_samples=tuning.count,
         latency_ratio=latency_over(runner.model(plain.recipe)),
         float_latency_ratio=latency_over(None),
         float_size_bytes=tuning.float_size_bytes,
-        steps=[] if chosen is plain else runner.steps_to(chosen.recipe),
     )
 
 
@@ -73,7 +73,8 @@ def _open_float_model(spec: RepairSpec, job: Job) -> FloatModel:
 
 
 def _search(runner: TrialRunner, plain: Trial, choices: Choices, job: Job) -> Trial | None:
-    runner.refuse_what_no_recipe_can_mend()
+    if not plain.fits:
+        runner.refuse_what_no_recipe_can_mend()
     search = Search(runner, plain, choices)
     try:
         search.run(job.context.last_recipe)

@@ -25,13 +25,15 @@ _PASSES_IN_TURN: tuple[tuple[Pass, ...], ...] = (
     ("round_weights", "correct_bias"),
 )
 """Clipping shifts a layer's mean, so it is judged together with the biases that make up for that."""
+_SMALL_EFFECT = 0.01
+"""An error of a tenth of what the outputs vary by."""
 _FEW_LAYERS = 6
 """Where the mode weights fits, no more than these are worth finding and leaving in float."""
 _HOPELESS_BUDGET_USED = 1.25
 """A recipe gets no trial if it would use the budget this many times, even if the loss fell as fast as the effect."""
 _MAX_EXTRAPOLATION = 4
 """A trial says little about recipes whose effect is more than this many times smaller."""
-_SLOWER_MUST_SHRINK_TO = 0.8
+_SLOWER_MUST_SHRINK_TO = 0.75
 """16-bit activations and other modes are slower than a few float layers, so they must save this much in size."""
 _FLOAT16_OVER_INT8_SIZE = 2
 
@@ -57,12 +59,19 @@ class Search:
         self.best: Trial | None = None
 
     def run(self, last_recipe: Recipe | None) -> None:
-        if last_recipe and self._still_works(last_recipe):
-            return
+        if self._plain.fits:
+            self.best = self._plain
+        elif not (last_recipe and self._still_works(last_recipe)):
+            self._search()
+        if self.best and not self.best.passes_gate and self._runner.effect(self.best.recipe) > _SMALL_EFFECT:
+            self._try_weights_alone()  # On so few samples, a model whose outputs have moved that far can fit by luck.
+
+    def _search(self) -> None:
         plain = self._plain.recipe
         if plain.mode in ("dynamic", "weights"):  # They are chosen for activations that bear no fixed range.
             self._with_passes(plain)
-            if self.best or self._try_weights_alone():  # Any other recipe would round the same weights, and more.
+            weights = None if self.best else self._try_weights_alone()
+            if self.best or (weights and not weights.broken_limit):  # Any other recipe rounds those weights, and more.
                 return
         if "int8" in self._choices.modes:
             base = self._try_what_costs_nothing()
@@ -70,8 +79,10 @@ class Search:
                 return
             # Layers cannot help a model that could not be built, or whose only fault is its size.
             if base in self._seen and not self._seen[base].is_good_enough:
-                self._try_weights_alone()
-                self._try_layers(base)
+                weights = self._try_weights_alone()
+                # Where the samples are too few to judge even that, a search for layers would only follow chance.
+                if not (weights and weights.is_inconclusive and not weights.broken_limit):
+                    self._try_layers(base)
         self._try_other_modes()
 
     def _still_works(self, recipe: Recipe) -> bool:
@@ -112,13 +123,13 @@ class Search:
         self._try(recipe)
         return recipe
 
-    def _try_weights_alone(self) -> bool:
-        """Return whether that mode is open, and its size within the limits."""
+    def _try_weights_alone(self) -> Trial | None:
+        """Return the trial of the mode weights, if the format and the limits allow it."""
         if not (self._choices.float_layers and "weights" in self._choices.modes):
-            return False
+            return None
         recipe = Recipe(mode="weights", passes=("round_weights",) * ("round_weights" in self._choices.passes))
         self._try(recipe)
-        return recipe in self._seen and not self._seen[recipe].broken_limit
+        return self._seen.get(recipe)
 
     def _try_layers(self, base: Recipe) -> None:
         layers = {name: weights for name, weights in self._runner.layers(base).items() if name not in base.keep_float}
@@ -229,6 +240,8 @@ def _is_to_keep(trial: Trial, other: Trial) -> bool:
         return True
     if trial.passes_gate != other.passes_gate:
         return trial.passes_gate
+    if not trial.passes_gate and "weights" in (own.mode, others.mode):  # It changes the model least.
+        return own.mode == "weights"
     if _is_quick(own) and not _is_quick(others):
         return other.size_bytes > _SLOWER_MUST_SHRINK_TO * trial.size_bytes
     return trial.size_bytes <= _SLOWER_MUST_SHRINK_TO * other.size_bytes

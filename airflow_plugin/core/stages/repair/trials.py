@@ -92,6 +92,7 @@ def judge_trial(recipe: Recipe, gate: GateSpec, evaluation: Evaluation) -> Trial
     used = [(loss.budget_used, check) for check in checks if (loss := _loss_of(check, evaluation, gate.confidence))]
     most_used, tightest = max(used, key=lambda pair: pair[0], default=(None, None))
     failed = [check for check in checks if check.status == "fail"]
+    is_held_back = any(check.holds_back for check in checks)
     is_over_budget = most_used is not None and most_used > 1
     structure = evaluation.candidate.structure
     of_size = judge(Case(gate.model_copy(update={"fail_on": None}), evaluation), OF_SIZE).checks
@@ -100,7 +101,8 @@ def judge_trial(recipe: Recipe, gate: GateSpec, evaluation: Evaluation) -> Trial
         size_bytes=evaluation.candidate.size_bytes,
         float_operators=len(structure.float_operators or ()),
         operators=structure.operators or 0,
-        passes_gate=not any(check.holds_back for check in checks),
+        passes_gate=not is_held_back,
+        is_inconclusive=is_held_back and not failed,
         is_good_enough=not (failed or is_over_budget),
         budget_used=most_used,
         outcome=_in_brief(tightest) if tightest and (is_over_budget or not failed) else (failed or checks)[0].detail,

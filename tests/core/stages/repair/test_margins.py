@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
+from airflow_plugin.core.backends.effects import effect_on_outputs
 from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.model import ModelFacts, Recipe, Structure
 from airflow_plugin.core.stages.gate.spec import GateSpec
-from airflow_plugin.core.stages.repair.trials import effect_on_outputs, judge_trial
+from airflow_plugin.core.stages.repair.trials import judge_trial
 from tests.support.running import stored
 
 SIZES = {"size_bytes": 100, "compressed_bytes": 100}

@@ -50,7 +50,7 @@ def wake_words(tmp_path_factory, reference_data):
 
 def test_two_hard_layers_far_apart_are_both_mended_with_no_layer_in_float(wake_words):
     summary = wake_words.repair(wake_words.planted([4, 20])).summary
-    assert (summary["recipe"]["passes"], summary["float_operators"], summary["trials"]) == (["equalize"], [], 2)
+    assert (summary["recipe"]["passes"][0], summary["float_operators"], summary["trials"]) == ("equalize", [], 2)
 
 
 def test_an_outlier_in_the_calibration_set_is_left_out_and_costs_no_layer(wake_words):

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -125,7 +126,8 @@ def test_a_night_starts_from_the_last_recipe_names_a_new_one_and_drops_it_when_i
     assert "The model needs no repair" in night(1, model=digits.float)[2]
     searched, (change,), report = night(2)
     assert change.startswith("a new recipe (int8, ")
-    assert "the plain model's, for one sample" in report
+    assert re.search(r"Latency.*× the plain model.*s, .*× the float model", report)
+    assert "What each step won" in report
     assert "let a repair search" not in report
     assert "The share of the budget that each trial used" in report
     assert night(3)[0].reused

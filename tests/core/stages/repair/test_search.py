@@ -21,9 +21,13 @@ class StandInTrials:
         self.weights = dict.fromkeys(self.harms, 100) | dict(weights)
         self.other_modes, self.outlier, self.max_size = other_modes, outlier, max_size
         self.tried, self.probed = {}, set()
+        self.modes, self.samples_are_few = ALL_MODES, False
 
     def layers(self, recipe):
         return self.weights
+
+    def with_passes(self, recipe, names):
+        return recipe.changed(passes=[*recipe.passes, *names])
 
     def harm(self, recipe):
         if recipe.mode != "int8":
@@ -42,12 +46,14 @@ class StandInTrials:
         size += 3 * sum(self.weights[name] for name in recipe.keep_float)
         harm = self.harm(recipe)
         figures = {"size_bytes": size, "float_operators": len(recipe.keep_float), "operators": 50, "budget_used": harm}
-        verdict = {"passes_gate": harm <= 1, "is_good_enough": harm <= 1, "outcome": ""}
+        is_inconclusive = self.samples_are_few and harm < 3
+        verdict = {"passes_gate": harm <= 1 and not is_inconclusive, "is_inconclusive": is_inconclusive}
+        verdict |= {"is_good_enough": harm <= 1, "outcome": ""}
         limit = "too large" if size > self.max_size else None
         return self.tried.setdefault(recipe, Trial(recipe=recipe, broken_limit=limit, **figures, **verdict))
 
     def search(self, start=None, last_recipe=None, float_layers=True, int16_layers=True):
-        choices = Choices(ALL_MODES, tuple(self.passes), bool(self.outlier), float_layers, int16_layers)
+        choices = Choices(self.modes, tuple(self.passes), bool(self.outlier), float_layers, int16_layers)
         search = Search(self, self.trial(start or Recipe()), choices)
         search.run(last_recipe)
         return search.best.recipe if search.best else None
@@ -117,3 +123,32 @@ def test_the_last_recipe_spares_the_search_and_loses_the_layers_that_have_healed
     assert len(unchanged.probed) <= 3
     assert StandInTrials({"layer3": 5}).search(last_recipe=last).keep_float == ("layer3",)
     assert StandInTrials({"layer20": 5}).search(last_recipe=last).keep_float == ("layer20",)
+
+
+def with_the_mode_weights(harms, samples_are_few=False, **options):
+    runner = StandInTrials(harms, **{"other_modes": 0} | options)
+    runner.modes, runner.samples_are_few = (*ALL_MODES, "weights"), samples_are_few
+    return runner
+
+
+def test_a_few_float_layers_are_preferred_to_the_mode_weights_and_many_are_not_searched_for():
+    assert with_the_mode_weights({"layer9": 5}).search() == Recipe(keep_float=["layer9"])
+    runner = with_the_mode_weights({f"layer{number}": 0.5 for number in range(50)})
+    assert runner.search() == Recipe(mode="weights")
+    assert max(len(recipe.keep_float) for recipe in runner.tried) <= 6
+
+
+def test_on_too_few_samples_the_model_that_changes_least_is_kept_and_no_layers_are_chosen_by_chance():
+    assert with_the_mode_weights({}, samples_are_few=True).search() == Recipe(mode="weights")
+    assert with_the_mode_weights({}, samples_are_few=True).search(float_layers=False) == Recipe()
+    barely_moved = with_the_mode_weights({f"layer{number}": 0 for number in range(50)}, samples_are_few=True)
+    assert barely_moved.search() == Recipe()
+    unlucky = with_the_mode_weights({"layer9": 5}, samples_are_few=True, other_modes=1.5)
+    assert unlucky.search() is None
+    assert not any(recipe.keep_float for recipe in unlucky.tried)
+
+
+def test_layers_are_not_added_beyond_the_limit_on_size():
+    runner = StandInTrials({f"layer{number}": 0.03 for number in range(50)}, max_size=5400)
+    runner.search(int16_layers=False)
+    assert sum(trial.broken_limit is not None for trial in runner.tried.values() if trial.recipe.keep_float) == 1
