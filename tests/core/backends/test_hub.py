@@ -49,6 +49,8 @@ def test_a_timm_model_gives_timms_scores_for_imagenets_folders(quantgate, refere
     calibration = reference_data / "imagenet-500/images/n015*/*"
     result = check(quantgate, model=model, dataset=tmp_path / "photos", calibration=calibration)
     assert (result.reference_value, result.summary["provenance"]["settings"]["mode"]) == (is_right.mean(), "int8")
+    assert 'The layer "conv_stem" has unequal channels' in result.summary["findings"][0]["title"]
+    assert "blocks.0.0.conv_dw" in result.html
     assert "resized to 256 and cropped to 224 × 224 (bicubic)" in result.html
     tree(
         tmp_path / "pets",
@@ -104,6 +106,23 @@ def test_a_text_classifier_in_a_folder_answers_as_its_pipeline_and_follows_the_m
     assert len(lines) > 1
     for line in lines:
         assert "\nreason " in quantgate.main(*shlex.split(line)[1:])[1]
+
+
+def test_a_model_for_images_is_checked_as_a_tflite_with_its_own_preprocessing(quantgate, tmp_path):
+    torch.manual_seed(0)
+    sizes = {"embedding_size": 16, "hidden_sizes": [16], "depths": [1], "layer_type": "basic"}
+    network = transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes, num_labels=3)).eval()
+    network.save_pretrained(tmp_path / "model")
+    (processor := transformers.ViTImageProcessorPil(size={"height": 16, "width": 16})).save_pretrained(
+        tmp_path / "model"
+    )
+    images = np.random.default_rng(0).integers(0, 256, (40, 20, 24, 3), np.uint8)
+    tree(tmp_path / "photos", {f"{number:02}.png": encoded(image) for number, image in enumerate(images)})
+    result = check(quantgate, model=tmp_path / "model", dataset=tmp_path / "photos", format="tflite", min_sqnr_db=25)
+    pixels = processor(list(map(Image.fromarray, images)), return_tensors="pt")["pixel_values"]
+    actual = quantgate.arrays("record", model=result.model, dataset=tmp_path / "photos")["logits"]
+    assert "1/model.tflite" in quantgate.store.open(result.model).manifest.files
+    np.testing.assert_allclose(actual, network(pixels).logits.detach(), atol=0.1 * np.abs(actual).max())
 
 
 @pytest.mark.parametrize("kind", ["ViT", "ConvNext", "DeiT", "Bit", "CLIP", "MobileNetV2", "Detr"])

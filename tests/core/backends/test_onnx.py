@@ -82,12 +82,31 @@ def test_int8_runs_on_integer_kernels_but_for_the_layers_that_are_kept(quantgate
         quantgate.quantize(model=model, calibration=data, keep_float="secnd")
 
 
+def test_unequal_channels_all_through_a_network_are_one_cause_with_one_remedy(quantgate, tmp_path):
+    """Each of two layers has one channel that is far larger than the others, and that the next layer shrinks again."""
+    random, uneven = np.random.default_rng(0), np.float32([3000, *[1] * 15])
+    first, second, third, last = random.normal(size=(4, 16, 16)).astype("f")
+    constants = {"a": first * uneven, "b": second / uneven[:, None], "c": third * uneven, "d": last / uneven[:, None]}
+    steps = zip("abcd", "xpqr", "pqry", ("stem", "even", "middle", "head"), strict=True)
+    nodes = [helper.make_node("MatMul", [source, weights], [result], name) for weights, source, result, name in steps]
+    model = save(tmp_path / "model.onnx", nodes, [value("x", "n", 16)], [value("y", "n", 16)], constants)
+    x = random.normal(size=(400, 16)).astype("f")
+    data = quantgate.npz(x=x[100:], label=(x[100:] @ first @ second @ third @ last).argmax(axis=1))
+    broken = quantgate.quantize(model=model, calibration=quantgate.npz("pool", x=x[:100]))
+    verdict = quantgate.gate(evaluation=evaluate_models(quantgate, model, broken, data), fail_if_rejected=False).summary
+    cause = verdict["findings"][0]
+    assert (cause["title"], verdict["warnings"]) == ('The layer "stem" has unequal channels', [])
+    assert cause["evidence"].endswith('The same goes for "middle".')
+    assert ("--repair" in cause["next_step"], "keep-float" in cause["next_step"]) == (True, False)
+    assert "collapsed_output" in [symptom["code"] for symptom in verdict["symptoms"]]
+
+
 def test_a_hard_layer_is_named_and_repaired(quantgate, data, tmp_path):
     model, pool = convolutions(tmp_path / "hard.onnx", hardness=3000), quantgate.npz("pool", x=images(50, seed=1))
     finding = evaluate_models(quantgate, model, quantgate.quantize(model=model, calibration=pool), data).summary[
         "findings"
     ]
-    assert 'The noise jumps at the layer "second"' in [entry["title"] for entry in finding]
+    assert 'The layer "second" has unequal channels' in [entry["title"] for entry in finding]
     tuning = quantgate.npz("tuning", x=images(60, seed=2))
     repaired = quantgate.repair(model=model, calibration=pool, dataset=tuning, min_sqnr_db=25, allow_int16=False)
     assert (repaired.summary["recipe"]["passes"], repaired.summary["keep_float"]) == (["equalize"], [])

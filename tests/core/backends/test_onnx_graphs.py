@@ -51,7 +51,7 @@ def test_a_hard_dense_layer_is_named_and_can_be_kept_in_float_by_that_name(quant
     findings = evaluate_models(quantgate, model, quantgate.quantize(model=model, calibration=data), data).summary[
         "findings"
     ]
-    assert 'The noise jumps at the layer "dense1"' in [finding["title"] for finding in findings]
+    assert 'The layer "dense1" has unequal channels' in [finding["title"] for finding in findings]
     kept = quantgate.quantize(model=model, calibration=data, keep_float="dense1").summary
     assert [name.split()[1] for name in kept["float_operators"]] == ["(dense1)"]
 

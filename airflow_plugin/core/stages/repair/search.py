@@ -174,7 +174,10 @@ class Search:
     def _is_worth_more_layers(self, recipe: Recipe) -> bool:
         """More layers only make a file larger."""
         trial = self._seen.get(recipe)
-        return trial is None or not (trial.broken_limit or (self.best and _is_to_keep(self.best, trial)))
+        if trial is None:
+            return True
+        is_outdone = self.best is not None and self.best.size_bytes <= _SLOWER_MUST_SHRINK_TO * trial.size_bytes
+        return not (trial.broken_limit or is_outdone)
 
     def _take_back(self, recipe: Recipe, field: str) -> Recipe:
         """Quantise each added layer again, the least harmful first, wherever the model stays good enough."""
