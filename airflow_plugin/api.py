@@ -61,7 +61,7 @@ class CheckResult:
 def check(
     *,
     model: _Path,
-    dataset: _Path,
+    dataset: _Path | None = None,
     calibration: _Path | None = None,
     candidate: _Path | None = None,
     repair: bool = False,

@@ -190,7 +190,7 @@ def minilm(folder):
             return {"agreement": np.mean([len(expected & actual) / 10 for expected, actual in pairs])}
 
         given = ["--model", f"hf://{MINILM}", "--mode", "dynamic", "--calibration", calibration, "--dataset", tuning]
-        own = repair_into(repaired := folder / "repaired.onnx", *given, "--max-accuracy-drop", 0.03)
+        own = repair_into(repaired := folder / "repaired.onnx", *given, "--max-drop", "same_neighbours=0.03")
         yield figures_of(own, repaired, model, score)
 
 

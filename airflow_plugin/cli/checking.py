@@ -26,6 +26,7 @@ Quantise a model, and say whether it is still good enough to ship.
 
   --model MODEL            hf://ORG/NAME, or a Keras, ONNX or TFLite file
   --dataset DATA           Images, a table, texts or arrays to judge on
+  --unlabelled DATA        More samples, or the only ones, with no labels
   --labels PATH            Their labels, if they lie apart: a table or boxes
   --classes FILE           Your names of the model's classes, in its order
   --task NAME              Such as classification, detection or embedding

@@ -38,9 +38,14 @@ class _OwnOptions(Spec):
     model: Input = Field(
         description="The float model: a file, hf://ORG/NAME, an MLflow URI, or a PyTorch module:function."
     )
-    dataset: Input = Field(description="The samples that both models are judged on.")
+    dataset: OptionalInput = Field(None, description="The samples that both models are judged on.")
+    unlabelled: OptionalInput = Field(
+        None,
+        description="Samples with no labels, beside dataset or in its place. Disagreements on them bound the drop.",
+    )
     calibration: OptionalInput = Field(
-        None, description="Other samples to calibrate on. Default: a part of the dataset, which then does not judge."
+        None,
+        description="Other samples to calibrate on. Default: a part of the data, which then does not judge.",
     )
     candidate: OptionalInput = Field(None, description="Or a model that is quantised already.")
     repair: bool = Field(
@@ -70,6 +75,7 @@ FEEDING = [*FeedingSpec.model_fields]
 RECORDING = ["workers", "threads", *FEEDING, "layer_samples", "ignore"]
 RUNNING_THE_CANDIDATE = [*RuntimeSpec.model_fields]
 SCORING = [*ScoringSpec.model_fields, "output_map", "ignore"]
+LABELLING = ["to_label", "labelled"]
 LOADING = ["concurrency", "server", "protocol"]
 GATING = ["limits", *GateSpec.limit_names(), *NightSpec.model_fields, "fail_if_rejected"]
 LIMITS_ON_LATENCY = ["max_p50_ms", "max_p99_ms", "min_samples_per_second", "max_error_rate", "min_throughput_ratio"]
@@ -88,7 +94,7 @@ OPTIONS_BY_STAGE = {
     "record": _fields(
         RecordSpec, ["threads", "batch_size", "padding", "pooling", "layer_samples", *RUNNING_THE_CANDIDATE]
     ),
-    "evaluate": _fields(EvaluateSpec, SCORING),
+    "evaluate": _fields(EvaluateSpec, [*SCORING, *LABELLING]),
     "load-test": _fields(LoadTestSpec, LOADING),
     "gate": _fields(GateSpec, [name for name in GATING if name not in _LIMITS_ON_AN_NPU]),
 }
@@ -116,18 +122,29 @@ def run_chain(step: Step, options: Mapping[str, Any]) -> ChainEnds:
 
 
 def compare_models(
-    step: Step, options: Mapping[str, Any], reference: Any, candidate: Any, dataset: Any
+    step: Step, options: Mapping[str, Any], reference: Any, candidate: Any, dataset: Any, unlabelled: Any = None
 ) -> tuple[Any, Any, Any]:
-    """Return the candidate's recording, and its evaluations against the reference and the promoted model."""
-    recording = {"dataset": dataset, **_among(options, RECORDING)}
-    expected = step("quality.record_reference", RecordSpec, model=reference, **recording)
-    recording |= _among(options, RUNNING_THE_CANDIDATE)
-    actual = step("quality.record_candidate", RecordSpec, model=candidate, **recording)
+    """Return the candidate's recording, and its evaluations against the reference and the promoted model.
+
+    `unlabelled` is other data than `dataset`, or the very same.
+    """
+
+    def record(data: Any, suffix: str = "", **more: Any) -> tuple[Any, Any]:
+        arguments = {"dataset": data, **_among(options, RECORDING)} | more
+        expected = step(f"quality.record_reference{suffix}", RecordSpec, model=reference, **arguments)
+        arguments |= _among(options, RUNNING_THE_CANDIDATE)
+        return expected, step(f"quality.record_candidate{suffix}", RecordSpec, model=candidate, **arguments)
+
+    expected, actual = record(dataset)
+    labelling = {} if unlabelled is None else {"unlabelled": unlabelled, **_among(options, [*LABELLING, "pipeline"])}
+    if unlabelled is not None and unlabelled is not dataset:
+        recordings = record(unlabelled, "_unlabelled", layer_samples=0)
+        labelling |= dict(zip(("unlabelled_reference", "unlabelled_candidate"), recordings, strict=True))
     compared = {"candidate": actual, "dataset": dataset}
     scoring, task = _among(options, SCORING), _among(options, BaselineSpec.model_fields.keys() - compared.keys())
     return (
         actual,
-        step("quality.evaluate", EvaluateSpec, reference=expected, **compared, **scoring),
+        step("quality.evaluate", EvaluateSpec, reference=expected, **compared, **scoring, **labelling),
         step("quality.compare_with_promoted", BaselineSpec, **compared, **task),
     )
 
@@ -144,25 +161,26 @@ class _Chain:
         # Usually the model tells the data its image size. A model that must be traced needs the data first.
         is_pytorch = names_function(str(self._options["model"]))
         if is_pytorch or "preprocess" in self._options:
-            dataset, tuning = self._prepare_data(model=None)
-            calibration = self._sample_calibration(dataset)
+            dataset, tuning, unlabelled = self._prepare_data(model=None)
+            calibration = self._sample_calibration(dataset, unlabelled)
             exported, reference = self._export(examples=dataset if calibration is None else calibration)
         else:
             exported, reference = self._export(examples=None)
-            dataset, tuning = self._prepare_data(model=reference)
-            calibration = self._sample_calibration(dataset)
+            dataset, tuning, unlabelled = self._prepare_data(model=reference)
+            calibration = self._sample_calibration(dataset, unlabelled)
         candidate = self._take_candidate()
         trial = self._given(PreflightSpec.model_fields) | {
             "model": reference,
             "dataset": dataset,
             "candidate": candidate,
+            "is_unlabelled": unlabelled is dataset or None,
         }
         self._step("preflight", PreflightSpec, **trial)
         if candidate is None:
             # TensorFlow's converter has more modes for a SavedModel. PyTorch's would only make the reference once more.
             candidate = self._quantize(reference if is_pytorch else exported, calibration, tuning)
         recording, evaluation, baseline_evaluation = compare_models(
-            self._step, self._options, reference, candidate, dataset
+            self._step, self._options, reference, candidate, dataset, unlabelled
         )
         timing = self._given(["threads", *FEEDING, *RUNNING_THE_CANDIDATE])
         verdict = self._step(
@@ -191,7 +209,21 @@ class _Chain:
         target = self._options.get("format", "native" if is_pytorch and "candidate" in self._options else "auto")
         return exported, self._step("export_float", ExportSpec, model=exported, format=target, **shared)
 
-    def _prepare_data(self, model: Any) -> tuple[Any, Any]:
+    def _prepare_data(self, model: Any) -> tuple[Any, Any, Any]:
+        """Return the evaluation data, any tuning data and any unlabelled data, which may be the evaluation data too."""
+        dataset, tuning = self._prepare_dataset(model) if "dataset" in self._options else (None, None)
+        if "unlabelled" not in self._options:
+            return dataset, tuning, None
+        if dataset is None:
+            arguments = self._given(PREPARING)
+        else:
+            names = [name for name in PREPARING_THE_POOL if not name.startswith("label_")]
+            arguments = {"like": dataset, **self._given(names + ["metadata"] * ("group_by" in self._options))}
+        arguments |= {"source": self._options["unlabelled"], "model": model, "without_labels": True}
+        unlabelled = self._step("prepare_unlabelled", DatasetSpec, **arguments)
+        return unlabelled if dataset is None else dataset, tuning, unlabelled
+
+    def _prepare_dataset(self, model: Any) -> tuple[Any, Any]:
         """Return the evaluation data, and the tuning data if there may be a repair."""
         arguments = {"source": self._options["dataset"], "model": model, **self._given(PREPARING)}
         if "repair" not in self._options:
@@ -202,7 +234,7 @@ class _Chain:
             self._step("prepare_tuning", DatasetSpec, split="tuning", **arguments),
         )
 
-    def _sample_calibration(self, dataset: Any) -> Any:
+    def _sample_calibration(self, dataset: Any, unlabelled: Any) -> Any:
         if "calibration" in self._options:
             pool = {"dataset": self._options["calibration"], "like": dataset, "exclude": dataset}
             pool |= self._given(PREPARING_THE_POOL)
@@ -211,7 +243,11 @@ class _Chain:
         ):
             return None
         else:
-            pool = {"dataset": dataset, "set_aside": True, **self._given(["group_by"])}
+            pool = {
+                "dataset": dataset if unlabelled is None else unlabelled,
+                "set_aside": True,
+                **self._given(["group_by"]),
+            }
         return self._step(
             "sample_calibration",
             SampleSpec,
@@ -253,10 +289,12 @@ class _Chain:
 
 def _refuse_contradictions(options: Mapping[str, Any]) -> None:
     """Refuse an option that would otherwise do nothing, and leave the user believing that it did."""
-    for name in ("model", "dataset"):
-        if name not in options:
-            raise InputError(f"{name} is required")
+    for names in (["model"], ["dataset", "unlabelled"]):
+        if options.keys().isdisjoint(names):
+            raise InputError(f"{names[0]} is required")
     needed_by = {
+        "dataset": ["repair", "labels"],
+        "unlabelled": LABELLING,
         "repair": ["tuning_share", *SEARCHING],
         "requests": [*LOADING, *LIMITS_ON_LATENCY],
     }

@@ -24,6 +24,7 @@ from airflow_plugin.core.stages.performing import format_asked_for_by, perform, 
 _OPTIONS_BY_ARGUMENT = {
     "prepare_dataset": {"source": "dataset"},
     "prepare_tuning": {"source": "dataset"},
+    "prepare_unlabelled": {"source": "unlabelled"},
     "sample_calibration": {"dataset": "calibration", "count": "calibration_count"},
 }
 """For each step: the arguments that the user knows under another name."""
@@ -114,6 +115,10 @@ def _refuse_mistakes(options: Mapping[str, Any], invocation: Invocation, outputs
         raise InputError(f"limits has {on_latency[0]}, which needs requests")
     inputs = {name: value for name, value in options.items() if Role.INPUT in OPTIONS[name].metadata}
     allowed = [*GateSpec.OUTPUT_SUFFIXES, *sorted(published_suffixes())]
+    if "to_label" in options and Path(options["to_label"]).with_suffix(".html").absolute() in map(
+        Path.absolute, outputs
+    ):
+        raise InputError("output is the page that goes with to_label; give one of them another name")
     for path in outputs:
         if path.suffix.lower() not in allowed or path.is_dir():
             raise InputError(f'output is "{path}"; it must be a file that ends in {" or ".join(allowed)}')

@@ -9,6 +9,7 @@ from pydantic import PrivateAttr
 from airflow_plugin.core.base.values import Json, Value
 from airflow_plugin.core.documents.endpoint import Credentials
 from airflow_plugin.core.documents.history import Night, OwnNight, Promotion
+from airflow_plugin.core.documents.labels import LabelsFile
 from airflow_plugin.core.documents.model import Recipe
 from airflow_plugin.core.documents.repair import Repair
 from airflow_plugin.core.documents.verdict import Origins
@@ -37,11 +38,13 @@ class JobContext(Value):
     authors_limits: Json | None = None
     """For the gate: its arguments as the author would have had them, if all of those are known."""
     keeps_samples: bool = True
-    """For the gate: whether its stored report may show samples."""
+    """For the gate and `evaluate`: whether a stored page may show samples."""
     repair: Repair | None = None
     """For the gate: the search that chose the candidate, if one did."""
     last_recipe: Recipe | None = None
     """For `repair`: the recipe of the pipeline's last good night."""
+    labels: list[LabelsFile] = []
+    """For `evaluate`: those that the store remembers, from the oldest on."""
     staged_version: int | None = None
     """For `serve`: the version that was put into a standing server's repository."""
     owner_pid: int | None = None

@@ -36,7 +36,7 @@ class Checked:
 def check_model(
     *,
     model: Arg[str],
-    dataset: Arg[str],
+    dataset: Arg[str] = None,
     calibration: Arg[str] = None,
     candidate: Arg[str] = None,
     repair: Arg[bool] = None,

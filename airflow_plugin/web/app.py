@@ -13,14 +13,16 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 
 from airflow_plugin.configuration import configured_store
 from airflow_plugin.core.base.errors import QuantgateError
+from airflow_plugin.core.documents.labels import LIST_FILE
+from airflow_plugin.core.report.rendering import LABELLING_POLICY
 from airflow_plugin.links import airflow_root, web_root
-from airflow_plugin.web.pages import DagPages, Page, message_page
+from airflow_plugin.web.pages import NOTHING_TO_LABEL, DagPages, Page, message_page
 from airflow_plugin.web.run_states import RunStates
 
+_FRAMING = "frame-ancestors 'self'; form-action 'none'; base-uri 'none'"
 # The pages share Airflow's origin, so nothing in them may run, even if a stored report was tampered with.
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:; "
-    "frame-ancestors 'self'; form-action 'none'; base-uri 'none'",
+    "Content-Security-Policy": f"default-src 'none'; style-src 'unsafe-inline'; img-src data:; {_FRAMING}",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "private, no-store",
 }
@@ -52,6 +54,22 @@ def night(pages: Pages, pipeline: str, date: str) -> HTMLResponse:
 @router.get("/runs/{run_id:path}/report")
 def report(pages: Pages, run_id: str) -> HTMLResponse:
     return _respond(pages.report(run_id))
+
+
+@router.get("/runs/{run_id:path}/to-label")
+def labelling_page(pages: Pages, run_id: str) -> HTMLResponse:
+    page = pages.labelling_page(run_id)
+    return HTMLResponse(
+        page.html, page.status, _HEADERS | {"Content-Security-Policy": f"{LABELLING_POLICY}; {_FRAMING}"}
+    )
+
+
+@router.get("/runs/{run_id:path}/to-label.csv")
+def list_to_label(pages: Pages, run_id: str) -> Response:
+    if (content := pages.list_to_label(run_id)) is None:
+        return _respond(NOTHING_TO_LABEL)
+    download = {"Content-Disposition": f'attachment; filename="{LIST_FILE}"'}
+    return Response(content, headers=_HEADERS | download, media_type="text/csv")
 
 
 @router.get("/runs/{run_id:path}/tasks/{task_id}/{map_index}")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote, urlencode
 
 from airflow_plugin.core.documents.history import UNFINISHED, AirflowTaskResult, Night, Promotion, shared_metric
+from airflow_plugin.core.documents.labels import LIST_FILE, PAGE_FILE
 from airflow_plugin.core.documents.measurements import MetricLabel
 from airflow_plugin.core.documents.verdict import REPORT_FILE, file_to_send
 from airflow_plugin.core.history.dag_results import DagResults
@@ -39,6 +40,9 @@ def message_page(
     title: str, text: str, rows: Sequence[Row] = (), links: Sequence[Row] = (), status: int = 200, tone: str = ""
 ) -> Page:
     return Page(render("message", title=title, text=text, rows=rows, links=links, tone=tone), status)
+
+
+NOTHING_TO_LABEL = message_page("Nothing to label", "This run has no such list or page, or it was pruned.", status=404)
 
 
 def _is_current(result: AirflowTaskResult, tasks: "list[TaskState]") -> bool:
@@ -129,6 +133,22 @@ class DagPages:
     def report(self, run_id: str) -> Page:
         return self._with_navigation(self._report(run_id), run_id)
 
+    def labelling_page(self, run_id: str) -> Page:
+        content = self._to_label(run_id, PAGE_FILE) if self._store.settings.show_samples != "nowhere" else None
+        return self._with_navigation(Page(content.decode()) if content else NOTHING_TO_LABEL, run_id)
+
+    def list_to_label(self, run_id: str) -> bytes | None:
+        return self._to_label(run_id, LIST_FILE)
+
+    def _to_label(self, run_id: str, name: str) -> bytes | None:
+        evaluation = self._evaluation_with_labels_to_give(run_id)
+        return (self._store.root / evaluation / name).read() if evaluation else None
+
+    def _evaluation_with_labels_to_give(self, run_id: str) -> str | None:
+        results = (result for result in self._results.run(run_id) if result.command == "evaluate")
+        paths = (result.artifact or "" for result in results if result.summary.get("to_label"))
+        return next(filter(ARTIFACT_PATH.fullmatch, paths), None)
+
     def task(self, run_id: str, task_id: str, map_index: int) -> Page:
         return self._with_navigation(self._task(run_id, task_id, map_index), run_id)
 
@@ -140,6 +160,7 @@ class DagPages:
             dag_link=self._dag_link,
             pages_link=self._root,
             run_id=run_id,
+            has_labels_to_give=bool(run_id and self._evaluation_with_labels_to_give(run_id)),
             quoted_run_id=quote(run_id or "", safe=""),
             date=date or (self._states.date(run_id) if self._states and run_id else None),
         )

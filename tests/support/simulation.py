@@ -3,17 +3,18 @@
 A night's samples are drawn afresh. `struck` marks those whose answer the candidate loses, and `noise` blurs all.
 """
 
+import bisect
 from typing import NamedTuple
 
 import numpy as np
 
-from airflow_plugin.core.documents.measurements import Scope
+from airflow_plugin.core.documents.measurements import Disagreements, PairedDrops, Scope
 from airflow_plugin.core.metrics.boxes import MATCH
-from airflow_plugin.core.metrics.intervals import drop_interval, has_interval, widened_intervals
+from airflow_plugin.core.metrics.intervals import disagreement_interval, drop_interval, has_interval, widened_intervals
 from airflow_plugin.core.metrics.resampling import compare_metric
 from airflow_plugin.core.stages.gate.rules.budgets import position_of
 from airflow_plugin.core.tasks.decisions import decisions_at
-from airflow_plugin.core.tasks.embedding import nearest_neighbours
+from airflow_plugin.core.tasks.embedding import nearest_neighbours, shares_kept
 from airflow_plugin.core.tasks.table import TASKS
 
 STATED_RATE = 0.025
@@ -85,7 +86,11 @@ def embedding(random, count, struck, noise, positives):
     )
     wanted, found = (nearest_neighbours(side, 10) for side in (before, after))
     return (
-        {"kept": (wanted[:, :, None] == side[:, None]).any(2).mean(1), "is_right": labels[side[:, 0]] == labels}
+        {
+            "kept": shares_kept(before, wanted, side),
+            "same": (wanted[:, :, None] == side[:, None]).any(2).mean(1),
+            "is_right": labels[side[:, 0]] == labels,
+        }
         for side in (wanted, found)
     )
 
@@ -161,3 +166,84 @@ def false_alarm_rate(task, nights):
         ]
         alarms += any(position_of(interval, budget) == "fail" for interval in widened_intervals(slices, 0.95))
     return alarms / nights
+
+
+class Pool(NamedTuple):
+    """Unlabelled samples, beside a labelled dataset or alone."""
+
+    samples: int
+    disagreeing: float
+    drop: float
+    both_wrong: float = 0
+    """The share of the disagreements that neither model has right."""
+    labelled: int = 0
+
+
+POOLS_AT_THE_BUDGET = {
+    "2% differ": Pool(50_000, 0.02, 0.01),
+    "Every disagreement is a loss": Pool(5000, 0.01, 0.01),
+    "6% differ, of 5,000": Pool(5000, 0.06, 0.01, both_wrong=0.3),
+    "Beside 872 labels": Pool(10_000, 0.02, 0.01, both_wrong=0.3, labelled=872),
+    "Beside 5,000 labels": Pool(2000, 0.06, 0.01, labelled=5000),
+}
+
+
+def rounds_of_labels(pool, random, rounds, skips=lambda drops: np.zeros(len(drops), bool)):
+    """Yield one night's interval after each number of labels. `skips` marks the rows that the person passes over."""
+    decided, mean = 1 - pool.both_wrong, pool.drop / pool.disagreeing
+    shares = [(decided + mean) / 2, (decided - mean) / 2, pool.both_wrong]
+    own, others = (
+        random.choice([1, -1, 0], random.binomial(count, pool.disagreeing), p=shares)
+        for count in (pool.labelled, pool.samples)
+    )
+    by_dataset = None
+    if pool.labelled:
+        counts = int((own > 0).sum()), int((own < 0).sum())
+        by_dataset = PairedDrops(count=pool.labelled, mean=own.sum() / pool.labelled, lost_and_gained=counts)
+    drops, is_skipped = np.append(own, others), np.append(np.zeros(len(own), bool), skips(others))
+    for count in sorted({min(count, len(others)) for count in rounds}):
+        places = np.flatnonzero(~is_skipped[: len(own) + count]).tolist()
+        found = Disagreements.model_construct(
+            samples=pool.samples + pool.labelled,
+            count=len(drops),
+            weight=len(drops),
+            labelled=[(place, 1, int(drops[place])) for place in places],
+            by_dataset=by_dataset,
+        )
+        yield disagreement_interval(found, 0, 0.95)
+
+
+def passes_with_labels(pool, nights, rounds=(0, 10, 20, 35, 50, 75, 100, 150, 200, 300, 500, 1000, 10**6), **more):
+    """Return the share of nights that pass a budget of one point after any of the rounds."""
+    random = np.random.default_rng([pool.samples, nights])
+    return np.mean(
+        [
+            any(interval.upper <= 0.01 for interval in rounds_of_labels(pool, random, rounds, **more))
+            for _ in range(nights)
+        ]
+    )
+
+
+HARMLESS = {
+    "detection": Scenario(0, noise=0.02),
+    "segmentation": Scenario(0, noise=0.02),
+    "embedding": Scenario(0, noise=0.01),
+}
+HARMLESS |= dict.fromkeys(("classification", "binary", "multilabel", "regression", "anomaly"), Scenario(0, noise=0.03))
+
+
+def harmless_pass_rate(task, samples, nights):
+    """Return the share of nights on which a model with a little noise passes the default budget."""
+    random, definition, passes = np.random.default_rng([samples, nights]), TASKS[task].metrics[0], 0
+    for _ in range(nights):
+        found = compare_metric(definition, *draw(task, HARMLESS[task], random, samples)).overall
+        budget = 0.01 * (1 if task == "classification" else found.reference)
+        passes += has_interval(found.drops) and drop_interval(found.drops).upper <= budget
+    return passes / nights
+
+
+def samples_for_most_to_pass(task, nights):
+    """Return the fewest samples, in steps of a tenth, with which 80% of harmless models pass."""
+    sizes = [round(100 * 1.1**step) for step in range(52)]
+    place = bisect.bisect_left(sizes, True, key=lambda size: harmless_pass_rate(task, size, nights) >= 0.8)
+    return sizes[place] if place < len(sizes) else None

@@ -58,7 +58,9 @@ class QuantizerWithPasses:
                 if step.name in rounded and graph.holds_integers(step):
                     graph.write(step, step.constant, rounded[step.name])
             if "correct_bias" in recipe.passes:
-                correct_bias(graph, target.editable(quantizer.prepared_model()), self._samples)
+                in_float = target.editable(quantizer.prepared_model())
+                in_float.hints = quantizer.hints
+                correct_bias(graph, in_float, self._samples)
             graph.save(quantized.path)
         return quantized
 

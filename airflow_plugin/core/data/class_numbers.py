@@ -32,6 +32,10 @@ def _comparable(name: str) -> str:
     return unicodedata.normalize("NFKC", name).strip()
 
 
+def is_a_gap(text: str) -> bool:
+    return text.lower() in _GAPS
+
+
 def whole_number(text: str) -> int | None:
     if not _NUMBER.fullmatch(text):
         return None

@@ -3,6 +3,7 @@
 import contextlib
 import zipfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -218,7 +219,12 @@ def open_outputs(item: LocalInput) -> Source:
 
 
 def open_prepared(
-    item: LocalInput, spec: SourceSpec, job: Job, model_inputs: Sequence[Tensor] = (), card: ModelCard | None = None
+    item: LocalInput,
+    spec: SourceSpec,
+    job: Job,
+    model_inputs: Sequence[Tensor] = (),
+    card: ModelCard | None = None,
+    without_labels: bool = False,
 ) -> PreparedSource:
     """Open the source under the spec's preprocessing and classes, which override those of the dataset `like`."""
     item.expect("dataset")
@@ -262,6 +268,8 @@ def open_prepared(
         if tokenizer
         else None,
     )
+    if without_labels:
+        hints = replace(hints, classes=None, class_list=None, model_classes=())
     if spec.preprocess or hints.sound:
         from airflow_plugin.core.data.sources.own_preprocessing import (
             OwnPreprocessing,  # Only it needs multiprocessing.
@@ -270,9 +278,11 @@ def open_prepared(
         source: Source = OwnPreprocessing(spec.preprocess or AS_THEY_ARE, item.path, hints, workers)
     else:
         source = recognise(item.path, hints)
-    own_classes = source.description.classes
+    own_classes = None if without_labels else source.description.classes
     check_same_classes(item.argument, own_classes, "the class list" if listed_classes else "like", classes)
-    prepared = PreparedSource(source, _still_to_apply(settings, source, item.argument), spec.label_offset or 0)
+    prepared = PreparedSource(
+        source, _still_to_apply(settings, source, item.argument), spec.label_offset or 0, without_labels
+    )
     prepared.description.classes = own_classes or classes
     prepared.description.pooling = (card and card.pooling) or like.pooling or source.description.pooling
     if isinstance(source, TextSource):

@@ -18,10 +18,15 @@ from airflow_plugin.core.documents.tensor import Tensor, format_shape
 
 
 class PreparedSource(Source):
-    def __init__(self, source: Source, settings: Preprocessing | None, label_offset: int) -> None:
+    def __init__(
+        self, source: Source, settings: Preprocessing | None, label_offset: int, without_labels: bool = False
+    ) -> None:
         self.source, self._settings, self._offset = source, settings, label_offset
         self.count = source.count
         self.description = source.description.model_copy()
+        self._drops_labels = without_labels
+        if without_labels:
+            self.description.labelled, self.description.target, label_offset = False, None, 0
         if label_offset and not (source.description.labelled or _holds_boxes(source.description.target)):
             raise InputError("label_offset is set, but the source has no labels that are classes or boxes")
         if label_offset:
@@ -98,6 +103,8 @@ class PreparedSource(Source):
         return np.stack([placement.place_boxes(boxes, self._boxes_are_shares) for boxes in block.targets])
 
     def shift_labels(self, block: Block) -> Block:
+        if self._drops_labels:
+            return replace(block, labels=None, targets=None)
         if block.targets is not None and self._offset:
             boxes = block.targets.astype(np.float64)
             is_box = boxes[..., 0] >= 0

@@ -41,6 +41,7 @@ WARNINGS = frozenset(
         "collapsed_output",
         "confidence_shift",
         "different_data",
+        "different_sources",
         "false_answers",
         "few_samples",
         "integer_overflow",
@@ -106,12 +107,13 @@ class Check(Value):
     bound: Literal["at most", "at least"] = "at most"
     interval: Interval | None = None
     samples_needed: int | None = None
+    labels_needed: int | None = None
     metric: str | None = None
     """The name of the metric whose drop from the float model it holds to a budget."""
     detail: str
     """One sentence that can stand as the verdict's reason."""
     next_step: str | None = None
-    """How to go on if a default check has failed something that was meant."""
+    """How to settle an inconclusive check, or to go on if a default one has failed something that was meant."""
 
     @property
     def holds_back(self) -> bool:
@@ -119,7 +121,8 @@ class Check(Value):
 
     @property
     def in_full(self) -> str:
-        return f"{self.detail} {self.next_step}" if self.next_step else self.detail
+        sentences = [self.next_step, self.detail] if self.status == "inconclusive" else [self.detail, self.next_step]
+        return " ".join(filter(None, sentences))
 
     @property
     def limit_in_words(self) -> str:

@@ -243,6 +243,22 @@ def findings_without_samples(findings: list[Finding]) -> list[Finding]:
     return [finding.model_copy(update={"samples": []}) for finding in findings]
 
 
+class Unlabelled(Value):
+    """What became of the samples that have no labels."""
+
+    samples: int
+    disagreements: int = 0
+    labelled: int = 0
+    """Those of the disagreements that a person has labelled."""
+    to_label: int = 0
+    has_one_answer: bool = False
+    """Whether no sample has a label, and the reference gives all of them the same answer."""
+    why_unused: str | None = None
+    """Why the main metric does not rest on them."""
+    are_unlike: bool = False
+    """Whether that is because they plainly come from another source than the labelled samples."""
+
+
 class Evaluation(Document):
     FORMAT = "quantgate.evaluation"
     FILE_NAME = "evaluation.json"
@@ -295,6 +311,7 @@ class Evaluation(Document):
     """The arguments that say how the task was judged, such as its threshold."""
     measurements: list[Measurement]
     """The main metric of the whole set comes first."""
+    unlabelled_data: Unlabelled | None = None
     groups: int | None = None
     threshold: ThresholdShift | None = None
     charts: list[Chart] = []
@@ -424,6 +441,9 @@ class EvaluationSummary(Summary):
     synthetic: bool
     findings: list[Finding]
     left_out: list[str] = []
+    to_label: int | None = None
+    labelled: int | None = None
+    """The disagreements among unlabelled samples that still have no label, and those that have one."""
     batches: str | None = None
     in_batches: "EvaluationSummary | None" = None
 

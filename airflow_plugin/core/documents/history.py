@@ -44,7 +44,7 @@ class KeyFigures(Value):
         if metric.name == TOP1.name:
             self.reference_top1, self.candidate_top1 = metric.reference, metric.candidate
         else:
-            self.task_metric = metric
+            self.task_metric = metric.model_copy(update={"drops": metric.drops and metric.drops.by_labels_alone})
 
     def drop_of(self, metric: MetricLabel) -> float | None:
         """Return the drop only if it is of this metric, so that a chart or a column never mixes two."""
@@ -60,7 +60,7 @@ class KeyFigures(Value):
     def any_tasks_metric(self) -> Json:
         """Return the main metric's name and both values, under names that suit every task."""
         metric = self.main_metric
-        name = None if metric.reference is None else metric.name
+        name = None if metric.reference is None and self.drop is None else metric.name
         return {"metric": name, "reference_value": metric.reference, "candidate_value": metric.candidate}
 
 
@@ -177,8 +177,9 @@ class OwnNight(Value):
     @classmethod
     def of(cls, evaluation: Evaluation) -> Self:
         parts = evaluation.measurements_of("class", "slice")
+        metric = evaluation.metric_by_labels
         return cls(
-            metric=evaluation.metric_by_labels,
+            metric=metric and metric.model_copy(update={"drops": metric.drops and metric.drops.by_labels_alone}),
             parts=[found for found in parts if found.by_labels and found.unit == "share" and found.higher_is_better],
             outputs=len(evaluation.outputs),
         )

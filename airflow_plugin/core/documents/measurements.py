@@ -14,6 +14,27 @@ class Interval(Value):
     upper: float
 
 
+class Disagreements(Value):
+    """The samples on which two models answer differently. No other can be lost or gained, with a label or without.
+
+    They stand in a random order. One's weight is the share of its decisions that differ, so for a classifier it is 1.
+    """
+
+    samples: int
+    """All that were compared, the labelled ones too."""
+    samples_per_group: float = 1
+    count: int
+    weight: float
+    labelled: list[tuple[int, float, float]]
+    """For each that has a label: its place in the order, its weight, and how much worse the candidate did on it."""
+    by_dataset: "PairedDrops | None" = None
+    """What the labelled dataset shows by itself, if there is one."""
+
+    @property
+    def open_count(self) -> int:
+        return self.count - len(self.labelled)
+
+
 class PairedDrops(Value):
     """How much worse the candidate scored than the reference, sample by sample.
 
@@ -34,6 +55,12 @@ class PairedDrops(Value):
     is_share: bool = False
     samples_per_group: float = 1
     """Beside `lost_and_gained`, where samples are related: how many of them count as one."""
+    disagreements: Disagreements | None = None
+    """Where unlabelled samples count too. Of the other fields, only `count` and `mean` are then set."""
+
+    @property
+    def by_labels_alone(self) -> "PairedDrops | None":
+        return self.disagreements.by_dataset if self.disagreements else self
 
     @property
     def counted(self) -> str:

@@ -141,6 +141,8 @@ class VerdictSummary(Summary):
     metrics: dict[str, MetricSummary] = {}
     size: Sizes | None = None
     speed: SpeedSummary | None = None
+    to_label: int | None = None
+    labelled: int | None = None
 
     def without_samples(self) -> Self:
         return self.model_copy(

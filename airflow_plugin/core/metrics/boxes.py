@@ -75,12 +75,12 @@ class MeanAveragePrecision(MetricDefinition):
         return by_class
 
     def sample_weights(self, evidence: Evidence) -> list[Array]:
-        """An image can lose the recall that its matches add, and as much again where they turn into false boxes."""
+        """An image can lose the recall that its matches add, which is at least what they add to the precision's area."""
         matches, images = _flattened(evidence["matches"])
         found = np.mean([matches["found"] >> overlap & 1 for overlap in range(self.overlap_count)], axis=0)
         recalled = np.zeros(evidence["boxes"].shape)
         np.add.at(recalled, (images[found > 0], matches["label"][found > 0]), found[found > 0])
-        return [2 * recalled / np.maximum(1, evidence["boxes"].sum(axis=0))]
+        return [recalled / np.maximum(1, evidence["boxes"].sum(axis=0))]
 
 
 def _running_count(mask: Array) -> Array:

@@ -10,7 +10,7 @@ import statistics
 from collections.abc import Sequence
 
 from airflow_plugin.core.base.wording import show
-from airflow_plugin.core.documents.measurements import Interval, Measurement, Metric, PairedDrops
+from airflow_plugin.core.documents.measurements import Disagreements, Interval, Measurement, Metric, PairedDrops
 
 _STEPS = 10**13
 _SEARCH_GROWTH = 1.05
@@ -28,6 +28,8 @@ def has_interval(drops: PairedDrops | None) -> bool:
 
 def drop_interval(drops: PairedDrops, confidence: float = 0.95, count: int | None = None) -> Interval:
     """Return the interval of the mean drop, or with `count` what it would be if that many samples behaved alike."""
+    if drops.disagreements:
+        return disagreement_interval(drops.disagreements, drops.mean, confidence)
     count = count or drops.count
     if drops.stake is not None:
         return guarded_interval(drops, count, confidence)
@@ -128,6 +130,35 @@ def guarded_interval(drops: PairedDrops, count: int, confidence: float) -> Inter
     lower = drops.mean - t * math.sqrt(variance + weight**2)  # One more sample might have gone the other way.
     bound = 1 if drops.is_share else math.inf
     return Interval(estimate=drops.mean, lower=max(-bound, lower), upper=min(bound, upper))
+
+
+def disagreement_interval(found: Disagreements, estimate: float, confidence: float) -> Interval:
+    """Return the interval of a drop whose unlabelled samples count too. It holds after any number of rounds of labels.
+
+    Two things are uncertain, and each gets half of the risk: what the disagreements with no label add up to, and how
+    other samples would differ from these. A labelled dataset also gets a look of its own, for half of all the risk.
+    """
+    from airflow_plugin.core.metrics.betting import highest_total
+
+    alone = found.by_dataset if has_interval(found.by_dataset) else None
+    level = confidence_of_each(confidence, 2 if alone else 1)
+    of_each = confidence_of_each(level, 2)
+    lost_or_gained = found.weight - sum(weight - abs(drop) for _, weight, drop in found.labelled)
+
+    def upper_end(sign: int) -> float:
+        known = [(place, weight, sign * drop) for place, weight, drop in found.labelled]
+        total, margin = highest_total(found.count, found.weight, known, (1 - of_each) / 2)
+        total = max(total, -lost_or_gained)
+        counts = (lost_or_gained + total) / 2, (lost_or_gained - total) / 2, found.samples
+        lost, gained, samples = (max(0, each) / found.samples_per_group for each in counts)
+        reach = tango_interval(lost, gained, samples, of_each).upper - total / found.samples
+        return min(1, (total - margin) / found.samples + math.hypot(reach, margin / found.samples))
+
+    lower, upper = -upper_end(-1), upper_end(1)
+    if alone and (own := drop_interval(alone, level)).lower <= upper and lower <= own.upper:
+        lower, upper = max(lower, own.lower), min(upper, own.upper)
+    lower, upper = sorted((lower, upper))
+    return Interval(estimate=min(upper, max(lower, estimate)), lower=lower, upper=upper)
 
 
 def share_interval(share: float, count: int, confidence: float = 0.95) -> Interval:

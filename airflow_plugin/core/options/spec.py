@@ -173,7 +173,8 @@ class Spec(BaseModel):
 
     def calls_user_code(self) -> bool:
         """Tell whether the stage runs the user's code, which is not in the key, and so is reused only on request."""
-        return bool(self.author_arguments() - {"pipeline", "provider"})  # These are the author's, but name no code.
+        naming_no_code = {"pipeline", "provider", "to_label"}
+        return bool(self.author_arguments() - naming_no_code)
 
     def is_reusable(self) -> bool:
         """Tell whether the result follows from the inputs alone. A measurement does not, and is never reused."""

@@ -172,6 +172,8 @@ def _evaluation_rows(summary: EvaluationSummary) -> Iterator[Row]:
             "size",
             f"{show(summary.size.candidate.bytes, 'bytes')}, {show(summary.size.ratio, 'ratio')} the reference",
         )
+    if summary.to_label is not None:
+        yield "disagreements", f"{summary.labelled:,} with a label, and {summary.to_label:,} to label"
     if summary.batches:
         yield "recorded", summary.batches
     if (again := summary.in_batches) and again.metrics:
@@ -182,8 +184,8 @@ def _evaluation_rows(summary: EvaluationSummary) -> Iterator[Row]:
 
 
 def _metric_rows(metrics: list[MetricSummary]) -> Iterator[Row]:
-    yield "reference", ", ".join(f"{metric.title} {show(metric.reference, metric.unit)}" for metric in metrics)
-    yield "candidate", ", ".join(f"{metric.title} {show(metric.candidate, metric.unit)}" for metric in metrics)
+    for side in ("reference", "candidate"):
+        yield side, ", ".join(f"{metric.title} {show(getattr(metric, side), metric.unit)}" for metric in metrics)
     main = metrics[0]
     if main.drop:
         estimate, lower, upper = (

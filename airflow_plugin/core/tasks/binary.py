@@ -7,7 +7,7 @@ import numpy as np
 from airflow_plugin.core.base.wording import show
 from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.documents.evaluation import Chart, Evaluation, Series
-from airflow_plugin.core.documents.measurements import Measurement
+from airflow_plugin.core.documents.measurements import RIGHT_DECISIONS, Measurement
 from airflow_plugin.core.metrics.definitions import (
     AUC,
     AVERAGE_PRECISION,
@@ -21,6 +21,7 @@ from airflow_plugin.core.tasks.decisions import (
     F1,
     PRECISION,
     RECALL,
+    agreement_by_class,
     at_threshold,
     best_balanced_accuracy,
     decisions_at,
@@ -28,9 +29,10 @@ from airflow_plugin.core.tasks.decisions import (
     right_decisions,
     threshold_shift,
 )
-from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting
+from airflow_plugin.core.tasks.task import Answers, MisfitError, Paired, Task, TaskSetting
 
 _CURVE_POINTS = 200
+NAMES = ("negative", "positive")
 
 
 class ScoringTask(Task):
@@ -41,21 +43,29 @@ class ScoringTask(Task):
     has_natural_threshold = True
 
     def __init__(self, setting: TaskSetting) -> None:
-        labels = setting.class_numbers("0 or 1 for each sample")
-        if (found := np.unique(labels).tolist()) != [0, 1]:
+        if self.decided and setting.is_unlabelled_for(self.name):
+            self.metrics = ()
+        elif (found := np.unique(setting.class_numbers("0 or 1 for each sample")).tolist()) != [0, 1]:
             raise MisfitError(f"it needs the labels 0 and 1, but the data has {', '.join(map(str, found[:5]))}")
         self.setting, self.threshold = setting, setting.spec.threshold
         if setting.class_names and len(setting.class_names) == 2:
             setting.note(f'"{setting.class_names[1]}" is the positive class; a classes file sets the order')
 
     def more_measurements(self, paired: Paired, groups: Array | None) -> Iterator[Measurement]:
+        if not self.metrics:
+            yield from agreement_by_class(
+                paired.reference["fires"], paired.candidate["fires"], NAMES.__getitem__, groups
+            )
+            return
         yield from best_balanced_accuracy(paired.reference)
         decisions = paired.reference["is_positive"], paired.reference["fires"], paired.candidate["fires"]
-        yield from at_threshold(measure_classes(*decisions, ("negative", "positive").__getitem__, groups))
+        yield from at_threshold(measure_classes(*decisions, NAMES.__getitem__, groups))
         if self.has_natural_threshold or self.setting.spec.threshold is not None:
             yield from at_threshold([right_decisions(paired, groups)])
 
     def add_results(self, evaluation: Evaluation, reference: Evidence, candidate: Evidence) -> None:
+        if not self.metrics:
+            return
         if self.threshold is not None:
             is_given = self.setting.spec.threshold is not None
             evaluation.threshold = threshold_shift(self.threshold, is_given, reference, candidate)
@@ -67,6 +77,8 @@ class ScoringTask(Task):
 
     def damage(self, reference: Evidence, candidate: Evidence) -> Array:
         """Return how far each sample moved the wrong way in the ranking. Those that cross the threshold come first."""
+        if not self.metrics:
+            return super().damage(reference, candidate)
         ranks = [np.searchsorted(np.sort(side["score"]), side["score"]) for side in (reference, candidate)]
         fall = (ranks[0] - ranks[1]) / len(ranks[0])
         if self.threshold is not None:
@@ -83,6 +95,7 @@ class ScoringTask(Task):
 class Binary(ScoringTask):
     name = "binary"
     metrics: tuple[MetricDefinition, ...] = (AUC, AVERAGE_PRECISION, RECALL, PRECISION, F1)
+    decided, class_count = RIGHT_DECISIONS, 2
 
     def __init__(self, setting: TaskSetting) -> None:
         super().__init__(setting)
@@ -95,14 +108,18 @@ class Binary(ScoringTask):
             self.threshold = 0.5 if self._are_probabilities else 0.0
 
     def evidence(self, outputs: Arrays, labels: Array | None, inputs: Arrays) -> Evidence:
-        assert labels is not None and self.output and self.threshold is not None
-        values = outputs[self.output].reshape(len(labels), -1).astype(np.float64)
+        assert self.threshold is not None
+        decisions, scores = self.answers(outputs)
+        if labels is None:
+            return {"fires": decisions[:, 0]}
+        return {"score": scores, "is_positive": labels == 1, **decisions_at(self.threshold, scores, labels == 1)}
+
+    def answers(self, outputs: Arrays) -> Answers:
+        assert self.output and self.threshold is not None
+        values = outputs[self.output].reshape(len(outputs[self.output]), -1).astype(np.float64)
         are_two_logits = values.shape[1] == 2 and not self._are_probabilities
-        scores, is_positive = (
-            ranking_scores(values[:, 1] - values[:, 0] if are_two_logits else values[:, -1]),
-            labels == 1,
-        )
-        return {"score": scores, "is_positive": is_positive, **decisions_at(self.threshold, scores, is_positive)}
+        scores = ranking_scores(values[:, 1] - values[:, 0] if are_two_logits else values[:, -1])
+        return Answers((scores >= self.threshold).astype(np.int8)[:, np.newaxis], scores)
 
 
 def _roc_curve(name: str, evidence: Evidence) -> Series:

@@ -9,7 +9,6 @@ from airflow_plugin.core.base.wording import option, show
 from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding
 from airflow_plugin.core.documents.measurements import (
-    CLASS_AGREEMENT,
     TOP1,
     TOP5,
     Accuracy,
@@ -31,8 +30,13 @@ from airflow_plugin.core.tasks.class_scores import (
     is_among_five_best,
     vector_length,
 )
-from airflow_plugin.core.tasks.decisions import balanced_accuracy, measure_classes, with_the_rarest_together
-from airflow_plugin.core.tasks.task import Paired, Task, TaskSetting
+from airflow_plugin.core.tasks.decisions import (
+    agreement_by_class,
+    balanced_accuracy,
+    measure_classes,
+    with_the_rarest_together,
+)
+from airflow_plugin.core.tasks.task import Answers, Paired, Task, TaskSetting
 
 _MAX_SHARE_OF_CLASSES_MISSING = 0.05
 """It leaves room for a background class, which no sample has."""
@@ -80,6 +84,7 @@ def score_warnings(evaluation: Evaluation) -> Iterator[Finding]:
 class Classification(Task):
     name = "classification"
     metrics: tuple[MetricDefinition, ...] = (_TOP1, _TOP5)
+    decided = TOP1
     output: str
 
     def __init__(self, setting: TaskSetting) -> None:
@@ -88,8 +93,8 @@ class Classification(Task):
         scores = find_scores(setting)
         self.output, self._setting = scores.name, setting
         self.metrics = () if setting.labels is None else self.metrics
-        self._class_count = max(2, vector_length(scores))
-        if setting.labels is not None and setting.class_names and len(setting.class_names) != self._class_count:
+        self.class_count = max(2, vector_length(scores))
+        if setting.labels is not None and setting.class_names and len(setting.class_names) != self.class_count:
             raise InputError(
                 f'the dataset has {len(setting.class_names):,} classes, but "{scores.name}" has '
                 f"{vector_length(scores):,} scores, so the labels may not be the model's; "
@@ -107,22 +112,24 @@ class Classification(Task):
             evidence["is_among_five_best"] = is_among_five_best(scores, top_class, labels)
         return evidence
 
+    def answers(self, outputs: Arrays) -> Answers:
+        evidence = self.evidence(outputs, None, {})
+        return Answers(evidence["top_class"][:, np.newaxis], evidence["confidence"])
+
     def more_measurements(self, paired: Paired, groups: Array | None) -> Iterator[Measurement]:
         labels, before, after = self._setting.labels, paired.reference["top_class"], paired.candidate["top_class"]
 
         def name_of(label: int) -> str:
             return class_name(self._setting.class_names, label) or str(label)
 
-        if labels is None:  # The reference's answers stand in for them.
-            for found in measure_classes(before, before, after, name_of, groups):
-                if not found.is_side:
-                    yield CLASS_AGREEMENT.measured(found.reference, found.candidate, found.drops, scope=found.scope)
+        if labels is None:
+            yield from agreement_by_class(before, after, name_of, groups)
             return
         classes, places, sizes = np.unique(labels, return_inverse=True, return_counts=True)
         # Dealt to the samples at random, an answer would be right as often as it is given.
         by_luck = np.isin(before, classes).mean() / len(classes) if len(classes) > 1 else 0
         recalls = np.bincount(places, before == labels) / sizes
-        yield balanced_accuracy(recalls, sizes, chance=max(1 / self._class_count, float(by_luck)))
+        yield balanced_accuracy(recalls, sizes, chance=max(1 / self.class_count, float(by_luck)))
         yield from with_the_rarest_together(list(measure_classes(labels, before, after, name_of, groups)))
 
     def add_results(self, evaluation: Evaluation, reference: Evidence, candidate: Evidence) -> None:
@@ -142,8 +149,8 @@ class Classification(Task):
             candidate=TopK(top1=_TOP1.value(candidate), top5=_TOP5.value(candidate)),
             lost=int(lost.sum()),
             gained=int(gained.sum()),
-            classes=self._class_count,
-            labels_out_of_range=int(((labels < 0) | (labels >= self._class_count)).sum()),
+            classes=self.class_count,
+            labels_out_of_range=int(((labels < 0) | (labels >= self.class_count)).sum()),
             top1_by_offset=fit.by_offset,
             top1_if_renumbered=fit.if_renumbered,
             classes_in_data=len(np.unique(labels)),

@@ -8,6 +8,7 @@ import numpy as np
 from airflow_plugin.core.data.blocks import Array
 from airflow_plugin.core.documents.evaluation import CLASS_COLUMN, ClassLoss, Decisions, ThresholdShift
 from airflow_plugin.core.documents.measurements import (
+    CLASS_AGREEMENT,
     CLASS_RECALL,
     FALSE_ANSWERS,
     RIGHT_DECISIONS,
@@ -46,6 +47,15 @@ def measure_classes(
             is_no_new_mistake = np.arange(len(rows)) >= added
             found = share_kept(FALSE_ANSWERS, np.ones(len(rows), bool), is_no_new_mistake, _of_rows(groups, rows), name)
             yield found.model_copy(update={"reference": 0.0, "candidate": added / len(rows), "is_side": True})
+
+
+def agreement_by_class(
+    before: Array, after: Array, name_of: Callable[[int], str | None], groups: Array | None
+) -> Iterator[Measurement]:
+    """Where there are no labels, the reference's answers stand in for them."""
+    for found in measure_classes(before, before, after, name_of, groups):
+        if not found.is_side:
+            yield CLASS_AGREEMENT.measured(found.reference, found.candidate, found.drops, scope=found.scope)
 
 
 def share_kept(label: MetricLabel, was_right: Array, is_right: Array, groups: Array | None, name: str) -> Measurement:

@@ -1,5 +1,6 @@
 """Models that turn a sample into a vector for search, judged by whether its neighbours stay its neighbours."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,10 +14,13 @@ from airflow_plugin.core.tasks.class_scores import vector_length
 from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting, TooLittleDataError
 
 _SIMILARITIES_AT_ONCE = 1 << 25
+_VALUES_AT_ONCE = 1 << 22
 _SPARE = 6
 """Further candidates that are kept from the search in float32, whose rounding could misorder close ones."""
 _BUNDLE = 32
 _NEIGHBOURS = 10
+_AS_GOOD_WITHIN = 0.02
+"""As a share of how much nearer a sample's tenth neighbour is than the average sample."""
 
 
 def nearest_neighbours(vectors: Array, count: int) -> Array:
@@ -49,11 +53,31 @@ def _highest(similarities: Array, count: int) -> Array:
     return np.take_along_axis(columns, best, axis=1)
 
 
+def shares_kept(vectors: Array, wanted: Array, found: Array) -> Array:
+    """Return the share of each sample's wanted neighbours that were found, or replaced by one almost as near.
+
+    Nearness is by the reference's `vectors`. The best that is missing is held against the best of the replacements.
+    """
+    norms = np.sqrt(np.einsum("nd,nd->n", vectors, vectors, dtype=np.float64)).clip(min=1e-30)
+    mean_direction, shares = np.einsum("nd,n->d", vectors, 1 / norms, dtype=np.float64) / len(vectors), []
+    for rows in np.array_split(np.arange(len(vectors)), math.ceil(vectors.size * _NEIGHBOURS / _VALUES_AT_ONCE)):
+        queries = vectors[rows] / norms[rows, None]
+        before, after = (
+            np.einsum("nkd,nd->nk", vectors[side[rows]], queries) / norms[side[rows]] for side in (wanted, found)
+        )
+        is_the_same = wanted[rows][:, :, None] == found[rows][:, None, :]
+        missing = np.sort(np.where(is_the_same.any(axis=2), -2, before), axis=1)
+        replacing = np.sort(np.where(is_the_same.any(axis=1), -2, after), axis=1)
+        slack = _AS_GOOD_WITHIN * np.maximum(0, before[:, -1] - queries @ mean_direction)
+        shares.append(np.mean(missing - replacing <= slack[:, None], axis=1))
+    return np.concatenate(shares)
+
+
 @dataclass(frozen=True)
 class _MeanOverNeighbours(MeanOf):
-    """A sample that moves loses its own neighbours, leaves the lists of as many others, and intrudes on new ones."""
+    """A sample that moves loses its own neighbours, and leaves the lists of as many others."""
 
-    dependence = 3
+    dependence = 2
 
     def hits(self, evidence: Evidence) -> Array | None:
         return None
@@ -61,6 +85,9 @@ class _MeanOverNeighbours(MeanOf):
 
 _RECALL = _MeanOverNeighbours(
     MetricLabel(name="neighbour_recall", title="neighbour recall", unit="share", by_labels=False), "kept"
+)
+_SAME = _MeanOverNeighbours(
+    MetricLabel(name="same_neighbours", title="share of the same neighbours", unit="share", by_labels=False), "same"
 )
 _TOP1 = _MeanOverNeighbours(MetricLabel(name="top1", title="nearest neighbour's top-1", unit="share"), "is_right")
 
@@ -71,7 +98,7 @@ def holds_token_vectors(output: Tensor) -> bool:
 
 class Embedding(Task):
     name = "embedding"
-    metrics: tuple[MetricDefinition, ...] = (_RECALL, _TOP1)
+    metrics: tuple[MetricDefinition, ...] = (_RECALL, _SAME, _TOP1)
 
     def __init__(self, setting: TaskSetting) -> None:
         outputs = setting.reference.description.tensors
@@ -88,7 +115,7 @@ class Embedding(Task):
                 f"it needs more than {_NEIGHBOURS + 1} samples, or all are each other's neighbours"
             )
         self._labels, self._ids = setting.labels, setting.reference.ids()
-        self.metrics = (_RECALL,) if self._labels is None else (_RECALL, _TOP1)
+        self.metrics = self.metrics[:2] if self._labels is None else self.metrics
         self._tells_samples_apart = True
 
     def evidence(self, outputs: Arrays, labels: Array | None, inputs: Arrays) -> Evidence:
@@ -103,8 +130,9 @@ class Embedding(Task):
         before, after = (nearest_neighbours(side["vector"], _NEIGHBOURS) for side in (reference, candidate))
         sides = []
         for found in (before, after):
-            kept = (before[:, :, None] == found[:, None, :]).any(axis=2).mean(axis=1)
-            sides.append({"kept": kept, "nearest": found[:, 0]})
+            same = (before[:, :, None] == found[:, None, :]).any(axis=2).mean(axis=1)
+            kept = same if found is before else shares_kept(reference["vector"], before, found)
+            sides.append({"kept": kept, "same": same, "nearest": found[:, 0]})
             if self._labels is not None:
                 sides[-1]["is_right"] = self._labels[found[:, 0]] == self._labels
         return Paired(sides[0], sides[1])

@@ -13,7 +13,7 @@ from airflow_plugin.core.data.images.placement import IGNORED_PIXEL, resize_mask
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding
 from airflow_plugin.core.documents.measurements import MetricLabel
 from airflow_plugin.core.documents.tensor import Tensor, format_shape
-from airflow_plugin.core.metrics.definitions import Evidence, RatioOf, divide, mean_over_classes
+from airflow_plugin.core.metrics.definitions import Evidence, RatioOf, as_columns, divide, mean_over_classes
 from airflow_plugin.core.tasks.class_order import unfound_classes_finding
 from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting, TooLittleDataError
 
@@ -24,8 +24,9 @@ _GOLDEN_RATIO = 0.618034
 @dataclass(frozen=True)
 class _IntersectionOverUnion(RatioOf):
     def sample_weights(self, evidence: Evidence) -> list[Array]:
-        """A pixel that one class loses is also a wrong one of another."""
-        return [2 * sample_weights for sample_weights in super().sample_weights(evidence)]
+        """A mask can lose the pixels that it has right."""
+        right, union = (as_columns(evidence[name]) for name in (self.numerator, self.denominator))
+        return [right / np.maximum(1, union.sum(axis=0))]
 
 
 _MIOU = _IntersectionOverUnion(MetricLabel(name="miou", title="mIoU", unit="share"), "right", "union", "labelled")

@@ -58,7 +58,8 @@ def _task_of_the_model(setting: TaskSetting) -> str | None:
     if card.is_from_ultralytics:
         return _TASKS_OF_ULTRALYTICS.get(card.task) if setting.target else None
     has_labels = setting.target is not None or setting.labels is not None
-    return card.task if card.task in TASKS and (has_labels or card.task == Embedding.name) else None
+    needs_none = card.task in (Embedding.name, "binary", "multilabel")
+    return card.task if card.task in TASKS and (has_labels or needs_none) else None
 
 
 def advise_on_tasks(setting: TaskSetting, unfitting: str) -> str:

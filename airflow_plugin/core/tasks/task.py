@@ -13,7 +13,7 @@ from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.data.blocks import Array, Arrays, row_count, single_samples
 from airflow_plugin.core.data.source import Source
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding
-from airflow_plugin.core.documents.measurements import Measurement
+from airflow_plugin.core.documents.measurements import Measurement, MetricLabel
 from airflow_plugin.core.documents.model import ModelCard
 from airflow_plugin.core.documents.tensor import Tensor, format_shape
 from airflow_plugin.core.metrics.definitions import Evidence, MetricDefinition
@@ -56,6 +56,11 @@ class TaskSetting:
     def target(self) -> Tensor | None:
         """What each label is, where it is more than a class number: some values, a mask or boxes."""
         return self.dataset.description.target if self.dataset else None
+
+    def is_unlabelled_for(self, task: str) -> bool:
+        """Tell whether the data is known to have no labels, and the model to be of this kind."""
+        is_named = (self.spec.task or (self.card and self.card.task)) == task
+        return is_named and self.dataset is not None and self.labels is None and self.target is None
 
     def first_labels(self, needs: str) -> Array:
         """Return the labels of the first few samples, of whichever kind they are. `needs` says what the task takes."""
@@ -118,6 +123,15 @@ class Paired(NamedTuple):
     """Where several samples were merged into one row: the first sample of each row, and the row of each sample."""
 
 
+class Answers(NamedTuple):
+    """What a model decides for some samples, which takes no labels."""
+
+    decisions: Array
+    """[samples, decisions]: one class number, or for a multilabel model a flag for each class."""
+    sureness: Array
+    """A score for each sample. It shows whether two sets of samples are alike."""
+
+
 class Task(abc.ABC):
     """One instance measures one pair of models. The static methods later read its result from a stored evaluation.
 
@@ -138,6 +152,9 @@ class Task(abc.ABC):
     """Whether a label may have NaN for a value that nobody knows. A sample with no other value is then left out."""
     why_undefined: ClassVar[str] = "it has no sample that counts"
     """Why a slice can have no value of the main metric."""
+    decided: ClassVar[MetricLabel | None] = None
+    """The metric that only a sample on which the models' `answers` differ can change."""
+    class_count: int = 0
     output: str | None = None
     """The one output that it reads. None stands for all."""
     probability_outputs: Collection[str] = ()
@@ -154,6 +171,9 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def evidence(self, outputs: Arrays, labels: Array | None, inputs: Arrays) -> Evidence:
         """Reduce a batch of one model's outputs, which are dequantised already, to what the metrics need."""
+
+    def answers(self, outputs: Arrays) -> Answers:
+        raise NotImplementedError
 
     def pair_boxes(self, reference: Arrays, candidate: Arrays) -> tuple[Array, Array, Array]:
         """Return, for each box that both models found in a batch, its sample's row and its place in each list."""

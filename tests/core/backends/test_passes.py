@@ -1,6 +1,7 @@
 """Each pass leaves the float answers as they are, helps where it should, and leaves alone what it cannot handle."""
 
 import numpy as np
+import onnx
 import pytest
 from onnx import helper
 
@@ -9,6 +10,7 @@ from airflow_plugin.core.backends.passes.correct_bias import correct_bias
 from airflow_plugin.core.backends.passes.equalize import equalize
 from airflow_plugin.core.backends.passes.round_weights import round_weights
 from airflow_plugin.core.backends.passes.smooth import smooth
+from airflow_plugin.core.backends.passes.split_outputs import split_outputs
 from airflow_plugin.core.backends.table import format_named
 from tests.support import onnx_models
 from tests.support.onnx_models import bare_session_outputs, onnx_of, save, value
@@ -231,18 +233,18 @@ def two_layers(path, first, second, activation):
     return as_tflite(path, lambda x: getattr(tf.nn, activation)(x @ first) @ second, len(first))
 
 
-def as_tflite(path, function, inputs):
+def as_tflite(path, function, *sizes):
     import tensorflow as tf
 
-    traced = tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec((1, inputs)))
+    traced = tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec((1, *sizes)))
     path.write_bytes(tf.lite.TFLiteConverter.from_concrete_functions([traced], tf.Module()).convert())
     return path
 
 
-def errors_without_and_with(quantgate, model, x, passes, **plain):
+def errors_without_and_with(quantgate, model, x, more_passes, **plain):
     """Half of the samples calibrate, and the others measure."""
     given = {"model": model, "calibration": quantgate.npz(x=x[::2])}
-    recipes = (plain, plain | {"passes": passes})
+    recipes = (plain, plain | {"passes": more_passes})
     return [
         error_of(quantgate.quantize(**given, recipe=quantgate.recipe_file(**each)), model, x[1::2]) for each in recipes
     ]
@@ -383,3 +385,92 @@ def test_weights_that_many_steps_share_are_stored_once(quantgate, tmp_path):
         tmp_path / "model.tflite", lambda x: tf.tanh(tf.tanh(tf.tanh(x @ kernel) @ kernel) @ kernel) @ kernel, 128
     )
     assert tflite_of(quantgate.quantize(model=model, mode="weights")).stat().st_size < 0.35 * kernel.nbytes
+
+
+def far_from_zero(path, bias_shape=(16,), after=(), output=None):
+    """One Gemm, whose result "a" is shifted by the rounding of its weights, and the nodes that lead from it to "y"."""
+    random = np.random.default_rng(0)
+    x, kernel = random.normal(20, 1, (32, 256)).astype("f"), random.normal(size=(256, 16)).astype("f")
+    nodes = [helper.make_node("Gemm", ["x", "w", "b"], ["a" if after else "y"]), *after]
+    constants = {"w": kernel, "b": -20 * kernel.sum(axis=0).reshape(bias_shape)}
+    return save(path, nodes, [value("x", "n", 256)], [output or value("y", "n", 16)], constants), x
+
+
+def a_branch():
+    def branch(operator):
+        return helper.make_graph(
+            [helper.make_node(operator, ["r"], [operator])], operator, [], [value(operator, "n", 16)]
+        )
+
+    return [
+        helper.make_node("Relu", ["a"], ["r"]),
+        helper.make_node("ReduceMax", ["x"], ["top"], keepdims=0),
+        helper.make_node("Cast", ["top"], ["is_set"], to=onnx.TensorProto.BOOL),
+        helper.make_node("If", ["is_set"], ["y"], then_branch=branch("Neg"), else_branch=branch("Abs")),
+    ]
+
+
+@pytest.mark.parametrize("form", [{"bias_shape": (1, 16)}, {"after": a_branch()}], ids=["bias of a row", "branch"])
+def test_biases_are_corrected_in_the_forms_that_exporters_write(quantgate, tmp_path, form):
+    model, x = far_from_zero(tmp_path / "model.onnx", **form)
+    before, after = errors_without_and_with(quantgate, model, x, ["correct_bias"])
+    assert after < before / 3
+
+
+def test_biases_are_corrected_where_a_model_gives_only_class_numbers(quantgate, tmp_path):
+    top = helper.make_node("ArgMax", ["a"], ["y"], axis=1)
+    output = helper.make_tensor_value_info("y", onnx.TensorProto.INT64, ["n", 1])
+    model, x = far_from_zero(tmp_path / "model.onnx", after=[top], output=output)
+    given = {"model": model, "calibration": quantgate.npz(x=x)}
+    corrected = quantgate.quantize(**given, recipe=quantgate.recipe_file(passes=["correct_bias"]))
+    assert onnx_of(corrected).read_bytes() != onnx_of(quantgate.quantize(**given)).read_bytes()
+
+
+def test_a_range_that_is_cut_before_a_swish_is_no_error_for_the_biases_to_correct(quantgate, tmp_path):
+    import tensorflow as tf
+
+    random = np.random.default_rng(0)
+    x, first = (
+        random.normal(20, 1, (64, 2, 2, 256)).astype("f"),
+        random.normal(size=(1, 1, 256, 8)).astype("f") * UNEVEN**0.3,
+    )
+    second, bias = (
+        random.normal(size=(1, 1, 8, 8)).astype("f") / UNEVEN[:, None] ** 0.3,
+        -20 * first.sum(axis=(0, 1, 2)),
+    )
+
+    def network(x):
+        return tf.nn.conv2d(tf.nn.silu(tf.nn.conv2d(x, first, 1, "VALID") + bias), second, 1, "VALID") + np.ones(8, "f")
+
+    model = as_tflite(tmp_path / "model.tflite", network, *x.shape[1:])
+    before, after = errors_without_and_with(quantgate, model, x, ["equalize", "correct_bias"], passes=["equalize"])
+    assert after < before / 3
+
+
+def test_a_shape_that_is_joined_is_no_output_to_split(tmp_path):
+    nodes = [
+        helper.make_node("Shape", ["x"], ["sizes"]),
+        helper.make_node("Gather", ["sizes", "first"], ["batch"]),
+        helper.make_node("Concat", ["batch", "rest"], ["shape"], axis=0),
+        helper.make_node("Reshape", ["x", "shape"], ["y"]),
+    ]
+    constants = {"first": np.array([0]), "rest": np.array([-1])}
+    model = save(tmp_path / "model.onnx", nodes, [value("x", "n", 2, 2)], [value("y", "n", 4)], constants)
+    assert not split_outputs(format_named("onnx").editable(model), Samples())
+
+
+def test_weights_that_are_listed_as_inputs_too_are_not_kept_in_float(quantgate, tmp_path):
+    model = onnx.load(path := far_from_zero(tmp_path / "model.onnx")[0])
+    model.graph.input.extend([value("w", 256, 16), value("b", 16)])
+    onnx.save(model, path)
+    assert onnx_of(quantgate.quantize(model=path, mode="weights")).stat().st_size < 0.35 * path.stat().st_size
+
+
+def test_a_repair_leaves_the_users_float_layers_in_float_whatever_would_fit(quantgate, tmp_path):
+    model = onnx_models.convolutions(tmp_path / "model.onnx")
+    data = {
+        name: quantgate.npz(name, x=onnx_models.images(40, seed=seed))
+        for seed, name in enumerate(["calibration", "dataset"])
+    }
+    repair = quantgate.repair(model=model, **data, keep_float="second", min_sqnr_db=70, max_trials=6)
+    assert all("second" in trial["recipe"]["keep_float"] for trial in repair.summary["tried"])

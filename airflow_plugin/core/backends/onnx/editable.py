@@ -9,7 +9,14 @@ import onnx
 from onnx import helper, numpy_helper
 
 from airflow_plugin.core.backends.calibration import CalibrationSet
-from airflow_plugin.core.backends.onnx.layers import DEQUANTIZE, Wiring, branches_of, first_output, with_inner_nodes
+from airflow_plugin.core.backends.onnx.layers import (
+    DEQUANTIZE,
+    Wiring,
+    branches_of,
+    first_output,
+    read_by,
+    with_inner_nodes,
+)
 from airflow_plugin.core.backends.onnx.reading import is_too_large_for_one_file, read_model_with_weights
 from airflow_plugin.core.backends.onnx.runtime import open_session, run_session
 from airflow_plugin.core.backends.passes.graph import EditableGraph, Kind, Operation, along
@@ -32,21 +39,22 @@ def _settings(node: Any) -> dict[str, Any]:
     return {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
 
 
-def _read_by(node: Any) -> set[str]:
-    return {name for inner in with_inner_nodes([node]) for name in inner.input if name}
-
-
 def _is_a_tensor(value: object) -> bool:
     return isinstance(value, np.ndarray)
 
 
 class EditableOnnx(EditableGraph):
     image_channel_axis = 1
+    shows_only_rounded_values = False
 
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._model = read_model_with_weights(path)
         self._graph = self._model.graph
+        stored = {tensor.name for tensor in self._graph.initializer}
+        if self._model.ir_version >= onnx.IR_VERSION_2019_1_22:  # Before, every constant had to be an input too.
+            for value in [value for value in self._graph.input if value.name in stored]:
+                self._graph.input.remove(value)
         wiring = Wiring(self._graph, {})
         self._constants, self._writers = dict(wiring.constants), wiring.writers
         self._before: dict[str, list[Any]] = {}
@@ -132,7 +140,7 @@ class EditableOnnx(EditableGraph):
         """Each run goes on from the tensors that the one before it left."""
         known, nodes = list(samples), self._nodes()
         places = {name: place for place, node in enumerate(nodes) for name in node.output}
-        last_read = {name: place for place, node in enumerate(nodes) for name in _read_by(node)}
+        last_read = {name: place for place, node in enumerate(nodes) for name in read_by(node)}
         varying = Wiring(self._graph, {}).downstream_of(known[0])
         for step in steps:
             now = places[output := step.outputs[0]]
@@ -157,7 +165,7 @@ class EditableOnnx(EditableGraph):
                 nodes.append(part := onnx.NodeProto())
                 part.CopyFrom(node)  # A given tensor may be one of its several outputs.
                 part.output[:] = [f"{name}_again" if name in given else name for name in node.output]
-                needed |= _read_by(node)
+                needed |= read_by(node)
         inputs = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), [None] * array.ndim)
             for name, array in given.items()

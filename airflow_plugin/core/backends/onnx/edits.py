@@ -1,6 +1,8 @@
 """Changes to an ONNX model that make up for what ONNX Runtime's quantiser does to it, or leaves undone."""
 
 import contextlib
+import copy
+import graphlib
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -19,6 +21,7 @@ from airflow_plugin.core.backends.onnx.layers import (
     branches_of,
     first_output,
     numbering,
+    read_by,
     with_inner_nodes,
 )
 from airflow_plugin.core.backends.onnx.reading import read_model, read_values
@@ -113,6 +116,30 @@ def make_lstm_weights_unsigned(model: Any, folder: Path) -> None:
             if tensor.name in names and tensor.data_type == onnx.TensorProto.INT8:
                 shifted = read_values(tensor, folder).astype(np.int16) + 128
                 tensor.CopyFrom(onnx.numpy_helper.from_array(np.asarray(shifted, np.uint8), tensor.name))
+
+
+def put_nodes_in_order(model: Any) -> None:
+    """The quantiser can put an If before a node whose output only its branches read, which is not valid."""
+    nodes = list(model.graph.node)
+    if branches_of(nodes):
+        places = {name: place for place, node in enumerate(nodes) for name in node.output}
+        needs = {
+            place: sorted(places[name] for name in read_by(node) & places.keys()) for place, node in enumerate(nodes)
+        }
+        ordered = [copy.copy(nodes[place]) for place in graphlib.TopologicalSorter(needs).static_order()]
+        del model.graph.node[:]
+        model.graph.node.extend(ordered)
+
+
+def flatten_biases(model: Any) -> None:
+    """The quantiser gives a Gemm's bias of [1, N] its scales along the wrong axis."""
+    wiring = Wiring(model.graph, {})
+    for name, bias in wiring.constants.items():
+        uses = {(node.op_type, node.input[2:] == [name]) for node in wiring.readers[name]}
+        if uses == {("Gemm", True)} and len(bias.dims) == 2 and bias.dims[0] == 1:
+            del bias.dims[0]
+            for stated in [value for value in model.graph.value_info if value.name == name]:
+                model.graph.value_info.remove(stated)
 
 
 def drop_unused_opsets(model: Any) -> None:

@@ -44,6 +44,11 @@ def with_inner_nodes(nodes: Iterable[Any]) -> Iterator[Any]:
             yield from with_inner_nodes(branch.node)
 
 
+def read_by(node: Any) -> set[str]:
+    """Return the tensors that a node reads, itself or in its branches."""
+    return {name for inner in with_inner_nodes([node]) for name in inner.input if name}
+
+
 def first_output(node: Any) -> str:
     """An optional output that is not wanted has an empty name, as an LSTM's first one often does."""
     return str(next(filter(None, node.output), ""))
@@ -148,7 +153,7 @@ class Wiring:
 
 
 def _reads_any(node: Any, names: set[str]) -> bool:
-    return any(not names.isdisjoint(inner.input) for inner in with_inner_nodes([node]))
+    return not names.isdisjoint(read_by(node))
 
 
 @dataclass(frozen=True)

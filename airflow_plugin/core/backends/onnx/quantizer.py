@@ -16,10 +16,12 @@ from airflow_plugin.core.backends.format import ModelFile, Quantizer, Quantizing
 from airflow_plugin.core.backends.onnx.edits import (
     drop_unused_opsets,
     editing,
+    flatten_biases,
     make_lstm_weights_unsigned,
     make_room_for_biases,
     name_every_node,
     oldest_ir_version,
+    put_nodes_in_order,
     restore_layer_names,
     separate_shared_constants,
     shield_float_layers,
@@ -83,6 +85,7 @@ class OnnxQuantizer(Quantizer):
                 self._prepare(model)
         with contextlib.nullcontext(model) if is_prepared else editing(self._prepared, self._prepared) as prepared:
             name_every_node(prepared)
+            flatten_biases(prepared)
             self._graph = OnnxGraph(prepared.graph, folder)
             restore_layer_names(self._graph, self._layer_names)
             drop_unused_opsets(prepared)
@@ -126,6 +129,7 @@ class OnnxQuantizer(Quantizer):
             restore_layer_names(graph, self._layer_names)
             if recipe.keep_float:
                 shield_float_layers(model, graph)
+            put_nodes_in_order(model)
             drop_unused_opsets(model)
             model.ir_version = oldest_ir_version(model, self._ir_version)
             if needs_unsigned_weights:

@@ -1,11 +1,11 @@
 """Take each quantised layer's mean error out with its bias (arXiv 1906.04721)."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from airflow_plugin.core.backends.calibration import CalibrationSet
+from airflow_plugin.core.backends.calibration import CalibrationSet, Range
 from airflow_plugin.core.backends.effects import effect_on_outputs
 from airflow_plugin.core.backends.passes.graph import EditableGraph, Operation, by_channel
 from airflow_plugin.core.data.blocks import Array, Arrays
@@ -21,7 +21,8 @@ def correct_bias(quantized: EditableGraph, in_float: EditableGraph, samples: Cal
     can grow from layer to layer.
     """
     measured, judging = samples.some(_SAMPLES), samples.some(_JUDGING_SAMPLES)
-    expected = _means(in_float, with_a_bias(in_float), measured)
+    limits = in_float.hints.range_limits if quantized.shows_only_rounded_values else {}
+    expected = _means(in_float, with_a_bias(in_float), measured, limits)
     steps = [step for step in with_a_bias(quantized) if step.name in expected]
     answers = _answers(in_float, judging)
 
@@ -37,7 +38,7 @@ def correct_bias(quantized: EditableGraph, in_float: EditableGraph, samples: Cal
         quantized.write(step, step.bias, before - np.nan_to_num(error, posinf=0, neginf=0))
         if len(biases) in stops:
             errors[len(biases)] = error_of_the_outputs()
-    for original in biases[min(errors, key=errors.__getitem__) :]:
+    for original in biases[min(reversed(errors), key=errors.__getitem__) :]:  # Class numbers show no error at all.
         quantized.write(*original)
 
 
@@ -45,11 +46,15 @@ def with_a_bias(graph: EditableGraph) -> list[Operation]:
     return [step for step in graph.steps if step.bias is not None and step.input_axis is not None]
 
 
-def _means(graph: EditableGraph, steps: Sequence[Operation], samples: CalibrationSet) -> dict[str, Array]:
+def _means(
+    graph: EditableGraph, steps: Sequence[Operation], samples: CalibrationSet, limits: Mapping[str, Range]
+) -> dict[str, Array]:
+    """What is cut off on purpose, beyond the limits, is no error of the layer's."""
     by_sample = defaultdict(list)
     for tensors in graph.values([step.outputs[0] for step in steps], samples) if steps else ():
         for step in steps:
-            by_sample[step.name].append(_mean_of_each_channel(step, tensors[step.outputs[0]]))
+            values = tensors[step.outputs[0]].clip(*limits.get(step.outputs[0], (-np.inf, np.inf)))
+            by_sample[step.name].append(_mean_of_each_channel(step, values))
     return {name: np.mean(means, axis=0) for name, means in by_sample.items()}
 
 

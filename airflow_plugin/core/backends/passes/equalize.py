@@ -51,6 +51,8 @@ def equalize(graph: EditableGraph, samples: CalibrationSet) -> bool:
     """Return whether anything was changed."""
     known = [step for step in graph.steps if step.kind not in _MIXING]
     names = {name for step in known for name in (*step.inputs, *step.outputs)}
+    if not names:
+        return False
     shapes = {name: values.shape for name, values in next(graph.values(names, samples)).items()}
     groups = [group for group in _find_groups(graph, shapes) if group.readers and not group.is_fixed]
     floors = dict(_floors(graph))

@@ -64,6 +64,8 @@ class EditableGraph(abc.ABC):
     interface: set[str]
     """The tensors whose values others rely on, such as the model's inputs and outputs."""
     image_channel_axis: int
+    shows_only_rounded_values: bool
+    """Whether a quantised step's output can be seen only once it is rounded and cut to its range."""
 
     def __init__(self) -> None:
         self.hints = Hints()

@@ -10,11 +10,12 @@ from airflow_plugin.core.backends.passes.graph import EditableGraph, Operation
 def split_outputs(graph: EditableGraph, samples: CalibrationSet) -> bool:
     """Return whether any output is joined."""
     arranging: list[Operation] = []
-    computed_with: set[str] = set()
+    computed_with, ways_out = set[str](), set(graph.outputs)
     for step in reversed(graph.steps):
         only_arranges = step.kind in ("join", "reshape") or step.order is not None
-        if only_arranges and not step.clips and computed_with.isdisjoint(step.outputs):
+        if only_arranges and not step.clips and step.outputs[0] in ways_out - computed_with:
             arranging.append(step)
+            ways_out.update(step.inputs)
         else:
             computed_with.update(step.inputs)
     joined: set[str] = set()

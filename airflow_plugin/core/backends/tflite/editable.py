@@ -36,6 +36,7 @@ class EditableTflite(EditableGraph):
     """A tensor goes by its number."""
 
     image_channel_axis = 3
+    shows_only_rounded_values = True
 
     def __init__(self, path: Path) -> None:
         super().__init__()

@@ -41,7 +41,7 @@ def run(spec: FittedDatasetSpec, job: Job) -> DatasetSummary:
     if spec.synthetic:
         source = _synthetic_source(spec, model_inputs)
     else:
-        source = open_prepared(job.inputs["source"], spec, job, model_inputs, card)
+        source = open_prepared(job.inputs["source"], spec, job, model_inputs, card, bool(spec.without_labels))
     if spec.count and spec.count > source.total():
         raise InputError(f"count is {spec.count:,}, but the source has only {source.total():,} samples")
     survey = Survey()

@@ -37,6 +37,7 @@ class DatasetSpec(SourceSpec):
         None, description="About how much of the split is tuning data. Default: 30%."
     )
     group_by: str | None = Field(None, description="The column whose equal values stay on one side of the split.")
+    without_labels: bool | None = Field(None, description="Drop any labels, such as the names of the images' folders.")
     value_range: list[float] | None = Field(
         None, min_length=2, max_length=2, description="Lowest and highest synthetic value. Default: 0,255."
     )

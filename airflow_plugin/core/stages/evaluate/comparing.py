@@ -12,6 +12,7 @@ from airflow_plugin.core.documents.model import Calibration, ModelFacts
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.metrics.definitions import RANK, finite_or_none
 from airflow_plugin.core.metrics.resampling import compare_metric, rank_by_content
+from airflow_plugin.core.stages.evaluate.disagreeing import Labelling
 from airflow_plugin.core.stages.evaluate.examples import add_pictures, worst_examples
 from airflow_plugin.core.stages.evaluate.findings import diagnose
 from airflow_plugin.core.stages.evaluate.layers import compare_layers
@@ -19,12 +20,12 @@ from airflow_plugin.core.stages.evaluate.pairing import Pairing
 from airflow_plugin.core.stages.evaluate.reading import Totals
 from airflow_plugin.core.stages.evaluate.samples import (
     Column,
+    calibrated_on,
     compare_recorded_content,
-    count_tuning_samples,
-    groups_of,
     input_fingerprints,
     read_column,
     refuse_other_dataset,
+    tuned_on,
 )
 from airflow_plugin.core.stages.evaluate.setup import describe_setup
 from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
@@ -86,15 +87,34 @@ def by_row_of_evidence(cells: Array, paired: Paired, argument: str) -> Array:
     return np.asarray(cells[paired.first_rows])
 
 
-def compare_recordings(pairing: Pairing, calibration: Calibration | None, spec: EvaluateSpec, job: Job) -> Evaluation:
+def compare_recordings(
+    pairing: Pairing, calibration: Calibration | None, spec: EvaluateSpec, job: Job, pool: Pairing | None = None
+) -> Evaluation:
+    """`pool` holds unlabelled samples, where those of `pairing` have labels."""
+    labelling = Labelling(spec, job)
+    evaluation = _compare(pairing, calibration, spec, job, pool, labelling)
+    if in_batches := pairing.in_batches():
+        evaluation.in_batches = _compare(
+            in_batches, calibration, spec, job, pool and (pool.in_batches() or pool), labelling
+        )
+    labelling.write_into_the_output(evaluation)
+    return evaluation
+
+
+def _compare(
+    pairing: Pairing,
+    calibration: Calibration | None,
+    spec: EvaluateSpec,
+    job: Job,
+    pool: Pairing | None,
+    labelling: Labelling,
+) -> Evaluation:
     if calibration:
         pairing.check_classes_of("the calibration set", calibration.classes)
     if pairing.dataset and "different_data" not in (spec.ignore or ()):
-        refuse_other_dataset(pairing, job.inputs["dataset"].origin.digest)
-    was_calibrated_on = _calibration_samples(calibration, pairing) if calibration else None
+        refuse_other_dataset(pairing, _dataset_digest(job))
+    was_calibrated_on = calibrated_on(calibration, pairing, spec.group_by) if calibration else None
     were_set_aside = bool(calibration and calibration.set_aside)
-    if were_set_aside and was_calibrated_on is not None and (groups := groups_of(pairing, spec.group_by)) is not None:
-        was_calibrated_on = np.isin(groups, groups[was_calibrated_on])
     is_allowed = "calibration_overlap" in (spec.ignore or ()) and not were_set_aside
     counts_those = was_calibrated_on is None or is_allowed
     totals = Totals(pairing, spec, job, None if counts_those else was_calibrated_on)
@@ -126,8 +146,8 @@ def compare_recordings(pairing: Pairing, calibration: Calibration | None, spec: 
             f"The raw values of {quoted(uncompared)} are not compared, since their differences mean nothing."
         )
     evaluation.setup = dict(describe_setup(evaluation, pairing))
-    if in_batches := pairing.in_batches():
-        evaluation.in_batches = compare_recordings(in_batches, calibration, spec, job)
+    if spec.counts_disagreements:
+        labelling.add_to(evaluation, totals.task, pairing, totals.rows, pool, calibration)
     return evaluation
 
 
@@ -179,9 +199,9 @@ def _assemble(pairing: Pairing, totals: Totals, calibration: Calibration | None,
     """Return the evaluation without the task's part. The calibration set is described once, and in brief."""
     reference, candidate = pairing.reference, pairing.candidate
     recorded_on = [recording.index.dataset_digest for recording in (reference, candidate) if recording.index]
-    given_dataset = job.inputs["dataset"].origin.digest if pairing.dataset else None
+    given_dataset = _dataset_digest(job) if pairing.dataset else None
     content = compare_recorded_content(pairing)
-    tuned_on = candidate.model.tuning_fingerprints if candidate.model else ""
+    tuning = candidate.model.tuning_fingerprints if candidate.model else ""
     return Evaluation(
         count=totals.count,
         copies=totals.copies,
@@ -212,8 +232,12 @@ def _assemble(pairing: Pairing, totals: Totals, calibration: Calibration | None,
         # Each recording traced its own first samples, which are the same ones only if the two are in step.
         layers=compare_layers(reference, candidate) if pairing.candidate_outputs.order is None else [],
         calibration_overlap=None,
-        tuning_overlap=count_tuning_samples(pairing, fingerprints_from_text(tuned_on)) if tuned_on else 0,
+        tuning_overlap=int(tuned_on(pairing, fingerprints_from_text(tuning)).sum()) if tuning else 0,
     )
+
+
+def _dataset_digest(job: Job) -> str:
+    return (job.inputs.get("dataset") or job.inputs["unlabelled"]).origin.digest
 
 
 def _is_quantized(recording: Recording) -> bool:
@@ -224,12 +248,6 @@ def _is_quantized(recording: Recording) -> bool:
 
 def _without_its_samples(model: ModelFacts | None) -> ModelFacts | None:
     return model.model_copy(update={"calibration": None, "tuning_fingerprints": ""}) if model else None
-
-
-def _calibration_samples(calibration: Calibration, pairing: Pairing) -> Array | None:
-    """Mark the samples that the candidate was calibrated on, if their inputs are known."""
-    samples = input_fingerprints(pairing)
-    return None if samples is None else np.isin(samples, fingerprints_from_text(calibration.fingerprints))
 
 
 def _diagnoses_left_out(pairing: Pairing, evaluation: Evaluation) -> Iterator[str]:

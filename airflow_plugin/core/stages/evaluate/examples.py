@@ -81,9 +81,9 @@ def worst_examples(task: Task, paired: Paired, pairing: Pairing, sample_rows: Ar
                 *(task.draw_answer(image, side, targets[0]) for side in outputs),
             ]
             for view, picture in zip(views, pictures, strict=True):
-                view.picture = _encoded(picture) if picture else None
+                view.picture = as_jpeg(picture) if picture else None
         elif image:
-            views[0].picture = _encoded(image)
+            views[0].picture = as_jpeg(image)
         # A plain file of outputs has only row numbers, where the dataset may know the files' names.
         sample_id = samples[row].ids[0] if samples and not pairing.reference.source.description.has_ids else ids[row]
         yield Example(id=sample_id.item(), label=views[0], reference=views[1], candidate=views[2])
@@ -101,7 +101,7 @@ def _enlarged(image: Image.Image) -> Image.Image:
     return image.resize((image.width * factor, image.height * factor), Image.Resampling.NEAREST)
 
 
-def _encoded(image: Image.Image) -> str:
+def as_jpeg(image: Image.Image) -> str:
     buffer = io.BytesIO()
     image.save(buffer, "JPEG", quality=85, subsampling=0)
     return base64.b64encode(buffer.getvalue()).decode()

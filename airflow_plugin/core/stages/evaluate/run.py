@@ -21,7 +21,9 @@ from airflow_plugin.core.job import Job
 from airflow_plugin.core.metrics.intervals import drop_interval, has_interval, share_interval, widened_intervals
 from airflow_plugin.core.stages.evaluate.comparing import compare_recordings
 from airflow_plugin.core.stages.evaluate.pairing import Pairing
+from airflow_plugin.core.stages.evaluate.samples import compare_recorded_content, refuse_other_dataset
 from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
+from airflow_plugin.core.stages.evaluate.unlabelled import refuse_other_models
 from airflow_plugin.core.stages.record.reading import Recording, open_recording
 from airflow_plugin.core.store.inputs import LocalInput
 
@@ -31,7 +33,7 @@ _COLLAPSED_CHANNELS_LISTED = 20
 
 def summarise_evaluation(evaluation: Evaluation) -> EvaluationSummary:
     metrics = [_with_interval(metric) for metric in evaluation.metrics]
-    accuracy = None
+    accuracy, unlabelled = None, evaluation.unlabelled_data
     if evaluation.accuracy:  # With too few groups for an interval, any drop is possible.
         unknown = Interval(
             estimate=(evaluation.accuracy.lost - evaluation.accuracy.gained) / evaluation.count, lower=-1, upper=1
@@ -63,6 +65,8 @@ def summarise_evaluation(evaluation: Evaluation) -> EvaluationSummary:
         synthetic=evaluation.synthetic,
         findings=evaluation.findings,
         left_out=evaluation.left_out,
+        to_label=unlabelled.to_label if unlabelled else None,
+        labelled=unlabelled.labelled if unlabelled else None,
         batches=evaluation.batches,
         in_batches=evaluation.in_batches and summarise_evaluation(evaluation.in_batches),
     )
@@ -103,11 +107,20 @@ def _size(model: ModelFacts | None) -> ModelSize | None:
 
 
 def run(spec: EvaluateSpec, job: Job) -> EvaluationSummary:
-    reference = _open_whole_recording(job.inputs["reference"])
-    candidate = _open_whole_recording(job.inputs["candidate"])
-    dataset = open_dataset(job.inputs["dataset"], job.note) if "dataset" in job.inputs else None
-    pairing = Pairing(reference, candidate, dataset, spec.output_map)
-    evaluation = compare_recordings(pairing, _calibration_of(candidate, job), spec, job)
+    def paired(reference: str, candidate: str, dataset: str) -> Pairing:
+        recordings = (_open_whole_recording(job.inputs[name]) for name in (reference, candidate))
+        source = open_dataset(job.inputs[dataset], job.note) if dataset in job.inputs else None
+        return Pairing(next(recordings), next(recordings), source, spec.output_map)
+
+    pool = paired("unlabelled_reference", "unlabelled_candidate", "unlabelled") if spec.unlabelled_reference else None
+    pairing = paired("reference", "candidate", "dataset" if pool or spec.dataset else "unlabelled")
+    if pool:
+        refuse_other_models(pool, pairing)
+        if pool.dataset and "different_data" not in (spec.ignore or ()):
+            refuse_other_dataset(pool, job.inputs["unlabelled"].origin.digest, "unlabelled")
+        if compare_recorded_content(pool).different_samples:
+            raise InputError("unlabelled_reference and unlabelled_candidate were recorded on different samples")
+    evaluation = compare_recordings(pairing, _calibration_of(pairing.candidate, job), spec, job, pool)
     evaluation.write_into(job.output)
     return summarise_evaluation(evaluation)
 

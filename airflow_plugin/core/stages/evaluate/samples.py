@@ -6,11 +6,12 @@ import numpy as np
 
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.wording import option
-from airflow_plugin.core.data.blocks import Array, fingerprint
+from airflow_plugin.core.data.blocks import Array, fingerprint, fingerprints_from_text
 from airflow_plugin.core.data.checksums import Checksum, hash_arrays
 from airflow_plugin.core.data.source import column_names, read_cells, refuse_empty_groups
 from airflow_plugin.core.documents.evaluation import CLASS_NAMES
 from airflow_plugin.core.documents.measurements import class_name
+from airflow_plugin.core.documents.model import Calibration
 from airflow_plugin.core.stages.evaluate.pairing import AlignedSource, Pairing
 
 
@@ -34,7 +35,7 @@ def compare_recorded_content(pairing: Pairing) -> RecordedContent:
     return RecordedContent(False, different)
 
 
-def refuse_other_dataset(pairing: Pairing, dataset_digest: str) -> None:
+def refuse_other_dataset(pairing: Pairing, dataset_digest: str, argument: str = "dataset") -> None:
     """Refuse a dataset that holds the samples of neither recording. The same samples in another form are fine."""
     dataset = pairing.dataset
     sides = [(pairing.reference, pairing.reference_outputs), (pairing.candidate, pairing.candidate_outputs)]
@@ -50,7 +51,7 @@ def refuse_other_dataset(pairing: Pairing, dataset_digest: str) -> None:
         return
     fault = "are in another order than" if is_reordered else "hold other values than"
     raise InputError(
-        f"dataset is not what the models were recorded on: {different:,} of its {len(dataset.catalog):,} samples "
+        f"{argument} is not what the models were recorded on: {different:,} of its {len(dataset.catalog):,} samples "
         f"{fault} the recorded ones. Give the dataset that was recorded, or if this one is meant, "
         f"add {option('ignore', 'different_data')}"
     )
@@ -81,13 +82,22 @@ def input_fingerprints(pairing: Pairing) -> Array | None:
     return pairing.dataset.fingerprints() if pairing.dataset else None
 
 
-def count_tuning_samples(pairing: Pairing, tuned_on: Array) -> int:
-    """Count the samples that a repair saw. The dataset's own arrays also show those that it read from another file."""
-    was_seen = np.isin(pairing.candidate_outputs.fingerprints(), tuned_on)
+def calibrated_on(calibration: Calibration, pairing: Pairing, group_by: str | None) -> Array | None:
+    """Mark the samples that the candidate was calibrated on, if their inputs are known. Groups are set aside whole."""
+    if (samples := input_fingerprints(pairing)) is None:
+        return None
+    was_seen = np.isin(samples, fingerprints_from_text(calibration.fingerprints))
+    groups = groups_of(pairing, group_by) if calibration.set_aside else None
+    return was_seen if groups is None else np.isin(groups, groups[was_seen])
+
+
+def tuned_on(pairing: Pairing, hashes: Array) -> Array:
+    """Mark the samples that a repair saw. The dataset's own arrays also show those that it read from another file."""
+    was_seen = np.isin(pairing.candidate_outputs.fingerprints(), hashes)
     if dataset := pairing.dataset:
         as_stored = np.concatenate([fingerprint(block.arrays) for block in dataset.source.read()])
-        was_seen |= np.isin(dataset.in_order(as_stored), tuned_on)
-    return int(was_seen.sum())
+        was_seen |= np.isin(dataset.in_order(as_stored), hashes)
+    return was_seen
 
 
 def first_of_each_sample(pairing: Pairing, groups: Array | None) -> Array | None:

@@ -1,12 +1,12 @@
 """The arguments of `evaluate`."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from airflow_plugin.core.options.limits import ignorable_in
 from airflow_plugin.core.options.scoring import ScoringSpec
-from airflow_plugin.core.options.spec import Input, OptionalInput
+from airflow_plugin.core.options.spec import NAME_PATTERN, Input, OptionalInput, Role
 
 
 class EvaluateSpec(ScoringSpec):
@@ -14,7 +14,7 @@ class EvaluateSpec(ScoringSpec):
 
     COMMAND = "evaluate"
     KIND = "evaluation"
-    REVISION = 8
+    REVISION = 9
     LIBRARIES = ("numpy", "scipy", "pillow")
 
     reference: Input = Field(description="The float model's recording, or an .npz or .tfrec of outputs.")
@@ -24,6 +24,24 @@ class EvaluateSpec(ScoringSpec):
         description="What both ran on. It gives labels, thumbnails, and the samples shared with the calibration set.",
     )
     calibration: OptionalInput = Field(None, description="The calibration set of a model quantised elsewhere.")
+    unlabelled: OptionalInput = Field(
+        None, description="Samples with no labels, on which the models' disagreements bound the drop."
+    )
+    unlabelled_reference: OptionalInput = Field(
+        None, description="The float model's recording of those. Without it, reference and candidate are of those."
+    )
+    unlabelled_candidate: OptionalInput = Field(None, description="The quantised model's recording of those.")
+    to_label: Annotated[str | None, Role.AUTHOR, Role.TUNING] = Field(
+        None,
+        pattern=r"(?i)\.csv$",
+        description="Write the disagreements that have no label to this .csv, and a page to label them on beside it.",
+    )
+    labelled: OptionalInput = Field(None, description="That list with labels filled in, or a folder of such lists.")
+    pipeline: Annotated[str | None, Role.AUTHOR, Role.TUNING] = Field(
+        None,
+        pattern=NAME_PATTERN,
+        description="Whose remembered labels to use. In a task, the default is the DAG's id.",
+    )
     output_map: dict[str, str] | None = Field(
         None, description="Which outputs correspond, as REFERENCE=CANDIDATE, where names do not tell."
     )
@@ -32,3 +50,13 @@ class EvaluateSpec(ScoringSpec):
         description="identical_samples counts every copy of a sample, and calibration_overlap the samples that were "
         "calibrated on. different_data accepts a dataset that is not what was recorded.",
     )
+
+    @model_validator(mode="after")
+    def _both_recordings_or_none(self) -> Self:
+        if bool(self.unlabelled_reference) != bool(self.unlabelled_candidate):
+            raise ValueError("give both unlabelled_reference and unlabelled_candidate, or neither")
+        return self
+
+    @property
+    def counts_disagreements(self) -> bool:
+        return bool(self.unlabelled or self.unlabelled_reference or self.to_label or self.labelled)

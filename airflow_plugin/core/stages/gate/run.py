@@ -142,6 +142,7 @@ def run(spec: GateSpec, job: Job) -> VerdictSummary:
     if verdict.evaluation:
         evaluated = summarise_evaluation(verdict.evaluation)
         summary.metrics, summary.size = evaluated.metrics, evaluated.size
+        summary.to_label, summary.labelled = evaluated.to_label, evaluated.labelled
     (job.output / MARKDOWN_FILE).write_text(verdict_markdown(summary), encoding="utf-8")
     (job.output / JUNIT_FILE).write_bytes(verdict_junit(summary))
     return summary

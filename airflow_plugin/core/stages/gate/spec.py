@@ -88,7 +88,7 @@ class GateSpec(ModelLimits, NightSpec):
 
     COMMAND = "gate"
     KIND = "verdict"
-    REVISION = 4
+    REVISION = 5
     LIBRARIES = ("numpy", "scipy")
     OUTPUT_SUFFIXES = (".html", ".md", ".xml", ".json")
 

@@ -92,7 +92,9 @@ def _evaluate(runtimes: dict[str, Runtime], samples: Source, spec: PreflightSpec
         )
         recordings.append(record_aside(runtime, facts, samples, one_at_a_time, job, folder))
     pairing = Pairing(recordings[0], recordings[-1], samples, spec.evaluation().output_map)
-    return compare_recordings(pairing, None, spec.evaluation(), job.without_notes())
+    return compare_recordings(
+        pairing, None, spec.evaluation(), job.without_notes(output=Path(tempfile.mkdtemp(dir=job.scratch)))
+    )
 
 
 def _refuse_what_cannot_be_judged(evaluation: Evaluation, spec: PreflightSpec) -> None:

@@ -22,6 +22,9 @@ class PreflightSpec(TrialSpec):
     model: Input = Field(description="The float model.")
     dataset: Input = Field(description="The samples that will be judged.")
     candidate: OptionalInput = Field(None, description="The quantised model, if there is one already.")
+    is_unlabelled: bool | None = Field(
+        None, description="The samples have no labels, and disagreements bound the drop."
+    )
     output_map: dict[str, str] | None = Field(None, description=EvaluateSpec.model_fields["output_map"].description)
 
     def deciding_settings(self) -> Json:
@@ -32,4 +35,5 @@ class PreflightSpec(TrialSpec):
         return settings | {name: names for name, names in figures.items() if name not in _NEED_NO_SAMPLES}
 
     def evaluation(self) -> EvaluateSpec:
-        return super().evaluation().model_copy(update={"output_map": self.output_map if self.candidate else None})
+        more = {"output_map": self.output_map if self.candidate else None, "unlabelled": self.is_unlabelled and "trial"}
+        return super().evaluation().model_copy(update=more)

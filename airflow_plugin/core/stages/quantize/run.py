@@ -11,7 +11,15 @@ from airflow_plugin.core.backends.tflite.format import TFLITE
 from airflow_plugin.core.backends.with_passes import QuantizerWithPasses
 from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.data.opening import open_dataset
-from airflow_plugin.core.documents.model import ModelFacts, ModelSummary, QuantizeSummary, Recipe, RecipeFile, Structure
+from airflow_plugin.core.documents.model import (
+    CALIBRATED_MODES,
+    ModelFacts,
+    ModelSummary,
+    QuantizeSummary,
+    Recipe,
+    RecipeFile,
+    Structure,
+)
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.options.models import QuantizingSpec
 from airflow_plugin.core.stages.export.run import package_model
@@ -84,8 +92,8 @@ def refuse_if_nothing_is_quantized(structure: Structure, recipe: Recipe) -> None
         cause = f"the quantiser has no INT8 form of {quoted(structure.float_operators or [])}"
         if recipe.keep_float:
             cause = "keep_float names every layer that could be"
-        elif not recipe.is_calibrated:
-            cause = f"mode {recipe.mode} changes only weights, and the model has none that are large enough"
+        elif recipe.mode not in CALIBRATED_MODES:
+            cause = f"mode {recipe.mode} changes only weights, and no layer that it takes has any that are large enough"
         raise InputError(f"nothing was quantised: {cause}")
 
 

@@ -23,6 +23,7 @@ _PASSES_IN_TURN: tuple[tuple[Pass, ...], ...] = (
     ("smooth",),
     ("clip_ranges", "round_weights", "correct_bias"),
     ("round_weights", "correct_bias"),
+    ("round_weights",),
 )
 """Clipping shifts a layer's mean, so it is judged together with the biases that make up for that."""
 _SMALL_EFFECT = 0.01
@@ -80,9 +81,10 @@ class Search:
             # Layers cannot help a model that could not be built, or whose only fault is its size.
             if base in self._seen and not self._seen[base].is_good_enough:
                 weights = self._try_weights_alone()
-                # Where the samples are too few to judge even that, a search for layers would only follow chance.
-                if not (weights and weights.is_inconclusive and not weights.broken_limit):
-                    self._try_layers(base)
+                # Where the samples are too few to judge even that, any further search would only follow chance.
+                if weights and weights.is_inconclusive and not weights.broken_limit:
+                    return
+                self._try_layers(base)
         self._try_other_modes()
 
     def _still_works(self, recipe: Recipe) -> bool:
@@ -261,6 +263,7 @@ def closest(trials: Sequence[Trial]) -> Trial:
         key=lambda trial: (
             trial.broken_limit is not None,
             not trial.is_good_enough,
+            not (trial.is_inconclusive and trial.recipe.mode == "weights"),  # Any lower loss is luck.
             trial.size_bytes if trial.is_good_enough else trial.budget_used or 0,
         ),
     )

@@ -39,6 +39,8 @@ class RepairSpec(RepairSwitch, QuantizingSpec, TrialSpec, NightSpec):
     )
 
     def allows_mode(self, mode: str) -> bool:
+        if self.keep_float and mode != "int8":  # No other mode can leave those layers as they are.
+            return False
         return not self.why_interface_rules_out(mode) and (self.allow_int16 or mode != "int16")
 
     def gate(self) -> GateSpec:

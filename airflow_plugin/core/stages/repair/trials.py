@@ -259,7 +259,9 @@ class TrialRunner:
                     else self._quantizer.preview(recipe, Path(folder), options)
                 )
                 outputs = self._tuning.probe(runtime)
-        except InputError:
+        except InputError as error:
+            if not (recipe.keep_float or recipe.int16_layers):  # Among many choices of layers, some may not convert.
+                self._job.note(f"{recipe} could not be tried: {error}")
             return WORST_EFFECT
         return effect_on_outputs(self._float_outputs, outputs, self._entries.collapsed_channels)
 

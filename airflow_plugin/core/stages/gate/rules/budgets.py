@@ -1,5 +1,6 @@
 """The budgets of the whole set's metrics, each of which must hold the whole interval of its drop."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -7,16 +8,18 @@ from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.base.wording import Unit, option, show, show_range
 from airflow_plugin.core.documents.check import Check, Status
 from airflow_plugin.core.documents.evaluation import CLASSIFICATION, Evaluation, Finding
-from airflow_plugin.core.documents.measurements import Interval, Measurement, MetricLabel
+from airflow_plugin.core.documents.measurements import RIGHT_DECISIONS, TOP1, Disagreements, Interval, Measurement
+from airflow_plugin.core.metrics.disagreements import LABELS_FOR_AN_ESTIMATE, labels_needed, leading_drops
 from airflow_plugin.core.metrics.intervals import drop_interval, has_interval, samples_needed
 from airflow_plugin.core.options.limits import amount_of, why_it_allows_everything
 from airflow_plugin.core.stages.gate.rules.case import NO_EVALUATION, Case, Outcomes
 from airflow_plugin.core.stages.gate.spec import DEFAULT_MAX_ACCURACY_DROP, GateSpec
+from airflow_plugin.core.tasks.table import task_of
 
 MIN_SAMPLES_FOR_A_MEAN = 30
 """Fewer scores say too little of their own spread: two that happen to agree give an interval of no width."""
 _LOOSE_SHARE = 0.2
-_UNMEASURED = MetricLabel(name="accuracy", title="accuracy", unit="share").measured(None, None)
+_UNMEASURED = RIGHT_DECISIONS.measured(None, None)
 
 
 class Budget(NamedTuple):
@@ -42,7 +45,8 @@ class Budget(NamedTuple):
 
 def like_the_default(argument: str, metric: Measurement, amount: float, evaluation: Evaluation | None) -> Budget:
     """A classifier's budget is in points. One point would mean little for an mAP of 0.2, and nothing for an RMSE."""
-    return Budget(argument, metric, amount, is_relative=evaluation is not None and evaluation.task != CLASSIFICATION)
+    is_in_points = evaluation is None or evaluation.task == CLASSIFICATION or metric.name == RIGHT_DECISIONS.name
+    return Budget(argument, metric, amount, is_relative=not is_in_points)
 
 
 def as_written(argument: str, metric: Measurement, written: float | str, is_relative: bool = False) -> Budget:
@@ -102,7 +106,26 @@ def metrics(case: Case) -> Outcomes:
         metric = budget.metric
         title = title_of_a_loss(metric)
         check = check_budget(budget, title, case.limits, why_no_metric(case.evaluation, NO_EVALUATION))
+        if check.status == "inconclusive" and case.evaluation:
+            ways = _with_unlabelled_samples(metric, case.evaluation), check.next_step
+            check.next_step = " ".join(filter(None, ways)) or None
         yield check.model_copy(update={"metric": metric.name})
+
+
+def _with_unlabelled_samples(metric: Measurement, evaluation: Evaluation) -> str | None:
+    """Labels are dear, so wherever samples without them can decide, that is the cheapest way."""
+    decided, unlabelled = task_of(evaluation).decided, evaluation.unlabelled_data
+    if decided and decided.name == metric.name and unlabelled is None and evaluation.agreement is not None:
+        return (
+            f"To settle it with the fewest labels, add samples that have none, with {option('unlabelled', 'DATA')}: "
+            f"only the {show(1 - evaluation.agreement, 'share')} on which the models disagree can need one."
+        )
+    if decided and decided.name not in (metric.name, TOP1.name) and unlabelled and not unlabelled.why_unused:
+        return (
+            f"Unlabelled samples cannot settle the {metric.title}. To judge the decisions in its place, add "
+            f"{option('max_drop', f'{decided.name}=1%')} and {option('ignore', 'max_accuracy_drop')}."
+        )
+    return None
 
 
 def title_of_a_loss(metric: Measurement) -> str:
@@ -135,7 +158,7 @@ def check_budget(budget: Budget, title: str, limits: GateSpec, why_missing: str)
     check.name = budget.argument
     if drops is None:
         return check
-    is_a_mean = drops.lost_and_gained is None and drops.stake is None
+    is_a_mean = drops.lost_and_gained is None and drops.stake is None and drops.disagreements is None
     why_no_interval = None
     if not has_interval(drops):
         why_no_interval = f"of the {drops.count:,} {drops.counted}, fewer than five decide it"
@@ -148,14 +171,56 @@ def check_budget(budget: Budget, title: str, limits: GateSpec, why_missing: str)
         return check
     interval = drop_interval(drops, limits.confidence)
     check = check_interval(budget.argument, title, interval, allowed, unit, limits.confidence)
-    if check.status == "inconclusive" and (needed := samples_needed(drops, allowed, limits.confidence)):
+    if found := drops.disagreements:
+        _describe_disagreements(check, found, limits.confidence)
+    if check.status != "inconclusive":
+        return check
+    if found:
+        check.next_step = _how_to_label(check, found, limits.confidence)
+    elif needed := samples_needed(drops, allowed, limits.confidence):
         check.samples_needed = needed
-        check.detail += f" About {needed:,} {drops.counted} are needed, where there are {drops.count:,}."
+        check.next_step = f"About {needed:,} {drops.counted} are needed, where there are {drops.count:,}."
         if abs(interval.estimate - allowed) < allowed / 2:
-            check.detail += " The drop is so near the budget that even those may not decide it."
+            check.detail += " The drop is so near the budget that even more may not decide it."
         elif interval.estimate > allowed:
-            check.detail += " If the drop stays as it is, they will show that the model fails."
+            check.detail += " If the drop stays as it is, more will show that the model fails."
+    if (supported := _supported_budget(budget, interval.upper)) is not None:
+        check.detail += f" Today's data supports a budget of {supported}."
     return check
+
+
+def _supported_budget(budget: Budget, upper: float) -> str | None:
+    """Return the lowest that would pass, rounded up to two digits, as it would be written."""
+    amount = upper / budget._replace(amount=1).allowed if budget.allowed or not budget.is_relative else math.inf
+    is_a_share = budget.is_relative or budget.metric.unit == "share"
+    if not 0 < amount < (1 if is_a_share else math.inf):
+        return None
+    step = 10 ** (math.floor(math.log10(amount)) - 1)
+    amount = math.ceil(amount / step) * step
+    return f"{100 * amount:.3g}%" if is_a_share else f"{amount:.3g}"
+
+
+def _describe_disagreements(check: Check, found: Disagreements, confidence: float) -> None:
+    assert check.interval
+    if found.open_count and len(leading_drops(found)) < LABELS_FOR_AN_ESTIMATE:
+        estimate = f"{check.title} is {show(check.value, check.unit)}."
+        check.detail = check.detail.replace(
+            estimate, f"{check.title} is at most {show(check.interval.upper, check.unit)}."
+        )
+    with_a_label = f", and {len(found.labelled):,} of those have a label" if found.labelled else ""
+    check.detail += f" The models disagree on {found.count:,} of {found.samples:,} samples{with_a_label}."
+
+
+def _how_to_label(check: Check, found: Disagreements, confidence: float) -> str:
+    assert check.limit is not None
+    check.labels_needed = needed = labels_needed(found, check.limit, confidence)
+    if needed is None:
+        return "Add more unlabelled samples, since labels for these may not be enough to settle it."
+    return (
+        f"About {needed:,} {'more ' * bool(found.labelled)}labels should settle it. "
+        f"Label the first {needed:,} samples that {option('to_label', 'FILE.csv')} lists, "
+        "and give that file as labelled."
+    )
 
 
 def position_of(interval: Interval | None, allowed: float) -> Status:

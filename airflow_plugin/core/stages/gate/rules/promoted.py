@@ -74,7 +74,7 @@ def with_the_way_on(check: Check, budget: Budget, limits: GateSpec, evaluation: 
         before, after = (show(value, metric.unit) for value in (metric.reference, metric.candidate))
         detail = f"The samples are too few to tell its {metric.title} of {after} from the promoted model's {before}."
         return check.model_copy(
-            update={"status": "unjudged", "detail": detail, "samples_needed": None, "interval": None}
+            update={"status": "unjudged", "detail": detail, "samples_needed": None, "interval": None, "next_step": None}
         )
     if check.status == "fail":
         check.next_step = TURN_IT_OFF

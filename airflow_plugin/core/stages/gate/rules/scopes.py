@@ -64,7 +64,9 @@ class Judged(NamedTuple):
 
 def judge_scopes(limits: GateSpec, evaluation: Evaluation, *kinds: str) -> list[Judged]:
     """Return the measurements of these scopes with their budgets, the one that is shown furthest beyond first."""
-    relies_on_answers = evaluation.scores_are_probabilities or limits.min_agreement is not None
+    relies_on_answers = (
+        evaluation.scores_are_probabilities or limits.min_agreement is not None or bool(evaluation.unlabelled_data)
+    )
     measurements = [
         found
         for found in evaluation.measurements_of(*kinds)
@@ -165,6 +167,7 @@ def suspect_class(judged: list[Judged], evaluation: Evaluation, confidence: floa
     from scipy.special import bdtrc
 
     whole = evaluation.main_metric.drops if evaluation.main_metric else None
+    whole = whole and whole.by_labels_alone
     lost_in_all = whole.lost_and_gained[0] / whole.count if whole and whole.lost_and_gained else 0
     count = len({item.found.scope for item in judged})
 

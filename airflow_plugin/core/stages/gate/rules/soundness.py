@@ -137,6 +137,21 @@ def reference_quality(case: Case) -> Outcomes:
         )
 
 
+def unlabelled_samples(case: Case) -> Outcomes:
+    if (unlabelled := case.evaluation.unlabelled_data if case.evaluation else None) is None:
+        return
+    if unlabelled.has_one_answer:
+        problem = "The reference gives every sample the same answer, so no drop could show. Check the preprocessing."
+        yield _unsound("reference_near_chance", "The reference tells the samples apart", problem)
+    if unlabelled.are_unlike:
+        yield Finding(
+            code="different_sources",
+            title="The unlabelled samples are not pooled with the labelled ones",
+            evidence=f"{(unlabelled.why_unused or '').capitalize()}.",
+            next_step="Check that both are prepared alike. To judge on the unlabelled ones alone, leave dataset out.",
+        )
+
+
 def something_is_judged(case: Case) -> Outcomes:
     limits, evaluation = case.limits, case.evaluation
     if evaluation is None:

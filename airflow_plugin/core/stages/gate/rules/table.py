@@ -23,6 +23,7 @@ OF_QUALITY: list[Rule] = [
     outputs.finite_outputs,
     soundness.labels_fit,
     soundness.reference_quality,
+    soundness.unlabelled_samples,
     soundness.something_is_judged,
     budgets.metrics,
     budgets.own_metric,
@@ -139,6 +140,11 @@ def _caveats(case: Case, checks: list[Check]) -> Iterator[str]:
             + ["were not calibrated on"] * bool(evaluation.calibration_left_out)
         )
         yield f"Of the {evaluation.total:,} samples, {evaluation.count:,} {counted}, and only those count."
+    if evaluation and (unlabelled := evaluation.unlabelled_data):
+        if unlabelled.why_unused:
+            yield f"The {unlabelled.samples:,} unlabelled samples do not count, since {unlabelled.why_unused}."
+        elif not evaluation.labelled:
+            yield "No labelled dataset shows how good the float model is."
     if evaluation and evaluation.batches and case.other_batches:
         yield (
             f"Its answers depend on the batch, so the worse of two runs decides, which is {evaluation.batches} "

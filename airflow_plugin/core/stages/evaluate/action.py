@@ -1,0 +1,67 @@
+"""Evaluate with the labels that the store remembers, add the new ones to those, and hand out the list to label."""
+
+from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.base.values import digest_json
+from airflow_plugin.core.documents.labels import LIST_FILE, PAGE_FILE, LabelsFile
+from airflow_plugin.core.documents.recording import RecordingIndex
+from airflow_plugin.core.execution.invocation import Invocation, Result
+from airflow_plugin.core.execution.runner import run_stage
+from airflow_plugin.core.history.labels import RememberedLabels
+from airflow_plugin.core.job import JobContext
+from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
+from airflow_plugin.core.store.artifact import Artifact
+from airflow_plugin.core.store.store import Store
+
+
+def perform(spec: EvaluateSpec, invocation: Invocation) -> Result:
+    if not spec.counts_disagreements:
+        return run_stage(spec, invocation)
+    store = invocation.store
+    if spec.to_label and spec.labelled and store.locate(spec.to_label).uri == store.locate(spec.labelled).uri:
+        raise InputError("to_label is the same file as labelled; choose another, so that no label is lost")
+    if (
+        spec.labelled
+        and (folder := store.locate(spec.labelled).local)
+        and folder.is_dir()
+        and not any(folder.iterdir())
+    ):
+        spec = spec.model_copy(update={"labelled": None, "unlabelled": spec.unlabelled or spec.dataset})
+    owner = spec.pipeline or invocation.airflow_run.dag_id or _float_model(spec, store)
+    memory = RememberedLabels(store, owner) if owner else None
+    context = JobContext(
+        labels=memory.read(with_lists=bool(spec.labelled)) if memory else [],
+        keeps_samples=store.settings.show_samples != "nowhere",
+    )
+    result = run_stage(spec, invocation, context, circumstances={"context": digest_json(context.to_json())})
+    assert result.artifact
+    if memory and LabelsFile.FILE_NAME in result.artifact.manifest.files:
+        learned = result.artifact.read_document(LabelsFile)
+        if "labelled" in invocation.untrusted:  # Whoever may trigger a run must not decide later nights.
+            learned.labels = None
+        memory.add(learned)
+    if spec.to_label:
+        _hand_out(result.artifact, spec.to_label, invocation)
+    return result
+
+
+def _float_model(spec: EvaluateSpec, store: Store) -> str | None:
+    """Another model may ask another question of the same samples."""
+    recording = Artifact.at(store.locate(spec.reference))
+    model = (
+        recording.read_document(RecordingIndex).model if recording and recording.manifest.kind == "recording" else None
+    )
+    return f"model={model.source_digest or model.digest}" if model else None
+
+
+def _hand_out(evaluation: Artifact, path: str, invocation: Invocation) -> None:
+    """A list into which someone has typed labels stays as it is."""
+    if LIST_FILE not in evaluation.manifest.files:
+        return
+    target = invocation.store.locate(path)
+    if any(not line.endswith(b",") for line in (target.read() or b"").splitlines()[1:] if line.strip()):
+        raise InputError(f"to_label is {target}, which may hold labels; give it as labelled, and name another file")
+    target.write((evaluation.location / LIST_FILE).read() or b"")
+    page = target.parent / f"{target.name[: -len('.csv')]}.html"
+    if PAGE_FILE in evaluation.manifest.files:
+        page.write((evaluation.location / PAGE_FILE).read() or b"")
+        invocation.reporter.note(f"label the disagreements in {target}, or on the page {page}")

@@ -1,0 +1,143 @@
+"""The list of disagreements that a person labels, and reading it back."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from airflow_plugin.core.base.errors import InputError, quoted
+from airflow_plugin.core.base.values import digest_json
+from airflow_plugin.core.data.blocks import Array
+from airflow_plugin.core.data.class_numbers import as_number, composed, is_a_gap, places_in_list, whole_number
+from airflow_plugin.core.data.text.csv_tables import read_csv
+from airflow_plugin.core.data.text.delimited import heading_word
+from airflow_plugin.core.documents.labels import Labels, LabelsFile
+from airflow_plugin.core.job import Job
+from airflow_plugin.core.store.listing import list_files
+from airflow_plugin.core.tasks.binary import NAMES
+
+NO_CLASS = "none"
+"""A multilabel sample's label where it has no class, since an empty cell is one that nobody has labelled."""
+_STARTS_A_FORMULA = re.compile(r"^(?='*[=+\-@\t\r])")
+_MARKED_AS_TEXT = re.compile(r"^'(?='*[=+\-@\t\r])")
+
+
+@dataclass(frozen=True)
+class Classes:
+    """What a label can be."""
+
+    count: int
+    names: list[str] | None
+    are_flags: bool
+    """Whether a sample can have any number of them."""
+
+    @property
+    def digest(self) -> str:
+        return digest_json([self.count, self.names, self.are_flags])
+
+    def as_decisions(self, numbers: Sequence[int]) -> Array:
+        return np.isin(np.arange(self.count), numbers) if self.are_flags else np.array(numbers)
+
+    def numbers_in(self, cell: str) -> list[int] | None:
+        """Return None if the cell names no class, or one that the model lacks."""
+        if (number := self._number_of(cell)) is not None:
+            return [number]
+        if not self.are_flags:
+            return None
+        parts = (
+            []
+            if cell.lower() == NO_CLASS
+            else re.split(r"\s*[;|]\s*" if re.search("[;|]", cell) else r"\s*,\s*|\s+", cell)
+        )
+        numbers = [self._number_of(part) for part in parts if part]
+        return None if None in numbers else sorted({number for number in numbers if number is not None})
+
+    def _number_of(self, text: str) -> int | None:
+        """A whole name comes before a number, since classes can be named "1" to "10". Other spellings come last."""
+        names = self.names or (list(NAMES) if self.count == 2 and not self.are_flags else [])
+        if names.count(text) == 1:
+            return names.index(text)
+        number = whole_number({"true": "1", "false": "0"}.get(text.lower(), text))
+        number = places_in_list([text], names)[text] if number is None else number
+        return number if number is not None and 0 <= number < self.count else None
+
+
+def as_cell(text: str) -> str:
+    """Keep a spreadsheet from taking the text for a formula."""
+    return _STARTS_A_FORMULA.sub("'", text)
+
+
+def list_to_label(ids: Sequence[str]) -> bytes:
+    """With its byte order mark, a spreadsheet opens it as UTF-8. A list with no such letters needs none."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([("sample_id", "label"), *((as_cell(each), "") for each in ids)])
+    return text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig")
+
+
+def known_labels(classes: Classes, samples_by_id: Mapping[str, str], job: Job) -> tuple[dict[str, list[int]], Labels]:
+    """Return every sample's classes that are remembered or given, and apart from those the ones that are new."""
+    remembered: dict[str, list[int]] = {}
+    for file in job.context.labels:
+        remembered |= file.labels.by_sample if file.labels and file.labels.classes == classes.digest else {}
+    given: dict[str, list[int]] = {}
+    if item := job.inputs.get("labelled"):
+        base, names = list_files(item.path)
+        for name in (name for name in names if item.path.is_file() or name.lower().endswith((".csv", ".tsv"))):
+            for where, sample, numbers in _read_labels(base / name, classes, samples_by_id, job):
+                if given.setdefault(sample, numbers) != numbers:
+                    raise InputError(f"{where}: this sample was given another label before; keep one of the two")
+    new = {sample: numbers for sample, numbers in given.items() if remembered.get(sample) != numbers}
+    return remembered | given, Labels(classes=classes.digest, by_sample=new)
+
+
+def _read_labels(
+    path: Path, classes: Classes, today: Mapping[str, str], job: Job
+) -> Iterator[tuple[str, str, list[int]]]:
+    table = read_csv(path, job.note)
+    columns = {heading_word(name): table.cells[name].to_pylist() for name in table.cells.column_names}
+    if not {"sampleid", "label"} <= columns.keys():
+        raise InputError(
+            f'{path} needs the columns "sample_id" and "label", but has {quoted(table.cells.column_names)}'
+        )
+    ids, cells = ([_MARKED_AS_TEXT.sub("", cell) for cell in columns[name]] for name in ("sampleid", "label"))
+    samples = _samples_named(ids, today, job.context.labels, path)
+    numbers_by_cell = {cell: classes.numbers_in(cell) for cell in set(cells) if cell}
+    for line, sample_id, cell in zip(table.lines, ids, cells, strict=True):
+        numbers = numbers_by_cell.get(cell)
+        if numbers is not None and sample_id in samples:
+            yield f"{path}, line {line}", samples[sample_id], numbers
+        elif numbers is not None:
+            raise InputError(f'{path}, line {line}: "{sample_id}" is no sample of the unlabelled data')
+        elif cell != "?" and not is_a_gap(cell):
+            known = f"one of {quoted(classes.names)}, or " if classes.names else ""
+            raise InputError(
+                f'{path}, line {line}: the label "{cell}" must be {known}a number from 0 to {classes.count - 1}'
+            )
+
+
+def _samples_named(ids: list[str], today: Mapping[str, str], earlier: list[LabelsFile], path: Path) -> dict[str, str]:
+    """Read the ids as the latest list that held all of them meant them, since rows move as the data changes."""
+    lists = [_look_up(ids, file.asked) for file in reversed(earlier) if file.asked]
+    if whole := next((found for found in lists if found.keys() == set(ids)), None):
+        return whole
+    found = _look_up(ids, today)
+    if moved := [name for other in lists for name, sample in other.items() if found.get(name, sample) != sample]:
+        raise InputError(
+            f'{path}: "{moved[0]}" was another sample in an earlier list; keep each list in a file of its own'
+        )
+    return {name: sample for other in reversed(lists) for name, sample in other.items()} | found
+
+
+def _look_up(ids: list[str], samples: Mapping[str, str]) -> dict[str, str]:
+    """A spreadsheet saves the id "007" as 7."""
+    samples = {composed(name): sample for name, sample in samples.items()}
+    by_value: dict[float | None, list[str]] = {}
+    for name, sample in samples.items() if not samples.keys() >= set(ids) else ():
+        by_value.setdefault(as_number(name), []).append(sample)
+    by_value.pop(None, None)
+    alike = {name: found[0] for name in ids if len(found := by_value.get(as_number(name), [])) == 1}
+    return alike | {name: samples[name] for name in ids if name in samples}
