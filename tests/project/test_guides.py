@@ -27,6 +27,8 @@ def reader(tmp_path_factory, digits):
     write_tutorial_files(digits.folder, reader.folder)
     for path in (digits.data, digits.pool):
         shutil.copy(path, reader.folder)
+    images = np.load(digits.pool)["image"]
+    reader.npz("production", image=np.concatenate([images * np.float32(factor) for factor in (0.99, 0.995, 1)]))
     (reader.folder / "limits.toml").write_text(blocks(ROOT / "docs/how-to/checking.md", "toml")[0])
     return reader
 
@@ -66,7 +68,9 @@ def test_the_tutorial_passes_the_first_model_and_repairs_the_second(reader):
     assert set(re.findall(r"\w+", re.search("^recipe +(.*)", repaired, re.M)[1])) == set(re.findall(r"\w+", shown))
 
 
-@pytest.mark.parametrize("page", ["checking", "integrations", "measure-latency", "repair-a-model"])
+@pytest.mark.parametrize(
+    "page", ["checking", "integrations", "judge-with-few-labels", "measure-latency", "repair-a-model"]
+)
 def test_a_guides_checks_pass(reader, page):
     printed = follow(reader, f"how-to/{page}.md")
     assert printed

@@ -145,3 +145,36 @@ def test_a_night_whose_plain_model_fails_is_repaired_and_promoted_and_its_report
     report.get_by_role("img", name="The share of the budget that each trial used").scroll_into_view_if_needed()
     assert repair["reason"] in report.locator("main").inner_text()
     screenshot(page, "repair")
+
+
+def test_an_inconclusive_night_passes_once_its_disagreements_are_labelled_in_the_browser(site, browser):
+    """The models disagree on 1.2% of the samples, and each is right on half of those."""
+    random = np.random.default_rng(0)
+    truth, scores = random.integers(3, size=20_000), random.normal(size=(20_000, 3))
+    for name, wrong in {"before": np.s_[:120], "after": np.s_[120:240]}.items():
+        answers = truth.copy()
+        answers[wrong] += 1
+        site.quantgate.npz(f"data/{name}", y=scores + 9 * np.eye(3)[answers % 3])
+    site.quantgate.npz("data/unlabelled", image=random.random((20_000, 8, 8), "f"))
+    (site.data / "labels").mkdir()
+    first = site.trigger("labelling")
+    assert not first.succeeds()
+    page = site.logged_in(browser, "admin", f"dags/labelling/runs/{first.run_id}")
+    page.get_by_role("link", name="Quantgate report").click()
+    report = page.frame_locator("iframe")
+    needed = int(re.search(r"About (\d+) labels should settle it", report.locator("main").inner_text())[1])
+    with page.expect_download() as listed:
+        report.get_by_role("link", name="Their list").click()
+    assert len(listed.value.path().read_text().splitlines()) == 1 + 240
+    report.get_by_role("link", name="Label the disagreements").click()
+    for _ in range(2 * needed):
+        page.keyboard.press(str(truth[int(re.search(r"\((\d+)\)", page.inner_text("#progress:not(:empty)"))[1])]))
+    screenshot(page, "labelling")
+    with page.expect_download() as saved:
+        page.keyboard.press("s")
+    saved.value.save_as(site.data / "labels/labelled.csv")
+    second = site.trigger("labelling")
+    assert second.succeeds()
+    assert second.xcom("gate")["labelled"] == 2 * needed
+    for route in ("to-label", "to-label.csv"):
+        assert site.client("guest").get(f"/quantgate/dags/labelling/runs/{first.run_id}/{route}").status_code == 403

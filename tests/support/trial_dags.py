@@ -129,5 +129,12 @@ with DAG("pages", params={"outputs": "outputs.npz"}) as dag:
     )
     QualityGateOperator(task_id="gate", evaluation=evaluation.output, min_sqnr_db=30)
 
+with DAG("labelling"):
+    sides = {"reference": "before.npz", "candidate": "after.npz"}
+    evaluation = EvaluateQuantizationOperator(
+        task_id="evaluate", **sides, unlabelled="unlabelled.npz", labelled="labels"
+    )
+    QualityGateOperator(task_id="gate", evaluation=evaluation.output)
+
 with DAG("after_promotion", schedule=Asset("quantgate.promoted.approval")):
     EmptyOperator(task_id="deploy", outlets=[Asset("quantgate.new_weights")])

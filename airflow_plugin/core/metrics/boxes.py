@@ -75,7 +75,7 @@ class MeanAveragePrecision(MetricDefinition):
         return by_class
 
     def sample_weights(self, evidence: Evidence) -> list[Array]:
-        """An image can lose the recall that its matches add, which is at least what they add to the precision's area."""
+        """An image can lose the recall that its matches add, and they add no more than that to its area."""
         matches, images = _flattened(evidence["matches"])
         found = np.mean([matches["found"] >> overlap & 1 for overlap in range(self.overlap_count)], axis=0)
         recalled = np.zeros(evidence["boxes"].shape)

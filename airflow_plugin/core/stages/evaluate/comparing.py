@@ -48,7 +48,7 @@ def measure(task: Task, paired: Paired, groups: Array | None, class_names: list[
         if metric.name in chances:
             metric.chance = finite_or_none(chances[metric.name])
         yield metric
-    if task.class_counts:
+    if task.class_counts and compared:
         sizes = np.count_nonzero(paired.reference[task.class_counts], axis=0).tolist()
         for label, metric in compared[0].by_class.items():
             name = class_name(class_names, label) or str(label)

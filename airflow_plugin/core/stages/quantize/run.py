@@ -93,7 +93,9 @@ def refuse_if_nothing_is_quantized(structure: Structure, recipe: Recipe) -> None
         if recipe.keep_float:
             cause = "keep_float names every layer that could be"
         elif recipe.mode not in CALIBRATED_MODES:
-            cause = f"mode {recipe.mode} changes only weights, and no layer that it takes has any that are large enough"
+            cause = (
+                f"mode {recipe.mode} changes only weights, and the layers that it takes have none that are large enough"
+            )
         raise InputError(f"nothing was quantised: {cause}")
 
 
