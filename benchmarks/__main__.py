@@ -24,6 +24,7 @@ NAMES = (
     "evaluation",
     "tasks",
     "intervals",
+    "unlabelled",
     "serving",
     "history",
     "repair",

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from airflow_plugin.core.backends.passes.hints import Hints
+from airflow_plugin.core.backends.passes.hints import QuantizerHints
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.values import digest_json
 from airflow_plugin.core.documents.model import Recipe
@@ -61,9 +61,9 @@ class Quantizer(abc.ABC):
 
     def __init__(self, model: "ModelFile", request: Quantizing) -> None:
         self._model, self._request = model, request
-        self.hints = Hints()
+        self.hints = QuantizerHints()
 
-    def with_hints(self, hints: Hints) -> "Quantizer":
+    def with_hints(self, hints: QuantizerHints) -> "Quantizer":
         """Return a quantiser that follows them, and shares whatever this one has measured."""
         other = copy.copy(self)
         other.hints = hints

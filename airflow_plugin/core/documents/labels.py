@@ -12,6 +12,8 @@ class Labels(Value):
     """A digest of the task and its classes. A label means nothing under others."""
     by_sample: dict[str, list[int]] = {}
     """The classes of each sample, of which a classifier's has one."""
+    by_file: dict[str, dict[str, str]] = {}
+    """For the digest of each file that was read: the samples that its ids named. It may be given again for years."""
 
 
 class LabelsFile(Document):

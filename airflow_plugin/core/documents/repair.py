@@ -34,7 +34,7 @@ class Trial(Value):
         return self.is_good_enough and not self.broken_limit
 
 
-class Step(Value):
+class RepairStep(Value):
     """One of the recipes on the way from the plain one to the chosen one, measured on a few tuning samples."""
 
     recipe: Recipe
@@ -59,7 +59,7 @@ class Repair(Value):
     float_latency_ratio: float | None = None
     float_size_bytes: int | None = None
     """The same over the float model's, and that model's size."""
-    steps: list[Step] = []
+    steps: list[RepairStep] = []
     """Empty where the plain model was kept."""
 
     @property

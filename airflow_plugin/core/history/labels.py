@@ -23,7 +23,7 @@ class RememberedLabels:
         ]
 
     def add(self, new: LabelsFile) -> None:
-        if new.labels and new.labels.by_sample:
+        if new.labels and (new.labels.by_sample or new.labels.by_file):
             self._write("given", LabelsFile(labels=new.labels))
         lists, asked = self._names("asked"), LabelsFile(asked=new.asked)
         if new.asked and not (lists and self._read("asked", lists[-1]) == asked):

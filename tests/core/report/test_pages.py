@@ -30,7 +30,7 @@ def test_each_verdict_leads_its_page_in_light_and_dark(quantgate, digits, browse
     page = opened_report(browser, verdict, result)
     assert ("This model is not promoted." in page.inner_text("header")) == (verdict != "pass")
     assert page.inner_text("h1").lower().startswith(verdict)
-    assert page.inner_text(".reason") == result.summary["reason"]
+    assert page.inner_text(".reason") == result.summary["reason"].replace("`", "")
     assert "Synthetic data was used for: load test" in page.inner_text("header")
     assert page.locator("svg").count() == 4
     assert verdict != "fail" or page.evaluate("[...document.images].map(image => image.naturalWidth)") == [8] * 12

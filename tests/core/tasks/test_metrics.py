@@ -113,16 +113,38 @@ def test_anomaly(quantgate, random, windows):
     )
 
 
+def test_vectors_that_are_only_rounded_to_int8_pass_the_default_budget_and_blurred_ones_fail(quantgate):
+    random = np.random.default_rng(0)
+    vectors = random.normal(size=(3000, 64)) + 2 * random.normal(size=(30, 64)).repeat(100, axis=0)
+    step = np.abs(vectors).max() / 127
+    rounded, blurred = (
+        evaluate(quantgate, vectors, other, np.arange(3000) // 100, task="embedding")
+        for other in (np.rint(vectors / step) * step, vectors + 0.5 * random.normal(size=vectors.shape))
+    )
+    assert rounded.summary["metrics"]["same_neighbours"]["candidate"] < 0.99
+    assert [quantgate.gate(evaluation=each).summary["verdict"] for each in (rounded, blurred)] == ["pass", "fail"]
+
+
 def test_embedding(quantgate, random):
     label = random.integers(4, size=random.choice([20, 700]))
     reference = random.normal(size=(len(label), 16)) + 2 * np.eye(16)[label]
     sides = reference, np.round(reference * 8 + random.normal(size=reference.shape))  # Cosines still do not tie.
     wanted, found = (NearestNeighbors(metric="cosine").fit(side).kneighbors(None, 10, False) for side in sides)
+    cosines = sk.pairwise.cosine_similarity(reference)
+
+    def kept(row, nearest):
+        missing, replacing = (
+            sorted(cosines[row, list({*a} - {*b})]) for a, b in ((wanted[row], nearest), (nearest, wanted[row]))
+        )
+        slack = 0.02 * max(0, cosines[row, wanted[row, -1]] - cosines[row].mean())
+        return 1 - sum(np.subtract(missing, replacing) > slack) / 10
+
     assert_metrics(
         evaluate(quantgate, *sides, label, task="embedding"),
         (wanted, found),
         lambda nearest: {
-            "neighbour_recall": np.mean([len({*a} & {*b}) / 10 for a, b in zip(wanted, nearest, strict=True)]),
+            "neighbour_recall": np.mean([kept(*pair) for pair in enumerate(nearest)]),
+            "same_neighbours": np.mean([len({*a} & {*b}) / 10 for a, b in zip(wanted, nearest, strict=True)]),
             "top1": np.mean(label[nearest[:, 0]] == label),
         },
     )

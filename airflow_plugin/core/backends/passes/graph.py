@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from airflow_plugin.core.backends.calibration import CalibrationSet
-from airflow_plugin.core.backends.passes.hints import Hints
+from airflow_plugin.core.backends.passes.hints import QuantizerHints
 from airflow_plugin.core.data.blocks import Array, Arrays
 
 Kind = Literal[
@@ -68,7 +68,7 @@ class EditableGraph(abc.ABC):
     """Whether a quantised step's output can be seen only once it is rounded and cut to its range."""
 
     def __init__(self) -> None:
-        self.hints = Hints()
+        self.hints = QuantizerHints()
 
     @abc.abstractmethod
     def values(self, names: Collection[str], samples: CalibrationSet) -> Iterator[Arrays]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass
-class Hints:
+class QuantizerHints:
     """Tensors go by their names in the model that is about to be quantised."""
 
     range_limits: dict[str, tuple[float, float]] = field(default_factory=dict)

@@ -13,7 +13,7 @@ from tensorflow.lite.python.optimize import calibrator
 
 from airflow_plugin.core.backends.calibration import CalibrationSet
 from airflow_plugin.core.backends.format import ModelFile, Quantizer, Quantizing
-from airflow_plugin.core.backends.passes.hints import Hints
+from airflow_plugin.core.backends.passes.hints import QuantizerHints
 from airflow_plugin.core.backends.runtime import (
     Runtime,
     RuntimeOptions,
@@ -57,7 +57,7 @@ class CalibratedTflite:
             weights[f"{name}:{operator.kind}" if name in shared else name] += self._graph.weight_count(operator)
         return weights
 
-    def quantize(self, recipe: Recipe, hints: Hints, interface: str) -> bytes:
+    def quantize(self, recipe: Recipe, hints: QuantizerHints, interface: str) -> bytes:
         in_float = [self._layers[place] for place in self._places_of(recipe.keep_float, "keep_float")]
         in_float += [layer for layer in self._layers if str(layer.outputs[0]) in hints.joined_in_float]
         in_int16 = self._places_of(recipe.int16_layers, "int16_layers")
@@ -86,7 +86,7 @@ class CalibratedTflite:
             places += own
         return places
 
-    def _with_ranges_of(self, recipe: Recipe, hints: Hints) -> bytes:
+    def _with_ranges_of(self, recipe: Recipe, hints: QuantizerHints) -> bytes:
         content = bytearray(self._content)
         graph = TfliteGraph(content)
         extremes, ways_out = (

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from airflow_plugin.core.data.text.csv_tables import read_csv
 from airflow_plugin.core.data.text.delimited import heading_word
 from airflow_plugin.core.documents.labels import Labels, LabelsFile
 from airflow_plugin.core.job import Job
+from airflow_plugin.core.store.digests import digest_file
 from airflow_plugin.core.store.listing import list_files
 from airflow_plugin.core.tasks.binary import NAMES
 
@@ -80,23 +81,34 @@ def list_to_label(ids: Sequence[str]) -> bytes:
 
 def known_labels(classes: Classes, samples_by_id: Mapping[str, str], job: Job) -> tuple[dict[str, list[int]], Labels]:
     """Return every sample's classes that are remembered or given, and apart from those the ones that are new."""
-    remembered: dict[str, list[int]] = {}
-    for file in job.context.labels:
-        remembered |= file.labels.by_sample if file.labels and file.labels.classes == classes.digest else {}
+    remembered, new = Labels(classes=classes.digest), Labels(classes=classes.digest)
+    for earlier in (file.labels for file in job.context.labels if file.labels and file.labels.classes == new.classes):
+        remembered.by_sample |= earlier.by_sample
+        remembered.by_file |= earlier.by_file
     given: dict[str, list[int]] = {}
-    if item := job.inputs.get("labelled"):
-        base, names = list_files(item.path)
-        for name in (name for name in names if item.path.is_file() or name.lower().endswith((".csv", ".tsv"))):
-            for where, sample, numbers in _read_labels(base / name, classes, samples_by_id, job):
-                if given.setdefault(sample, numbers) != numbers:
-                    raise InputError(f"{where}: this sample was given another label before; keep one of the two")
-    new = {sample: numbers for sample, numbers in given.items() if remembered.get(sample) != numbers}
-    return remembered | given, Labels(classes=classes.digest, by_sample=new)
+    for path in _files_of(job.inputs["labelled"].path) if "labelled" in job.inputs else ():
+        (ids, rows), digest = _read_labels(path, classes, job), digest_file(path)
+        samples = remembered.by_file.get(digest) or _samples_named(ids, samples_by_id, job.context.labels, path)
+        for line, sample_id, numbers in rows:
+            if sample_id not in samples:
+                raise InputError(f'{path}, line {line}: "{sample_id}" is no sample of the unlabelled data')
+            if given.setdefault(samples[sample_id], numbers) != numbers:
+                raise InputError(f"{path}, line {line}: this sample was given another label before; keep only one")
+        if rows and digest not in remembered.by_file:
+            new.by_file[digest] = {sample_id: samples[sample_id] for _, sample_id, _ in rows}
+    new.by_sample = {
+        sample: numbers for sample, numbers in given.items() if remembered.by_sample.get(sample) != numbers
+    }
+    return remembered.by_sample | given, new
 
 
-def _read_labels(
-    path: Path, classes: Classes, today: Mapping[str, str], job: Job
-) -> Iterator[tuple[str, str, list[int]]]:
+def _files_of(path: Path) -> list[Path]:
+    base, names = list_files(path)
+    return [base / name for name in names if path.is_file() or name.lower().endswith((".csv", ".tsv"))]
+
+
+def _read_labels(path: Path, classes: Classes, job: Job) -> tuple[list[str], list[tuple[int, str, list[int]]]]:
+    """Return all ids, and the line, the id and the classes of each row that has a label."""
     table = read_csv(path, job.note)
     columns = {heading_word(name): table.cells[name].to_pylist() for name in table.cells.column_names}
     if not {"sampleid", "label"} <= columns.keys():
@@ -104,19 +116,16 @@ def _read_labels(
             f'{path} needs the columns "sample_id" and "label", but has {quoted(table.cells.column_names)}'
         )
     ids, cells = ([_MARKED_AS_TEXT.sub("", cell) for cell in columns[name]] for name in ("sampleid", "label"))
-    samples = _samples_named(ids, today, job.context.labels, path)
-    numbers_by_cell = {cell: classes.numbers_in(cell) for cell in set(cells) if cell}
+    numbers_by_cell, rows = {cell: classes.numbers_in(cell) for cell in set(cells) if cell}, []
     for line, sample_id, cell in zip(table.lines, ids, cells, strict=True):
-        numbers = numbers_by_cell.get(cell)
-        if numbers is not None and sample_id in samples:
-            yield f"{path}, line {line}", samples[sample_id], numbers
-        elif numbers is not None:
-            raise InputError(f'{path}, line {line}: "{sample_id}" is no sample of the unlabelled data')
+        if (numbers := numbers_by_cell.get(cell)) is not None:
+            rows.append((line, sample_id, numbers))
         elif cell != "?" and not is_a_gap(cell):
             known = f"one of {quoted(classes.names)}, or " if classes.names else ""
             raise InputError(
                 f'{path}, line {line}: the label "{cell}" must be {known}a number from 0 to {classes.count - 1}'
             )
+    return ids, rows
 
 
 def _samples_named(ids: list[str], today: Mapping[str, str], earlier: list[LabelsFile], path: Path) -> dict[str, str]:

@@ -19,7 +19,7 @@ from airflow_plugin.core.data.blocks import Arrays
 from airflow_plugin.core.documents.check import Check
 from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.model import Pass, Recipe
-from airflow_plugin.core.documents.repair import Step, Trial
+from airflow_plugin.core.documents.repair import RepairStep, Trial
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.metrics.intervals import share_interval
 from airflow_plugin.core.stages.gate.rules.case import Case
@@ -194,10 +194,12 @@ class TrialRunner:
             return recipe
         return more.changed(passes=[name for name in more.passes if name not in idle])
 
-    def steps_to(self, recipe: Recipe) -> list[Step]:
+    def steps_to(self, recipe: Recipe) -> list[RepairStep]:
         """Measure what each of the recipe's choices wins, when they are made one after another."""
         recipes = dict.fromkeys(recipe.steps_from(self.trials[0].recipe))
-        return [Step(recipe=each, output_error=math.sqrt(self.effect(each, is_searching=False))) for each in recipes]
+        return [
+            RepairStep(recipe=each, output_error=math.sqrt(self.effect(each, is_searching=False))) for each in recipes
+        ]
 
     def model(self, recipe: Recipe) -> ModelFile:
         if recipe not in self._models:

@@ -7,7 +7,7 @@ import pytest
 import soundfile
 
 from tests.support.pages import screenshot
-from tests.support.texts import sentences, write_tokenizer
+from tests.support.texts import sentences, tokenizer
 
 pytestmark = pytest.mark.slow
 HOSTILE = '</script><img src=x onerror="document.title=1">'
@@ -50,7 +50,7 @@ def test_rows_are_labelled_by_keyboard_among_many_classes_whose_names_stay_text(
 
 def test_a_text_gets_any_number_of_classes(quantgate, browser, tmp_path):
     (tmp_path / "texts.txt").write_text("\n".join(texts := sentences(4)))
-    data = quantgate.dataset(source=tmp_path / "texts.txt", tokenizer=write_tokenizer(tmp_path / "tokenizer.json"))
+    data = quantgate.dataset(source=tmp_path / "texts.txt", tokenizer=tokenizer(tmp_path / "tokenizer.json"))
     page, arguments = page_for(quantgate, browser, data, 3, task="multilabel")
     assert page.inner_text("#sample") in texts
     for key in ("0", "1", "2", "1", "Enter", "Enter"):

@@ -111,6 +111,8 @@ def test_labels_are_remembered_by_content_and_an_old_list_keeps_its_meaning_when
     assert {19_999 - int(row["sample_id"]) for row in team.listed()} == set(team.differing()) - set(labelled)
     again = team.evaluate(pipeline="p").summary
     assert (again["labelled"], again["metrics"]) == (50, moved["metrics"])
+    shutil.rmtree(team.quantgate.root / "labels/p/asked")  # As when the list is months old.
+    assert team.evaluate(x=team.pool["x"][::-1], pipeline="p", labelled=answers).summary["metrics"] == moved["metrics"]
     assert team.evaluate(pipeline="another").summary["labelled"] == 0
 
 

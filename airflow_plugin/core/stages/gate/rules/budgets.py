@@ -8,7 +8,7 @@ from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.base.wording import Unit, option, show, show_range
 from airflow_plugin.core.documents.check import Check, Status
 from airflow_plugin.core.documents.evaluation import CLASSIFICATION, Evaluation, Finding
-from airflow_plugin.core.documents.measurements import RIGHT_DECISIONS, TOP1, Disagreements, Interval, Measurement
+from airflow_plugin.core.documents.measurements import RIGHT_DECISIONS, Disagreements, Interval, Measurement
 from airflow_plugin.core.metrics.disagreements import LABELS_FOR_AN_ESTIMATE, labels_needed, leading_drops
 from airflow_plugin.core.metrics.intervals import drop_interval, has_interval, samples_needed
 from airflow_plugin.core.options.limits import amount_of, why_it_allows_everything
@@ -120,7 +120,7 @@ def _with_unlabelled_samples(metric: Measurement, evaluation: Evaluation) -> str
             f"To settle it with the fewest labels, add samples that have none, with {option('unlabelled', 'DATA')}: "
             f"only the {show(1 - evaluation.agreement, 'share')} on which the models disagree can need one."
         )
-    if decided and decided.name not in (metric.name, TOP1.name) and unlabelled and not unlabelled.why_unused:
+    if decided and decided.name == RIGHT_DECISIONS.name != metric.name and unlabelled and not unlabelled.why_unused:
         return (
             f"Unlabelled samples cannot settle the {metric.title}. To judge the decisions in its place, add "
             f"{option('max_drop', f'{decided.name}=1%')} and {option('ignore', 'max_accuracy_drop')}."
