@@ -32,7 +32,7 @@ def scores(network, images, bits=None):
 
 
 def night(store, rows, before, after, images, labels):
-    """Yield the verdict and the interval after each round of labels."""
+    """Yield the interval after each round of labels."""
     given = {"reference": store.npz("before", y=before[rows]), "candidate": store.npz("after", y=after[rows])}
     given |= {"unlabelled": store.npz("pool", image=images[rows])}
     listed, answers = store.folder / "to_label.csv", store.folder / "labelled.csv"
@@ -58,8 +58,8 @@ def run(folder):
         drop = np.mean(before.argmax(1) == labels) - np.mean(after.argmax(1) == labels)
         draws = (np.random.default_rng(seed).permutation(len(labels))[:DRAWN] for seed in range(NIGHTS))
         lower, upper = np.array([list(night(store, rows, before, after, images, labels)) for rows in draws]).T
-        report(
-            f"{bits} bits: {np.mean(before.argmax(1) != after.argmax(1)):.1%} differ, and all {len(labels):,} labels show "
-            f"a drop of {drop:.2%}. Of {NIGHTS} nights with {ROUNDS} labels, {((lower <= drop) & (drop <= upper)).sum(1)} "
-            f"hold it, {(upper <= 0.01).sum(1)} pass and {(lower > 0.01).sum(1)} fail"
+        holding, passing, failing = (
+            each.sum(1) for each in ((lower <= drop) & (drop <= upper), upper <= 0.01, lower > 0.01)
         )
+        report(f"{bits} bits: {np.mean(before.argmax(1) != after.argmax(1)):.1%} differ, and the drop is {drop:.2%}")
+        report(f"  Of {NIGHTS} nights with {ROUNDS} labels, {holding} hold it, {passing} pass and {failing} fail")
