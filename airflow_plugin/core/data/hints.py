@@ -32,6 +32,8 @@ class Hints:
     sound: SoundForm | None = None
     tokenizing: Callable[[], Tokenizing] | None = None
     """Called only if the source holds text. None where there is no tokenizer."""
+    without_labels: bool = False
+    """Whatever labels it has are dropped, so a table's need not be readable."""
     outputs: bool = False
     """The file holds a model's outputs, so an array named "label" is one of them."""
 

@@ -269,7 +269,7 @@ def open_prepared(
         else None,
     )
     if without_labels:
-        hints = replace(hints, classes=None, class_list=None, model_classes=())
+        hints = replace(hints, classes=None, class_list=None, model_classes=(), without_labels=True)
     if spec.preprocess or hints.sound:
         from airflow_plugin.core.data.sources.own_preprocessing import (
             OwnPreprocessing,  # Only it needs multiprocessing.

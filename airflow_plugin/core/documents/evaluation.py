@@ -251,6 +251,8 @@ class Unlabelled(Value):
     labelled: int = 0
     """Those of the disagreements that a person has labelled."""
     to_label: int = 0
+    non_finite: int = 0
+    """The NaN and infinite outputs among them, where the evaluation's `outputs` are of other samples."""
     has_one_answer: bool = False
     """Whether no sample has a label, and the reference gives all of them the same answer."""
     why_unused: str | None = None

@@ -8,8 +8,9 @@ LIST_FILE, PAGE_FILE = "to_label.csv", "to_label.html"
 
 
 class Labels(Value):
-    classes: str
-    """A digest of the task and its classes. A label means nothing under others."""
+    kind: str
+    names: str | None = None
+    """Digests of the kind and number of the classes, and of their names. A label means nothing under others."""
     by_sample: dict[str, list[int]] = {}
     """The classes of each sample, of which a classifier's has one."""
     by_file: dict[str, dict[str, str]] = {}

@@ -53,9 +53,7 @@ class ScoringTask(Task):
 
     def more_measurements(self, paired: Paired, groups: Array | None) -> Iterator[Measurement]:
         if not self.metrics:
-            yield from agreement_by_class(
-                paired.reference["fires"], paired.candidate["fires"], NAMES.__getitem__, groups
-            )
+            yield from agreement_by_class(paired.reference["fires"], paired.candidate["fires"], list(NAMES), groups)
             return
         yield from best_balanced_accuracy(paired.reference)
         decisions = paired.reference["is_positive"], paired.reference["fires"], paired.candidate["fires"]
@@ -111,7 +109,7 @@ class Binary(ScoringTask):
         assert self.threshold is not None
         decisions, scores = self.answers(outputs)
         if labels is None:
-            return {"fires": decisions[:, 0]}
+            return {"fires": decisions}
         return {"score": scores, "is_positive": labels == 1, **decisions_at(self.threshold, scores, labels == 1)}
 
     def answers(self, outputs: Arrays) -> Answers:

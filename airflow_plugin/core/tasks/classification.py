@@ -123,7 +123,7 @@ class Classification(Task):
             return class_name(self._setting.class_names, label) or str(label)
 
         if labels is None:
-            yield from agreement_by_class(before, after, name_of, groups)
+            yield from agreement_by_class(before[:, None], after[:, None], self._setting.class_names, groups)
             return
         classes, places, sizes = np.unique(labels, return_inverse=True, return_counts=True)
         # Dealt to the samples at random, an answer would be right as often as it is given.

@@ -16,6 +16,7 @@ from airflow_plugin.core.documents.measurements import (
     MetricLabel,
     PairedDrops,
     Scope,
+    class_name,
 )
 from airflow_plugin.core.metrics.definitions import RANK, Evidence, MeanOf, Ranking, RatioOf
 from airflow_plugin.core.metrics.resampling import compare_metric
@@ -50,12 +51,18 @@ def measure_classes(
 
 
 def agreement_by_class(
-    before: Array, after: Array, name_of: Callable[[int], str | None], groups: Array | None
+    before: Array, after: Array, names: list[str] | None, groups: Array | None
 ) -> Iterator[Measurement]:
-    """Where there are no labels, the reference's answers stand in for them."""
-    for found in measure_classes(before, before, after, name_of, groups):
-        if not found.is_side:
-            yield CLASS_AGREEMENT.measured(found.reference, found.candidate, found.drops, scope=found.scope)
+    """Where there are no labels, the reference's decisions stand in for them: a class, or a flag for each class."""
+
+    def name_of(label: int) -> str:
+        return class_name(names, label) or str(label)
+
+    for column in range(before.shape[1]):
+        named = {1: name_of(column)}.get if before.dtype == bool else name_of
+        for found in measure_classes(before[:, column], before[:, column], after[:, column], named, groups):
+            if not found.is_side:
+                yield CLASS_AGREEMENT.measured(found.reference, found.candidate, found.drops, scope=found.scope)
 
 
 def share_kept(label: MetricLabel, was_right: Array, is_right: Array, groups: Array | None, name: str) -> Measurement:

@@ -96,11 +96,7 @@ class Multilabel(Task):
 
     def more_measurements(self, paired: Paired, groups: Array | None) -> Iterator[Measurement]:
         if not self.metrics:
-            for label in range(self.class_count):
-                before, after = (side["fires"][:, label] for side in (paired.reference, paired.candidate))
-                yield from agreement_by_class(
-                    before, after, {1: class_name(self._names, label) or str(label)}.get, groups
-                )
+            yield from agreement_by_class(paired.reference["fires"], paired.candidate["fires"], self._names, groups)
             return
         yield from best_balanced_accuracy(paired.reference)
         classes: list[Measurement] = []

@@ -61,7 +61,7 @@ class Table:
         if with_whole_numbers:
             names += [name for name, cells in self.unclaimed.items() if cells.ndim == 1 and cells.dtype.kind in "biu"]
         rows = Block({}, ids, columns={name: self.cells[name].astype(str) for name in (*self._hints.columns, *names)})
-        if not self._label_names:
+        if not self._label_names or self._hints.without_labels:
             return rows
         for name in self._label_names:
             if not all(cell is None or np.isscalar(cell) for cell in self.cells[name].flat):

@@ -70,7 +70,7 @@ def texts_in_table(table: Table, hints: Hints) -> TextSource:
         hints.note(f"{table.where.name}: {empty:,} of the texts are empty, and are judged as such")
     source = TextSource(texts, rows, table.classes, ID_ARRAY in table.cells, hints)
     source.description.features = names
-    if rows.labels is None and rows.targets is None and rows.columns:
+    if rows.labels is None and rows.targets is None and rows.columns and not hints.without_labels:
         example = option("label_feature", list(rows.columns)[-1])
         hints.note(f'{table.where.name} has no column "label"; if another holds the labels, name it, as in {example}')
     return source

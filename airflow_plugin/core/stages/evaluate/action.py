@@ -12,6 +12,8 @@ from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
 from airflow_plugin.core.store.artifact import Artifact
 from airflow_plugin.core.store.store import Store
 
+_TITLE_OF_THE_PAGE = b"<title>Label the disagreements"
+
 
 def perform(spec: EvaluateSpec, invocation: Invocation) -> Result:
     if not spec.counts_disagreements:
@@ -26,8 +28,9 @@ def perform(spec: EvaluateSpec, invocation: Invocation) -> Result:
         and not any(folder.iterdir())
     ):
         spec = spec.model_copy(update={"labelled": None, "unlabelled": spec.unlabelled or spec.dataset})
-    owner = spec.pipeline or invocation.airflow_run.dag_id or _float_model(spec, store)
-    memory = RememberedLabels(store, owner) if owner else None
+    pipeline = spec.pipeline or invocation.airflow_run.dag_id
+    owner = pipeline or _float_model(spec, store)
+    memory = RememberedLabels(store, owner, is_a_pipeline=bool(pipeline)) if owner else None
     context = JobContext(
         labels=memory.read(with_lists=bool(spec.labelled)) if memory else [],
         keeps_samples=store.settings.show_samples != "nowhere",
@@ -60,8 +63,12 @@ def _hand_out(evaluation: Artifact, path: str, invocation: Invocation) -> None:
     target = invocation.store.locate(path)
     if any(not line.endswith(b",") for line in (target.read() or b"").splitlines()[1:] if line.strip()):
         raise InputError(f"to_label is {target}, which may hold labels; give it as labelled, and name another file")
-    target.write((evaluation.location / LIST_FILE).read() or b"")
     page = target.parent / f"{target.name[: -len('.csv')]}.html"
+    if _TITLE_OF_THE_PAGE not in (page.read() or _TITLE_OF_THE_PAGE):
+        raise InputError(f"the page that goes with to_label would replace {page}; give to_label another name")
+    target.write((evaluation.location / LIST_FILE).read() or b"")
     if PAGE_FILE in evaluation.manifest.files:
         page.write((evaluation.location / PAGE_FILE).read() or b"")
         invocation.reporter.note(f"label the disagreements in {target}, or on the page {page}")
+    else:  # An earlier page would go on asking its old questions.
+        page.remove()

@@ -154,7 +154,10 @@ def _compare(
 def _columns_to_slice_by(pairing: Pairing, totals: Totals, spec: EvaluateSpec) -> dict[str, Column | None]:
     """Read the columns first, so that a misspelt one costs no time. None stands for the task's own classes."""
     if spec.slice_by and not (totals.task and totals.task.metrics):
-        raise InputError("slice_by needs a metric to judge the slices by: give a dataset with labels, or set task")
+        raise InputError(
+            "slice_by needs a metric to judge the slices by: give a dataset with labels"
+            + ", or set task" * (totals.task is None)
+        )
     own_classes = CLASS_NAMES if totals.task and totals.task.class_counts else ()
     return {
         name: None if name in own_classes else read_column(pairing, name, "slice_by").of_rows(totals.rows)

@@ -23,6 +23,7 @@ from airflow_plugin.core.stages.evaluate.unlabelled import (
     sample_hashes,
     why_unlike,
 )
+from airflow_plugin.core.tasks.decisions import agreement_by_class
 from airflow_plugin.core.tasks.task import Task
 
 _MOST_LISTED = 10_000
@@ -69,11 +70,15 @@ class Labelling:
             disagreements=len(disagreements),
             labelled=sum(name in given for name, _ in disagreements),
         )
+        if labelled:  # They can show damage that the labelled samples do not, whether or not the two are pooled.
+            facts.non_finite, sides = unlabelled.non_finite, (unlabelled.reference, unlabelled.candidate)
+            by_class = agreement_by_class(sides[0].decisions, sides[1].decisions, classes.names, unlabelled.groups)
+            evaluation.measurements += [found.model_copy(update={"is_side": True}) for found in by_class]
         if labelled and (difference := why_unlike(labelled, unlabelled)):
             facts.are_unlike, facts.why_unused = True, f"they seem to come from another source: {difference}"
             return
         self._ask_for([item for item in disagreements if item[0] not in given], unlabelled)
-        evaluation.findings[:0] = filter(None, [misfit_of_the_labels(unlabelled, given)])
+        evaluation.findings[:0] = filter(None, [misfit_of_the_labels(unlabelled, given, task.class_count)])
         metric = next((found for found in evaluation.measurements_of("whole") if found.name == task.decided.name), None)
         if metric is None:
             metric = task.decided.model_copy(update={"by_labels": False}).measured(None, None)
@@ -87,9 +92,8 @@ class Labelling:
             why = f"disagreements do not bound the {metric}"
             evaluation.unlabelled_data = Unlabelled(samples=pool.reference.source.total(), why_unused=why)
         elif not evaluation.metrics:
-            self._job.note(
-                f"disagreements bound only decisions; limit this model's errors, as in {option('min_sqnr_db', 30)}"
-            )
+            why = f"only decisions can be bounded; if this model makes some, add {option('task', 'binary')}"
+            evaluation.unlabelled_data = Unlabelled(samples=evaluation.count, why_unused=why)
 
     def _labels_for(self, unlabelled: Answered, classes: Classes) -> dict[str, Array]:
         names = (f"{each:016x}" for each in sample_hashes(unlabelled.pairing).tolist())

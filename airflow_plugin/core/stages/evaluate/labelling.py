@@ -36,9 +36,10 @@ class Classes:
     are_flags: bool
     """Whether a sample can have any number of them."""
 
-    @property
-    def digest(self) -> str:
-        return digest_json([self.count, self.names, self.are_flags])
+    def no_labels(self) -> Labels:
+        return Labels(
+            kind=digest_json([self.count, self.are_flags]), names=digest_json(self.names) if self.names else None
+        )
 
     def as_decisions(self, numbers: Sequence[int]) -> Array:
         return np.isin(np.arange(self.count), numbers) if self.are_flags else np.array(numbers)
@@ -81,25 +82,44 @@ def list_to_label(ids: Sequence[str]) -> bytes:
 
 def known_labels(classes: Classes, samples_by_id: Mapping[str, str], job: Job) -> tuple[dict[str, list[int]], Labels]:
     """Return every sample's classes that are remembered or given, and apart from those the ones that are new."""
-    remembered, new = Labels(classes=classes.digest), Labels(classes=classes.digest)
-    for earlier in (file.labels for file in job.context.labels if file.labels and file.labels.classes == new.classes):
-        remembered.by_sample |= earlier.by_sample
-        remembered.by_file |= earlier.by_file
-    given: dict[str, list[int]] = {}
-    for path in _files_of(job.inputs["labelled"].path) if "labelled" in job.inputs else ():
-        (ids, rows), digest = _read_labels(path, classes, job), digest_file(path)
-        samples = remembered.by_file.get(digest) or _samples_named(ids, samples_by_id, job.context.labels, path)
+    remembered, new, given = _remembered(classes, job), classes.no_labels(), dict[str, list[int]]()
+    files = {
+        digest_file(path): path for path in (_files_of(job.inputs["labelled"].path) if "labelled" in job.inputs else ())
+    }
+    places: dict[str, str] = {}  # Where each sample was labelled, in the files that are read for the first time.
+    for digest in filter(files.__contains__, {**remembered.by_file, **files}):  # A later file mends an earlier one.
+        ids, rows = _read_labels(path := files[digest], classes, job)
+        is_new = digest not in remembered.by_file
+        samples = _samples_named(ids, samples_by_id, job.context.labels, path) if is_new else remembered.by_file[digest]
         for line, sample_id, numbers in rows:
-            if sample_id not in samples:
+            if (sample := samples.get(sample_id)) is None:
                 raise InputError(f'{path}, line {line}: "{sample_id}" is no sample of the unlabelled data')
-            if given.setdefault(samples[sample_id], numbers) != numbers:
-                raise InputError(f"{path}, line {line}: this sample was given another label before; keep only one")
-        if rows and digest not in remembered.by_file:
-            new.by_file[digest] = {sample_id: samples[sample_id] for _, sample_id, _ in rows}
+            if sample in places and given[sample] != numbers:
+                raise InputError(f"{path}, line {line}: this sample was given another label in {places[sample]}")
+            given[sample] = numbers
+            if is_new:
+                places[sample] = f"{path.name}, line {line}"
+                new.by_file.setdefault(digest, {})[sample_id] = sample
+    if absent := len(places.keys() - set(samples_by_id.values())):
+        job.note(
+            f"{absent:,} of the labels are for samples of an earlier list, which the unlabelled data no longer has"
+        )
     new.by_sample = {
         sample: numbers for sample, numbers in given.items() if remembered.by_sample.get(sample) != numbers
     }
     return remembered.by_sample | given, new
+
+
+def _remembered(classes: Classes, job: Job) -> Labels:
+    """A later label replaces an earlier one. Classes with no names are taken for any others of the same number."""
+    remembered = classes.no_labels()
+    for earlier in filter(None, (file.labels for file in job.context.labels)):
+        if earlier.kind == remembered.kind and len({earlier.names, remembered.names} - {None}) < 2:
+            remembered.by_sample |= earlier.by_sample
+            remembered.by_file |= earlier.by_file
+        else:
+            job.note("some remembered labels are not used, since they were given for other classes")
+    return remembered
 
 
 def _files_of(path: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """Letting samples with no labels judge. Two models can differ in accuracy only where their answers differ."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -12,8 +13,7 @@ from airflow_plugin.core.data.blocks import Array, fingerprints_from_text
 from airflow_plugin.core.documents.evaluation import Finding
 from airflow_plugin.core.documents.measurements import Disagreements, PairedDrops
 from airflow_plugin.core.documents.model import Calibration
-from airflow_plugin.core.metrics.disagreements import as_drops
-from airflow_plugin.core.metrics.intervals import share_interval
+from airflow_plugin.core.metrics.disagreements import LABELS_FOR_AN_ESTIMATE, as_drops
 from airflow_plugin.core.stages.evaluate.pairing import Pairing, in_step, real_values
 from airflow_plugin.core.stages.evaluate.samples import (
     calibrated_on,
@@ -30,7 +30,9 @@ _BY_CHANCE = 0.001
 _PLAIN_GAP = 0.1
 """Two sets of samples are unlike if a test says so, and their distributions lie at least this far apart."""
 _PLAIN_RATIO_OF_DISAGREEMENTS = 1.5
-_LEAST_SHARE_THAT_A_MODEL_HAS_RIGHT = 0.3
+_LEAST_CHANCE = 0.15
+"""Classes with neighbouring numbers are often alike, so even among a thousand, wrong numbers fit that often."""
+_ODDS_OF_A_MISFIT = 20
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Answered:
     groups: Array | None
     reference: Answers
     candidate: Answers
+    non_finite: int
 
     @property
     def differs(self) -> Array:
@@ -55,7 +58,6 @@ class Answered:
         return sorted(names.items(), key=lambda item: rank(item[0]))
 
     def weight_and_drop(self, place: int, truth: Array | None) -> tuple[float, float]:
-        """A decision whose truth is a gap is neither lost nor gained."""
         before, after = self.reference.decisions[place], self.candidate.decisions[place]
         drop = 0 if truth is None else np.mean(before == truth) - np.mean(after == truth)
         return float(np.mean(before != after)), float(drop)
@@ -75,15 +77,17 @@ def sample_hashes(pairing: Pairing) -> Array:
 
 def answered(pairing: Pairing, task: Task, rows: Array | None, spec: EvaluateSpec) -> Answered:
     rows = np.arange(pairing.reference.source.total()) if rows is None else rows
-    pieces: list[list[Answers]] = []
+    pieces, non_finite = list[list[Answers]](), 0
     for blocks in in_step(
         [pairing.reference_outputs.read(rows), pairing.candidate_outputs.read(rows)], _VALUES_AT_ONCE
     ):
-        pieces.append(list(map(task.answers, real_values(pairing.output_pairs, *blocks))))  # type: ignore[arg-type]
+        sides = real_values(pairing.output_pairs, blocks[0], blocks[1])
+        pieces.append(list(map(task.answers, sides)))
+        non_finite += sum(int(np.count_nonzero(~np.isfinite(values))) for side in sides for values in side.values())
     before, after = (Answers(*map(np.concatenate, zip(*side, strict=True))) for side in zip(*pieces, strict=True))
     groups = groups_of(pairing, spec.group_by)
     return Answered(
-        pairing, rows, sample_hashes(pairing)[rows], None if groups is None else groups[rows], before, after
+        pairing, rows, sample_hashes(pairing)[rows], None if groups is None else groups[rows], before, after, non_finite
     )
 
 
@@ -155,19 +159,19 @@ def _samples_per_group(*sides: Answered) -> float:
 def bound_the_drop(
     pool: Answered, given: Mapping[str, Array], labelled: Answered | None, by_dataset: PairedDrops | None
 ) -> PairedDrops:
-    """A labelled dataset's disagreements are a random sample of all, and so come first, unless they are related."""
+    """A labelled dataset's disagreements are a random sample of all, and come first, unless it has groups or gaps."""
     found = [
         (rank(name), *pool.weight_and_drop(place, given.get(name)), name in given)
         for name, place in pool.disagreements()
     ]
     sides = [pool, labelled] if labelled else [pool]
     if labelled:
-        truths, places = _truths(labelled), np.flatnonzero(labelled.differs).tolist()
-        own = sorted(
-            (rank(f"{labelled.hashes[place]:016x}"), *labelled.weight_and_drop(place, truths[place]), True)
-            for place in places
-        )
-        found = own + found if labelled.groups is None else sorted(own + found)
+        truths, own = _truths(labelled), []
+        has_a_gap = (np.isnan(truths) & (labelled.reference.decisions != labelled.candidate.decisions)).any(axis=1)
+        for place in np.flatnonzero(labelled.differs).tolist():
+            order = rank(f"{labelled.hashes[place]:016x}")
+            own.append((order, *labelled.weight_and_drop(place, truths[place]), not has_a_gap[place]))
+        found = sorted(own) + found if labelled.groups is None and not has_a_gap.any() else sorted(own + found)
     return as_drops(
         Disagreements(
             samples=sum(len(side.rows) for side in sides),
@@ -192,17 +196,23 @@ def _truths(labelled: Answered) -> Array:
     return np.asarray(numbers == np.arange(decisions.shape[1])) if decisions.dtype == bool else numbers
 
 
-def misfit_of_the_labels(pool: Answered, given: Mapping[str, Array]) -> Finding | None:
-    """Labels that fit neither model make every disagreement a tie, and any candidate would pass."""
+def misfit_of_the_labels(pool: Answered, given: Mapping[str, Array], class_count: int) -> Finding | None:
+    """Labels that have nothing to do with the samples favour neither model, and any candidate would pass.
+
+    They are told by how seldom they are one of the two answers, which between two classes they always are.
+    """
     truths = {place: given[name] for name, place in pool.disagreements() if name in given}
-    if not truths or pool.reference.decisions.dtype == bool:
+    if pool.reference.decisions.dtype == bool or class_count == 2:
         return None
-    share = float(np.mean([pool.weight_and_drop(place, truth)[1] != 0 for place, truth in truths.items()]))
-    if share_interval(share, len(truths)).upper >= _LEAST_SHARE_THAT_A_MODEL_HAS_RIGHT:
+    fitting = sum(pool.weight_and_drop(place, truth)[1] != 0 for place, truth in truths.items())
+    by_chance = max(2 / class_count, _LEAST_CHANCE)
+    usual = (1 + by_chance) / 2
+    log_odds = fitting * math.log(by_chance / usual) + (len(truths) - fitting) * math.log((1 - by_chance) / (1 - usual))
+    if log_odds < math.log(_ODDS_OF_A_MISFIT) or len(truths) < LABELS_FOR_AN_ESTIMATE:
         return None
     return Finding(
         code="class_order",
         title="The labels of the disagreements are seldom either model's answer",
-        evidence=f"Of {len(truths):,}, only {show(share, 'share')} are, where it is usually over half.",
+        evidence=f"Of {len(truths):,}, only {fitting:,} are, which is hardly more than random labels would give.",
         next_step="Check that they number the classes as the model does, from 0, and give the mended file as labelled.",
     )

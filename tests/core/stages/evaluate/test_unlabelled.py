@@ -1,6 +1,7 @@
 """Verdicts from unlabelled samples, and from labels for the disagreements alone. NumPy gives the right answers."""
 
 import csv
+import json
 import shutil
 
 import numpy as np
@@ -253,3 +254,71 @@ def test_check_calibrates_on_unlabelled_samples_that_then_do_not_judge_and_needs
     assert (alone.verdict, alone.metric, alone.reference_value) == ("pass", "top1", None)
     assert ("of 2,800 samples" in alone.reason, "of 3,200 samples" in both.reason) == (True, True)
     assert both.summary["figures"]["samples"] == 400
+
+
+def test_random_labels_among_four_classes_pass_nothing(team):
+    team.evaluate()
+    labelled = team.label(60, np.random.default_rng(0).integers(4, size=20_000))
+    assert "seldom either model's answer" in team.gate(team.evaluate(labelled=labelled))["reason"]
+
+
+def test_gaps_in_a_datasets_labels_are_not_taken_for_ties(quantgate):
+    """The candidate loses 3% of the decisions, and nine in ten of the dataset's labels are missing."""
+    random, arguments = np.random.default_rng(0), {}
+    for prefix, name, count in (("", "dataset", 3000), ("unlabelled_", "unlabelled", 20_000)):
+        before = random.normal(size=(count, 4))
+        labels = {} if prefix else {"label": np.where(random.random(before.shape) < 0.9, np.nan, before >= 0)}
+        after = np.where(random.random(before.shape) < 0.03, -before, before)
+        files = {f"{prefix}reference": {"y": before}, f"{prefix}candidate": {"y": after}, name: {"x": before, **labels}}
+        arguments |= {argument: quantgate.npz(argument, **arrays) for argument, arrays in files.items()}
+    assert quantgate.evaluate(**arguments, task="multilabel").summary["metrics"]["accuracy"]["drop"]["upper"] > 0.03
+
+
+@pytest.mark.parametrize(("fault", "check"), [("nan", "finite_outputs"), ("lost class", "max_class_drop")])
+def test_damage_that_only_the_unlabelled_samples_show_fails_beside_a_dataset_too(team, fault, check):
+    team.beside(samples(872, seed=4, noise=4))
+    scores = team.pool["x"] @ BLURRED
+    scores[np.s_[:30] if fault == "nan" else np.s_[:, 3]] = np.nan if fault == "nan" else -99
+    files = {name: team.folder / f"{name}.npz" for name in ("reference", "candidate")}
+    files |= {"dataset": team.folder / "data.npz", "unlabelled_reference": team.folder / "pool_reference.npz"}
+    verdict = team.gate(team.quantgate.evaluate(**files, unlabelled_candidate=team.quantgate.npz("broken", y=scores)))
+    assert [found["name"] for found in verdict["checks"] if found["status"] == "fail"] == [check]
+
+
+def test_a_later_file_mends_an_earlier_one_and_someone_elses_page_stays(team):
+    (folder := team.folder / "labels").mkdir()
+    given = {"x": team.pool["x"][:1000], "pipeline": "p", "labelled": folder}
+    team.evaluate(**given)
+    row = int(team.listed()[0]["sample_id"])
+    drops = []
+    for name, weights in (("b.csv", WEIGHTS), ("a.csv", BLURRED), ("a.csv", BLURRED)):
+        (folder / name).write_text(f"sample_id,label\n{row},{(team.pool['x'][row] @ weights).argmax()}")
+        drops += team.evaluate(**given).summary["metrics"]["top1"]["drops"]["disagreements"]["labelled"]
+    assert [drop for _, _, drop in drops] == [1, -1, -1]
+    team.list.with_suffix(".html").write_text("my own page")
+    with refused("would replace"):
+        team.evaluate(**given)
+
+
+@pytest.mark.slow
+def test_an_old_list_is_not_read_as_the_rows_of_new_data_after_retraining(quantgate):
+    def check(seed, **options):
+        model = linear_model(quantgate.folder / "model.onnx", WEIGHTS * seed)
+        table = quantgate.folder / "pool.csv"
+        rows = [",".join(map(str, row)) + "," for row in samples(2000, seed=seed, noise=4)["x"]]
+        table.write_text("\n".join([",".join(f"x{number}" for number in range(32)) + ",label", *rows]))
+        with in_process():
+            return api.check(model=model, unlabelled=table, store=quantgate.root, **options).summary
+
+    listed = check(1, to_label=quantgate.folder / "list.csv")["to_label"]
+    answers = quantgate.folder / "answers.csv"
+    answers.write_text((quantgate.folder / "list.csv").read_text().replace(",\n", ",0\n"))
+    assert check(1, labelled=answers)["labelled"] == listed > 0
+    result = check(2, labelled=answers)
+    evaluation = json.loads(
+        max(quantgate.artifacts("evaluation"), key=lambda path: path.name).joinpath("labels.json").read_text()
+    )
+    first = json.loads(
+        min(quantgate.artifacts("evaluation"), key=lambda path: path.name).joinpath("labels.json").read_text()
+    )
+    assert (set(evaluation["labels"]["by_sample"]), result["labelled"]) == (set(first["asked"].values()), 0)

@@ -19,6 +19,7 @@ from airflow_plugin.core.tasks.table import task_of
 MIN_SAMPLES_FOR_A_MEAN = 30
 """Fewer scores say too little of their own spread: two that happen to agree give an interval of no width."""
 _LOOSE_SHARE = 0.2
+_FIRST_LABELS = 100
 _UNMEASURED = RIGHT_DECISIONS.measured(None, None)
 
 
@@ -214,13 +215,19 @@ def _describe_disagreements(check: Check, found: Disagreements, confidence: floa
 def _how_to_label(check: Check, found: Disagreements, confidence: float) -> str:
     assert check.limit is not None
     check.labels_needed = needed = labels_needed(found, check.limit, confidence)
-    if needed is None:
+    first = needed
+    if (
+        len(leading_drops(found)) < LABELS_FOR_AN_ESTIMATE
+        and min(needed or math.inf, found.open_count) > 2 * _FIRST_LABELS
+    ):
+        harmless = f"about {needed:,}" if needed else "more samples too"
+        first, how_many = _FIRST_LABELS, f"A few labels can fail a harmful model, and a harmless one needs {harmless}."
+    elif needed:
+        how_many = f"About {needed:,} {'more ' * bool(found.labelled)}labels should settle it."
+    else:
         return "Add more unlabelled samples, since labels for these may not be enough to settle it."
-    return (
-        f"About {needed:,} {'more ' * bool(found.labelled)}labels should settle it. "
-        f"Label the first {needed:,} samples that {option('to_label', 'FILE.csv')} lists, "
-        "and give that file as labelled."
-    )
+    listing = option("to_label", "FILE.csv")
+    return f"{how_many} Label the first {first:,} samples that {listing} lists, and give that file as labelled."
 
 
 def position_of(interval: Interval | None, allowed: float) -> Status:

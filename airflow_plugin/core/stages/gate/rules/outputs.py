@@ -27,6 +27,7 @@ _NOISY_WITH_NO_LIMIT, _NOISY_WITH_A_POOLED_LIMIT, _LOST_SAMPLE = 0.1, 0.5, 0.7
 def finite_outputs(case: Case) -> Outcomes:
     if case.evaluation:
         non_finite = sum(found.non_finite + found.non_finite_references for found in case.evaluation.outputs.values())
+        non_finite += case.evaluation.unlabelled_data.non_finite if case.evaluation.unlabelled_data else 0
         yield Check.of_limit("finite_outputs", "The number of NaN and infinite outputs", non_finite, 0, "count")
 
 

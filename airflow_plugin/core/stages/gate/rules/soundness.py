@@ -171,6 +171,8 @@ def something_is_judged(case: Case) -> Outcomes:
     if not all_budgets(limits, evaluation) and all(getattr(limits, argument) is None for argument in others):
         why = "No metric has a budget" if evaluation.labelled else "The data has no labels"
         problem = f"{why}, and no limit is set on the errors; set min_agreement or min_sqnr_db, for example."
+        if evaluation.unlabelled_data and evaluation.unlabelled_data.why_unused:
+            problem += f" Disagreements do not count, since {evaluation.unlabelled_data.why_unused}."
         yield Check.of_condition("quality_limit", "A limit on quality is set", problem)
 
 
