@@ -14,7 +14,7 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from airflow_plugin.configuration import configured_store
 from airflow_plugin.core.base.errors import QuantgateError
 from airflow_plugin.core.documents.labels import LIST_FILE
-from airflow_plugin.core.report.rendering import LABELLING_POLICY
+from airflow_plugin.core.report.labelling import LABELLING_POLICY
 from airflow_plugin.links import airflow_root, web_root
 from airflow_plugin.web.pages import NOTHING_TO_LABEL, DagPages, Page, message_page
 from airflow_plugin.web.run_states import RunStates

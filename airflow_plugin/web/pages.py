@@ -13,6 +13,7 @@ from airflow_plugin.core.documents.verdict import REPORT_FILE, file_to_send
 from airflow_plugin.core.history.dag_results import DagResults
 from airflow_plugin.core.history.nights import History, is_in_the_future
 from airflow_plugin.core.history.promotions import Ledger
+from airflow_plugin.core.report.labelling import with_todays_script
 from airflow_plugin.core.report.rendering import render
 from airflow_plugin.core.report.text import Row, summary_rows
 from airflow_plugin.core.report.trend import polyline, trend_panels
@@ -135,7 +136,7 @@ class DagPages:
 
     def labelling_page(self, run_id: str) -> Page:
         content = self._to_label(run_id, PAGE_FILE) if self._store.settings.show_samples != "nowhere" else None
-        return self._with_navigation(Page(content.decode()) if content else NOTHING_TO_LABEL, run_id)
+        return self._with_navigation(Page(with_todays_script(content)) if content else NOTHING_TO_LABEL, run_id)
 
     def list_to_label(self, run_id: str) -> bytes | None:
         return self._to_label(run_id, LIST_FILE)

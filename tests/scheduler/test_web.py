@@ -168,7 +168,9 @@ def test_an_inconclusive_night_passes_once_its_disagreements_are_labelled_in_the
     assert len(listed.value.path().read_text().splitlines()) == 1 + 240
     report.get_by_role("link", name="Label the disagreements").click()
     for _ in range(2 * needed):
-        page.keyboard.press(str(truth[int(re.search(r"\((\d+)\)", page.inner_text("#progress:not(:empty)"))[1])]))
+        page.keyboard.press(
+            str(truth[int(re.search(r"\((\d+)\)", report.locator("#progress:not(:empty)").inner_text())[1])])
+        )
     screenshot(page, "labelling")
     with page.expect_download() as saved:
         page.keyboard.press("s")

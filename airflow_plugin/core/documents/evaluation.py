@@ -247,6 +247,8 @@ class Unlabelled(Value):
     """What became of the samples that have no labels."""
 
     samples: int
+    digest: str | None = None
+    """Of their data, where a labelled dataset stands beside it."""
     disagreements: int = 0
     labelled: int = 0
     """Those of the disagreements that a person has labelled."""

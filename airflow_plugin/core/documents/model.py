@@ -94,7 +94,7 @@ class Recipe(Value):
         """Return words for what this recipe has, and the step before it has not."""
         new = self.changed(passes=[name for name in self.passes if name not in earlier.passes])
         phrases = [phrase for phrase in new.phrases() if phrase not in list(earlier.phrases())]
-        return ", ".join(phrases) or "one scale for each channel of the weights"
+        return "mode " * (self.mode != earlier.mode) + ", ".join(phrases) or "one scale for each channel of the weights"
 
     def __str__(self) -> str:
         """Return words such as "int8, without the calibration outliers, with conv2 and hidden in float"."""

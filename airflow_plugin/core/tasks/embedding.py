@@ -87,7 +87,7 @@ _RECALL = _MeanOverNeighbours(
     MetricLabel(name="neighbour_recall", title="neighbour recall", unit="share", by_labels=False), "kept"
 )
 _SAME = _MeanOverNeighbours(
-    MetricLabel(name="same_neighbours", title="share of the same neighbours", unit="share", by_labels=False), "same"
+    MetricLabel(name="same_neighbours", title="strict neighbour recall", unit="share", by_labels=False), "same"
 )
 _TOP1 = _MeanOverNeighbours(MetricLabel(name="top1", title="nearest neighbour's top-1", unit="share"), "is_right")
 

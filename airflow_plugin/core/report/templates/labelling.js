@@ -98,4 +98,5 @@ document.onkeydown = (event) => {
 window.onbeforeunload = (event) => {
   if (!isSaved) event.preventDefault();
 };
+window.focus(); // In a frame, the keys would go to the page around it.
 show(true);

@@ -8,11 +8,10 @@ from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.history.labels import RememberedLabels
 from airflow_plugin.core.job import JobContext
+from airflow_plugin.core.report.labelling import is_for_labelling
 from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
 from airflow_plugin.core.store.artifact import Artifact
 from airflow_plugin.core.store.store import Store
-
-_TITLE_OF_THE_PAGE = b"<title>Label the disagreements"
 
 
 def perform(spec: EvaluateSpec, invocation: Invocation) -> Result:
@@ -64,7 +63,7 @@ def _hand_out(evaluation: Artifact, path: str, invocation: Invocation) -> None:
     if any(not line.endswith(b",") for line in (target.read() or b"").splitlines()[1:] if line.strip()):
         raise InputError(f"to_label is {target}, which may hold labels; give it as labelled, and name another file")
     page = target.parent / f"{target.name[: -len('.csv')]}.html"
-    if _TITLE_OF_THE_PAGE not in (page.read() or _TITLE_OF_THE_PAGE):
+    if (other := page.read()) and not is_for_labelling(other):
         raise InputError(f"the page that goes with to_label would replace {page}; give to_label another name")
     target.write((evaluation.location / LIST_FILE).read() or b"")
     if PAGE_FILE in evaluation.manifest.files:

@@ -67,6 +67,7 @@ class Labelling:
         disagreements = unlabelled.disagreements()
         evaluation.unlabelled_data = facts = Unlabelled(
             samples=len(unlabelled.rows),
+            digest=pool.reference.index.dataset_digest if pool and pool.reference.index else None,
             disagreements=len(disagreements),
             labelled=sum(name in given for name, _ in disagreements),
         )

@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from markupsafe import Markup
 
 from airflow_plugin.core.data.blocks import Block, single_samples
 from airflow_plugin.core.data.sounds import has_sound_suffix
 from airflow_plugin.core.data.source import Source
 from airflow_plugin.core.data.text.tokens import IDS
 from airflow_plugin.core.documents.dataset import TOKENIZER_FILE
-from airflow_plugin.core.report.rendering import LABELLING_POLICY, LABELLING_SCRIPT, render
+from airflow_plugin.core.report.labelling import page_for_labelling
 from airflow_plugin.core.stages.evaluate.examples import as_jpeg, picture_of
 from airflow_plugin.core.stages.evaluate.labelling import NO_CLASS, Classes, as_cell
 from airflow_plugin.core.stages.evaluate.pairing import AlignedSource
@@ -48,7 +47,7 @@ def labelling_page(questions: Sequence[Question], classes: Classes, dataset: Ali
         "areFlags": classes.are_flags,
         "noClass": NO_CLASS,
     }
-    return render("labelling", content=content, policy=LABELLING_POLICY, script=Markup(LABELLING_SCRIPT))
+    return page_for_labelling(content)
 
 
 def _choices(question: Question, classes: Classes) -> list[int]:

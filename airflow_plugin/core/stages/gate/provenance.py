@@ -4,7 +4,7 @@ from airflow_plugin import __version__
 from airflow_plugin.core.backends.onnx.format import ONNX
 from airflow_plugin.core.backends.table import format_named
 from airflow_plugin.core.base.host import Host
-from airflow_plugin.core.base.values import Json
+from airflow_plugin.core.base.values import Json, digest_json
 from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.history import Provenance
 from airflow_plugin.core.documents.load_test import LoadTest
@@ -38,6 +38,9 @@ def describe_provenance(case: Case, host: Host, context: JobContext, load_data: 
 
 def _add_models_and_data(provenance: Provenance, evaluation: Evaluation) -> None:
     provenance.data, provenance.data_note = evaluation.dataset_digest, f"{evaluation.total:,} samples"
+    if (unlabelled := evaluation.unlabelled_data) and unlabelled.digest:
+        provenance.data = digest_json([provenance.data, unlabelled.digest])
+        provenance.data_note += f" and {unlabelled.samples:,} unlabelled ones"
     provenance.settings |= evaluation.settings | evaluation.task_settings
     if reference := evaluation.reference:
         provenance.model = reference.digest  # Unless the candidate knows its own source.

@@ -253,7 +253,7 @@ def test_check_calibrates_on_unlabelled_samples_that_then_do_not_judge_and_needs
             api.check(model=model, dataset=options["unlabelled"], to_label="list.csv", store=quantgate.root)
     assert (alone.verdict, alone.metric, alone.reference_value) == ("pass", "top1", None)
     assert ("of 2,800 samples" in alone.reason, "of 3,200 samples" in both.reason) == (True, True)
-    assert both.summary["figures"]["samples"] == 400
+    assert both.summary["provenance"]["data_note"] == "400 samples and 2,800 unlabelled ones"
 
 
 def test_random_labels_among_four_classes_pass_nothing(team):

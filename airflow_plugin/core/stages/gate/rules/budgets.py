@@ -227,7 +227,7 @@ def _how_to_label(check: Check, found: Disagreements, confidence: float) -> str:
     else:
         return "Add more unlabelled samples, since labels for these may not be enough to settle it."
     listing = option("to_label", "FILE.csv")
-    return f"{how_many} Label the first {first:,} samples that {listing} lists, and give that file as labelled."
+    return f"{how_many} Label the first {first:,} samples that {listing} lists, and give them back as labelled."
 
 
 def position_of(interval: Interval | None, allowed: float) -> Status:
