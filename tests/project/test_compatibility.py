@@ -191,3 +191,16 @@ def test_a_store_of_release_0_4_opens_whole(quantgate):
     again = quantgate.gate(evaluation=evaluation, max_accuracy_drop="15%", pipeline="example").summary
     assert (again["figures"]["drop"], again["figures"]["samples"]) == (0, 60)
     assert "rolled_back" in [warning["code"] for warning in again["warnings"]]
+
+
+def twelve_disagreements(quantgate):
+    scores = np.eye(3)[np.arange(12) % 3]
+    files = {"reference": {"y": scores}, "candidate": {"y": scores[:, [1, 2, 0]]}, "unlabelled": {"x": np.eye(12)}}
+    return {"pipeline": "p", **{name: quantgate.npz(name, **arrays) for name, arrays in files.items()}}
+
+
+def test_the_labels_of_release_0_4_still_belong_to_their_samples(quantgate):
+    """Five have the reference's answer as their label. The hashes of the samples must never change either."""
+    shutil.copytree(TESTS / "store_labels", quantgate.root)
+    summary = quantgate.evaluate(**twelve_disagreements(quantgate)).summary
+    assert [drop for _, _, drop in summary["metrics"]["top1"]["drops"]["disagreements"]["labelled"]] == [1] * 5

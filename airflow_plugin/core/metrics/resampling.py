@@ -72,6 +72,12 @@ def compare_metric(
     )
 
 
+def samples_per_group(groups: Array | None) -> float:
+    """Return the mean size of a sample's own group, which is how many count as one (Kish's design effect)."""
+    sizes = np.ones(1) if groups is None else np.unique(groups, return_counts=True)[1]
+    return float(sizes @ sizes / sizes.sum())
+
+
 def _units(ranks: Array, groups: Array | None) -> Array:
     """Number what is independent, each sample or each group, from 0 in the order of the ranks."""
     if groups is not None:

@@ -19,7 +19,7 @@ from airflow_plugin.core.documents.measurements import (
     class_name,
 )
 from airflow_plugin.core.metrics.definitions import RANK, Evidence, MeanOf, Ranking, RatioOf
-from airflow_plugin.core.metrics.resampling import compare_metric
+from airflow_plugin.core.metrics.resampling import compare_metric, samples_per_group
 from airflow_plugin.core.tasks.task import Paired
 
 _BALANCED_ACCURACY = MetricLabel(name="balanced_accuracy", title="balanced accuracy", unit="share")
@@ -68,9 +68,7 @@ def agreement_by_class(
 def share_kept(label: MetricLabel, was_right: Array, is_right: Array, groups: Array | None, name: str) -> Measurement:
     count, lost, gained = len(was_right), int((was_right & ~is_right).sum()), int((is_right & ~was_right).sum())
     drops = PairedDrops(count=count, mean=(lost - gained) / count, lost_and_gained=(lost, gained))
-    if groups is not None:  # The mean size of a sample's own group is how many count as one (Kish's design effect).
-        sizes = np.unique(groups, return_counts=True)[1]
-        drops.samples_per_group = float(sizes @ sizes / count)
+    drops.samples_per_group = samples_per_group(groups)
     scope = Scope(kind="class", column=CLASS_COLUMN, value=name, samples=count)
     return label.measured(was_right.mean(), is_right.mean(), drops, scope=scope)
 

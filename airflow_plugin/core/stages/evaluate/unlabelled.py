@@ -14,6 +14,7 @@ from airflow_plugin.core.documents.evaluation import Finding
 from airflow_plugin.core.documents.measurements import Disagreements, PairedDrops
 from airflow_plugin.core.documents.model import Calibration
 from airflow_plugin.core.metrics.disagreements import LABELS_FOR_AN_ESTIMATE, as_drops
+from airflow_plugin.core.metrics.resampling import samples_per_group
 from airflow_plugin.core.stages.evaluate.pairing import Pairing, in_step, real_values
 from airflow_plugin.core.stages.evaluate.samples import (
     calibrated_on,
@@ -116,7 +117,7 @@ def why_unlike(labelled: Answered, pool: Answered) -> str | None:
     from scipy import stats
 
     sides = labelled, pool
-    counts = [len(side.rows) / _samples_per_group(side) for side in sides]
+    counts = [len(side.rows) / samples_per_group(side.groups) for side in sides]
 
     def is_beyond_chance(first: float, second: float, tests: int = 1) -> bool:
         share = (first * counts[0] + second * counts[1]) / sum(counts)
@@ -145,17 +146,6 @@ def _share_of_each_class(side: Answered, highest: int) -> Array:
     return np.bincount(decisions[:, 0].clip(0), minlength=highest + 1) / len(decisions)
 
 
-def _samples_per_group(*sides: Answered) -> float:
-    """Return the mean size of a sample's own group, which is how many count as one (Kish's design effect)."""
-    sizes = np.concatenate(
-        [
-            np.ones(len(side.rows)) if side.groups is None else np.unique(side.groups, return_counts=True)[1]
-            for side in sides
-        ]
-    )
-    return float(sizes @ sizes / sizes.sum())
-
-
 def bound_the_drop(
     pool: Answered, given: Mapping[str, Array], labelled: Answered | None, by_dataset: PairedDrops | None
 ) -> PairedDrops:
@@ -174,8 +164,8 @@ def bound_the_drop(
         found = sorted(own) + found if labelled.groups is None and not has_a_gap.any() else sorted(own + found)
     return as_drops(
         Disagreements(
-            samples=sum(len(side.rows) for side in sides),
-            samples_per_group=_samples_per_group(*sides),
+            samples=sum(sizes := [len(side.rows) for side in sides]),
+            samples_per_group=np.average([samples_per_group(side.groups) for side in sides], weights=sizes),
             count=len(found),
             weight=sum(weight for _, weight, _, _ in found),
             labelled=[(place, weight, drop) for place, (_, weight, drop, is_known) in enumerate(found) if is_known],
