@@ -49,8 +49,8 @@ class PairedDrops(Value):
     """Where every score is 0 or 1: how many samples only the reference gets right, and how many only the candidate."""
     stake: float | None = None
     """What the metric would lose with one sample's answer, times `count`. It is set where the jackknife was used."""
-    seen_stake: float | None = None
-    """The same for the losses that the samples do show, which is their size if they are few."""
+    usual_stake: float | None = None
+    """The same for a usual loss, which need not be of the whole answer."""
     freedom: float | None = None
     """The degrees of freedom of that jackknife's `deviation`."""
     are_groups: bool = False

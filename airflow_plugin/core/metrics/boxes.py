@@ -58,6 +58,7 @@ def _flattened(column: Array) -> tuple[Array, Array]:
 class MeanAveragePrecision(MetricDefinition):
     """It reads `matches`, which holds each image's array of MATCH, and `boxes`, which counts its boxes by class."""
 
+    usual_loss = 2 / 3
     overlap_count: int
     """How many of the IoUs it averages over, from the lowest."""
 

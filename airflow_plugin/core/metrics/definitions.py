@@ -28,6 +28,8 @@ class MetricDefinition(abc.ABC):
     label: MetricLabel
     dependence: ClassVar[float] = 1
     """How many times its own weight one sample's answer can cost, through the scores of others."""
+    usual_loss: ClassVar[float] = 1
+    """The share of its weight that a damaged sample usually loses. The simulation shows how low it may be."""
 
     @abc.abstractmethod
     def measure(self, evidence: Evidence) -> Measure:

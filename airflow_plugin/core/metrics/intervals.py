@@ -17,8 +17,6 @@ _SEARCH_GROWTH = 1.05
 _MAX_SAMPLES_NEEDED = 1e9
 _MIN_FREEDOM = 3.5
 """Five samples that matter, or five groups, less a margin for rounding."""
-_LEAST_SHARE_SEEN = 2 / 3
-"""Fifty folds tell the size of the losses only roughly, and with less than this the simulation passes too often."""
 _STANDARD_ERRORS = 3
 _LEAST_SHARE_OF_THE_WAY_TO_PERFECT, _CLEAR_SHARE_OF_THE_WAY = 0.02, 0.25
 _CLEAR_SHARE_OF_CHANCE = 0.5
@@ -120,7 +118,7 @@ def guarded_interval(drops: PairedDrops, count: int, confidence: float) -> Inter
     """Return Student's interval, widened so that it also holds where the samples happen to show little of the damage.
 
     As in a score interval, the upper end is the drop that lies t standard errors above the observed one, where the
-    error is what that drop would have: its excess would consist of lost answers, each as large as those seen.
+    error is what that drop would have: its excess would consist of lost answers, each of the usual size.
     Answers may also be lost whole that no sample shows. With no disagreement at all, that leaves about the
     3.84 / count of Tango's interval, and otherwise it is one more independent error.
     """
@@ -129,9 +127,9 @@ def guarded_interval(drops: PairedDrops, count: int, confidence: float) -> Inter
     assert drops.stake is not None and drops.freedom is not None
     t = float(stdtrit((drops.freedom + 1) * count / drops.count - 1, 0.5 + confidence / 2))
     variance, weight = drops.deviation**2 / count, drops.stake / count
-    seen = weight if drops.seen_stake is None else max(drops.seen_stake / count, _LEAST_SHARE_SEEN * weight)
-    by_the_seen = t * t * seen / 2 + t * math.sqrt(variance + (t * seen / 2) ** 2)
-    upper = drops.mean + max(by_the_seen, t * math.sqrt(variance + (t * weight) ** 2))
+    usual = weight if drops.usual_stake is None else drops.usual_stake / count
+    by_usual_losses = t * t * usual / 2 + t * math.sqrt(variance + (t * usual / 2) ** 2)
+    upper = drops.mean + max(by_usual_losses, t * math.sqrt(variance + (t * weight) ** 2))
     lower = drops.mean - t * math.sqrt(variance + weight**2)  # One more sample might have gone the other way.
     bound = 1 if drops.is_share else math.inf
     return Interval(estimate=drops.mean, lower=max(-bound, lower), upper=min(bound, upper))

@@ -56,7 +56,7 @@ def compare_metric(
         paired = _paired_drops(drops[:, column], [np.bincount(units, weight) for weight in column_weights])
         if paired:
             paired.deviation *= definition.dependence
-            paired.seen_stake = definition.dependence * (paired.seen_stake or 0)
+            paired.usual_stake = max(paired.usual_stake or 0, definition.usual_loss * (paired.stake or 0))
             paired.are_groups, paired.is_share = groups is not None, definition.label.unit == "share"
         values = (finite_or_none(figures[0, column]) for figures in (reference_figures, candidate_figures))
         return definition.label.measured(next(values), next(values), paired)
@@ -132,6 +132,6 @@ def _paired_drops(drops: Array, weights_by_kind: list[Array]) -> PairedDrops | N
         mean=drops[0],
         deviation=math.sqrt(variance * count),
         stake=max(0, skew, *typical_weights) * count,
-        seen_stake=max(0, skew) * count,
+        usual_stake=max(0, skew) * count,
         freedom=min([len(influences), *effective_counts]) - 1,
     )
