@@ -26,13 +26,12 @@ Quantise a model, and say whether it is still good enough to ship.
 
   --model MODEL            hf://ORG/NAME, or a Keras, ONNX or TFLite file
   --dataset DATA           Images, a table, texts or arrays to judge on
-  --unlabelled DATA        More samples, or the only ones, with no labels
   --labels PATH            Their labels, if they lie apart: a table or boxes
+  --unlabelled DATA        More samples, or the only ones, with no labels
   --classes FILE           Your names of the model's classes, in its order
   --task NAME              Such as classification, detection or embedding
   --candidate MODEL        Judge this quantised file, and make none
   --calibration DATA       Samples to calibrate on. Default: some of the dataset
-  --mode NAME              int8, dynamic, int16 or float16
   --repair                 Search for a model that stays within the limits
   --max-accuracy-drop X    What it may lose. Default: 1%
   --batch-size N           Samples in each call in production

@@ -190,5 +190,5 @@ def test_random_kills_lose_and_corrupt_nothing(quantgate, digits, tmp_path_facto
         kills += status != 0
     for path in quantgate.artifacts():
         manifest = quantgate.store.open(str(path)).manifest
-        assert manifest.command in ("load-test", "gate") or manifest.digest == digest_by_key[manifest.key]
+        assert manifest.command in ("load-test", "speed", "gate") or manifest.digest == digest_by_key[manifest.key]
     assert all(quantgate.command(stage.split()[0], *words).returncode == 0 for stage, words in all_stages.items())

@@ -144,13 +144,14 @@ def _layer_error(layer: Layer, expected: Array, actual: Array) -> LayerError:
 
 def _mark_first_sudden_drop(errors: list[LayerError]) -> None:
     """Mark the first layer that is poor, and far worse than the three before it. Later ones only inherit its noise."""
-    earlier_db: list[float] = []
-    for error in errors:
-        level_before = min([_INPUT_DB, *earlier_db[-3:]])
-        if error.quality_db < min(_POOR_DB, level_before - _SUDDEN_DROP_DB):
+    levels = [error.quality_db for error in errors]
+    for place, error in enumerate(errors):
+        level_before = min([_INPUT_DB, *levels[max(0, place - 3) : place]])
+        # The harm of unequal channels may show in full only in the layers that read the small ones.
+        level_after = min(levels[place : place + 3]) if _few_channels_dominate(error) else error.quality_db
+        if level_after < _POOR_DB and error.quality_db < level_before - _SUDDEN_DROP_DB:
             error.sudden_drop = True
             return
-        earlier_db.append(error.quality_db)
 
 
 def noisy_layer(evaluation: Evaluation) -> Iterator[Finding]:

@@ -150,7 +150,7 @@ class Search:
                 return recipe
             return self._with_best_ranges(recipe)
 
-        if self._choices.float_layers and self._is_worth_more_layers(base):
+        if self._choices.float_layers and not self._is_outdone(self._seen[base]):
             most = len(layers) - 1  # With every layer in float, nothing would be quantised.
             self._add_fewest_layers(_FLOAT, min(most, _FEW_LAYERS) if self.best else most, with_worst)
         if self._choices.int16_layers and self.best is None:
@@ -176,10 +176,10 @@ class Search:
     def _is_worth_more_layers(self, recipe: Recipe) -> bool:
         """More layers only make a file larger."""
         trial = self._seen.get(recipe)
-        if trial is None:
-            return True
-        is_outdone = self.best is not None and self.best.size_bytes <= _SLOWER_MUST_SHRINK_TO * trial.size_bytes
-        return not (trial.broken_limit or is_outdone)
+        return trial is None or not (trial.broken_limit or self._is_outdone(trial))
+
+    def _is_outdone(self, trial: Trial) -> bool:
+        return self.best is not None and self.best.size_bytes <= _SLOWER_MUST_SHRINK_TO * trial.size_bytes
 
     def _take_back(self, recipe: Recipe, field: str) -> Recipe:
         """Quantise each added layer again, the least harmful first, wherever the model stays good enough."""

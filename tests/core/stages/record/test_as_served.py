@@ -96,5 +96,6 @@ def test_an_embedder_of_tokens_is_judged_once_its_pooling_is_known(quantgate, fi
         return map(set, np.argsort(-vectors @ vectors.T, axis=1)[:, 1:11])
 
     pairs = zip(neighbours(options["model"]), neighbours(onnx_of(quantgate.store.open(result.model))), strict=True)
-    assert result.candidate_value == pytest.approx(np.mean([len(one & other) / 10 for one, other in pairs]), abs=1e-3)
+    same = result.summary["metrics"]["same_neighbours"]["candidate"]
+    assert same == pytest.approx(np.mean([len(one & other) / 10 for one, other in pairs]), abs=1e-3)
     assert (result.metric, result.summary["setup"]["pooling"]) == ("neighbour_recall", "mean")

@@ -133,7 +133,7 @@ def test_a_night_starts_from_the_last_recipe_names_a_new_one_and_drops_it_when_i
     assert night(3)[0].reused
     kept, changes, _ = night(4, dataset=quantgate.sample(dataset=digits.pool, count=700))
     assert (kept.summary["tried"][1]["recipe"], changes) == (searched.summary["recipe"], [])
-    assert kept.summary["probes"] <= 4 < searched.summary["probes"]
+    assert (kept.summary["trials"], kept.summary["probes"] < searched.summary["probes"] / 2) == (2, True)
     assert night(5, model=digits.float)[1][0].startswith("the recipe is dropped")
 
 
