@@ -172,10 +172,11 @@ def noisy_layer(evaluation: Evaluation) -> Iterator[Finding]:
                 if next_step.endswith(_OR_A_REPAIR):  # One layer in float would leave the others as they are.
                     dearer = f" The other remedies are dearer. {next_step.removesuffix(_OR_A_REPAIR)}"
                     next_step = _FIRST_A_REPAIR + ("" if others else dearer)
+                reader = next((later.name for later in layers[place + 1 :] if later.has_weights), None)
                 evidence = (
                     f"The SQNR of its median channel falls {before}to {layer.quality_db:.0f} dB{clipped}, while the "
                     f"whole layer keeps {layer.sqnr_db:.0f} dB. So a few channels are far larger than the others, "
-                    "and leave those too few steps."
+                    f"and leave those too few steps{f' on their way to {quoted([reader])}' if reader else ''}."
                 ) + (f" The same goes for {quoted(others, _LAYERS_NAMED)}." if others else "")
             yield Finding(
                 code="layer",
