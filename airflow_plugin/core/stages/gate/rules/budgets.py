@@ -14,7 +14,6 @@ from airflow_plugin.core.metrics.intervals import drop_interval, has_interval, s
 from airflow_plugin.core.options.limits import amount_of, why_it_allows_everything
 from airflow_plugin.core.stages.gate.rules.case import NO_EVALUATION, Case, Outcomes
 from airflow_plugin.core.stages.gate.spec import DEFAULT_MAX_ACCURACY_DROP, GateSpec
-from airflow_plugin.core.tasks.table import task_of
 
 MIN_SAMPLES_FOR_A_MEAN = 30
 """Fewer scores say too little of their own spread: two that happen to agree give an interval of no width."""
@@ -115,6 +114,8 @@ def metrics(case: Case) -> Outcomes:
 
 def _with_unlabelled_samples(metric: Measurement, evaluation: Evaluation) -> str | None:
     """Labels are dear, so wherever samples without them can decide, that is the cheapest way."""
+    from airflow_plugin.core.tasks.table import task_of  # Airflow's own process reads this file, maybe with no NumPy.
+
     decided, unlabelled = task_of(evaluation).decided, evaluation.unlabelled_data
     if decided and decided.name == metric.name and unlabelled is None and evaluation.agreement is not None:
         return (
