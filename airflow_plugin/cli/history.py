@@ -7,7 +7,7 @@ import sys
 
 from airflow_plugin.cli import terminal
 from airflow_plugin.cli.commands import Commands
-from airflow_plugin.core.base.wording import show
+from airflow_plugin.core.base.wording import as_cell, show
 from airflow_plugin.core.documents.history import KeyFigures
 from airflow_plugin.core.history.nights import list_pipelines
 from airflow_plugin.core.history.promotions import Ledger, ListedNight, list_nights
@@ -83,4 +83,4 @@ def _spreadsheet_cell(value: object) -> object:
     """Join a list, and defuse text that starts like a formula, which a spreadsheet would run."""
     if isinstance(value, list):
         return " ".join(value)
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+    return as_cell(value) if isinstance(value, str) else value

@@ -1,6 +1,7 @@
 """Numbers and options as people read them."""
 
 import json
+import re
 import shlex
 from decimal import Decimal
 from typing import Literal
@@ -8,6 +9,16 @@ from typing import Literal
 Unit = Literal["number", "count", "share", "points", "ratio", "bytes", "dB", "ms", "samples/s", "KiB"]
 """A share of 0.01 reads "1.00%". The difference between two shares is in points, and 0.01 reads "1 point"."""
 _SUFFIXES = {"number": "", "count": "", "ratio": "×"}
+_BEFORE_A_FORMULA = r"(?='*(?:\s*[=+\-@]|[\t\r]))"
+
+
+def as_cell(text: str) -> str:
+    """Keep a spreadsheet from taking the text for a formula. `from_cell` gives the text back."""
+    return re.sub(f"^{_BEFORE_A_FORMULA}", "'", text)
+
+
+def from_cell(cell: str) -> str:
+    return re.sub(f"^'{_BEFORE_A_FORMULA}", "", cell)
 
 
 def show(value: float | None, unit: Unit = "number") -> str:

@@ -21,6 +21,7 @@ from airflow_plugin.core.stages.evaluate.unlabelled import (
     rank,
     rows_that_may_judge,
     sample_hashes,
+    sample_name,
     why_unlike,
 )
 from airflow_plugin.core.tasks.decisions import agreement_by_class
@@ -97,7 +98,7 @@ class Labelling:
             evaluation.unlabelled_data = Unlabelled(samples=evaluation.count, why_unused=why)
 
     def _labels_for(self, unlabelled: Answered, classes: Classes) -> dict[str, Array]:
-        names = (f"{each:016x}" for each in sample_hashes(unlabelled.pairing).tolist())
+        names = map(sample_name, sample_hashes(unlabelled.pairing).tolist())
         by_id = dict(zip(_ids(unlabelled.pairing), names, strict=True))
         known, new = known_labels(classes, by_id, self._job)
         self._asked_of = unlabelled.pairing, classes, new

@@ -11,6 +11,7 @@ import numpy as np
 
 from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.base.values import digest_json
+from airflow_plugin.core.base.wording import as_cell, from_cell
 from airflow_plugin.core.data.blocks import Array
 from airflow_plugin.core.data.class_numbers import as_number, composed, is_a_gap, places_in_list, whole_number
 from airflow_plugin.core.data.text.csv_tables import read_csv
@@ -23,8 +24,6 @@ from airflow_plugin.core.tasks.binary import NAMES
 
 NO_CLASS = "none"
 """A multilabel sample's label where it has no class, since an empty cell is one that nobody has labelled."""
-_STARTS_A_FORMULA = re.compile(r"^(?='*[=+\-@\t\r])")
-_MARKED_AS_TEXT = re.compile(r"^'(?='*[=+\-@\t\r])")
 
 
 @dataclass(frozen=True)
@@ -66,11 +65,6 @@ class Classes:
         number = whole_number({"true": "1", "false": "0"}.get(text.lower(), text))
         number = places_in_list([text], names)[text] if number is None else number
         return number if number is not None and 0 <= number < self.count else None
-
-
-def as_cell(text: str) -> str:
-    """Keep a spreadsheet from taking the text for a formula."""
-    return _STARTS_A_FORMULA.sub("'", text)
 
 
 def list_to_label(ids: Sequence[str]) -> bytes:
@@ -135,7 +129,7 @@ def _read_labels(path: Path, classes: Classes, job: Job) -> tuple[list[str], lis
         raise InputError(
             f'{path} needs the columns "sample_id" and "label", but has {quoted(table.cells.column_names)}'
         )
-    ids, cells = ([_MARKED_AS_TEXT.sub("", cell) for cell in columns[name]] for name in ("sampleid", "label"))
+    ids, cells = (list(map(from_cell, columns[name])) for name in ("sampleid", "label"))
     numbers_by_cell, rows = {cell: classes.numbers_in(cell) for cell in set(cells) if cell}, []
     for line, sample_id, cell in zip(table.lines, ids, cells, strict=True):
         if (numbers := numbers_by_cell.get(cell)) is not None:

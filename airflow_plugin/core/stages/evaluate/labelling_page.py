@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from airflow_plugin.core.base.wording import as_cell
 from airflow_plugin.core.data.blocks import Block, single_samples
 from airflow_plugin.core.data.sounds import has_sound_suffix
 from airflow_plugin.core.data.source import Source
@@ -15,7 +16,7 @@ from airflow_plugin.core.data.text.tokens import IDS
 from airflow_plugin.core.documents.dataset import TOKENIZER_FILE
 from airflow_plugin.core.report.labelling import page_for_labelling
 from airflow_plugin.core.stages.evaluate.examples import as_jpeg, picture_of
-from airflow_plugin.core.stages.evaluate.labelling import NO_CLASS, Classes, as_cell
+from airflow_plugin.core.stages.evaluate.labelling import NO_CLASS, Classes
 from airflow_plugin.core.stages.evaluate.pairing import AlignedSource
 from airflow_plugin.core.store.inputs import LocalInput
 

@@ -55,13 +55,18 @@ class Answered:
 
     def disagreements(self) -> list[tuple[str, int]]:
         """Return each one's name and place. Their order is random, and the same for every pair of models."""
-        names = {f"{self.hashes[place]:016x}": place for place in np.flatnonzero(self.differs).tolist()}
+        names = {sample_name(self.hashes[place]): place for place in np.flatnonzero(self.differs).tolist()}
         return sorted(names.items(), key=lambda item: rank(item[0]))
 
     def weight_and_drop(self, place: int, truth: Array | None) -> tuple[float, float]:
         before, after = self.reference.decisions[place], self.candidate.decisions[place]
         drop = 0 if truth is None else np.mean(before == truth) - np.mean(after == truth)
         return float(np.mean(before != after)), float(drop)
+
+
+def sample_name(sample_hash: int) -> str:
+    """Return the name under which the store remembers a sample's label."""
+    return f"{sample_hash:016x}"
 
 
 def rank(name: str) -> int:
@@ -159,7 +164,7 @@ def bound_the_drop(
         truths, own = _truths(labelled), []
         has_a_gap = (np.isnan(truths) & (labelled.reference.decisions != labelled.candidate.decisions)).any(axis=1)
         for place in np.flatnonzero(labelled.differs).tolist():
-            order = rank(f"{labelled.hashes[place]:016x}")
+            order = rank(sample_name(labelled.hashes[place]))
             own.append((order, *labelled.weight_and_drop(place, truths[place]), not has_a_gap[place]))
         found = sorted(own) + found if labelled.groups is None and not has_a_gap.any() else sorted(own + found)
     return as_drops(
