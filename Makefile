@@ -20,7 +20,7 @@ CORE_TESTS := tests --ignore tests/scheduler --ignore tests/cluster --ignore tes
 	touch $@
 
 .venv/.everything: .venv/.created pyproject.toml constraints.txt airflow_plugin/core/base/tools.py
-	$(INSTALL) --editable ".[demo,hub,arm,mlflow]" --group dev
+	$(INSTALL) --editable ".[demo,hub,arm,micro,ssh,mlflow]" --group dev
 	$(COMPILE)
 	$(BIN)/quantgate install-tool tosa
 	touch .venv/.demo $@

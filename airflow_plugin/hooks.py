@@ -1,4 +1,4 @@
-"""The connection type of a standing model server, which speaks TensorFlow Serving's protocol or the open one."""
+"""Airflow's connections: the type of a standing model server, and reading that of a device."""
 
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from airflow.sdk import BaseHook
 from airflow_plugin.airflow_names import AirflowNotFoundException
 from airflow_plugin.core.base.errors import InputError, QuantgateError
 from airflow_plugin.core.base.tools import require_modules
-from airflow_plugin.core.documents.endpoint import DEFAULT_PROTOCOL, Credentials, Endpoint
+from airflow_plugin.core.documents.endpoint import DEFAULT_PROTOCOL, Credentials, Endpoint, SshLogin
 
 __all__ = ["TensorFlowServingHook"]
 
@@ -89,3 +89,26 @@ class TensorFlowServingHook(BaseHook):
                 if status_of(error) != grpc.StatusCode.NOT_FOUND:
                     return False, str(client.explain(error))
         return True, f"The server at {credentials.target} answers in {client.protocol.title}"
+
+
+def ssh_login(conn_id: str) -> SshLogin:
+    """Read a connection with the fields of Airflow's SSH provider. Its `no_host_key_check` is never followed."""
+    connection = find_connection(conn_id)
+    extra = connection.extra_dejson
+    if not connection.host:
+        raise InputError(f'the connection "{conn_id}" has no host')
+    host_key = extra.get("host_key")
+    fields = {
+        "host": connection.host,
+        "port": connection.port,
+        "user": connection.login,
+        "password": connection.password,
+        "passphrase": extra.get("private_key_passphrase") or connection.password,
+        # The provider takes a key that does not name its type for one of RSA.
+        "host_key": f"ssh-rsa {host_key}" if host_key and " " not in host_key.strip() else host_key,
+        **{name: extra.get(name) for name in ("private_key", "key_file", "python")},
+    }
+    try:
+        return SshLogin.model_validate({name: value for name, value in fields.items() if value})
+    except ValueError:  # Its message would repeat the values.
+        raise InputError(f'the extras of the connection "{conn_id}" must be text') from None

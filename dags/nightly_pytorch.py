@@ -20,6 +20,7 @@ except ImportError:  # Airflow 3.1
     from airflow.timetables.trigger import CronTriggerTimetable  # type: ignore[assignment]
 
 MODEL = "airflow_plugin.demo.train_torch:Digits"  # It is code, so it is set here and is no parameter.
+TARGET = None  # To judge the model on a device, put the id of an SSH connection here.
 TEXT, NUMBER = ["null", "string"], ["null", "number"]
 TASKS = ["classification", "binary", "multilabel", "regression", "anomaly", "embedding", "segmentation", "detection"]
 PARAMS = {
@@ -74,5 +75,7 @@ with DAG(
 ) as dag:
     options: dict[str, Any] = {name: dag.param(name) for name in PARAMS}
     dataset, calibration = options.pop("evaluation_data"), options.pop("calibration_data")
-    checked = check_model(model=MODEL, dataset=dataset, calibration=calibration, group_id=None, **options)
+    checked = check_model(
+        model=MODEL, target=TARGET, dataset=dataset, calibration=calibration, group_id=None, **options
+    )
     PromoteModelOperator(task_id="promote", model=checked.model, verdict=checked.verdict)

@@ -58,6 +58,11 @@ PARAMS = {
         type="boolean",
         section="Quantisation",
     ),
+    # Only this default can name a device, as the id of an SSH connection. A run's parameters cannot.
+    "target": Param(
+        None, "Where the model is judged: tflite-micro, or empty for the worker.", type=TEXT, section="Target"
+    ),
+    "max_arena_bytes": Param(None, "Largest arena on tflite-micro.", type=["null", "integer"], section="Target"),
     "max_accuracy_drop": Param(
         None, "Empty is 1%: a point of top-1, or 1% of another metric.", type=TEXT, section="Gate"
     ),

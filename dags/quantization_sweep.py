@@ -37,6 +37,10 @@ PARAMS = {
     "calibration_counts": Param(
         "20,200", "Sizes to try for int8 and int16.", type="string", pattern=r"^\d+(, ?\d+)*$", section="Sweep"
     ),
+    # Only this default can name a device, as the id of an SSH connection. A run's parameters cannot.
+    "target": Param(
+        None, "Where the model is judged: tflite-micro, or empty for the worker.", type=TEXT, section="Sweep"
+    ),
     "max_accuracy_drop": Param(
         None, "Empty is 1%: a point of top-1, or 1% of another metric.", type=TEXT, section="Gate"
     ),

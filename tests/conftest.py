@@ -12,6 +12,7 @@ from tests.support.running import Quantgate
 
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "TF_CPP_MIN_LOG_LEVEL": "3"}
 os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"  # With it, gcsfs asks Google's own service about a bucket.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -70,6 +71,23 @@ def digits(tmp_path_factory):
     from tests.support.zoo import Digits
 
     return Digits(tmp_path_factory.mktemp("digits"))
+
+
+@pytest.fixture(scope="module")
+def _device(tmp_path_factory):
+    from tests.support.devices import SSHD, Device
+
+    if not SSHD:
+        pytest.skip("there is no sshd; install OpenSSH's server")
+    with Device(tmp_path_factory.mktemp("device")) as running:
+        yield running
+
+
+@pytest.fixture
+def device(_device, monkeypatch):
+    monkeypatch.setenv("HOME", str(_device.client_home))
+    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
+    return _device
 
 
 @pytest.fixture(scope="module")

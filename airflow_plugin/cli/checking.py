@@ -34,6 +34,7 @@ Quantise a model, and say whether it is still good enough to ship.
   --calibration DATA       Samples to calibrate on. Default: some of the dataset
   --repair                 Search for a model that stays within the limits
   --max-accuracy-drop X    What it may lose. Default: 1%
+  --target WHERE           Judge it on tflite-micro, or on ssh://USER@HOST
   --batch-size N           Samples in each call in production
   --output FILE...         Write the report (.html), and a model that passes
 
@@ -60,7 +61,7 @@ def register(commands: Commands) -> None:
         nargs="+",
         action="extend",
         default=[],
-        help="Also write the verdict as .html, .md, .xml or .json, or a model that passes as .tflite or the like.",
+        help="Also write the verdict as .html, .md, .xml or .json, or a model that passes as .tflite, .onnx or .cc.",
     )
     add_python_option(parser)
     add_reuse_option(parser)

@@ -71,7 +71,7 @@ def _table_row(item: ListedNight) -> list[str]:
 def _print_csv(listed: list[ListedNight]) -> None:
     columns = ["pipeline", "date", "verdict", "accepted", *KeyFigures().numbers()]
     columns += ["changed", "version", "rolled_back", "reason", "run_id", "uri", "warnings"]
-    columns += KeyFigures().any_tasks_metric()
+    columns += [*KeyFigures().any_tasks_metric(), "target"]
     writer = csv.writer(sys.stdout)
     writer.writerow(columns)
     for item in listed:

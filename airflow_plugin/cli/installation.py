@@ -29,6 +29,8 @@ _LIBRARIES_BY_EXTRA = {
     "onnx": ("onnxruntime", "onnx"),
     "hub": ("huggingface-hub", "transformers", "sentence-transformers"),
     "arm": ("ethos-u-vela", "tosa-converter-for-tflite"),
+    "micro": ("tflite-micro",),
+    "ssh": ("asyncssh",),
     "demo": ("scikit-learn",),
 }
 

@@ -3,7 +3,7 @@
 It looks at little more than whether a value is given, since in a DAG most are known only when a task runs.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, get_args
@@ -14,6 +14,7 @@ from pydantic.fields import FieldInfo
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.user_code import names_function
 from airflow_plugin.core.documents.model import CALIBRATED_MODES, Mode
+from airflow_plugin.core.documents.target import TFLITE_MICRO
 from airflow_plugin.core.options.models import FeedingSpec, RuntimeSpec
 from airflow_plugin.core.options.scoring import NightSpec, ScoringSpec
 from airflow_plugin.core.options.source import SourceSpec
@@ -78,7 +79,7 @@ SCORING = [*ScoringSpec.model_fields, "output_map", "ignore"]
 LABELLING = ["to_label", "labelled"]
 LOADING = ["concurrency", "server", "protocol"]
 GATING = ["limits", *GateSpec.limit_names(), *NightSpec.model_fields, "fail_if_rejected"]
-LIMITS_ON_LATENCY = ["max_p50_ms", "max_p99_ms", "min_samples_per_second", "max_error_rate", "min_throughput_ratio"]
+_LIMITS_ON_LATENCY = ["max_p50_ms", "max_p99_ms", "min_samples_per_second", "min_throughput_ratio"]
 _LIMITS_ON_AN_NPU = ("max_npu_cycles", "max_sram_kib", "max_flash_kib", "max_cpu_operators")
 
 
@@ -283,7 +284,8 @@ class _Chain:
             dataset=dataset,
             recording=recording,
             fail_if_invalid=False,
-            **self._given(["requests", *LOADING, "kernels", "provider", "signature", "input_map"]),
+            **self._given(["requests", *LOADING, "kernels", "signature", "input_map"]),
+            **self._given([] if _is_known(self._options.get("target")) else ["provider"]),  # It is the device's.
         )
 
 
@@ -296,7 +298,7 @@ def _refuse_contradictions(options: Mapping[str, Any]) -> None:
         "dataset": ["repair", "labels"],
         "unlabelled": LABELLING,
         "repair": ["tuning_share", *SEARCHING],
-        "requests": [*LOADING, *LIMITS_ON_LATENCY],
+        "requests": LOADING,
     }
     about_quantizing = [
         "calibration",
@@ -314,3 +316,29 @@ def _refuse_contradictions(options: Mapping[str, Any]) -> None:
     for needed, names in needed_by.items():
         if needed not in options and (given := [name for name in names if name in options]):
             raise InputError(f"{given[0]} needs {needed}")
+    if unmeasured := why_unmeasured(options, options):
+        raise InputError(" ".join(unmeasured))
+
+
+def why_unmeasured(limits: Collection[str], options: Mapping[str, Any]) -> tuple[str, str] | None:
+    """Return a limit that no step would measure, and what it needs. A DAG's target may be of either kind."""
+    target = options.get("target")
+    may_be_micro = target == TFLITE_MICRO or (target is not None and not _is_known(target))
+    may_be_a_device = target not in (None, TFLITE_MICRO)
+    is_timed = may_be_a_device or (target is None and "requests" in options)
+    a_timing = "a device as its target" if target else "requests, or a device as its target"
+    needs = {
+        "max_arena_bytes": (may_be_micro, "the target tflite-micro"),
+        "max_memory_bytes": (may_be_a_device, "a device as its target"),
+        "max_error_rate": ("requests" in options, "requests"),
+        "max_latency_ratio": (target != TFLITE_MICRO, a_timing),
+        **dict.fromkeys(_LIMITS_ON_LATENCY, (is_timed, a_timing)),
+    }
+    # A DAG's parameter for a limit may be empty, and so contradicts nothing.
+    given = [name for name in needs if name in limits and (_is_known(options.get(name, 0)) or target is None)]
+    return next(((name, f"needs {needs[name][1]}") for name in given if not needs[name][0]), None)
+
+
+def _is_known(value: Any) -> bool:
+    """Tell a plain value from a template, or from anything else that has its value only when a task runs."""
+    return isinstance(value, str | int | float) and "{" not in str(value)

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from airflow_plugin.core.backends.table import published_suffixes
+from airflow_plugin.core.backends.tflite.format import C_SOURCE, TFLITE
 from airflow_plugin.core.base.errors import InputError, naming_arguments_as
-from airflow_plugin.core.chain import LIMITS_ON_LATENCY, OPTIONS, run_chain
+from airflow_plugin.core.chain import OPTIONS, run_chain, why_unmeasured
+from airflow_plugin.core.documents.target import TFLITE_MICRO
 from airflow_plugin.core.execution.invocation import AirflowRun, Invocation, Result
 from airflow_plugin.core.execution.launcher import OneProcessLauncher
 from airflow_plugin.core.execution.runner import write_out
@@ -43,6 +45,8 @@ def check(values: Mapping[str, Any], invocation: Invocation, outputs: Sequence[P
     options = _given_options(values)
     if "candidate" not in options and (asked_for := format_asked_for_by(outputs)):
         options.setdefault("format", asked_for)
+    if "candidate" not in options and options.get("target") == TFLITE_MICRO:
+        options.setdefault("format", TFLITE.name)
     _refuse_mistakes(options, invocation, outputs)
     if "pipeline" in options:
         date = AirflowRun().night(NightSpec.build({"date": options.get("date")}).date)
@@ -111,10 +115,10 @@ def _refuse_mistakes(options: Mapping[str, Any], invocation: Invocation, outputs
 
     run_chain(only_validate, options)
     limits = read_limits(options.get("limits"), invocation.store)
-    if "requests" not in options and (on_latency := [name for name in LIMITS_ON_LATENCY if name in limits]):
-        raise InputError(f"limits has {on_latency[0]}, which needs requests")
+    if unmeasured := why_unmeasured(limits, options):
+        raise InputError(f"limits has {', which '.join(unmeasured)}")
     inputs = {name: value for name, value in options.items() if Role.INPUT in OPTIONS[name].metadata}
-    allowed = [*GateSpec.OUTPUT_SUFFIXES, *sorted(published_suffixes())]
+    allowed = [*GateSpec.OUTPUT_SUFFIXES, *sorted(published_suffixes()), C_SOURCE]
     if "to_label" in options and Path(options["to_label"]).with_suffix(".html").absolute() in map(
         Path.absolute, outputs
     ):
@@ -126,4 +130,4 @@ def _refuse_mistakes(options: Mapping[str, Any], invocation: Invocation, outputs
 
 
 def _is_for_the_model(path: Path) -> bool:
-    return path.suffix.lower() in published_suffixes()
+    return path.suffix.lower() in (*published_suffixes(), C_SOURCE)

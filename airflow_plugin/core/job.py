@@ -80,6 +80,8 @@ class Job(Value):
     tools: Path
     server_binary: str | None = None
     credentials: Credentials = Credentials()
+    target_identity: dict[str, str] = {}
+    """That of the spec's target, as it went into the key."""
     context: JobContext = JobContext()
     notes: list[str] = []
 
@@ -127,11 +129,13 @@ class Delivery(Value):
 
 
 class StageRequest(Value):
-    """One line from the parent to a stage's process: a job to run, or a result to deliver."""
+    """One line from the parent to a stage's process: a job to run, a result to deliver, or a target to identify."""
 
     stage: str | None = None
     spec: Json = {}
     job: Job | None = None
     delivery: Delivery | None = None
+    identify_with: Credentials | None = None
+    """Asks for the identity of the target in `spec`."""
     import_path: list[str] = []
     """Where the parent would look for the user's modules, such as the DAG folder."""

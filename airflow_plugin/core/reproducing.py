@@ -58,10 +58,10 @@ class _Rebuilder:
     def _run_again(self, original: Artifact) -> Artifact:
         manifest = original.manifest
         spec_class = stored_spec_class(manifest.command)
-        if spec_class.build(manifest.spec).calls_user_code() and not self._allow_code:
-            raise InputError(
-                f"`{manifest.command}` ran code that its manifest names; if you trust it, add --allow-code"
-            )
+        spec = spec_class.build(manifest.spec)
+        if (spec.calls_user_code() or "target" in spec.author_arguments()) and not self._allow_code:
+            what = "ran code" if spec.calls_user_code() else "logged in to a device"
+            raise InputError(f"`{manifest.command}` {what} that its manifest names; if you trust it, add --allow-code")
         arguments = copy.deepcopy(manifest.spec)
         for name, origin in manifest.inputs.items():
             if is_registry_uri(origin.uri):  # The spec may name an alias, which has moved on since.

@@ -16,6 +16,7 @@ from airflow.sdk.definitions.param import DagParam
 from airflow_plugin.airflow_names import AirflowFailException
 from airflow_plugin.core.base.errors import InputError, QuantgateError, from_os_error, with_argument_names
 from airflow_plugin.core.base.values import strict_json
+from airflow_plugin.core.options.models import TargetSpec
 from airflow_plugin.core.options.spec import Role, Spec, value_type
 from airflow_plugin.core.store.mlflow_models import is_mlflow_uri
 from airflow_plugin.links import ResultLink
@@ -263,8 +264,10 @@ def _with_full_paths(spec: Spec, root: str, date: datetime.date | None) -> Spec:
 def _credentials_for(spec: Spec) -> "Credentials":
     """Read the connection that the spec names, itself or through its endpoint."""
     from airflow_plugin.core.documents.endpoint import Credentials
-    from airflow_plugin.hooks import TensorFlowServingHook
+    from airflow_plugin.hooks import TensorFlowServingHook, ssh_login
 
+    if isinstance(spec, TargetSpec) and spec.connection_id:
+        return Credentials(ssh=ssh_login(spec.connection_id))
     conn_id = getattr(spec, "conn_id", None)
     endpoint = getattr(spec, "endpoint", None)
     if endpoint and not conn_id:

@@ -78,6 +78,7 @@ def evaluate_models(
     dataset: Arg[str],
     shards: Arg[int] = None,
     pipeline: Arg[str] = None,
+    target: Arg[str] = None,
     group_id: str = "quality",
     **arguments: Any,
 ) -> Evaluated:
@@ -96,6 +97,7 @@ def evaluate_models(
         return output
 
     options = {name: value for name, value in arguments.items() if name in SCORING} | {"pipeline": pipeline}
+    options |= {} if target is None else {"target": target}
     with _group(group_id, arguments):
         recording, evaluation, baseline_evaluation = compare_models(add_task, options, reference, candidate, dataset)
     return Evaluated(evaluation, baseline_evaluation, recording)

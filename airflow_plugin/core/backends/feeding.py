@@ -185,11 +185,9 @@ class Batching:
     def run(self, runtime: Runtime, inputs: Arrays) -> list[Arrays]:
         """Return the samples' outputs in order, in one group for each stretch of equal shapes."""
         count = row_count(inputs)
-        calls = []
-        for start in range(0, count, self.samples):
-            if runtime.stateful:
-                runtime.reset()
-            outputs = runtime.run(call := self.call_inputs(inputs, start))
+        starts, calls = range(0, count, self.samples), []
+        given = [self.call_inputs(inputs, start) for start in starts]
+        for start, call, outputs in zip(starts, given, runtime.run_each(given), strict=True):
             outputs = self.pooler.pooled(outputs, call) if self.pooler else outputs
             real_rows = min(self.samples, count - start)
             calls.append({name: self._by_sample(runtime, name, array, real_rows) for name, array in outputs.items()})

@@ -101,6 +101,8 @@ class ModelFormat(abc.ABC):
     """The file that makes a version folder loadable. None for a format that is never served or promoted."""
     runtime_options: tuple[str, ...] = ()
     """Those of `kernels`, `delegate` and `provider` that apply."""
+    device_runtimes: tuple[str, ...] = ()
+    """How the names of the distributions begin that can run it on a device. With none, it runs on no target."""
     rounds_by_machine_with: tuple[str, ...] = ()
     """Its runtime's libraries, if those give other bits on another processor or with more threads."""
     exports_to: tuple[str, ...] = ()
@@ -185,12 +187,14 @@ class ModelFile:
     def open(self, options: "RuntimeOptions | None" = None) -> "Runtime":
         from airflow_plugin.core.backends.runtime import RuntimeOptions
 
-        options = options or RuntimeOptions()
+        self.refuse_other_formats_options(options := options or RuntimeOptions())
+        return self.format.open(self.path, options)
+
+    def refuse_other_formats_options(self, options: "RuntimeOptions") -> None:
         if (options.delegate or options.kernels != "xnnpack") and "kernels" not in self.format.runtime_options:
             raise InputError(f"kernels and delegate are for .tflite models, and this is a {self.format}")
         if options.provider and "provider" not in self.format.runtime_options:
             raise InputError(f"provider is for .onnx models, and this is a {self.format}")
-        return self.format.open(self.path, options)
 
     @staticmethod
     def written(model_format: ModelFormat, content: bytes, folder: Path) -> "ModelFile":

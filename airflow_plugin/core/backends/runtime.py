@@ -3,14 +3,18 @@
 import abc
 import contextlib
 import queue
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
-from airflow_plugin.core.base.errors import InputError, quoted
+from airflow_plugin.core.base.errors import InputError, QuantgateError, quoted
+from airflow_plugin.core.base.values import Json
 from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.documents.model import ModelCard, Structure
 from airflow_plugin.core.documents.recording import Layer
+from airflow_plugin.core.documents.target import TargetFacts, Timing
 from airflow_plugin.core.documents.tensor import Tensor, fixed_batch
 from airflow_plugin.core.options.models import Kernels, RuntimeSpec
 
@@ -36,7 +40,30 @@ class RuntimeOptions:
 
     @classmethod
     def of(cls, spec: RuntimeSpec, signature: str | None, threads: int = 1) -> "RuntimeOptions":
-        return cls(signature, threads, **spec.model_dump(include=set(RuntimeSpec.model_fields), exclude_none=True))
+        return cls(
+            signature,
+            threads,
+            **spec.model_dump(include=RuntimeSpec.model_fields.keys() - {"target"}, exclude_none=True),
+        )
+
+
+class PackedModel(NamedTuple):
+    """All that a worker needs to run a model. `targets/worker.py` says what an engine is."""
+
+    engine: Path
+    content: bytes
+    settings: Json
+
+
+@contextlib.contextmanager
+def engine_errors() -> Iterator[None]:
+    """An engine must run without Quantgate, so it raises Python's own errors."""
+    try:
+        yield
+    except ValueError as error:
+        raise ModelError(str(error)) from None
+    except RuntimeError as error:
+        raise QuantgateError(str(error)) from None
 
 
 class Runtime(abc.ABC):
@@ -51,10 +78,33 @@ class Runtime(abc.ABC):
     """A sample's answer then depends on the others in its batch, and on their padding."""
     outputs_without_batch_axis: frozenset[str] = frozenset()
     """Those that are known to have none, even when their first size happens to be the batch's."""
+    target: TargetFacts | None = None
+    """Where it runs, if not on this machine's own runtime."""
+    requests_in_flight: int = 1
+    """How many threads must share it, to keep it busy."""
 
     @abc.abstractmethod
     def run(self, inputs: Arrays) -> Arrays:
         """Run one batch. Raises ModelError."""
+
+    def run_each(self, calls: Iterable[Arrays]) -> Iterator[Arrays]:
+        """Run several batches, each from the state after loading."""
+        for inputs in calls:
+            if self.stateful:
+                self.reset()
+            yield self.run(inputs)
+
+    def clock(self) -> float:
+        """Return seconds by which to time its calls, without any time that they spend on the way to it."""
+        return time.perf_counter()
+
+    def take_timing(self) -> Timing | None:
+        """Return what a device has measured of the calls since this was last asked."""
+        return None
+
+    def for_a_worker(self, options: RuntimeOptions) -> PackedModel:
+        """Pack the model, to run in another process or on another machine with these options."""
+        raise NotImplementedError
 
     def for_thread(self) -> "Runtime":
         """Return a runtime that another thread can use at the same time as this one."""

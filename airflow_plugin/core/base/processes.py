@@ -72,6 +72,7 @@ def child_environment(python: str | None = None) -> dict[str, str]:
     Another interpreter, named in `python`, must find only its own libraries, so it is told of none of this one's.
     """
     defaults = {"TF_CPP_MIN_LOG_LEVEL": "2", "GRPC_VERBOSITY": "ERROR", "OPENBLAS_NUM_THREADS": "1"}
+    defaults["ORT_DISABLE_TELEMETRY"] = "1"  # Its function of that name comes too late to stop the uploader.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_AIRFLOWS_OWN_VARIABLES)}
     # Children start programs but never fork themselves, so gRPC's fork handlers are only a hazard.
     environment = {**defaults, **inherited, "PYTHONUNBUFFERED": "1", "GRPC_ENABLE_FORK_SUPPORT": "0"}

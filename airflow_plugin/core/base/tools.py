@@ -34,6 +34,8 @@ MODULES_BY_EXTRA = {
     "onnx": ("onnx", "onnx_ir", "onnxruntime", "onnxscript"),
     "hub": ("huggingface_hub", "tokenizers", "transformers", "sentence_transformers"),
     "arm": ("ethosu", "tosa_converter_for_tflite"),
+    "micro": ("tflite_micro",),
+    "ssh": ("asyncssh",),
     "mlflow": ("mlflow",),
     "demo": ("sklearn",),
 }  # fmt: skip

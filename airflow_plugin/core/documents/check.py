@@ -29,6 +29,7 @@ FINDINGS = frozenset(
         "reference_near_chance",
         "saturated_output",
         "synthetic_calibration",
+        "target_kernels",
         "unfound_classes",
     }
 )

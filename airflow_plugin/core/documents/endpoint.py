@@ -1,14 +1,19 @@
-"""How to reach a served model."""
+"""How to reach a served model, or a device."""
 
+import re
 from typing import Literal
+from urllib.parse import unquote, urlsplit
 
 from pydantic import Field
 
+from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.values import Json, Value
 from airflow_plugin.core.documents.base import Summary
 from airflow_plugin.core.documents.tensor import Tensor
 
 DEFAULT_PROTOCOL = "tensorflow_serving"
+SSH_URL = "ssh://[USER@]HOST[:PORT][/PYTHON]"
+_HOST = re.compile(r"[\w:][\w.:%-]*")
 
 
 class Endpoint(Summary):
@@ -41,8 +46,35 @@ class Endpoint(Summary):
         return self.model_dump(mode="json", exclude_none=True)
 
 
+class SshLogin(Value):
+    host: str
+    port: int | None = None
+    user: str | None = None
+    python: str = "python3"
+    password: str | None = Field(default=None, repr=False)
+    private_key: str | None = Field(default=None, repr=False)
+    passphrase: str | None = Field(default=None, repr=False)
+    key_file: str | None = None
+    host_key: str | None = None
+
+    @classmethod
+    def from_url(cls, url: str) -> "SshLogin":
+        """The errors do not repeat the URL, which may hold a password."""
+        if not url.startswith("ssh://"):
+            raise InputError(f"target must be tflite-micro or {SSH_URL}, or in a DAG the id of an SSH connection")
+        try:
+            parts = urlsplit(url)
+            host, port = parts.hostname, parts.port
+        except ValueError:
+            host = None
+        if not host or parts.password is not None or parts.query or parts.fragment or not _HOST.fullmatch(host):
+            raise InputError(f"target must be written as {SSH_URL}, with no password; use a key, or a connection")
+        user, python = unquote(parts.username or ""), unquote(parts.path).removeprefix("/~/")
+        return cls(host=host, port=port, user=user or None, **{"python": python} if python.strip("/") else {})
+
+
 class Credentials(Value):
-    """The content of a server's Airflow connection. It travels to a stage over a pipe, and is never stored."""
+    """The content of a server's or a device's Airflow connection. It reaches a stage by a pipe, and is not stored."""
 
     target: str | None = None
     protocol: str = DEFAULT_PROTOCOL
@@ -51,3 +83,4 @@ class Credentials(Value):
     token: str | None = Field(default=None, repr=False)
     repository: str | None = None
     """The folder that a standing server watches for new versions."""
+    ssh: SshLogin | None = None

@@ -24,6 +24,7 @@ from airflow_plugin.core.documents.measurements import (
 )
 from airflow_plugin.core.documents.model import Calibration, ModelFacts
 from airflow_plugin.core.documents.recording import InputUse
+from airflow_plugin.core.documents.target import HostComparison, TargetFacts
 from airflow_plugin.core.documents.upgrade import upgrade_evaluation, upgrade_summary
 
 CLASS_COLUMN = "class"
@@ -295,6 +296,8 @@ class Evaluation(Document):
     """As far as the models, or else the types of the outputs, tell. It suggests that the two were swapped."""
     settings: Json
     """The settings of the candidate's recording."""
+    target: TargetFacts | None = None
+    on_host: HostComparison | None = None
     setup: dict[str, str] = {}
     """The task, the preprocessing, the pooling and the classes, in words."""
     batches: str | None = None
@@ -400,6 +403,10 @@ class Evaluation(Document):
         return sorted(filter(None, digests))
 
     @property
+    def lowest_sqnr_db(self) -> float | None:
+        return min((errors.sqnr_db for errors in self.outputs.values() if errors.sqnr_db is not None), default=None)
+
+    @property
     def size_ratio(self) -> float | None:
         if self.candidate and self.reference:
             return self.candidate.size_bytes / self.reference.size_bytes
@@ -448,6 +455,8 @@ class EvaluationSummary(Summary):
     to_label: int | None = None
     labelled: int | None = None
     """The disagreements among unlabelled samples that still have no label, and those that have one."""
+    target: TargetFacts | None = None
+    on_host: HostComparison | None = None
     batches: str | None = None
     in_batches: "EvaluationSummary | None" = None
 

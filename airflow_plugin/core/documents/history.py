@@ -10,6 +10,7 @@ from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.manifest import InputOrigin
 from airflow_plugin.core.documents.measurements import TOP1, Measurement, Metric, MetricLabel
 from airflow_plugin.core.documents.model import ModelSource, Recipe
+from airflow_plugin.core.documents.target import TargetFacts
 
 
 class KeyFigures(Value):
@@ -88,9 +89,10 @@ class Provenance(Value):
     recipe: Recipe | None = None
     libraries: dict[str, str]
     host: Host
+    target: TargetFacts | None = None
 
 
-ChangeKind = Literal["model", "data", "calibration", "settings", "libraries", "host"]
+ChangeKind = Literal["model", "data", "calibration", "settings", "libraries", "host", "target"]
 
 
 class Change(Value):
@@ -163,6 +165,8 @@ class Promotion(Document):
     withdrawn: list[str] = []
     """Digests of the models that were rolled back, and of their float models. No run promotes these again."""
     run_id: str | None = None
+    target: TargetFacts | None = None
+    """Where it was judged, if not on the worker's own runtime."""
 
 
 class OwnNight(Value):

@@ -6,6 +6,7 @@ from airflow_plugin.core.base.values import Json, Value
 from airflow_plugin.core.documents.base import Document, Summary
 from airflow_plugin.core.documents.dataset import Description, PartsIndex, Pooling, ValueRange
 from airflow_plugin.core.documents.model import ModelFacts
+from airflow_plugin.core.documents.target import TargetFacts
 
 
 class Layer(Value):
@@ -50,6 +51,7 @@ class RecordingIndex(PartsIndex):
     model: ModelFacts | None
     """None for a server's answers."""
     settings: Json
+    target: TargetFacts | None = None
     batches: str | None = None
     """How the model was fed, in words, if the user stated that."""
     pooling: Pooling | None = None
@@ -70,6 +72,7 @@ class OutputsSummary(Summary):
     outputs: dict[str, Json]
     clipped_inputs: dict[str, float]
     synthetic: bool
+    target: TargetFacts | None = None
 
     @staticmethod
     def of(index: RecordingIndex) -> "OutputsSummary":
@@ -79,6 +82,7 @@ class OutputsSummary(Summary):
             outputs={tensor.name: tensor.model_dump(include=shown) for tensor in index.description.tensors},
             clipped_inputs={name: use.clipped / max(1, use.values) for name, use in index.inputs.items()},
             synthetic=index.description.synthetic,
+            target=index.target,
         )
 
 

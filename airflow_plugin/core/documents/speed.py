@@ -2,26 +2,32 @@
 
 from airflow_plugin.core.base.wording import show
 from airflow_plugin.core.documents.base import Document, Summary
+from airflow_plugin.core.documents.target import TargetFacts
 
 
 class SpeedSummary(Summary):
     model_digest: str
     milliseconds: float
-    baseline_milliseconds: float
-    """The times of one call."""
-    latency_ratio: float
+    baseline_milliseconds: float | None
+    """The times of one call. A device may be unable to run the float model."""
+    latency_ratio: float | None
     pairs: int
     batch_size: int
     threads: int
+    target: TargetFacts | None = None
 
     @property
     def comparison(self) -> str:
         call = "a sample" if self.batch_size == 1 else f"a batch of {self.batch_size:,}"
-        return f"{show(self.milliseconds, 'ms')} for {call}, against {show(self.baseline_milliseconds, 'ms')} in float"
+        own = f"{show(self.milliseconds, 'ms')} for {call}{' on the device' if self.target else ''}"
+        if self.latency_ratio is None:
+            return own
+        ratio = f"{show(self.latency_ratio, 'ratio')} the time"
+        return f"{own}, against {show(self.baseline_milliseconds, 'ms')} in float ({ratio})"
 
     @property
     def is_slower(self) -> bool:
-        return self.latency_ratio > 1.05
+        return (self.latency_ratio or 0) > 1.05
 
 
 class Speed(Document, SpeedSummary):

@@ -22,6 +22,7 @@ from airflow_plugin.core.documents.measurements import MetricSummary
 from airflow_plugin.core.documents.model import ModelSource
 from airflow_plugin.core.documents.repair import Repair
 from airflow_plugin.core.documents.speed import Speed, SpeedSummary
+from airflow_plugin.core.documents.target import HostComparison, TargetFacts
 
 REPORT_FILE = "report.html"
 """The page that lies beside a verdict or a comparison."""
@@ -141,6 +142,8 @@ class VerdictSummary(Summary):
     metrics: dict[str, MetricSummary] = {}
     size: Sizes | None = None
     speed: SpeedSummary | None = None
+    target: TargetFacts | None = None
+    on_host: HostComparison | None = None
     to_label: int | None = None
     labelled: int | None = None
 
@@ -161,6 +164,8 @@ class VerdictSummary(Summary):
             last_good_date=verdict.last_good.date if verdict.last_good else None,
             synthetic=verdict.synthetic,
             source=verdict.provenance.source,
+            target=verdict.provenance.target,
+            on_host=verdict.evaluation.on_host if verdict.evaluation else None,
             setup=verdict.evaluation.setup if verdict.evaluation else {},
         )
 

@@ -36,11 +36,14 @@ class Identity:
     environment: Environment
 
     @classmethod
-    def of(cls, spec: Spec, formats: Iterable[ModelFormat], invocation: Invocation) -> "Identity":
+    def of(
+        cls, spec: Spec, formats: Iterable[ModelFormat], invocation: Invocation, target: Mapping[str, str] | None = None
+    ) -> "Identity":
         """A runtime that rounds by the machine counts only where its format is among those that the stage may meet."""
         particular = [library for model_format in formats for library in model_format.rounds_by_machine_with]
         environment = invocation.launcher.describe([*spec.LIBRARIES, *particular])
         versions = environment.libraries | tool_versions(invocation.store.settings.tools, spec.TOOLS)
+        versions |= {f"the target's {name}": value for name, value in (target or {}).items()}
         return cls(spec, versions | ({INSTRUCTIONS: environment.instructions} if particular else {}), environment)
 
     def key(self, inputs: Mapping[str, object], without: Collection[str] = ()) -> str:

@@ -16,6 +16,7 @@ from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.execution.launcher import StageProcess
 from airflow_plugin.core.execution.reuse import EarlierResults, Identity, LastListing
 from airflow_plugin.core.job import Delivery, Job, JobContext, StageRequest
+from airflow_plugin.core.options.models import TargetSpec
 from airflow_plugin.core.options.spec import Spec
 from airflow_plugin.core.store.inputs import InputFetcher, is_registry_uri
 from airflow_plugin.core.store.locations import is_url
@@ -79,10 +80,10 @@ def _wants_reuse(spec: Spec, invocation: Invocation) -> bool:
 
 
 def _last_listing(spec: Spec, invocation: Invocation) -> LastListing | None:
-    """There is one only for a reusable stage whose store and inputs are all in object storage."""
+    """There is one only for a reusable stage with no target, whose store and inputs are all in object storage."""
     store, inputs = invocation.store, spec.inputs()
     is_all_remote = not store.root.local and all(is_url(text) and not is_registry_uri(text) for text in inputs.values())
-    if not (is_all_remote and spec.is_reusable() and _wants_reuse(spec, invocation)):
+    if not (is_all_remote and spec.is_reusable() and _wants_reuse(spec, invocation)) or getattr(spec, "target", None):
         return None
     identity = Identity.of(spec, FORMATS, invocation)  # The model's format is unknown.
     return LastListing(store, identity.key({**inputs, "quantgate": __version__}))
@@ -95,7 +96,8 @@ class _StageRun:
         self._spec, self._invocation, self._stage, self._fetcher = spec, invocation, stage, fetcher
         self._store = invocation.store
         self._inputs = {name: fetcher.fetch(name, text, spec.shard_of(name)) for name, text in spec.inputs().items()}
-        self._identity = Identity.of(spec, filter(self._meets, FORMATS), invocation)
+        self._target_identity = self._identify_target()
+        self._identity = Identity.of(spec, filter(self._meets, FORMATS), invocation, self._target_identity)
         self._environment = self._identity.environment
         self._origins = {name: item.origin for name, item in self._inputs.items()}
         digests = {name: origin.digest for name, origin in self._origins.items()}
@@ -104,6 +106,13 @@ class _StageRun:
             uris, host = [origin.uri for origin in self._origins.values()], self._environment.host.to_json()
             digests["circumstances"] = digest_json([circumstances, uris, host, __version__])
         self._key = self._identity.key(digests)
+
+    def _identify_target(self) -> dict[str, str]:
+        """The stage's process asks, since it has the libraries for that."""
+        if not (isinstance(self._spec, TargetSpec) and self._spec.target):
+            return {}
+        spec = self._spec.model_dump(include=set(TargetSpec.model_fields))
+        return self._stage.send(StageRequest(spec=spec, identify_with=self._invocation.credentials))
 
     def _meets(self, model_format: ModelFormat) -> bool:
         """Tell whether the stage writes or runs a model of this format."""
@@ -149,6 +158,7 @@ class _StageRun:
             server_binary=self._store.settings.server_binary,
             file_digests=self._fetcher.file_digests("source"),
             credentials=self._invocation.credentials,
+            target_identity=self._target_identity,
             context=context,
         )
         job.output.mkdir()

@@ -22,6 +22,10 @@ def what_changed(before: Provenance, after: Provenance) -> list[Change]:
         "settings": _setting_changes(before, after),
         "libraries": _library_changes(before.libraries, after.libraries),
         "host": describe_differences(before.host.hardware(), after.host.hardware()),
+        # Another target altogether is among the settings.
+        "target": describe_differences(before.target.identity, after.target.identity)
+        if before.target and after.target and before.target.name == after.target.name
+        else [],
     }
     if before.libraries.get("quantgate") != after.libraries.get("quantgate"):
         for kind in ("data", "calibration"):

@@ -74,7 +74,10 @@ class Ledger:
             why_no_new_version = None
             if last and last.model_digest == requested.model_digest:
                 why_no_new_version = f"version {last.version} is this very model"
-                if last.date == requested.date and withdrawn == self.withdrawn(last):
+                is_as_judged = (last.target and last.target.identity) == (
+                    requested.target and requested.target.identity
+                )
+                if last.date == requested.date and is_as_judged and withdrawn == self.withdrawn(last):
                     # A task that is tried again must report its earlier try's promotion as its own.
                     is_retry = last.new_version and last.verdict == requested.verdict and requested.run_id is not None
                     return last, None if is_retry else why_no_new_version
@@ -230,6 +233,7 @@ class ListedNight:
             **self.night.figures.any_tasks_metric(),
             "changed": [change.what for change in self.night.changes],
             "warnings": self.night.warnings,
+            "target": self.night.provenance.target and self.night.provenance.target.name,
             "version": self.version,
             "rolled_back": self.rolled_back,
             "uri": self.uri,

@@ -10,7 +10,14 @@ import statistics
 from collections.abc import Sequence
 
 from airflow_plugin.core.base.wording import show
-from airflow_plugin.core.documents.measurements import Disagreements, Interval, Measurement, Metric, PairedDrops
+from airflow_plugin.core.documents.measurements import (
+    Disagreements,
+    Interval,
+    Measurement,
+    Metric,
+    MetricSummary,
+    PairedDrops,
+)
 
 _STEPS = 10**13
 _SEARCH_GROWTH = 1.05
@@ -222,3 +229,8 @@ def describe_chance(metric: Metric) -> str:
     return sentence + (
         " It is far below, as if the positive and the negative class were swapped." if is_inverted else ""
     )
+
+
+def with_interval(metric: Metric) -> MetricSummary:
+    has_one = metric.drops is not None and has_interval(metric.drops)
+    return MetricSummary(**dict(metric), drop=drop_interval(metric.drops) if metric.drops and has_one else None)

@@ -1,12 +1,15 @@
 """How a model is run and quantised."""
 
+import re
 import typing
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.documents.endpoint import SSH_URL, SshLogin
 from airflow_plugin.core.documents.model import Mode, Recipe
+from airflow_plugin.core.documents.target import TFLITE_MICRO
 from airflow_plugin.core.options.spec import Input, OptionalInput, Role, Spec
 
 FRAMEWORKS = ("numpy", "tensorflow", "keras", "tf-keras", "ai-edge-litert", "torch", "torchao")
@@ -32,14 +35,50 @@ class KernelSpec(Spec):
     )
 
 
-class DelegateSpec(Spec):
-    delegate: Annotated[str | None, Role.AUTHOR] = Field(None, description="Path of an external delegate library.")
+class TargetSpec(Spec):
+    """Where a candidate runs. These name hosts and code, so they are never taken from a stored result."""
+
+    target: Annotated[str | None, Role.AUTHOR] = Field(
+        None,
+        description=f"Where the quantised model runs: tflite-micro, {SSH_URL}, or in a DAG the id of an SSH "
+        "connection. Default: on this machine.",
+    )
+    delegate: Annotated[str | None, Role.AUTHOR] = Field(
+        None, description="Path of an external delegate library, on the machine that runs the model."
+    )
     delegate_options: Annotated[dict[str, str] | None, Role.AUTHOR] = Field(
         None, description="The delegate's options, as KEY=VALUE."
     )
 
+    @model_validator(mode="after")
+    def _target_is_well_formed(self) -> Self:
+        if self.is_on_a_device and not self.connection_id:
+            SshLogin.from_url(str(self.target))
+        given = [name for name in ("delegate", "provider") if getattr(self, name, None)]
+        given += ["kernels"] * (getattr(self, "kernels", "xnnpack") != "xnnpack")
+        if self.target == TFLITE_MICRO and given:
+            raise ValueError(f"TFLite Micro has kernels of its own, so leave {given[0]} out")
+        return self
 
-class RuntimeSpec(KernelSpec, DelegateSpec):
+    @property
+    def is_on_a_device(self) -> bool:
+        return self.target not in (None, TFLITE_MICRO)
+
+    @property
+    def connection_id(self) -> str | None:
+        return self.target if self.is_on_a_device and re.fullmatch(r"[\w.-]+", str(self.target)) else None
+
+    def author_arguments(self) -> set[str]:
+        return super().author_arguments() - (set() if self.is_on_a_device else {"target"})
+
+    def naming_nothing_beyond_the_key(self) -> set[str]:
+        """A device's identity is in the key, with the digest of its delegate."""
+        return super().naming_nothing_beyond_the_key() | (
+            set(TargetSpec.model_fields) if self.is_on_a_device else set()
+        )
+
+
+class RuntimeSpec(KernelSpec, TargetSpec):
     """How a candidate is run."""
 
 

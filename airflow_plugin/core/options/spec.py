@@ -173,8 +173,10 @@ class Spec(BaseModel):
 
     def calls_user_code(self) -> bool:
         """Tell whether the stage runs the user's code, which is not in the key, and so is reused only on request."""
-        naming_no_code = {"pipeline", "provider", "to_label"}
-        return bool(self.author_arguments() - naming_no_code)
+        return bool(self.author_arguments() - self.naming_nothing_beyond_the_key())
+
+    def naming_nothing_beyond_the_key(self) -> set[str]:
+        return {"pipeline", "provider", "to_label"}
 
     def is_reusable(self) -> bool:
         """Tell whether the result follows from the inputs alone. A measurement does not, and is never reused."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from airflow_plugin.core.base.errors import quoted
 from airflow_plugin.core.base.values import Json
@@ -12,6 +13,7 @@ from airflow_plugin.core.documents.history import with_warning_count
 from airflow_plugin.core.documents.load_test import LoadTestSummary
 from airflow_plugin.core.documents.measurements import MetricSummary
 from airflow_plugin.core.documents.repair import RepairSummary
+from airflow_plugin.core.documents.target import HostComparison, TargetFacts
 from airflow_plugin.core.documents.verdict import VerdictSummary
 
 Row = tuple[str, str]
@@ -39,7 +41,9 @@ def summary_rows(command: str, summary: Json) -> list[Row]:
     elif command == "compare":
         rows = _comparison_rows(ComparisonSummary.model_validate(summary))
     else:
-        rows = _rows_by_key({name: value for name, value in summary.items() if name != "notes"})
+        target = summary.get("target") if isinstance(summary.get("target"), dict) else None
+        rows = _rows_by_key({name: value for name, value in summary.items() if name != "notes" and value is not target})
+        rows = chain(rows, _target_rows(TargetFacts.model_validate(target) if target else None, None))
     return [(label, printable(text)) for label, text in rows]
 
 
@@ -76,6 +80,12 @@ def _rows_by_key(summary: Json) -> Iterator[Row]:
             yield name.replace("_", " "), "none" if value == [] else _as_text(value, name)
 
 
+def _target_rows(target: TargetFacts | None, on_host: HostComparison | None) -> Iterator[Row]:
+    yield from target.rows() if target else ()
+    if on_host:
+        yield "kernels", str(on_host)
+
+
 def _finding_rows(findings: Sequence[Finding], label: str = "finding") -> Iterator[Row]:
     for finding in findings:
         samples = f" See {quoted(finding.samples)}." if finding.samples else ""
@@ -102,8 +112,9 @@ def _verdict_rows(summary: VerdictSummary) -> Iterator[Row]:
         yield "size", show(figures.size_bytes, "bytes")
     if speed := summary.speed:
         slower = ", so it is slower than float here" if speed.is_slower else ""
-        yield "speed", f"{speed.comparison} ({show(speed.latency_ratio, 'ratio')} the time){slower}"
-    if figures.p50_ms:
+        yield "speed", speed.comparison + slower
+    yield from _target_rows(summary.target, summary.on_host)
+    if figures.p50_ms and not summary.target:
         latency = f"p50 {show(figures.p50_ms, 'ms')}, p99 {show(figures.p99_ms, 'ms')}"
         yield "serving", f"{latency}, {show(figures.samples_per_second, 'samples/s')}"
     for check in summary.checks:
@@ -172,6 +183,7 @@ def _evaluation_rows(summary: EvaluationSummary) -> Iterator[Row]:
             "size",
             f"{show(summary.size.candidate.bytes, 'bytes')}, {show(summary.size.ratio, 'ratio')} the reference",
         )
+    yield from _target_rows(summary.target, summary.on_host)
     if summary.to_label is not None:
         yield "disagreements", f"{summary.labelled:,} with a label, and {summary.to_label:,} to label"
     if summary.batches:

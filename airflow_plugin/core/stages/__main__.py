@@ -24,12 +24,18 @@ from airflow_plugin.core.job import Event, StageRequest
 
 
 def answer(request: StageRequest, emit: Callable[[Event], None]) -> Json:
-    """Run the request's job and return its summary, or write out its delivery."""
+    """Run the request's job and return its summary, or do what else it asks."""
     if request.delivery:
         from airflow_plugin.core.stages.delivering import deliver
 
         deliver(request.delivery)
         return {}
+    if request.identify_with:
+        from airflow_plugin.core.options.models import TargetSpec
+        from airflow_plugin.core.targets.table import connect
+
+        with connect(TargetSpec.build(request.spec), request.identify_with) as target:
+            return dict(target.identity)
     assert request.job
     stage = importlib.import_module(f"{__package__}.{request.stage}.run")
     spec = stage.run.__annotations__["spec"].build(request.spec)

@@ -12,6 +12,7 @@ from pathlib import Path
 from airflow_plugin.core.backends.facts import model_facts
 from airflow_plugin.core.backends.feeding import dequantize
 from airflow_plugin.core.backends.table import find_model, published_suffixes
+from airflow_plugin.core.backends.tflite.format import C_SOURCE
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.temporary import locked
 from airflow_plugin.core.base.values import digest_json
@@ -75,9 +76,15 @@ def _whole_or_nothing(path: Path) -> Iterator[Path]:
 
 
 def _write_model(result: LocalInput, path: Path) -> None:
-    """Write the model's one file, or a version folder as a server reads it."""
+    """Write the model's one file, a firmware's two, or a version folder as a server reads it."""
     model, suffix = find_model(result), path.suffix.lower()
-    if suffix in published_suffixes() and not path.is_dir():
+    if suffix == C_SOURCE and not path.is_dir():
+        from airflow_plugin.core.targets.c_source import c_files  # It needs LiteRT, which is an extra.
+
+        with contextlib.ExitStack() as both:
+            for file, text in c_files(model, path).items():
+                both.enter_context(_whole_or_nothing(file)).write_text(text)
+    elif suffix in published_suffixes() and not path.is_dir():
         if suffix != model.format.suffix:
             raise InputError(f'output is "{path}", but the model is a .{model.format}; it is at {result.origin.uri}')
         if len(model.files()) > 1:

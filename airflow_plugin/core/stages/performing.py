@@ -10,6 +10,7 @@ from pathlib import Path
 from airflow_plugin.core.backends.format import FileClues
 from airflow_plugin.core.backends.hub.format import HUB
 from airflow_plugin.core.backends.table import format_named, published_suffixes
+from airflow_plugin.core.backends.tflite.format import C_SOURCE, TFLITE
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.execution.invocation import Invocation, Result
@@ -38,7 +39,7 @@ def check_destination(spec: Spec, path: Path) -> None:
 
 def format_asked_for_by(outputs: Iterable[Path]) -> str | None:
     """Return the format to quantise to, if an output's name tells it."""
-    names = [path.suffix.lower().removeprefix(".") for path in outputs]
+    names = [path.suffix.lower().replace(C_SOURCE, TFLITE.suffix).removeprefix(".") for path in outputs]
     return next((name for name in names if name in QUANTIZED_FORMATS), None)
 
 
@@ -52,11 +53,11 @@ def _allowed_suffixes(spec: Spec) -> list[str]:
     if not spec.output_formats():
         return list(spec.OUTPUT_SUFFIXES)
     suffixes = [format_named(name).suffix for name in spec.output_formats()]
-    return [*filter(None, suffixes), _FOLDER]
+    return [*filter(None, suffixes), *[C_SOURCE] * (TFLITE.suffix in suffixes), _FOLDER]
 
 
 def _known_suffixes() -> set[str]:
-    return {suffix for spec in SPECS.values() for suffix in spec.OUTPUT_SUFFIXES} | published_suffixes()
+    return {suffix for spec in SPECS.values() for suffix in spec.OUTPUT_SUFFIXES} | published_suffixes() | {C_SOURCE}
 
 
 def perform(spec: Spec, invocation: Invocation) -> Result:

@@ -1,14 +1,13 @@
 import itertools
 import os
 import shutil
-import subprocess
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from tests.support.documents import ROOT
+from tests.support.devices import stand_in_delegate
 from tests.support.running import bare_outputs, refused
 from tests.support.zoo import spec
 
@@ -38,15 +37,15 @@ def test_operators_that_cannot_run_are_named(quantgate, zoo):
 def test_a_delegate_is_loaded_with_its_options_by_every_worker(quantgate, zoo):
     if not shutil.which("cc"):
         pytest.skip("there is no C compiler")
-    library, log = quantgate.folder / "delegate.so", quantgate.folder / "delegate.log"
-    source = ROOT / "tests" / "support" / "stand_in_delegate.c"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+    library, log = stand_in_delegate(quantgate.folder), quantgate.folder / "delegate.log"
     values = {"model": zoo.dense(), "dataset": quantgate.npz(x=X), "delegate": library, "workers": 3, "batch_size": 1}
-    actual = quantgate.arrays("record", **values, delegate_options=f"log={log}")
-    np.testing.assert_array_equal(actual["y"], bare_outputs(zoo.dense(), X))
+    actual = quantgate.arrays("record", **values, delegate_options=f"log={log},takes=1")
+    np.testing.assert_array_equal(actual["y"], np.zeros((16, 3)))
     assert log.read_text().count("prepared") == 3
     # The library's bytes are not in the key.
-    assert not quantgate.record(**values, delegate_options=f"log={log}").reused
+    assert not quantgate.record(**values, delegate_options=f"log={log},takes=1").reused
+    with refused("takes none of the model's operators"):
+        quantgate.record(**values, delegate_options=f"log={log},takes=0")
     with refused("cannot load the delegate", "the option log is required"):
         quantgate.record(**values)
     with refused("cannot load the delegate", "the option log is required"):  # A search runs as its gate will.

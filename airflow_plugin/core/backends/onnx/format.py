@@ -19,6 +19,7 @@ class OnnxFormat(ModelFormat):
     published_file = "model.onnx"
     runtime_options = ("provider",)
     rounds_by_machine_with = ("onnxruntime", "onnx", "onnxscript")
+    device_runtimes = ("onnxruntime",)
     exports_to = ("onnx",)
     quantizes_to = {"onnx": ("int8", "int16", "dynamic", "weights")}
 

@@ -11,11 +11,24 @@ import onnx
 import onnxruntime
 
 from airflow_plugin.core.backends.model_cards import card_in
+from airflow_plugin.core.backends.onnx import engine
 from airflow_plugin.core.backends.onnx.graph import OnnxGraph
 from airflow_plugin.core.backends.onnx.layers import DEQUANTIZE, ONLY_MOVING_VALUES, QUANTIZE, with_inner_nodes
-from airflow_plugin.core.backends.onnx.reading import LARGEST_SINGLE_FILE_BYTES, read_model, read_model_with_weights
-from airflow_plugin.core.backends.runtime import DEFAULT_SIGNATURE, ModelError, Runtime, RuntimeOptions
-from airflow_plugin.core.base.errors import InputError, QuantgateError, first_line, quoted
+from airflow_plugin.core.backends.onnx.reading import (
+    LARGEST_SINGLE_FILE_BYTES,
+    is_too_large_for_one_file,
+    read_model,
+    read_model_with_weights,
+)
+from airflow_plugin.core.backends.runtime import (
+    DEFAULT_SIGNATURE,
+    ModelError,
+    PackedModel,
+    Runtime,
+    RuntimeOptions,
+    engine_errors,
+)
+from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.temporary import temporary_folder
 from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.documents.dataset import TOKENIZER_FILE
@@ -24,14 +37,7 @@ from airflow_plugin.core.documents.recording import Layer
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.store.listing import EXTRA_ASSETS
 
-_CPU = "CPUExecutionProvider"
-_ONLY_FATAL_MESSAGES = 4
-_UNKNOWN_OPERATOR = re.compile(
-    r"No Op registered for (\w+)|([\w.]*:\w+)\(-?\d+\) is not a registered|implementation for (\w+)"
-)
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
-
-onnxruntime.disable_telemetry_events()
 
 
 class OnnxRuntime(Runtime):
@@ -86,6 +92,13 @@ class OnnxRuntime(Runtime):
     def run(self, inputs: Arrays) -> Arrays:
         return run_session(self._session, self._output_names, inputs)
 
+    def for_a_worker(self, options: RuntimeOptions) -> PackedModel:
+        model = read_model_with_weights(self._path)
+        if is_too_large_for_one_file(model):
+            raise InputError("the model is too large to be sent to a device; run Quantgate on that machine itself")
+        settings = {"provider": options.provider, "threads": options.threads, "outputs": self._output_names}
+        return PackedModel(Path(engine.__file__), model.SerializeToString(), settings)
+
     def structure(self) -> Structure:
         return self._structure
 
@@ -105,7 +118,7 @@ class OnnxRuntime(Runtime):
         return {name for node in computing if dequantized.intersection(node.input) for name in node.output}
 
     def can_overflow(self) -> bool:
-        runs_on_the_processor = _full_name_of(self._options.provider) == _CPU
+        runs_on_the_processor = engine.full_name_of(self._options.provider) == engine.CPU
         return runs_on_the_processor and signed_weights_overflow() and self.graph.needs_vnni()
 
     def trace(self, inputs: Arrays) -> Iterator[tuple[Layer, Array]]:
@@ -161,54 +174,19 @@ def signed_weights_overflow() -> bool:
 def open_session(
     model: str | bytes, options: RuntimeOptions, is_for_tracing: bool = False, optimized: Path | None = None
 ) -> Any:
-    provider = _full_name_of(options.provider)
     settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads, settings.log_severity_level = options.threads, _ONLY_FATAL_MESSAGES
-    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if is_for_tracing:  # The higher levels move a layer's range back to an earlier one, even if that is an output.
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     if optimized:  # The highest level changes only layouts, and those depend on the processor.
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         settings.optimized_model_filepath = str(optimized)
         settings.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
-    try:
-        session = onnxruntime.InferenceSession(model, settings, [provider], enable_fallback=False)
-    except MemoryError:
-        raise
-    except Exception as error:  # Its errors have no class in common.
-        if unknown := _UNKNOWN_OPERATOR.search(str(error)):
-            raise ModelError(
-                f'the model has the operator "{unknown[unknown.lastindex or 0]}", '
-                f"which ONNX Runtime {onnxruntime.__version__} cannot run; export it with standard operators"
-            ) from None
-        raise ModelError(f"ONNX Runtime cannot load the model: {_without_status(error)}") from None
-    if provider not in session.get_providers():
-        raise QuantgateError(f"provider is {provider}, which could not start; check its drivers and its device")
-    if provider != _CPU and provider not in {part.ep_name for part in session.get_provider_graph_assignment_info()}:
-        raise InputError(f"provider is {provider}, which takes none of the model's operators, so the CPU would run it")
-    return session
-
-
-def _full_name_of(provider: str | None) -> str:
-    available = onnxruntime.get_available_providers()
-    for name in available:
-        if (provider or _CPU).lower() in (name.lower(), name.lower().removesuffix("executionprovider")):
-            return str(name)
-    raise InputError(
-        f'provider is "{provider}", but this ONNX Runtime has only {quoted(available)}; '
-        "install the build that has it, such as onnxruntime-gpu"
-    )
+    with engine_errors():
+        return engine.new_session(model, options.provider, options.threads, settings)
 
 
 def run_session(session: Any, names: list[str], inputs: Arrays) -> Arrays:
     try:
-        return dict(zip(names, session.run(names, inputs), strict=True))
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise ModelError(f"ONNX Runtime cannot run the model: {_without_status(error)}") from None
-
-
-def _without_status(error: Exception) -> str:
-    """Leave out the prefix, as in "[ONNXRuntimeError] : 2 : INVALID_ARGUMENT : ", and join the lines that follow."""
-    return first_line(Exception(re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))))
+        return engine.outputs_of(session, names, inputs)
+    except ValueError as error:
+        raise ModelError(str(error)) from None

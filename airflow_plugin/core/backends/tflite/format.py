@@ -9,12 +9,16 @@ if TYPE_CHECKING:
     from airflow_plugin.core.backends.passes.graph import EditableGraph
     from airflow_plugin.core.backends.runtime import Runtime, RuntimeOptions
 
+C_SOURCE = ".cc"
+"""The extension of an output that holds a .tflite as C++."""
+
 
 class TfliteFormat(ModelFormat):
     name = "tflite"
     suffix = ".tflite"
     published_file = "model.tflite"
     runtime_options = ("kernels", "delegate")
+    device_runtimes = ("ai-edge-litert", "tflite-runtime")
     exports_to = ("tflite",)
     quantizes_to = {"tflite": ("int8", "weights")}
 

@@ -84,6 +84,12 @@ class TfliteGraph:
             for code in codes
         ]
 
+    @cached_property
+    def operator_kinds(self) -> list[str]:
+        """Those of every subgraph, each once. A file may list more than it uses."""
+        graphs = [TfliteGraph(self._content, index) for index in range(self.model.SubgraphsLength())]
+        return sorted({operator.kind for graph in graphs for operator in graph.operators})
+
     @property
     def custom_operators(self) -> list[str]:
         return sorted(set(self._kinds) - set(_OPERATORS.values()))

@@ -1,30 +1,34 @@
 """Running a .tflite through LiteRT, the interpreter that was called TensorFlow Lite."""
 
 import copy
-import ctypes
-import warnings
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter, OpResolverType, load_delegate
 
 from airflow_plugin.core.backends.feeding import dequantize
 from airflow_plugin.core.backends.model_cards import card_after
-from airflow_plugin.core.backends.runtime import ModelError, Runtime, RuntimeOptions, choose_signature, lists_among
+from airflow_plugin.core.backends.runtime import (
+    ModelError,
+    PackedModel,
+    Runtime,
+    RuntimeOptions,
+    choose_signature,
+    engine_errors,
+    lists_among,
+)
+from airflow_plugin.core.backends.tflite import engine
+from airflow_plugin.core.backends.tflite.engine import LiteRtEngine
 from airflow_plugin.core.backends.tflite.graph import TfliteGraph
-from airflow_plugin.core.base.errors import InputError, first_line, quoted
+from airflow_plugin.core.base.errors import InputError, quoted
+from airflow_plugin.core.base.values import Json
 from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.documents.model import Structure
 from airflow_plugin.core.documents.recording import Layer
 from airflow_plugin.core.documents.tensor import Tensor
-
-_RESOLVERS_BY_KERNELS = {
-    "xnnpack": OpResolverType.AUTO,
-    "builtin": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
-    "reference": OpResolverType.BUILTIN_REF,
-}
 
 
 class LiteRtRuntime(Runtime):
@@ -33,10 +37,10 @@ class LiteRtRuntime(Runtime):
     def __init__(self, path: Path, options: RuntimeOptions) -> None:
         self._content, self._options = path.read_bytes(), options
         self.card = card_after(path)
-        self._keep_tensors = False
-        self._tracer: LiteRtRuntime | None = None
+        self._tracer: LiteRtEngine | None = None
         self._signature, self._subgraph = None, 0
-        self._new_interpreter()
+        with engine_errors():
+            describer = engine.new_interpreter(self._content, "builtin")
         self.graph = TfliteGraph(self._content)
         if flex := [name for name in self.graph.custom_operators if name.startswith("Flex")]:
             raise InputError(
@@ -47,7 +51,7 @@ class LiteRtRuntime(Runtime):
             self._signature = choose_signature(options.signature, list(signatures))
             self._subgraph = signatures[self._signature]
             self.graph = TfliteGraph(self._content, self._subgraph)
-        inputs, outputs = self._tensor_details()
+        inputs, outputs = self._tensor_details(describer)
         self._input_indices = {name: detail["index"] for name, detail in inputs.items()}
         self._output_indices = {name: detail["index"] for name, detail in outputs.items()}
         self.inputs = [_describe(name, detail) for name, detail in inputs.items()]
@@ -55,86 +59,73 @@ class LiteRtRuntime(Runtime):
         if self.graph.selects_rows:
             self.outputs_without_batch_axis = lists_among(self.outputs, self.inputs)
         self.stateful = self.graph.has_resources or self.graph.has_variables
+        self._engine = self._new_engine(options)
+
+    def _settings(self, options: RuntimeOptions) -> Json:
         # A free size is stored as 1, which a convolution may refuse, so such a model waits for its first input.
-        if self._subgraph == 0 and not any(-1 in (tensor.shape or ())[1:] for tensor in self.inputs):
-            try:
-                self._interpreter.allocate_tensors()
-            except RuntimeError as error:
-                raise self._explain(error) from None
-            self._allocated_shapes = {name: tuple(detail["shape"]) for name, detail in inputs.items()}
+        has_free_sizes = any(-1 in (tensor.shape or ())[1:] for tensor in self.inputs)
+        # A model that only a target or its delegate can run must still open here, to be described and stored.
+        may_run_elsewhere = bool(self.graph.custom_operators) and not options.delegate
+        return asdict(options) | {
+            "signature": self._signature,
+            "subgraph": self._subgraph,
+            "inputs": self._input_indices,
+            "outputs": self._output_indices,
+            "has_resources": self.graph.has_resources,
+            "custom_operators": quoted(self.graph.custom_operators),
+            "allocates_at_once": not (self._subgraph or has_free_sizes or may_run_elsewhere),
+            "keeps_tensors": False,
+        }
 
-    def _new_interpreter(self) -> None:
-        options = self._options
-        delegates = [_load_delegate(options.delegate, options.delegate_options)] if options.delegate else None
-        # XNNPACK and other delegates hide the tensors between their operators, which a trace needs.
-        kernels = "builtin" if self._keep_tensors and options.kernels == "xnnpack" else options.kernels
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                self._interpreter = Interpreter(
-                    model_content=self._content,
-                    num_threads=options.threads,
-                    experimental_delegates=None if self._keep_tensors else delegates,
-                    experimental_op_resolver_type=_RESOLVERS_BY_KERNELS[kernels],
-                    experimental_preserve_all_tensors=self._keep_tensors,
-                )
-        except (ValueError, RuntimeError) as error:
-            raise InputError(f"LiteRT cannot load the model, which may be damaged: {first_line(error)}") from None
-        self._allocated_shapes = {}
+    def _new_engine(self, options: RuntimeOptions, **settings: bool) -> LiteRtEngine:
+        with engine_errors():
+            return LiteRtEngine(self._content, self._settings(options) | settings)
 
-    def _tensor_details(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def for_a_worker(self, options: RuntimeOptions) -> PackedModel:
+        return PackedModel(Path(engine.__file__), self._content, self._settings(options))
+
+    def _tensor_details(self, interpreter: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return LiteRT's descriptions of the inputs and of the outputs, by signature key or else by tensor name."""
         if self._signature:
-            runner = self._interpreter.get_signature_runner(self._signature)
+            runner = interpreter.get_signature_runner(self._signature)
             return dict(sorted(runner.get_input_details().items())), dict(sorted(runner.get_output_details().items()))
-        return _by_name(self._interpreter.get_input_details()), _by_name(self._interpreter.get_output_details())
-
-    def _explain(self, error: Exception) -> ModelError:
-        text = first_line(error)
-        if "custom op" in text:
-            names = quoted(self.graph.custom_operators)
-            return ModelError(f"the model has the custom operators {names}, which need their delegate: {text}")
-        hint = '; try kernels="builtin"' if "delegate" in str(error).lower() or "XNNPACK" in str(error) else ""
-        return ModelError(f"LiteRT cannot run the model: {text}{hint}")
+        return _by_name(interpreter.get_input_details()), _by_name(interpreter.get_output_details())
 
     def for_thread(self) -> "LiteRtRuntime":
         other = copy.copy(self)
-        other._new_interpreter()
+        other._engine = self._new_engine(self._options)
         return other
 
     def served_signatures(self) -> dict[str, bytes]:
         return self.graph.legacy_signatures()
 
     def reset(self) -> None:
-        if self.graph.has_resources or self._subgraph:
-            self._new_interpreter()
-        elif self._allocated_shapes:
-            self._interpreter.reset_all_variables()
+        self._engine.reset()
 
     def run(self, inputs: Arrays) -> Arrays:
-        interpreter = self._interpreter
         try:
-            if self._subgraph:  # Only the signature runner reaches these, and it allocates on every call.
-                return dict(interpreter.get_signature_runner(self._signature)(**inputs))
-            shapes = {name: array.shape for name, array in inputs.items()}
-            if shapes != self._allocated_shapes:
-                for name, shape in shapes.items():
-                    interpreter.resize_tensor_input(self._input_indices[name], shape)
-                interpreter.allocate_tensors()
-                self._allocated_shapes = shapes
-            for name, array in inputs.items():
-                interpreter.set_tensor(self._input_indices[name], array)
-            interpreter.invoke()
-            return {name: interpreter.get_tensor(index) for name, index in self._output_indices.items()}
-        except (RuntimeError, ValueError) as error:
-            self._new_interpreter()  # A failed resize leaves the interpreter unusable.
-            raise self._explain(error) from None
+            return self._engine.run(inputs)
+        except ValueError as error:
+            raise ModelError(str(error)) from None
 
     def input_order(self) -> list[str]:
         """Return the inputs' names in the order of the main graph, in which the calibrator takes them."""
+        return list(self.places()["inputs"])
+
+    def places(self) -> dict[str, dict[str, int]]:
+        """Return the place of each of the "inputs" and the "outputs" among those of the main graph, in that order."""
         if self._subgraph:
-            raise InputError("only the first signature of a .tflite can be quantised; give its source model")
-        names = {index: name for name, index in self._input_indices.items()}
-        return [names[detail["index"]] for detail in self._interpreter.get_input_details()]
+            raise InputError("only the first signature of a .tflite can be used for that; give its source model")
+        interpreter = self._engine.interpreter
+
+        def by_name(indices: dict[str, int], details: list[dict[str, Any]]) -> dict[str, int]:
+            order = [detail["index"] for detail in details]
+            return dict(sorted(((name, order.index(index)) for name, index in indices.items()), key=itemgetter(1)))
+
+        return {
+            "inputs": by_name(self._input_indices, interpreter.get_input_details()),
+            "outputs": by_name(self._output_indices, interpreter.get_output_details()),
+        }
 
     def structure(self) -> Structure:
         return self.graph.structure(self._input_indices, self._output_indices)
@@ -158,13 +149,15 @@ class LiteRtRuntime(Runtime):
     def tensors_after(self, inputs: Arrays, indices: Iterable[int]) -> Iterator[tuple[int, Array]]:
         """Run the main graph, and yield the values of these tensors."""
         if self._tracer is None or self.stateful:
-            self._tracer = copy.copy(self)
-            self._tracer._keep_tensors = True
-            self._tracer._new_interpreter()
-        self._tracer.run(inputs)
+            # XNNPACK and other delegates hide the tensors between their operators.
+            kernels = "builtin" if self._options.kernels == "xnnpack" else self._options.kernels
+            options = replace(self._options, kernels=kernels, delegate=None)
+            self._tracer = self._new_engine(options, keeps_tensors=True, allocates_at_once=False)
+        with engine_errors():
+            self._tracer.run(inputs)
         for index in indices:
             try:
-                values = self._tracer._interpreter.get_tensor(index)
+                values = self._tracer.interpreter.get_tensor(index)
             except ValueError:  # An empty tensor has no buffer.
                 continue
             yield index, values
@@ -175,16 +168,6 @@ def _by_name(details: list[dict[str, Any]]) -> dict[str, Any]:
     if len(named) != len(details):
         raise InputError("the model gives one name to several inputs or outputs; convert it with a signature")
     return named
-
-
-def _load_delegate(library: str, options: dict[str, str]) -> Any:
-    try:
-        # LiteRT's wrapper raises a second error in its finaliser if the library or its entry point is missing.
-        ctypes.CDLL(library)["tflite_plugin_create_delegate"]
-        return load_delegate(library, options)
-    except (OSError, ValueError, AttributeError) as error:
-        reason = str(error).strip().rpartition("\n")[2]  # The delegate's own words follow LiteRT's.
-        raise InputError(f'cannot load the delegate "{library}": {reason}') from None
 
 
 def _describe(name: str, detail: dict[str, Any]) -> Tensor:

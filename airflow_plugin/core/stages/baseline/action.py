@@ -20,6 +20,7 @@ from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.history.origins import Ancestry
 from airflow_plugin.core.history.promotions import Ledger
 from airflow_plugin.core.metrics.intervals import unpaired_drop
+from airflow_plugin.core.options.models import TargetSpec
 from airflow_plugin.core.options.scoring import ScoringSpec
 from airflow_plugin.core.stages.baseline.spec import BaselineSpec
 from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
@@ -47,6 +48,8 @@ def perform(spec: BaselineSpec, invocation: Invocation) -> Result:
         return _skip("no model was promoted before this night", invocation)
     recording = store.open_in_this_store(spec.candidate, argument="candidate", kind="recording")
     comparer = _Comparer(spec, recording, invocation)
+    if (target := comparer.index.target and comparer.index.target.name) != spec.target:
+        raise InputError(f"target must be that of the candidate's recording, which is {target or 'none'}")
     if comparer.index.model and comparer.index.model.digest == promoted.model_digest:
         return _skip(f"the candidate is version {promoted.version} itself", invocation)
     try:
@@ -86,8 +89,8 @@ class _Comparer:
         self.index = recording.read_document(RecordingIndex)
 
     def record(self, model: Artifact, dataset: str) -> str:
-        """Run a model as the candidate was run. A delegate is code, which a stored file must not be able to name."""
-        settings = self.index.settings | self._spec.model_dump(include={"delegate", "delegate_options"})
+        """Run a model as the candidate was run. A stored file must not be able to name code or a host."""
+        settings = self.index.settings | self._spec.model_dump(include=set(TargetSpec.model_fields))
         spec = RecordSpec.build({"model": model.uri, "dataset": dataset, **settings})
         return str(run_stage(spec, self._invocation).uri)
 

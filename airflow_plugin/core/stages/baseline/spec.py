@@ -2,12 +2,12 @@
 
 from pydantic import Field
 
-from airflow_plugin.core.options.models import DelegateSpec
+from airflow_plugin.core.options.models import TargetSpec
 from airflow_plugin.core.options.scoring import NightSpec, ScoringSpec
 from airflow_plugin.core.options.spec import Input
 
 
-class BaselineSpec(DelegateSpec, ScoringSpec, NightSpec):
+class BaselineSpec(TargetSpec, ScoringSpec, NightSpec):
     """Compare the candidate with the last promoted model, on tonight's data."""
 
     COMMAND = "baseline"

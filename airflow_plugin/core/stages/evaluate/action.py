@@ -1,5 +1,7 @@
 """Evaluate with the labels that the store remembers, add the new ones to those, and hand out the list to label."""
 
+from dataclasses import replace
+
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.values import digest_json
 from airflow_plugin.core.documents.labels import LIST_FILE, PAGE_FILE, LabelsFile
@@ -8,13 +10,16 @@ from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.history.labels import RememberedLabels
 from airflow_plugin.core.job import JobContext
+from airflow_plugin.core.options.models import FeedingSpec
 from airflow_plugin.core.report.labelling import is_for_labelling
 from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
-from airflow_plugin.core.store.artifact import Artifact
+from airflow_plugin.core.stages.record.spec import RecordSpec
+from airflow_plugin.core.store.artifact import ARTIFACT_PATH, Artifact
 from airflow_plugin.core.store.store import Store
 
 
 def perform(spec: EvaluateSpec, invocation: Invocation) -> Result:
+    spec = spec.model_copy(update={"on_host": spec.on_host or _record_on_the_host(spec, invocation)})
     if not spec.counts_disagreements:
         return run_stage(spec, invocation)
     store = invocation.store
@@ -44,6 +49,26 @@ def perform(spec: EvaluateSpec, invocation: Invocation) -> Result:
     if spec.to_label:
         _hand_out(result.artifact, spec.to_label, invocation)
     return result
+
+
+def _record_on_the_host(spec: EvaluateSpec, invocation: Invocation) -> str | None:
+    """If the candidate's recording is a target's, make the same again without the target."""
+    store = invocation.store
+    recording = Artifact.at(store.locate(spec.candidate)) if ARTIFACT_PATH.search(spec.candidate) else None
+    if not (recording and recording.manifest.summary.get("target") and store.holds(recording)):
+        return None
+    manifest = next(iter(recording.members()), recording).manifest
+    inputs = {
+        name: (store.root / item.artifact).uri if item.artifact else item.uri for name, item in manifest.inputs.items()
+    }
+    settings = {
+        name: value for name, value in manifest.spec.items() if name in (*FeedingSpec.model_fields, "kernels", "ignore")
+    }
+    try:  # The files may have been replaced since, so they are not trusted to hold code.
+        return run_stage(RecordSpec.build(settings | inputs), replace(invocation, output=None, untrusted=inputs)).uri
+    except InputError as error:
+        invocation.reporter.note(f"the candidate cannot be recorded on the host, to compare the target with: {error}")
+        return None
 
 
 def _float_model(spec: EvaluateSpec, store: Store) -> str | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from airflow_plugin.core.base.errors import quoted
-from airflow_plugin.core.base.wording import option
+from airflow_plugin.core.base.wording import option, show
 from airflow_plugin.core.data.saving import OUTLIER_FACTOR
 from airflow_plugin.core.documents.check import MISFIT_LABELS
 from airflow_plugin.core.documents.dataset import ValueRange
@@ -17,6 +17,7 @@ _RANGE_FACTOR = 4
 _CLIPPED_SHARE = 0.01
 _SATURATED_SHARE = 0.01
 _COPIES_SHARE = 0.1
+_TWICE_THE_ERROR_DB = 6
 
 
 def diagnose(evaluation: Evaluation) -> list[Finding]:
@@ -26,6 +27,7 @@ def diagnose(evaluation: Evaluation) -> list[Finding]:
         *_identical_samples(evaluation),
         *(own := task_of(evaluation).findings(evaluation)),
         *(() if {finding.code for finding in own} & MISFIT_LABELS else _reference_near_chance(evaluation)),
+        *_target_kernels(evaluation),
         *_calibration_ranges(evaluation),
         *_synthetic_calibration(evaluation),
         *_clipped_inputs(evaluation),
@@ -44,6 +46,26 @@ def _reference_near_chance(evaluation: Evaluation) -> Iterator[Finding]:
             evidence=describe_chance(metric),
             next_step="Check that the preprocessing, the labels' units and the numbers of the classes are those that "
             "the model was trained with, that task names its kind, and that the samples are not too few to tell.",
+        )
+
+
+def _target_kernels(evaluation: Evaluation) -> Iterator[Finding]:
+    """Any two sets of kernels round otherwise. They are the cause only if they do more harm than quantisation did."""
+    if (host := evaluation.on_host) is None:
+        return
+    by_kernels, by_quantization = (metric and metric.drop for metric in (host.by_kernels, host.by_quantization))
+    loses_more = (
+        by_kernels and by_quantization and by_kernels.lower > 0 and by_kernels.estimate > by_quantization.estimate
+    )
+    on_target = evaluation.lowest_sqnr_db
+    is_noisier = host.sqnr_db is not None and on_target is not None and on_target < host.sqnr_db - _TWICE_THE_ERROR_DB
+    if loses_more or is_noisier:
+        yield Finding(
+            code="target_kernels",
+            title="The target's kernels lose more than quantisation does",
+            evidence=f"On the target, {host}. "
+            f"The SQNR is {show(on_target, 'dB')} there, and {show(host.sqnr_db, 'dB')} on the host.",
+            next_step="Try the target without its delegate or provider, or with another release of its runtime.",
         )
 
 

@@ -15,11 +15,16 @@ from airflow_plugin.core.documents.evaluation import (
     SampleCosine,
     Sizes,
 )
-from airflow_plugin.core.documents.measurements import Interval, Measurement, Metric, MetricSummary
+from airflow_plugin.core.documents.measurements import Interval, Measurement
 from airflow_plugin.core.documents.model import Calibration, ModelFacts
 from airflow_plugin.core.job import Job
-from airflow_plugin.core.metrics.intervals import drop_interval, has_interval, share_interval, widened_intervals
+from airflow_plugin.core.metrics.intervals import (
+    share_interval,
+    widened_intervals,
+    with_interval,
+)
 from airflow_plugin.core.stages.evaluate.comparing import compare_recordings
+from airflow_plugin.core.stages.evaluate.on_host import compare_with_the_host
 from airflow_plugin.core.stages.evaluate.pairing import Pairing
 from airflow_plugin.core.stages.evaluate.samples import compare_recorded_content, refuse_other_dataset
 from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
@@ -32,7 +37,7 @@ _COLLAPSED_CHANNELS_LISTED = 20
 
 
 def summarise_evaluation(evaluation: Evaluation) -> EvaluationSummary:
-    metrics = [_with_interval(metric) for metric in evaluation.metrics]
+    metrics = [with_interval(metric) for metric in evaluation.metrics]
     accuracy, unlabelled = None, evaluation.unlabelled_data
     if evaluation.accuracy:  # With too few groups for an interval, any drop is possible.
         unknown = Interval(
@@ -67,6 +72,8 @@ def summarise_evaluation(evaluation: Evaluation) -> EvaluationSummary:
         left_out=evaluation.left_out,
         to_label=unlabelled.to_label if unlabelled else None,
         labelled=unlabelled.labelled if unlabelled else None,
+        target=evaluation.target,
+        on_host=evaluation.on_host,
         batches=evaluation.batches,
         in_batches=evaluation.in_batches and summarise_evaluation(evaluation.in_batches),
     )
@@ -86,11 +93,6 @@ def list_slices(measurements: list[Measurement], confidence: float) -> list[Judg
         return max(0, part.drop.lower if part.drop else 0), part.drops.mean if part.drops else -math.inf
 
     return sorted(listed, key=badness, reverse=True)
-
-
-def _with_interval(metric: Metric) -> MetricSummary:
-    has_one = metric.drops is not None and has_interval(metric.drops)
-    return MetricSummary(**dict(metric), drop=drop_interval(metric.drops) if metric.drops and has_one else None)
 
 
 def _in_brief(errors: OutputErrors, worst_cosine: SampleCosine | None) -> OutputErrorsSummary:
@@ -120,7 +122,11 @@ def run(spec: EvaluateSpec, job: Job) -> EvaluationSummary:
             refuse_other_dataset(pool, job.inputs["unlabelled"].origin.digest, "unlabelled")
         if compare_recorded_content(pool).different_samples:
             raise InputError("unlabelled_reference and unlabelled_candidate were recorded on different samples")
-    evaluation = compare_recordings(pairing, _calibration_of(pairing.candidate, job), spec, job, pool)
+    calibration = _calibration_of(pairing.candidate, job)
+    evaluation = compare_recordings(pairing, calibration, spec, job, pool)
+    if evaluation.target:
+        on_host = _open_whole_recording(job.inputs["on_host"]) if spec.on_host else None
+        compare_with_the_host(evaluation, pairing, on_host, calibration, spec, job)
     evaluation.write_into(job.output)
     return summarise_evaluation(evaluation)
 

@@ -24,6 +24,11 @@ class EvaluateSpec(ScoringSpec):
         description="What both ran on. It gives labels, thumbnails, and the samples shared with the calibration set.",
     )
     calibration: OptionalInput = Field(None, description="The calibration set of a model quantised elsewhere.")
+    on_host: OptionalInput = Field(
+        None,
+        description="Where candidate was recorded on a target: the same model's recording without one. "
+        "Default: it is made, if the model runs here.",
+    )
     unlabelled: OptionalInput = Field(
         None, description="Samples with no labels, on which the models' disagreements bound the drop."
     )

@@ -24,7 +24,7 @@ def describe_provenance(case: Case, host: Host, context: JobContext, load_data: 
     libraries = {"quantgate": __version__} | {
         name: context.libraries[name] for name in _LIBRARIES if name in context.libraries
     }
-    provenance = Provenance(settings=limits, libraries=libraries, host=host)
+    provenance = Provenance(settings=limits, libraries=libraries, host=host, target=case.target)
     provenance.source, of_the_candidate = map(source_of, (context.origins.reference, context.origins.model))
     provenance.candidate_source = of_the_candidate if of_the_candidate != provenance.source else None
     if case.evaluation:

@@ -45,9 +45,8 @@ _ROLLED_BACK = Finding(
 def key_figures(case: Case, checks: list[Check]) -> KeyFigures:
     figures = KeyFigures()
     if evaluation := case.evaluation:
-        ratios_db = [errors.sqnr_db for errors in evaluation.outputs.values() if errors.sqnr_db is not None]
         figures.samples, figures.agreement = evaluation.count, evaluation.agreement
-        figures.sqnr_db = min(ratios_db, default=None)
+        figures.sqnr_db = evaluation.lowest_sqnr_db
         figures.size_bytes = evaluation.candidate.size_bytes if evaluation.candidate else None
     metric = _main_metric(evaluation)
     if metric and metric.drops:
@@ -60,9 +59,7 @@ def key_figures(case: Case, checks: list[Check]) -> KeyFigures:
     against_promoted = _main_metric(case.baseline_evaluation)
     if against_promoted and against_promoted.drops:
         figures.baseline_drop = against_promoted.drops.mean
-    if test := case.load_test:
-        figures.p50_ms, figures.p99_ms = test.figures.latency_ms.p50, test.figures.latency_ms.p99
-        figures.samples_per_second = test.figures.samples_per_second
+    figures.p50_ms, figures.p99_ms, figures.samples_per_second = case.latency[:3]
     return figures
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from airflow_plugin.core.base.values import Json
 from airflow_plugin.core.documents import check as codes
@@ -81,6 +81,7 @@ class ModelLimits(Spec):
     max_size_bytes: NonNegativeInt | None = Field(None, description="Largest size of the candidate.")
     max_size_ratio: PositiveFloat | None = Field(None, description="Largest size as a share of the reference's.")
     max_float_operators: NonNegativeInt | None = Field(None, description="Most operators left in float.")
+    max_arena_bytes: PositiveInt | None = Field(None, description="Largest arena on the target tflite-micro.")
 
 
 class GateSpec(ModelLimits, NightSpec):
@@ -106,9 +107,12 @@ class GateSpec(ModelLimits, NightSpec):
     ignore: Annotated[list[str] | None, ignorable_in("gate")] = Field(
         None, description="Default checks and warnings to turn off, by their codes."
     )
-    max_p50_ms: PositiveFloat | None = Field(None, description="Highest median latency.")
+    max_p50_ms: PositiveFloat | None = Field(
+        None, description="Highest median latency: on the device, if the target is one, and else in the load test."
+    )
     max_p99_ms: PositiveFloat | None = Field(None, description="Highest 99th percentile latency.")
     min_samples_per_second: PositiveFloat | None = Field(None, description="Lowest throughput.")
+    max_memory_bytes: PositiveInt | None = Field(None, description="Highest peak memory of the process on a device.")
     max_error_rate: LargestShare | None = Field(None, description="Highest share of failed requests. Default: 0.")
     max_latency_ratio: PositiveFloat | None = Field(
         None, description="Highest median latency, divided by the float model's: in the load test if that has both."

@@ -33,7 +33,7 @@ def _merge(shards: list[RecordingIndex]) -> RecordingIndex:
     """Return the index of the whole recording, from its shards' indexes in order."""
     first = shards[0]
     if any(_made_from(shard) != _made_from(first) for shard in shards):
-        raise InputError("the shards come from different models, datasets or settings")
+        raise InputError("the shards come from different models, datasets, settings or devices")
     numbers = [shard.shard_index for shard in shards]
     if numbers != list(range(first.shard_count)):
         raise InputError(f"shards must hold each of the {first.shard_count} shards once, but holds {numbers}")
@@ -59,4 +59,4 @@ def _joined_checksum(shards: list[RecordingIndex]) -> str | None:
 
 def _made_from(shard: RecordingIndex) -> object:
     model_digest = shard.model.digest if shard.model else None
-    return shard.dataset_digest, model_digest, shard.settings, shard.shard_count
+    return shard.dataset_digest, model_digest, shard.settings, shard.target, shard.shard_count

@@ -52,7 +52,8 @@ def build_payloads(
     samples = list(single_samples(source.head(max_requests * spec.batch_size)))
     answers = None
     if recording and recording.index and not recording.index.holds_single_answers:
-        job.note("the server's answers are not checked, since the recording's are pooled or depend on their batches")
+        why = "are a target's" if recording.index.target else "are pooled or depend on their batches"
+        job.note(f"the server's answers are not checked, since the recording's {why}")
     elif recording:
         answers = _recorded_answers(recording, runtime.outputs, samples, source.description.has_ids)
     folder.mkdir()

@@ -27,6 +27,7 @@ from airflow_plugin.core.stages.gate.rules.outputs import ERROR_LIMITS
 from airflow_plugin.core.stages.gate.rules.table import OF_QUALITY, judge
 from airflow_plugin.core.stages.preflight.spec import PreflightSpec
 from airflow_plugin.core.stages.record.recorder import record_aside
+from airflow_plugin.core.targets.table import open_target
 from airflow_plugin.core.tasks.task import SAMPLES_TO_LOOK_AT, MisfitError, TooLittleDataError
 
 _SECONDS = 1.0
@@ -44,9 +45,18 @@ class Preflight(Document, PreflightSummary):
 
 
 def run(spec: PreflightSpec, job: Job) -> PreflightSummary:
-    runtimes = {"model": find_model(job.inputs["model"]).open(RuntimeOptions(spec.signature))}
-    if spec.candidate:
-        runtimes["candidate"] = find_model(job.inputs["candidate"]).open(RuntimeOptions.of(spec, spec.signature))
+    model = find_model(job.inputs["model"])
+    runtimes = {"model": model.open(RuntimeOptions(spec.signature))}
+    with open_target(spec, job) as target:
+        if spec.candidate:
+            options = RuntimeOptions.of(spec, spec.signature)
+            runtimes["candidate"] = target.open(find_model(job.inputs["candidate"]), options)
+        else:
+            target.refuse_if_unfit(model, spec.signature)
+        return _try_out(runtimes, spec, job)
+
+
+def _try_out(runtimes: dict[str, Runtime], spec: PreflightSpec, job: Job) -> PreflightSummary:
     source = open_dataset(job.inputs["dataset"], job.note, runtimes["model"].inputs, runtimes["model"].card)
     # A slow model gets fewer samples. A task that misreads so few gets as many as it will look at later.
     counts = sorted({_samples_in_a_moment(runtimes["model"], source, spec), SAMPLES_TO_LOOK_AT})

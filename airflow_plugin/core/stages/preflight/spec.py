@@ -9,7 +9,14 @@ from airflow_plugin.core.stages.gate.spec import ModelLimits
 from airflow_plugin.core.stages.gate.trial_spec import TrialSpec
 from airflow_plugin.core.stages.record.spec import RecordSpec
 
-_NEED_NO_SAMPLES = ("max_size_bytes", "max_size_ratio", "max_float_operators", "confidence", "fail_on")
+_NEED_NO_SAMPLES = (
+    "max_size_bytes",
+    "max_size_ratio",
+    "max_float_operators",
+    "max_arena_bytes",
+    "confidence",
+    "fail_on",
+)
 
 
 class PreflightSpec(TrialSpec):

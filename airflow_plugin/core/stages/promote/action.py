@@ -22,6 +22,8 @@ class PromoteSummary(Summary):
     location: str | None = None
     model_digest: str | None = None
     date: str | None = None
+    target: str | None = None
+    """Where that version was last judged, if not on the worker's own runtime."""
 
 
 def perform(spec: PromoteSpec, invocation: Invocation) -> Result:
@@ -47,6 +49,7 @@ def perform(spec: PromoteSpec, invocation: Invocation) -> Result:
         model=str(model_artifact.path_in_store),
         verdict=str(verdict_artifact.path_in_store),
         run_id=invocation.airflow_run.run_id,
+        target=verdict.provenance.target,
     )
     up_to = invocation.airflow_run.last_visible_date(verdict.night)
 
@@ -98,4 +101,5 @@ def _result(pipeline: str, ledger: Ledger, current: Promotion | None, why_not_pu
     if current:
         summary.version, summary.location = current.version, ledger.version_folder(current).uri
         summary.model_digest, summary.date = current.model_digest, current.date
+        summary.target = current.target.name if current.target else None
     return Result(summary.to_json())

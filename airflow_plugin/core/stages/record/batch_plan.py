@@ -4,7 +4,6 @@ Throughout, `unbatched` is the way to run one sample at a time, which pads it if
 """
 
 import math
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -154,9 +153,9 @@ def _time_call(runtime: Runtime, batching: Batching, inputs: Arrays) -> float:
     """Return the seconds of the quickest of a few calls, since other work on the machine can only slow one down."""
     times: list[float] = []
     while len(times) < 2 or (len(times) < _MAX_TIMED_CALLS and sum(times) < _TIMING_SECONDS):
-        start = time.perf_counter()
+        start = runtime.clock()
         batching.run(runtime, inputs)
-        times.append(time.perf_counter() - start)
+        times.append(runtime.clock() - start)
     return min(times)
 
 

@@ -18,6 +18,7 @@ def infer(
     runtime: Runtime, feed: Feed, plan: BatchPlan, workers: int, blocks: Iterable[Block], sample_count: int | None
 ) -> Iterator[Block]:
     """Yield each sample's outputs, in order, with its id, its label and its input's fingerprint."""
+    workers *= runtime.requests_in_flight
     pool = RuntimePool(runtime, workers)
 
     def run_chunk(chunk: Block) -> list[Block]:

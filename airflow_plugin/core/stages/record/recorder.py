@@ -11,6 +11,7 @@ from airflow_plugin.core.backends.feeding import Batching, Feed, one_at_a_time
 from airflow_plugin.core.backends.pooling import Pooler
 from airflow_plugin.core.backends.runtime import ModelError, Runtime
 from airflow_plugin.core.base.errors import InputError, quoted
+from airflow_plugin.core.base.values import Json
 from airflow_plugin.core.data.blocks import Arrays, Block, join_blocks, single_samples
 from airflow_plugin.core.data.parts import PartWriter
 from airflow_plugin.core.data.source import Rows, Source
@@ -23,11 +24,12 @@ from airflow_plugin.core.documents.recording import (
     RecordingIndex,
     RecordSummary,
 )
+from airflow_plugin.core.documents.target import TFLITE_MICRO
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.options.models import FeedingSpec
 from airflow_plugin.core.options.spec import Spec
 from airflow_plugin.core.stages.record.batch_plan import is_the_same_in_any_place, plan_batches
-from airflow_plugin.core.stages.record.engine import infer, plan_cores
+from airflow_plugin.core.stages.record.engine import CorePlan, infer, plan_cores
 from airflow_plugin.core.stages.record.inputs import (
     EarlierRecording,
     InputMeter,
@@ -63,8 +65,13 @@ def record(
     unbatched = replace(one_at_a_time(runtime, feed.has_batch_axis), pooler=pooler)
     probe = feed.convert(_probe(source, rows))
     cores = plan_cores(spec.workers, spec.threads, sample_count)
+    if runtime.target and runtime.target.is_a_device:
+        cores = CorePlan(1, spec.threads or 1, "one interpreter on the device")
     # Texts seldom have the same length twice in a row, and padding them can change their answers.
     size = spec.batch_size or (1 if spec.padding or lengths_vary(source.description.tensors) else None)
+    why_unbatched = "the texts differ in length" if size and not spec.batch_size else None
+    if runtime.target and not size:
+        size, why_unbatched = runtime.fixed_batch, "a target runs the model's own batch size"
     batches = plan_batches(runtime, unbatched, probe, size, sample_count, cores.workers, job.note)
     padding = Padding.of(source, spec, batches.batching.samples)
     layers = _trace_first_samples(runtime, unbatched, feed, source, rows, spec, job)
@@ -80,9 +87,10 @@ def record(
         remaining,
         lambda new: infer(runtime, feed, batches, cores.workers, padding.apply(new) if padding else new, sample_count),
     )
+    runtime.take_timing()  # That of the calls which only planned the work.
     started = time.monotonic()
     writer.write(_in_model_order(outputs, runtime, resumed, sample_count, job))
-    seconds = time.monotonic() - started
+    seconds, timing = time.monotonic() - started, runtime.take_timing()
     if "clipped_inputs" not in (spec.ignore or ()):
         meter.refuse_if_mostly_clipped(reader.uses)
 
@@ -97,12 +105,11 @@ def record(
         dataset=source.description,
         fed_checksum=str(reader.checksum),
         model=describe(),
-        settings=spec.model_dump(
-            include={"kernels", "delegate", "provider", *FeedingSpec.model_fields}, exclude_none=True
-        ),
+        settings=_settings_of(spec),
+        target=runtime.target,
         batches=describe_batches(batches.batching.samples, padding) if spec.batch_size or spec.padding else None,
         pooling=pooler.pooling if pooler else None,
-        holds_single_answers=not (starts_over or pooler),
+        holds_single_answers=not (starts_over or pooler or runtime.target),
         inputs=reader.uses,
         can_overflow=runtime.can_overflow(),
         layers=layers,
@@ -118,12 +125,13 @@ def record(
         (folder := job.output / IN_BATCHES).mkdir()
         own_job = job.without_notes(output=folder, checkpoints=job.checkpoints / IN_BATCHES)
         record(runtime, lambda: None, source, in_batches, own_job, rows)
+    target = index.target and index.target.model_copy(update={"timing": timing})
     return RecordSummary(
-        **dict(OutputsSummary.of(index)),
+        **dict(OutputsSummary.of(index)) | {"target": target},
         workers=cores.workers,
         threads=cores.threads,
         batch_size=batches.batching.samples,
-        reason=f"{cores.reason}; {'the texts differ in length' if size and not spec.batch_size else batches.reason}",
+        reason=f"{cores.reason}; {why_unbatched or batches.reason}",
         resumed=resumed,
         reused_samples=earlier_result.reused_count,
         samples_per_second=(sum(index.parts) - resumed - earlier_result.reused_count) / seconds,
@@ -140,6 +148,11 @@ def record_aside(
     )
     record(runtime, lambda: facts, source, own, job.without_notes(output=folder, checkpoints=folder / "unfinished"))
     return recording_in(folder)
+
+
+def _settings_of(spec: RecordSpec) -> Json:
+    of_the_runtime = set() if spec.target == TFLITE_MICRO else {"kernels", "delegate", "provider"}
+    return spec.model_dump(include={"target", *of_the_runtime, *FeedingSpec.model_fields}, exclude_none=True)
 
 
 def _feed_for(runtime: Runtime, source: Source, spec: RecordSpec, job: Job) -> Feed:

@@ -13,10 +13,13 @@ from airflow_plugin.core.job import Job
 from airflow_plugin.core.stages.record.engine import plan_cores
 from airflow_plugin.core.stages.record.recorder import DescribeModel, record
 from airflow_plugin.core.stages.record.spec import RecordSpec
+from airflow_plugin.core.targets.table import open_target
 
 
 def run(spec: RecordSpec, job: Job) -> RecordSummary:
     model = None if spec.endpoint else find_or_build_model(str(spec.model), job, "dataset")
+    if spec.target:  # A device is timed as it records, and so gets no more threads than production was said to have.
+        spec = spec.model_copy(update={"threads": spec.threads if spec.is_on_a_device and spec.threads else 1})
     if model and model.format.rounds_by_machine_with and plan_cores(spec.workers, spec.threads, None).threads > 1:
         job.note(f"each worker has one thread, since {model.format.description} can give other bits with more")
         spec = spec.model_copy(update={"threads": 1})
@@ -40,5 +43,6 @@ def _open_model(model: ModelFile, spec: RecordSpec, job: Job) -> Iterator[tuple[
     options = RuntimeOptions.of(spec, spec.signature, threads)
     facts = stored_facts(job.inputs.get("model"))
     compressed_bytes = None if facts else deflating(model)
-    runtime = model.open(options)
-    yield runtime, lambda: facts or describe_model(model, runtime, compressed_bytes)
+    with open_target(spec, job) as target:
+        runtime = target.open(model, options)
+        yield runtime, lambda: facts or describe_model(model, runtime, compressed_bytes)

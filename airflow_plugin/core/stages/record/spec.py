@@ -52,6 +52,8 @@ class RecordSpec(RuntimeSpec, FeedingSpec):
     def _consistent(self) -> Self:
         if (self.model is None) == (self.endpoint is None):
             raise ValueError("give either model or endpoint")
+        if self.endpoint and self.target:
+            raise ValueError("give either endpoint or target")
         if self.shard_index >= self.shard_count:
             raise ValueError(f"shard_index is {self.shard_index}, but shard_count is only {self.shard_count}")
         if self.delegate_options and not self.delegate:

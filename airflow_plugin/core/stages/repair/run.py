@@ -12,23 +12,30 @@ from airflow_plugin.core.stages.repair.search import Choices, Search, closest
 from airflow_plugin.core.stages.repair.spec import RepairSpec
 from airflow_plugin.core.stages.repair.trials import SearchSpentError, TrialRunner
 from airflow_plugin.core.stages.repair.tuning import TuningData
+from airflow_plugin.core.targets.table import open_target
+from airflow_plugin.core.targets.target import Target
 
 
 def run(spec: RepairSpec, job: Job) -> RepairSummary:
+    with open_target(spec, job) as target:
+        return _repair(spec, job, target)
+
+
+def _repair(spec: RepairSpec, job: Job, target: Target) -> RepairSummary:
     model = _open_float_model(spec, job)
     samples = model.calibration_set() if spec.calibration or spec.plain_recipe().is_calibrated else None
     quantizer = model.quantizer(samples)
-    tuning = TuningData(quantizer.float_model(), spec, job)
+    target.refuse_if_unfit(quantizer.float_model(), spec.signature)
+    tuning = TuningData(quantizer.float_model(), spec, job, target)
     runner = TrialRunner(quantizer, tuning, spec, job)
 
     plain = runner.trial(spec.plain_recipe())
     assert plain
     found: Trial | None = plain
     if plain.broken_limit or not plain.passes_gate:
+        modes = [mode for mode in model.modes if spec.allows_mode(mode) and mode in (target.modes or model.modes)]
         choices = Choices(
-            modes=[
-                mode for mode in model.modes if spec.allows_mode(mode) and (samples or mode not in CALIBRATED_MODES)
-            ],
+            modes=[mode for mode in modes if samples or mode not in CALIBRATED_MODES],
             passes=get_args(Pass) if samples and model.takes_passes else (),
             has_outliers=bool(samples and samples.has_outliers),
             float_layers=spec.gate().max_float_operators != 0,
@@ -41,7 +48,7 @@ def run(spec: RepairSpec, job: Job) -> RepairSummary:
     _store_with_recipe(facts, chosen, plain, tuning, job)
 
     def latency_over(other: ModelFile | None) -> float | None:
-        is_timed = chosen is not plain and not facts.structure.simulated_int8
+        is_timed = chosen is not plain and not (facts.structure.simulated_int8 or spec.target)
         return tuning.latency_ratio(runner.model(chosen.recipe), other) if is_timed else None
 
     return RepairSummary(

@@ -216,7 +216,7 @@ class TrialRunner:
         if self.trials:
             self._stop_if_spent(is_trial=True)
         try:
-            evaluation = self._tuning.evaluate(self.model(recipe))
+            evaluation = self._tuning.evaluate(self.model(recipe), must_fit=bool(self.trials))
             assert evaluation.candidate
             for each in filter(None, (evaluation.candidate, evaluation.in_batches and evaluation.in_batches.candidate)):
                 each.settings = {"keep_float": recipe.keep_float}

@@ -10,6 +10,7 @@ from airflow_plugin.core.backends.facts import describe_model
 from airflow_plugin.core.backends.feeding import Feed, dequantize, one_at_a_time
 from airflow_plugin.core.backends.format import ModelFile
 from airflow_plugin.core.backends.runtime import Runtime, RuntimeOptions
+from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.data.blocks import Arrays, fingerprint, fingerprints_as_text, single_samples
 from airflow_plugin.core.data.images.encoded import ImageSource
 from airflow_plugin.core.data.opening import open_dataset
@@ -27,6 +28,7 @@ from airflow_plugin.core.stages.record.reading import Recording
 from airflow_plugin.core.stages.record.recorder import record_aside
 from airflow_plugin.core.stages.repair.spec import RepairSpec
 from airflow_plugin.core.stages.speed.run import time_in_turns
+from airflow_plugin.core.targets.target import Target
 
 _MIN_PROBE_SAMPLES, _MAX_PROBE_SAMPLES = 16, 64
 _PROBE_BYTES = 8 << 20
@@ -35,9 +37,10 @@ _SECONDS_PER_PROBED_SAMPLE = 0.005
 
 
 class TuningData:
-    def __init__(self, float_model: ModelFile, spec: RepairSpec, job: Job) -> None:
-        self._spec, self._job = spec, job
-        self.options = RuntimeOptions.of(spec, spec.signature)
+    def __init__(self, float_model: ModelFile, spec: RepairSpec, job: Job, target: Target) -> None:
+        self._spec, self._job, self._target = spec, job, target
+        # A probe only ranks recipes, so it runs on the host. Every trial runs on the target.
+        self.options = target.for_the_host(RuntimeOptions.of(spec, spec.signature))
         self._float_runtime = float_model.open(RuntimeOptions(spec.signature))  # As the gate's reference is run.
         self._source = self._decoded(
             open_dataset(job.inputs["dataset"], job.note, self._float_runtime.inputs, self._float_runtime.card)
@@ -55,9 +58,13 @@ class TuningData:
         hashes = [(block.source_fingerprints(), fingerprint(block.arrays)) for block in self._source.read()]
         return fingerprints_as_text(np.unique(np.concatenate([part for pair in hashes for part in pair])))
 
-    def evaluate(self, model: ModelFile) -> Evaluation:
+    def evaluate(self, model: ModelFile, must_fit: bool) -> Evaluation:
+        runtime = self._target.open(model, RuntimeOptions.of(self._spec, self._spec.signature))
+        arena_bytes, limit = runtime.target and runtime.target.arena_bytes, self._spec.max_arena_bytes
+        if must_fit and arena_bytes and limit and arena_bytes > limit:
+            raise InputError(f"it needs an arena of {arena_bytes:,} bytes, and the limit is {limit:,}")
         with tempfile.TemporaryDirectory(dir=self._job.scratch) as folder:
-            return self._compare(self._record(model, model.open(self.options), Path(folder)))
+            return self._compare(self._record(model, runtime, Path(folder)))
 
     def evaluate_float_model(self) -> Evaluation:
         return self._compare(self._reference)

@@ -4,23 +4,34 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from airflow_plugin.core.backends.feeding import Feed, one_at_a_time
+from airflow_plugin.core.backends.format import ModelFile
 from airflow_plugin.core.backends.runtime import ModelError, Runtime, RuntimeOptions
 from airflow_plugin.core.backends.table import find_model
+from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.base.values import Json
 from airflow_plugin.core.data.blocks import Arrays, Block, regroup
 from airflow_plugin.core.data.opening import open_dataset
 from airflow_plugin.core.data.source import Source
 from airflow_plugin.core.documents.speed import Speed, SpeedSummary
+from airflow_plugin.core.documents.target import TargetFacts, Timing
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.options.models import FeedingSpec
 from airflow_plugin.core.stages.record.padding import Padding
 from airflow_plugin.core.stages.speed.spec import SpeedSpec
+from airflow_plugin.core.targets.runtime import TargetRuntime
+from airflow_plugin.core.targets.table import open_target
 
 _SECONDS, _MIN_PAIRS, _MAX_PAIRS = 1.0, 3, 200
 _DISTINCT_CALLS, _INPUT_BYTES = 32, 64 << 20
+_INPUT_BYTES_ON_A_DEVICE = 2 << 20
+"""They count towards its peak memory."""
+_COPIES_IN_MEMORY = 6
+"""A model is received, parsed and repacked, and the device's own programs need room too."""
 
 
 def time_in_turns(
@@ -47,9 +58,9 @@ def time_in_turns(
     return own, others, own / others, len(seconds)
 
 
-def _batches_of(source: Source, spec: FeedingSpec) -> Iterator[Block]:
+def _batches_of(source: Source, spec: FeedingSpec, most_bytes: int = _INPUT_BYTES) -> Iterator[Block]:
     size = spec.batch_size or 1
-    count = max(1, min(_DISTINCT_CALLS, _INPUT_BYTES // max(1, size * source.first_sample().row_bytes)))
+    count = max(1, min(_DISTINCT_CALLS, most_bytes // max(1, size * source.first_sample().row_bytes)))
     samples, padding = source.head(count * size), Padding.of(source, spec, size)
     return itertools.islice(padding.apply(samples) if padding else regroup(samples, lambda _: size), count)
 
@@ -69,20 +80,52 @@ def _time_one(runtime: Runtime, inputs: Arrays) -> float:
 
 
 def run(spec: SpeedSpec, job: Job) -> SpeedSummary:
-    file = find_model(job.inputs["model"])
-    model = file.open(RuntimeOptions.of(spec, spec.signature, spec.threads))
-    baseline = find_model(job.inputs["baseline_model"]).open(RuntimeOptions(spec.signature, spec.threads))
+    file, float_file = (find_model(job.inputs[name]) for name in ("model", "baseline_model"))
+    baseline = float_file.open(RuntimeOptions(spec.signature, spec.threads))
     source = open_dataset(job.inputs["dataset"], job.note, baseline.inputs, baseline.card)
-    try:
+
+    def measure(spec: SpeedSpec) -> Json:
+        if spec.target:
+            return _time_on_the_device(file, float_file, source, spec, job)
+        model = file.open(RuntimeOptions.of(spec, spec.signature, spec.threads))
         figures = time_in_turns(model, baseline, source, spec, lambda done: job.progress(done, None, "pairs of calls"))
+        names = ("milliseconds", "baseline_milliseconds", "latency_ratio", "pairs")
+        return dict(zip(names, figures, strict=True), batch_size=max(spec.batch_size or 1, model.fixed_batch))
+
+    try:
+        figures = measure(spec)
     except ModelError:  # It was recorded one sample at a time, then, and that stage has said so.
-        spec = spec.model_copy(update={"batch_size": None})
-        figures = time_in_turns(model, baseline, source, spec)
-    speed = Speed(
-        **dict(zip(("milliseconds", "baseline_milliseconds", "latency_ratio", "pairs"), figures, strict=True)),
-        model_digest=file.digest(),
-        batch_size=max(spec.batch_size or 1, model.fixed_batch),
-        threads=spec.threads,
-    )
+        figures = measure(spec.model_copy(update={"batch_size": None}))
+    speed = Speed(**figures, model_digest=file.digest(), threads=spec.threads)
     speed.write_into(job.output)
     return SpeedSummary(**dict(speed))
+
+
+def _time_on_the_device(file: ModelFile, float_file: ModelFile, source: Source, spec: SpeedSpec, job: Job) -> Json:
+    """A device may have room for only one of the models, so they run one after the other."""
+    batches = list(_batches_of(source, spec, _INPUT_BYTES_ON_A_DEVICE))
+
+    def timed(model: ModelFile, options: RuntimeOptions) -> tuple[TargetFacts, Timing, int]:
+        runtime = cast(TargetRuntime, device.open(model, options))
+        return runtime.target, runtime.time(_calls_for(runtime, batches, source, spec)), runtime.fixed_batch
+
+    with open_target(spec, job) as device:
+        facts, timing, fixed_batch = timed(file, RuntimeOptions.of(spec, spec.signature, spec.threads))
+        in_float = None
+        try:
+            if (
+                sum(path.stat().st_size for path in float_file.files().values())
+                > device.memory_bytes / _COPIES_IN_MEMORY
+            ):
+                raise InputError("it may not fit the device's memory")
+            in_float = timed(float_file, RuntimeOptions(spec.signature, spec.threads))[1].p50_ms
+        except InputError as error:
+            job.note(f"the float model is not timed: {error}")
+    return {
+        "milliseconds": timing.p50_ms,
+        "baseline_milliseconds": in_float,
+        "latency_ratio": in_float and timing.p50_ms / in_float,
+        "pairs": timing.calls,
+        "batch_size": max(spec.batch_size or 1, fixed_batch),
+        "target": facts.model_copy(update={"timing": timing}),
+    }

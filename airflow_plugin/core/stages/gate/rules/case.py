@@ -11,9 +11,19 @@ from airflow_plugin.core.documents.evaluation import Evaluation, Finding
 from airflow_plugin.core.documents.history import OwnNight, Promotion
 from airflow_plugin.core.documents.load_test import LoadTest
 from airflow_plugin.core.documents.speed import Speed
+from airflow_plugin.core.documents.target import TargetFacts
 from airflow_plugin.core.stages.gate.spec import GateSpec
 
 NO_EVALUATION = "no evaluation was given"
+
+
+class Latency(NamedTuple):
+    p50_ms: float | None = None
+    p99_ms: float | None = None
+    samples_per_second: float | None = None
+    ratio: float | None = None
+    throughput_ratio: float | None = None
+    peak_memory_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,30 @@ class Case:
     own_night: OwnNight | None = None
     other_batches: str | None = None
     """Where the candidate was recorded in two ways: what became of the one that does not decide."""
+
+    @property
+    def target(self) -> TargetFacts | None:
+        """Where the candidate was judged, with its timing if that is of the same device."""
+        target, timed = (result.target if result else None for result in (self.evaluation, self.speed))
+        return timed if target and target.is_the_same_as(timed) else target
+
+    @property
+    def latency(self) -> Latency:
+        """A verdict about a target goes by that target's own times, and never by those of a server on the host."""
+        if self.target and self.speed and (timing := self.target.timing):
+            throughput, ratio = 1000 * self.speed.batch_size / timing.mean_ms, self.speed.latency_ratio
+            return Latency(
+                timing.p50_ms, timing.p99_ms, throughput, ratio, ratio and 1 / ratio, timing.peak_memory_bytes
+            )
+        if self.target:
+            return Latency()
+        ratio, test = self.speed.latency_ratio if self.speed and not self.speed.target else None, self.load_test
+        if test is None:
+            return Latency(ratio=ratio)
+        ratios = (test.baseline.latency_ratio, test.baseline.throughput_ratio) if test.baseline else (ratio, None)
+        return Latency(
+            test.figures.latency_ms.p50, test.figures.latency_ms.p99, test.figures.samples_per_second, *ratios
+        )
 
     @property
     def candidate_digest(self) -> str | None:

@@ -6,9 +6,16 @@ from airflow_plugin.core.base.wording import option
 from airflow_plugin.core.documents.check import Check
 from airflow_plugin.core.documents.compilation import Estimates
 from airflow_plugin.core.documents.evaluation import Finding
-from airflow_plugin.core.documents.load_test import LoadTest
 from airflow_plugin.core.documents.model import ModelFacts
-from airflow_plugin.core.stages.gate.rules.case import Case, Figure, Outcomes, check_limits, check_same_model, if_meant
+from airflow_plugin.core.stages.gate.rules.case import (
+    Case,
+    Figure,
+    Latency,
+    Outcomes,
+    check_limits,
+    check_same_model,
+    if_meant,
+)
 from airflow_plugin.core.stages.gate.spec import GateSpec
 
 _BARELY_ABOVE_FLOAT_WEIGHTS, _BARELY_ABOVE_SIZE_RATIO = 0.5, 0.75
@@ -28,6 +35,11 @@ def size(case: Case) -> Outcomes:
         Figure("max_float_operators", "The number of float operators", float_operators, "count"),
     ]
     yield from check_limits(case.limits, figures, "the evaluation does not describe the models")
+
+
+def arena(case: Case) -> Outcomes:
+    figure = Figure("max_arena_bytes", "The arena in bytes", case.target.arena_bytes if case.target else None, "count")
+    yield from check_limits(case.limits, [figure], "the candidate was not recorded on the target tflite-micro")
 
 
 def quantized(case: Case) -> Outcomes:
@@ -104,9 +116,8 @@ def serving(case: Case) -> Outcomes:
     spec, test, evaluation = case.limits, case.load_test, case.evaluation
     if case.speed and case.candidate_digest not in (None, case.speed.model_digest):
         yield check_same_model("speed_model", "timing", False)
-    speeds = _speeds(test, case.speed.latency_ratio if case.speed else None)
     if test is None:
-        yield from check_limits(spec, [Figure("max_error_rate", _ERROR_RATE, None, "share"), *speeds], _NO_TEST)
+        yield from check_limits(spec, [Figure("max_error_rate", _ERROR_RATE, None, "share")], _NO_TEST)
         return
     reasons = "; ".join(test.figures.invalid_reasons)
     problem = f"The load test is invalid: {reasons}." if reasons else None
@@ -115,8 +126,7 @@ def serving(case: Case) -> Outcomes:
         yield check_same_model("load_test_model", "load test", test.model_digest == evaluation.candidate.digest)
     error_rate = test.figures.failed / max(1, test.figures.sent)
     yield Check.of_limit("max_error_rate", _ERROR_RATE, error_rate, spec.max_error_rate or 0, "share")
-    yield from check_limits(spec, speeds, "the load test did not measure it")
-    if test.resources.was_disturbed and limits_speed(spec):
+    if test.resources.was_disturbed and limits_speed(spec) and not case.target:
         yield Finding(
             code="busy_host",
             title="The load test shared its machine",
@@ -125,21 +135,26 @@ def serving(case: Case) -> Outcomes:
         )
 
 
+def speed(case: Case) -> Outcomes:
+    why_missing = "the load test did not measure it" if case.load_test else _NO_TEST
+    if target := case.target:
+        why_missing = "the float model was not timed there" if target.timing else "that very device was not timed"
+        why_missing = why_missing if target.is_a_device else "a microcontroller cannot be timed on the host"
+    figures = _speeds(case.latency, " on the target" if target else "")
+    yield from check_limits(case.limits, figures, why_missing)
+    memory = Figure("max_memory_bytes", "The peak memory on the device", case.latency.peak_memory_bytes, "bytes")
+    yield from check_limits(case.limits, [memory], "the model was not timed on a device")
+
+
 def limits_speed(spec: GateSpec) -> bool:
-    return any(getattr(spec, figure.argument) is not None for figure in _speeds(None))
+    return any(getattr(spec, figure.argument) is not None for figure in _speeds(Latency()))
 
 
-def _speeds(test: LoadTest | None, latency_ratio: float | None = None) -> list[Figure]:
-    p50_ms = p99_ms = throughput = throughput_ratio = None
-    if test:
-        p50_ms, p99_ms = test.figures.latency_ms.p50, test.figures.latency_ms.p99
-        throughput = test.figures.samples_per_second
-    if test and test.baseline:
-        latency_ratio, throughput_ratio = test.baseline.latency_ratio, test.baseline.throughput_ratio
+def _speeds(latency: Latency, where: str = "") -> list[Figure]:
     return [
-        Figure("max_p50_ms", "The median latency", p50_ms, "ms"),
-        Figure("max_p99_ms", "The p99 latency", p99_ms, "ms"),
-        Figure("min_samples_per_second", "The throughput", throughput, "samples/s"),
-        Figure("max_latency_ratio", "The median latency over the baseline's", latency_ratio, "ratio"),
-        Figure("min_throughput_ratio", "The throughput over the baseline's", throughput_ratio, "ratio"),
+        Figure("max_p50_ms", f"The median latency{where}", latency.p50_ms, "ms"),
+        Figure("max_p99_ms", f"The p99 latency{where}", latency.p99_ms, "ms"),
+        Figure("min_samples_per_second", f"The throughput{where}", latency.samples_per_second, "samples/s"),
+        Figure("max_latency_ratio", f"The median latency over the baseline's{where}", latency.ratio, "ratio"),
+        Figure("min_throughput_ratio", f"The throughput over the baseline's{where}", latency.throughput_ratio, "ratio"),
     ]

@@ -38,7 +38,7 @@ OF_QUALITY: list[Rule] = [
     soundness.doubts_of_the_task,
     budgets.loose_budgets,
 ]
-OF_SIZE: list[Rule] = [cost.size, cost.quantized]
+OF_SIZE: list[Rule] = [cost.size, cost.arena, cost.quantized]
 RULES: list[Rule] = [
     *OF_THE_COMPARISON,
     *OF_QUALITY,
@@ -46,12 +46,13 @@ RULES: list[Rule] = [
     *OF_SIZE,
     cost.real_kernels,
     cost.serving,
+    cost.speed,
     cost.npu,
 ]
 """A verdict's reason is the first failure in this order, so a cause stands before its symptoms."""
 _DETAILS_OF_A_FAILURE = {"class_drop", "false_answers", "missing_classes", "slice_drop", "threshold_moved"}
 """A model that has failed is damaged in many ways, and these warnings would only list more of them."""
-_CAUSES = {"calibration_outlier", "calibration_range", "clipped_inputs", "layer"}
+_CAUSES = {"calibration_outlier", "calibration_range", "clipped_inputs", "layer", "target_kernels"}
 _SYMPTOMS = {"collapsed_output", "confidence_shift", "noisy_output", "saturated_output", "top5_drop", "worst_sample"}
 """Where a model has failed for one of those causes, these follow from it, and their own advice would mislead."""
 
