@@ -12,6 +12,8 @@ NAMES = (
     "parsing",
     "datasets",
     "recording",
+    "targets",
+    "emulated_arm",
     "mlia",
     "interpreter_lock",
     "scaling",

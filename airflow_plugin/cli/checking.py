@@ -31,7 +31,6 @@ Quantise a model, and say whether it is still good enough to ship.
   --classes FILE           Your names of the model's classes, in its order
   --task NAME              Such as classification, detection or embedding
   --candidate MODEL        Judge this quantised file, and make none
-  --calibration DATA       Samples to calibrate on. Default: some of the dataset
   --repair                 Search for a model that stays within the limits
   --max-accuracy-drop X    What it may lose. Default: 1%
   --target WHERE           Judge it on tflite-micro, or on ssh://USER@HOST

@@ -41,10 +41,12 @@ def _in_the_readers_folder(reader, digits, monkeypatch):
     shutil.copy(digits.keras, reader.folder)
 
 
-def follow(reader, page):
+def follow(reader, page, **replaced):
     """Save the page's modules, run its other code and its commands, and return what the commands printed."""
     printed = []
     for language, code in re.findall(r"^```(sh|python)\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S):
+        for written, meant in replaced.items():
+            code = code.replace(written, meant)
         if module := re.match(r"# (\w+\.py)\n", code):
             (reader.folder / module[1]).write_text(code)
         elif language == "python":
@@ -69,12 +71,25 @@ def test_the_tutorial_passes_the_first_model_and_repairs_the_second(reader):
 
 
 @pytest.mark.parametrize(
-    "page", ["checking", "integrations", "judge-with-few-labels", "measure-latency", "repair-a-model"]
+    "page",
+    [
+        "checking",
+        "integrations",
+        "judge-on-a-microcontroller",
+        "judge-with-few-labels",
+        "measure-latency",
+        "repair-a-model",
+    ],
 )
 def test_a_guides_checks_pass(reader, page):
     printed = follow(reader, f"how-to/{page}.md")
     assert printed
     assert all(re.search("^verdict +PASS", text, re.M) for text in printed)
+
+
+def test_the_guide_to_devices_passes_on_one(reader, device):
+    (printed,) = follow(reader, "how-to/judge-on-a-device.md", **{"ssh://pi@raspberrypi": device.url})
+    assert re.search("^kernels +every output is the same", printed, re.M)
 
 
 def test_the_guide_to_reports_names_the_retrained_model_and_its_layer(reader):

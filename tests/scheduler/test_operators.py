@@ -2,7 +2,10 @@
 
 import contextlib
 import datetime
+import getpass
+import json
 import os
+import re
 import shutil
 import time
 
@@ -10,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 
+from tests.support.devices import new_key
 from tests.support.nights import ship
 from tests.support.real_models import machine_sounds
 from tests.support.running import alive, bare_outputs, descendants, is_gone, wait_for
@@ -170,3 +174,20 @@ def test_a_notifier_is_told_of_every_ending_and_mlflow_decides_none(site, parame
     assert ("absent.tflite does not exist" in reason) if told == "error" else reason == run.xcom("check.gate")["reason"]
     assert link.startswith(site.airflow.url)
     assert reason[-12:] in site.client("admin").get(link).text
+
+
+def test_a_connection_names_the_device_and_a_trigger_cannot(site, device):
+    with (device.folder / "authorized_keys").open("a") as file:
+        file.write(new_key(device.folder / "key", "open sesame"))
+    key = (device.folder / "key").read_text()
+    extra = {"private_key": key, "private_key_passphrase": "open sesame", "host_key": device.host_key}
+    where = {"host": "127.0.0.1", "port": device.port, "login": getpass.getuser()}
+    site.api("connections", {"connection_id": "board", "conn_type": "ssh", "extra": json.dumps(extra), **where})
+    run, steered = site.trigger("on_a_device"), site.trigger("on_a_device", target=device.url)
+    assert run.succeeds()
+    assert run.xcom("check.gate")["target"]["timing"]["calls"] >= 100
+    assert run.xcom("promote")["target"] == "board"
+    assert steered.wait() == "failed"
+    assert "target is for the DAG's author" in steered.log("check.preflight")
+    written = [*site.quantgate.root.rglob("*.json"), *(site.airflow.home / "logs").rglob("*.log")]
+    assert not [path for path in written if re.search(f"sesame|{re.escape(key.splitlines()[2])}", path.read_text())]

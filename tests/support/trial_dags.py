@@ -97,6 +97,12 @@ with DAG("told", params={"candidate": "int8.tflite", "size": 10**6}) as dag:
     LogToMlflowOperator(task_id="log", verdict=checked.verdict)  # There is no MLflow to log to.
 
 
+with DAG("on_a_device", params={"target": "board"}) as dag:
+    models = {"model": "float.tflite", "candidate": "int8.tflite"}
+    checked = check_model(**models, dataset="demo/evaluation.npz", target=dag.param("target"), max_p99_ms=1000)
+    PromoteModelOperator(task_id="promote", model=checked.model, verdict=checked.verdict)
+
+
 def notify(context):
     Path(os.environ["QUANTGATE_HOME"], "notice.txt").write_text(str(context["exception"]))
 

@@ -41,7 +41,7 @@ class TargetRuntime(Runtime):
         )
         self._open()
         self.target = TargetFacts.model_validate(dict(facts) | self._link.result().ask("facts")[0])
-        self.requests_in_flight = 2 if facts.is_a_device else 1  # The next samples travel while the device works.
+        self.requests_in_flight = 3 if facts.is_a_device else 1  # Samples and answers travel while the device works.
 
     def _open(self) -> None:
         """Workers start side by side. The thread holds nothing of this object, whose end is also the worker's."""

@@ -24,6 +24,7 @@ SILENCE_SECONDS = 60.0
 """Either end gives the other up after hearing nothing for this long."""
 _SIGNS_OF_LIFE = 4
 """How many each end sends in that time."""
+_WINDOW_BYTES = 16 << 20
 _CIPHERS = "^aes128-gcm@openssh.com"
 """It comes first, since the library's own favourite takes several times as long in Python."""
 
@@ -76,7 +77,9 @@ class SshDevice(Target):
         assert self._connection
         command = shlex.join([self._login.python, *PYTHON_ARGUMENTS, str(SILENCE_SECONDS)])
         try:
-            return await self._connection.create_process(command, encoding=None, request_pty=False)
+            return await self._connection.create_process(
+                command, encoding=None, request_pty=False, window=_WINDOW_BYTES
+            )
         except (OSError, asyncssh.Error) as error:
             raise QuantgateError(f"cannot start Python on {self._name}: {first_line(error)}") from None
 

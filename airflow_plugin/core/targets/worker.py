@@ -204,19 +204,29 @@ def _receive(requests: Any, silence_seconds: float | None) -> None:
         os._exit(0)
 
 
+def _send(answers: Any, descriptor: int) -> None:
+    try:
+        with os.fdopen(descriptor, "wb") as stream:
+            while True:
+                stream.write(answers.get())
+                stream.flush()
+    finally:
+        os._exit(0)
+
+
 def main(silence_seconds: float | None) -> None:
     """Only a worker on a device is given `silence_seconds`."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime would keep an id and its events in the home folder.
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # What a runtime prints must not get among the answers.
     answerer = Requests(takes_turns=silence_seconds is not None)
     requests: Any = queue.SimpleQueue()
+    answers: Any = queue.SimpleQueue()
+    threading.Thread(target=_send, args=(answers, os.dup(1)), daemon=True).start()
+    os.dup2(2, 1)  # What a runtime prints must not get among the answers.
     threading.Thread(target=_receive, args=(requests, silence_seconds), daemon=True).start()
     answer = GREETING
     while True:
-        answers.write(answer)
-        answers.flush()
+        answers.put(answer)
         fields, calls = requests.get()
         try:
             answer = encode(*getattr(answerer, fields.pop("do"))(calls, **fields))
