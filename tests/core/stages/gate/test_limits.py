@@ -105,6 +105,7 @@ def decide(results, **limits):
 
 def test_every_limit_is_listed_here():
     with_files_of_their_own = {"max_class_drop", "max_drop", "max_relative_drop", "max_slice_drop"}
+    with_files_of_their_own |= {"max_arena_bytes", "max_memory_bytes"}
     assert {*FIGURES, *INTERVALS, *with_files_of_their_own} == {
         name for name in GateSpec.model_fields if name.startswith(("min_", "max_"))
     }
