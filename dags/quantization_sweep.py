@@ -53,9 +53,11 @@ class ListTrials(BaseOperator):
 
     def execute(self, context: Any) -> list[dict[str, Any]]:
         counts = sorted({int(count) for count in context["params"]["calibration_counts"].split(",")})
+        usable = ("int8", "int16") if context["params"]["target"] == "tflite-micro" else MODES
         return [
             {"mode": mode, "count": count, "pipeline": f"{self.dag_id}.{mode}-{count}"}
             for mode in dict.fromkeys(context["params"]["modes"])
+            if mode in usable
             for count in (counts if mode in ("int8", "int16") else counts[:1])
         ]
 

@@ -14,7 +14,7 @@ from pydantic.fields import FieldInfo
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.user_code import names_function
 from airflow_plugin.core.documents.model import CALIBRATED_MODES, Mode
-from airflow_plugin.core.documents.target import TFLITE_MICRO
+from airflow_plugin.core.documents.target import MODES_OF_TFLITE_MICRO, TFLITE_MICRO
 from airflow_plugin.core.options.models import FeedingSpec, RuntimeSpec
 from airflow_plugin.core.options.scoring import NightSpec, ScoringSpec
 from airflow_plugin.core.options.source import SourceSpec
@@ -316,6 +316,9 @@ def _refuse_contradictions(options: Mapping[str, Any]) -> None:
     for needed, names in needed_by.items():
         if needed not in options and (given := [name for name in names if name in options]):
             raise InputError(f"{given[0]} needs {needed}")
+    mode = options.get("mode")
+    if options.get("target") == TFLITE_MICRO and _is_known(mode) and mode not in MODES_OF_TFLITE_MICRO:
+        raise InputError(f"mode is {mode}, but TFLite Micro has kernels only for {' and '.join(MODES_OF_TFLITE_MICRO)}")
     if unmeasured := why_unmeasured(options, options):
         raise InputError(" ".join(unmeasured))
 

@@ -43,6 +43,13 @@ class FinishedCheck:
 def check(values: Mapping[str, Any], invocation: Invocation, outputs: Sequence[Path]) -> FinishedCheck:
     """Run the whole chain. `outputs` are the files to write the verdict to, and the model too if it is accepted."""
     options = _given_options(values)
+    if (
+        C_SOURCE in [path.suffix.lower() for path in outputs]
+        and options.setdefault("target", TFLITE_MICRO) != TFLITE_MICRO
+    ):
+        raise InputError(
+            f"output is a {C_SOURCE} for TFLite Micro, so the model must be judged there; leave target out"
+        )
     if "candidate" not in options and (asked_for := format_asked_for_by(outputs)):
         options.setdefault("format", asked_for)
     if "candidate" not in options and options.get("target") == TFLITE_MICRO:

@@ -5,6 +5,7 @@ from airflow_plugin.core.base.wording import show
 from airflow_plugin.core.documents.measurements import MetricSummary
 
 TFLITE_MICRO = "tflite-micro"
+MODES_OF_TFLITE_MICRO = ("int8", "int16")
 
 
 class Timing(Value):

@@ -16,9 +16,6 @@ from airflow_plugin.core.documents.recording import Layer
 from airflow_plugin.core.documents.target import TargetFacts, Timing
 from airflow_plugin.core.targets.link import Link
 
-_TIMED_CALLS, _TIMING_SECONDS = (100, 1000), (1, 30)
-"""The least and the most. A p99 needs a hundred calls."""
-
 
 class TargetRuntime(Runtime):
     """What describes the model comes from the host's own runtime, and so do the values of its layers."""
@@ -63,12 +60,6 @@ class TargetRuntime(Runtime):
         measured, outputs = self._link.result().ask("run", list(calls), resets=self.stateful)
         self._count(measured)
         return iter(outputs)
-
-    def time(self, calls: list[Arrays]) -> Timing:
-        """Time the calls over and over, with nothing else on the line."""
-        limits = {"counts": _TIMED_CALLS, "seconds": _TIMING_SECONDS}
-        measured, _ = self._link.result().ask("time", calls, resets=self.stateful, **limits)
-        return _timing_of(measured["seconds"], measured["peak_memory_bytes"])
 
     def _count(self, measured: Json) -> None:
         with self._counting:

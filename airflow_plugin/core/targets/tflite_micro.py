@@ -11,7 +11,7 @@ from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.libraries import library_versions
 from airflow_plugin.core.base.tools import require_modules
 from airflow_plugin.core.base.wording import option
-from airflow_plugin.core.documents.target import TFLITE_MICRO, TargetFacts
+from airflow_plugin.core.documents.target import MODES_OF_TFLITE_MICRO, TFLITE_MICRO, TargetFacts
 from airflow_plugin.core.targets.link import Link, LocalPipes
 from airflow_plugin.core.targets.runtime import TargetRuntime
 from airflow_plugin.core.targets.target import Target
@@ -20,7 +20,7 @@ _ENGINE = Path(micro_operators.__file__).with_name("micro_engine.py")
 
 
 class TfliteMicro(Target):
-    modes = ("int8", "int16")
+    modes = MODES_OF_TFLITE_MICRO
 
     def __init__(self) -> None:
         super().__init__()
@@ -33,6 +33,9 @@ class TfliteMicro(Target):
         micro_operators.refuse_lacking(operators)
         if (mode := on_host.structure().mode) not in (None, *self.modes):
             raise InputError(f"TFLite Micro has no kernels for mode {mode}; quantise the model in mode int8 or int16")
+        weights = [kind for layer in on_host.graph.layers() for kind, _ in on_host.graph.weights_of(layer).values()]
+        if "uint8" in weights:
+            raise InputError("TFLite Micro has no kernels for uint8 weights; quantise the float model in mode int8")
         packed = PackedModel(_ENGINE, content, {**on_host.places(), "has_resources": on_host.graph.has_resources})
         facts = TargetFacts(name=TFLITE_MICRO, identity=self.identity, flash_bytes=len(content), operators=operators)
         return TargetRuntime(on_host, packed, lambda: self._owning(Link(LocalPipes(), "TFLite Micro")), facts)

@@ -119,18 +119,6 @@ class Requests:
             timed = [self._timed(inputs, resets) for inputs in calls]
         return _measured([seconds for seconds, _ in timed]), [outputs for _, outputs in timed]
 
-    def time(self, calls: Any, resets: bool, counts: list[int], seconds: list[float]) -> Any:
-        """Go round the calls until the least of both `counts` and `seconds` is reached, or the most of either."""
-        times: list[float] = []
-        with self._alone():
-            for inputs in calls[:3]:  # The first calls allocate memory, and may compile the model.
-                self._timed(inputs, resets)
-            spent = 0.0
-            while (len(times) < counts[0] or spent < seconds[0]) and len(times) < counts[1] and spent < seconds[1]:
-                times.append(self._timed(calls[len(times) % len(calls)], resets)[0])
-                spent += times[-1]
-        return _measured(times), []
-
     def _timed(self, inputs: dict[str, Any], resets: bool) -> tuple[float, dict[str, Any]]:
         if resets:
             self._engine.reset()

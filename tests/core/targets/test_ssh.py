@@ -102,6 +102,20 @@ def test_a_check_holds_the_devices_own_figures_and_names_its_new_runtime(quantga
         assert "that very device was not timed" in verdict.summary["reason"]
 
 
+def test_slow_samples_late_in_the_data_count_towards_the_latency(quantgate, device):
+    import onnx
+
+    text = """<ir_version: 8, opset_import: ["": 17]> g (int64[1, 1] x) => (float[1] y) <int64[1] flat = {-1}> {
+        size = Reshape(x, flat)  ones = ConstantOfShape(size)  waves = Sin(ones)  y = ReduceSum(waves) }"""
+    onnx.save(onnx.parser.parse_model(text), model := quantgate.folder / "model.onnx")
+    data = quantgate.npz(x=np.array([[1]] * 180 + [[2_000_000]] * 20))
+    timing = quantgate.speed(model=model, baseline_model=model, dataset=data, target=device.url).summary["target"][
+        "timing"
+    ]
+    assert timing["calls"] == 200
+    assert timing["p99_ms"] > 5 * timing["p50_ms"]
+
+
 def test_a_loss_is_put_down_to_the_delegate_and_one_that_takes_nothing_is_refused(quantgate, digits, device):
     library, log = stand_in_delegate(quantgate.folder), quantgate.folder / "log"
     values = {"model": digits.int8, "dataset": digits.data, "target": device.url, "delegate": library}

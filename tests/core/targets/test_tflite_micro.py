@@ -88,6 +88,10 @@ def test_what_it_cannot_run_is_named_before_anything_is_quantised(quantgate, zoo
     with refused("on TFLite Micro, it cannot run the model", "INT64"):
         wide = zoo.tflite("wide", lambda x: {"y": tf.cast(x, tf.int64) * 3}, spec("x", 1, 4))
         quantgate.record(model=wide, dataset=data, target=MICRO)
+    assert (
+        "kernels only for int8"
+        in quantgate.main("check", "--model", model, "--dataset", data, "--target", MICRO, "--mode", "weights")[1]
+    )
     with refused("leave kernels out"):
         quantgate.record(model=model, dataset=data, target=MICRO, kernels="builtin")
 
@@ -106,7 +110,9 @@ def test_the_list_of_operators_is_the_interpreters_own():
 def test_a_check_gates_the_arena_and_writes_the_model_as_cpp(quantgate, digits):
     source, page = quantgate.folder / "1 small.cc", quantgate.folder / "report.html"
     check = ["check", "--model", digits.float, "--candidate", digits.int8, "--dataset", digits.data, "--target", MICRO]
-    status, printed = quantgate.main(*check, "--pipeline", "p", "--json", "--output", source, page)
+    status, printed = quantgate.main(
+        *check[:-2], "--batch-size", 4, "--pipeline", "p", "--json", "--output", source, page
+    )
     result = json.loads(printed[printed.index("{") :])
     summary, arena = result["summary"], result["summary"]["target"]["arena_bytes"]
     data = np.load(digits.data)

@@ -62,7 +62,7 @@ def compare_with_the_host(
 
 def _run_of(recording: Recording) -> object:
     index = recording.index
-    return index and (index.model and index.model.digest, index.fed_checksum, index.batches)
+    return index and (index.model and index.model.digest, index.fed_checksum)
 
 
 def _output_steps(evaluation: Evaluation) -> dict[str, float]:

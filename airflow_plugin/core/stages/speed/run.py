@@ -1,10 +1,10 @@
 """Time two models in turns, so that whatever else slows the machine slows both."""
 
 import itertools
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 
@@ -23,13 +23,12 @@ from airflow_plugin.core.job import Job
 from airflow_plugin.core.options.models import FeedingSpec
 from airflow_plugin.core.stages.record.padding import Padding
 from airflow_plugin.core.stages.speed.spec import SpeedSpec
-from airflow_plugin.core.targets.runtime import TargetRuntime
 from airflow_plugin.core.targets.table import open_target
 
 _SECONDS, _MIN_PAIRS, _MAX_PAIRS = 1.0, 3, 200
 _DISTINCT_CALLS, _INPUT_BYTES = 32, 64 << 20
-_INPUT_BYTES_ON_A_DEVICE = 2 << 20
-"""They count towards its peak memory."""
+_CALLS_ON_A_DEVICE, _SECONDS_ON_A_DEVICE = (10, 100, 1000), 30
+"""The fewest calls, as many as a p99 needs, and the most, as far as they fit into that time."""
 _COPIES_IN_MEMORY = 6
 """A model is received, parsed and repacked, and the device's own programs need room too."""
 
@@ -42,7 +41,9 @@ def time_in_turns(
     progress: Callable[[int], None] = lambda _: None,
 ) -> tuple[float, float, float, int]:
     """Return each one's milliseconds for a call, their ratio, and the number of pairs, whose middle half counts."""
-    batches = list(_batches_of(source, spec))
+    size = spec.batch_size or 1
+    count = max(1, min(_DISTINCT_CALLS, _INPUT_BYTES // max(1, size * source.first_sample().row_bytes)))
+    batches = list(itertools.islice(_batches_of(source.head(count * size), source, spec), count))
     sides = [(runtime, _calls_for(runtime, batches, source, spec)) for runtime in (model, baseline)]
     for runtime, calls in sides:  # A first call allocates its memory.
         runtime.run(calls[0])
@@ -58,11 +59,10 @@ def time_in_turns(
     return own, others, own / others, len(seconds)
 
 
-def _batches_of(source: Source, spec: FeedingSpec, most_bytes: int = _INPUT_BYTES) -> Iterator[Block]:
+def _batches_of(samples: Iterable[Block], source: Source, spec: FeedingSpec) -> Iterator[Block]:
     size = spec.batch_size or 1
-    count = max(1, min(_DISTINCT_CALLS, most_bytes // max(1, size * source.first_sample().row_bytes)))
-    samples, padding = source.head(count * size), Padding.of(source, spec, size)
-    return itertools.islice(padding.apply(samples) if padding else regroup(samples, lambda _: size), count)
+    padding = Padding.of(source, spec, size)
+    return padding.apply(samples) if padding else regroup(samples, lambda _: size)
 
 
 def _calls_for(runtime: Runtime, batches: list[Block], source: Source, spec: FeedingSpec) -> list[Arrays]:
@@ -103,11 +103,11 @@ def run(spec: SpeedSpec, job: Job) -> SpeedSummary:
 
 def _time_on_the_device(file: ModelFile, float_file: ModelFile, source: Source, spec: SpeedSpec, job: Job) -> Json:
     """A device may have room for only one of the models, so they run one after the other."""
-    batches = list(_batches_of(source, spec, _INPUT_BYTES_ON_A_DEVICE))
 
     def timed(model: ModelFile, options: RuntimeOptions) -> tuple[TargetFacts, Timing, int]:
-        runtime = cast(TargetRuntime, device.open(model, options))
-        return runtime.target, runtime.time(_calls_for(runtime, batches, source, spec)), runtime.fixed_batch
+        runtime = device.open(model, options)
+        assert runtime.target
+        return runtime.target, _time_all_over_the_data(runtime, source, spec), runtime.fixed_batch
 
     with open_target(spec, job) as device:
         facts, timing, fixed_batch = timed(file, RuntimeOptions.of(spec, spec.signature, spec.threads))
@@ -129,3 +129,21 @@ def _time_on_the_device(file: ModelFile, float_file: ModelFile, source: Source, 
         "batch_size": max(spec.batch_size or 1, fixed_batch),
         "target": facts.model_copy(update={"timing": timing}),
     }
+
+
+def _time_all_over_the_data(runtime: Runtime, source: Source, spec: SpeedSpec) -> Timing:
+    """Some samples may take far longer than others, and the data may be sorted. Nothing travels during a call."""
+    size, (fewest, enough, most) = spec.batch_size or 1, _CALLS_ON_A_DEVICE
+    first = _calls_for(runtime, [next(_batches_of(source.head(size), source, spec))], source, spec)[0]
+    runtime.run(first)  # The first call allocates memory, and may compile the model.
+    start = runtime.clock()
+    runtime.run(first)
+    count = max(fewest, min(most, int(_SECONDS_ON_A_DEVICE / (runtime.clock() - start))))
+    rows = np.sort(np.random.default_rng(0).permutation(source.total())[: count * size])
+    runtime.take_timing()
+    for _ in range(math.ceil(min(count, enough) / math.ceil(len(rows) / size))):
+        for batch in _batches_of(source.read(rows), source, spec):
+            runtime.run(_calls_for(runtime, [batch], source, spec)[0])
+    timing = runtime.take_timing()
+    assert timing
+    return timing
