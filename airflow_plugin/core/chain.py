@@ -11,16 +11,18 @@ from typing import Any, Protocol, get_args
 from pydantic import Field, PositiveInt
 from pydantic.fields import FieldInfo
 
+from airflow_plugin.core.backends.gguf.format import GGUF
+from airflow_plugin.core.backends.onnx.format import ONNX
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.user_code import names_function
-from airflow_plugin.core.documents.model import CALIBRATED_MODES, Mode
+from airflow_plugin.core.documents.model import CALIBRATED_MODES, GGUF_TYPES, LANGUAGE_MODEL, Mode
 from airflow_plugin.core.documents.target import MODES_OF_TFLITE_MICRO, TFLITE_MICRO
 from airflow_plugin.core.options.models import FeedingSpec, RuntimeSpec
 from airflow_plugin.core.options.scoring import NightSpec, ScoringSpec
 from airflow_plugin.core.options.source import SourceSpec
 from airflow_plugin.core.options.spec import Input, OptionalInput, Spec
 from airflow_plugin.core.stages.baseline.spec import BaselineSpec
-from airflow_plugin.core.stages.dataset.spec import DatasetSpec
+from airflow_plugin.core.stages.dataset.spec import DEFAULT_TUNING_SHARE, DatasetSpec
 from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
 from airflow_plugin.core.stages.export.spec import ExportSpec
 from airflow_plugin.core.stages.gate.spec import GateSpec
@@ -119,7 +121,9 @@ class ChainEnds:
 def run_chain(step: Step, options: Mapping[str, Any]) -> ChainEnds:
     """Take every step. `options` holds only those that were given."""
     _refuse_contradictions(options)
-    return _Chain(step, options).run()
+    return (
+        _run_for_a_language_model(step, options) if _is_for_a_language_model(options) else _Chain(step, options).run()
+    )
 
 
 def compare_models(
@@ -289,6 +293,54 @@ class _Chain:
         )
 
 
+def _is_for_a_language_model(options: Mapping[str, Any]) -> bool:
+    """Such a chain has other steps, so in a DAG one of these must be a plain value."""
+    task, model_format, mode, *files = (
+        str(options.get(name)) for name in ("task", "format", "mode", "model", "candidate")
+    )
+    has_a_gguf = any(file.lower().endswith(GGUF.suffix) for file in files)
+    return task == LANGUAGE_MODEL or model_format == GGUF.name or mode.upper() in GGUF_TYPES or has_a_gguf
+
+
+def _run_for_a_language_model(step: Step, options: Mapping[str, Any]) -> ChainEnds:
+    """Nothing is prepared or recorded, since `evaluate` runs both models on the text itself."""
+    given, task = partial(_among, options), {"task": LANGUAGE_MODEL}
+    reading = {**given(["dataset", "slice_by", "group_by", "max_tokens"]), **task}
+    quantizing = given(["calibration", "mode", "format", "recipe"])
+    searching = given(["tuning_share", "max_trials", "max_seconds"])
+    used = {*reading, *quantizing, *searching, *GATING, "model", "candidate", "repair", "tokenizer", "threads"}
+    if unused := [name for name in options if name not in used]:
+        raise InputError(f"{unused[0]} does not apply to a language model; leave it out")
+    is_beside_onnx = str(options.get("candidate")).lower().endswith(ONNX.suffix) or options.get("mode") == "int4"
+    headed_for = options.get("format", ONNX.name if is_beside_onnx else None)
+    exporting = {"format": "native", **task, **given(["ignore"])}
+    reference = step("export", ExportSpec, headed_for=headed_for, **given(["model", "tokenizer"]), **exporting)
+    if "candidate" in options:
+        candidate = step("quantize", ExportSpec, model=options["candidate"], **exporting)
+    elif "repair" in options:
+        limits = given(name for name in GATING if name in RepairSpec.model_fields) | {"fail_if_rejected": False}
+        searching = {"tuning_share": DEFAULT_TUNING_SHARE} | searching
+        candidate = step("quantize", RepairSpec, model=reference, **quantizing, **reading, **searching, **limits)
+    else:
+        candidate = step("quantize", QuantizeSpec, model=reference, already_quantized=False, **quantizing)
+    own = given(["ignore", *["calibration"] * ("candidate" in options)])
+    verdict = step(
+        "gate",
+        GateSpec,
+        evaluation=step("quality.evaluate", EvaluateSpec, reference=reference, candidate=candidate, **reading, **own),
+        baseline_evaluation=step(
+            "quality.compare_with_promoted",
+            BaselineSpec,
+            candidate=candidate,
+            **reading,
+            **given(NightSpec.model_fields),
+        ),
+        speed=step("speed", SpeedSpec, model=candidate, baseline_model=reference, **given(["dataset", "threads"])),
+        **given(GATING),
+    )
+    return ChainEnds(candidate, verdict)
+
+
 def _refuse_contradictions(options: Mapping[str, Any]) -> None:
     """Refuse an option that would otherwise do nothing, and leave the user believing that it did."""
     for names in (["model"], ["dataset", "unlabelled"]):
@@ -310,6 +362,8 @@ def _refuse_contradictions(options: Mapping[str, Any]) -> None:
         "per_channel",
         "recipe",
     ]
+    if _is_for_a_language_model(options):  # The text of someone else's importance matrix must not judge either.
+        about_quantizing.remove("calibration")
     for excluding, names in {"candidate": about_quantizing, "repair": ["recipe"]}.items():
         if excluding in options and (given := [name for name in names if name in options]):
             raise InputError(f"give either {excluding} or {given[0]}")

@@ -10,6 +10,7 @@ from airflow_plugin.core.backends.table import published_suffixes
 from airflow_plugin.core.backends.tflite.format import C_SOURCE, TFLITE
 from airflow_plugin.core.base.errors import InputError, naming_arguments_as
 from airflow_plugin.core.chain import OPTIONS, run_chain, why_unmeasured
+from airflow_plugin.core.documents.model import LANGUAGE_MODEL
 from airflow_plugin.core.documents.target import TFLITE_MICRO
 from airflow_plugin.core.execution.invocation import AirflowRun, Invocation, Result
 from airflow_plugin.core.execution.launcher import OneProcessLauncher
@@ -18,6 +19,7 @@ from airflow_plugin.core.history.nights import History
 from airflow_plugin.core.options.scoring import NightSpec
 from airflow_plugin.core.options.spec import Role, Spec, parse_argument
 from airflow_plugin.core.stages.baseline.spec import BaselineSpec
+from airflow_plugin.core.stages.dataset.action import TextIsNotPreparedError
 from airflow_plugin.core.stages.gate.limits_file import read_limits
 from airflow_plugin.core.stages.gate.spec import GateSpec
 from airflow_plugin.core.stages.load_test.spec import LoadTestSpec
@@ -61,7 +63,11 @@ def check(values: Mapping[str, Any], invocation: Invocation, outputs: Sequence[P
     with OneProcessLauncher(invocation.store.settings.python) as launcher:
         invocation = replace(invocation, launcher=launcher)
         steps = _StepsRunAtOnce(invocation, launcher, options)
-        ends = run_chain(steps, options)
+        try:
+            ends = run_chain(steps, options)
+        except TextIsNotPreparedError:  # Only the export has shown the model's kind, and that is reused.
+            options["task"] = LANGUAGE_MODEL
+            ends = run_chain(steps, options)
         spec, verdict = steps.done[-1]
         for path in outputs:
             if not _is_for_the_model(path):

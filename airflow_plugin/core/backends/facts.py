@@ -10,6 +10,9 @@ from airflow_plugin.core.backends.runtime import Runtime, RuntimeOptions
 from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.store.inputs import LocalInput
 
+_CHUNK_BYTES, _ESTIMATED_FROM_BYTES, _PARTS_SKIPPED = 1 << 20, 100_000_000, 8
+"""Of a larger file, only about a dozen chunks are compressed, since a language model would take minutes."""
+
 
 def stored_facts(item: LocalInput | None) -> ModelFacts | None:
     """Return the facts of a model that a stage made. Only those say how it was quantised."""
@@ -50,7 +53,11 @@ def deflating(model: ModelFile) -> Future[int]:
 
 def _deflated_size(path: Path) -> int:
     size, compressor = 0, zlib_ng.compressobj(6, wbits=-15)  # A negative `wbits` leaves the header out.
+    whole, read = path.stat().st_size, 0
+    stride = max(1, whole // _ESTIMATED_FROM_BYTES * _PARTS_SKIPPED) * _CHUNK_BYTES
     with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            size += len(compressor.compress(chunk))
-    return size + len(compressor.flush())
+        for start in range(0, whole, stride):
+            file.seek(start)
+            size += len(compressor.compress(chunk := file.read(_CHUNK_BYTES)))
+            read += len(chunk)
+    return (size + len(compressor.flush())) * whole // max(1, read)

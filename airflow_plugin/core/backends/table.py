@@ -4,6 +4,7 @@ import zipfile
 from pathlib import Path
 
 from airflow_plugin.core.backends.format import FileClues, ModelFile, ModelFormat
+from airflow_plugin.core.backends.gguf.format import GGUF
 from airflow_plugin.core.backends.hub.format import HUB
 from airflow_plugin.core.backends.onnx.format import ONNX
 from airflow_plugin.core.backends.tensorflow.format import HDF5, KERAS_ARCHIVE, SAVED_MODEL
@@ -17,7 +18,7 @@ from airflow_plugin.core.store.inputs import LocalInput
 from airflow_plugin.core.store.listing import version_folders
 from airflow_plugin.core.store.locations import Location
 
-FORMATS: list[ModelFormat] = [KERAS_ARCHIVE, HDF5, SAVED_MODEL, TFLITE, PT2, TOSA, ONNX, HUB]
+FORMATS: list[ModelFormat] = [KERAS_ARCHIVE, HDF5, SAVED_MODEL, TFLITE, PT2, TOSA, GGUF, ONNX, HUB]
 
 
 def format_named(name: str) -> ModelFormat:

@@ -1,22 +1,26 @@
 """The optional parts of an installation: extras, and tools that need a virtual environment of their own."""
 
 import importlib.util
+import os
 import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from airflow_plugin.core.base import llama_cpp_build
 from airflow_plugin.core.base.errors import InputError, QuantgateError
 from airflow_plugin.core.base.libraries import library_versions
 from airflow_plugin.core.base.processes import describe_exit, last_lines
 from airflow_plugin.core.base.temporary import locked
 
+LLAMA_CPP = "llama.cpp"
 TOOL_PINS = {
     "tosa": ("tosa-tools==2026.11.0",),
     "litert-torch": ("torch==2.13.0", "litert-torch==0.10.0"),
     "timm": ("torch==2.14.1", "torchvision==0.29.1", "timm==1.0.32", "transformers==5.27.1", "onnx==1.24.0"),
+    LLAMA_CPP: (*llama_cpp_build.PINS, llama_cpp_build.ARCHIVE),
     "executorch": ("torch==2.13.0", "executorch[ethos-u]==1.5.1"),
 }
 _RECEIPT = "installed.txt"
@@ -32,7 +36,7 @@ MODULES_BY_EXTRA = {
     "tensorflow": ("tensorflow", "keras", "tf_keras", "h5py"),
     "torch": ("torch", "torchao", "safetensors"),
     "onnx": ("onnx", "onnx_ir", "onnxruntime", "onnxscript"),
-    "hub": ("huggingface_hub", "tokenizers", "transformers", "sentence_transformers"),
+    "hub": ("huggingface_hub", "tokenizers", "transformers", "sentence_transformers", "sentencepiece"),
     "arm": ("ethosu", "tosa_converter_for_tflite"),
     "micro": ("tflite_micro",),
     "ssh": ("asyncssh",),
@@ -63,12 +67,21 @@ def install_tool(tools: Path, name: str) -> Path:
             if folder.is_dir() and any(folder.iterdir()) and not (folder / "pyvenv.cfg").exists():
                 raise InputError(f"{folder} holds other files than this tool's; move it, or change the setting tools")
             shutil.rmtree(folder, ignore_errors=True)
-            pip = [str(folder / "bin" / "python"), "-m", "pip", "install", "--quiet", *TOOL_PINS[name]]
-            for command in ([sys.executable, "-m", "venv", str(folder)], pip):
-                if status := subprocess.call(command, stdout=sys.stderr):
+            for command in _installing_commands(name, folder):
+                if status := subprocess.call(list(map(str, command)), stdout=sys.stderr):
                     raise QuantgateError(f"installing {pins} {describe_exit(status)}")
             (folder / _RECEIPT).write_text(pins)
     return folder
+
+
+def _installing_commands(name: str, folder: Path) -> Iterator[Sequence[object]]:
+    if name == LLAMA_CPP and not shutil.which(os.environ.get("CXX", "c++")):
+        raise InputError("llama.cpp is built for this processor, which takes a C++ compiler; install g++ or clang")
+    yield [sys.executable, "-m", "venv", folder]
+    wheels = [pin for pin in TOOL_PINS[name] if pin != llama_cpp_build.ARCHIVE]
+    yield [folder / "bin" / "python", "-m", "pip", "install", "--quiet", *wheels]
+    if name == LLAMA_CPP:
+        yield from llama_cpp_build.build_commands(folder)
 
 
 def run_program(purpose: str, command: Sequence[object], scratch: Path) -> str:

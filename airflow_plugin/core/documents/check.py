@@ -10,7 +10,11 @@ from airflow_plugin.core.documents.measurements import Interval
 Status = Literal["pass", "fail", "inconclusive"]
 CheckStatus = Literal[Status, "unjudged"]
 """A check that fails only on proof is unjudged where the samples show neither. That does not hold a model back."""
-FINDINGS = frozenset(
+OTHER_TEXT = frozenset(
+    {"different_chat_template", "different_end_token", "different_start_token", "different_tokenizer"}
+)
+"""The findings that show a language model to read or write text otherwise than its reference. Each fails the gate."""
+FINDINGS = OTHER_TEXT | frozenset(
     {
         "calibration_outlier",
         "calibration_overlap",
@@ -92,7 +96,7 @@ IGNORABLE = {
     "export": frozenset({"different_answers"}),
     "record": frozenset({"clipped_inputs"}),
     "evaluate": frozenset({"calibration_overlap", "different_data", "identical_samples"}),
-    "gate": WARNINGS | DEFAULT_BUDGETS | {"calibration_overlap", "synthetic_data"},
+    "gate": WARNINGS | OTHER_TEXT | DEFAULT_BUDGETS | {"calibration_overlap", "synthetic_data"},
 }
 """What `ignore` can turn off in each command: default checks, and in the gate also warnings."""
 

@@ -10,6 +10,7 @@ from pydantic import model_validator
 from airflow_plugin.core.base.values import Json, Value
 from airflow_plugin.core.documents.base import Document, Summary
 from airflow_plugin.core.documents.check import Status
+from airflow_plugin.core.documents.language import LanguageResults
 from airflow_plugin.core.documents.measurements import (
     Accuracy,
     AccuracySummary,
@@ -282,10 +283,10 @@ class Evaluation(Document):
     distinct_outputs: int | None = None
     """Where the inputs are not known: how many different pairs of outputs there are."""
     labelled: bool
-    synthetic: bool
-    classes: list[str] | None
+    synthetic: bool = False
+    classes: list[str] | None = None
     dataset_digest: str | None
-    same_dataset: bool
+    same_dataset: bool = True
     """False if the two recordings name different datasets, unless both models are known to have been fed alike."""
     different_samples: int = 0
     """How many samples are known to differ in content between the two recordings."""
@@ -307,10 +308,10 @@ class Evaluation(Document):
     reference: ModelFacts | None
     candidate: ModelFacts | None
     calibration: Calibration | None
-    inputs: dict[str, InputUse]
+    inputs: dict[str, InputUse] = {}
     can_overflow: bool = False
     """Whether the candidate's integer sums can overflow on the processor that ran it."""
-    outputs: dict[str, OutputErrors]
+    outputs: dict[str, OutputErrors] = {}
     worst_cosines: dict[str, SampleCosine] = {}
     """For each output with several values: the sample whose own cosine is lowest."""
     task: str = CLASSIFICATION
@@ -318,6 +319,9 @@ class Evaluation(Document):
     """The arguments that say how the task was judged, such as its threshold."""
     measurements: list[Measurement]
     """The main metric of the whole set comes first."""
+    also_gated: list[str] = []
+    """The names of further metrics that get the main one's budget, as each of several benchmarks does."""
+    language: LanguageResults | None = None
     unlabelled_data: Unlabelled | None = None
     groups: int | None = None
     threshold: ThresholdShift | None = None
@@ -329,9 +333,9 @@ class Evaluation(Document):
     confidence: Confidence | None = None
     accuracy: Accuracy | None = None
     scores_are_probabilities: bool = False
-    metric: OwnMetricResult | None
+    metric: OwnMetricResult | None = None
     flips: list[Flip] = []
-    layers: list[LayerError]
+    layers: list[LayerError] = []
     calibration_overlap: int | None
     tuning_overlap: int = 0
     """How many of the samples a repair chose the candidate on."""
@@ -354,6 +358,8 @@ class Evaluation(Document):
         shared.in_batches = self.in_batches and self.in_batches.without_samples()
         shared.charts = [chart for chart in shared.charts if chart.joined]  # Each lone point is a sample.
         shared.findings, shared.are_samples_hidden = findings_without_samples(shared.findings), True
+        if shared.language:
+            shared.language.passages, shared.language.continuations = [], []
         for errors in shared.outputs.values():
             errors.worst_samples = []
             if errors.against_variation:
@@ -435,6 +441,7 @@ class EvaluationSummary(Summary):
     judged: int | None = None
     """The distinct samples that the candidate was not calibrated on, on which the figures rest."""
     groups: int | None = None
+    tokens: int | None = None
     task: str | None = None
     metrics: dict[str, MetricSummary] = {}
     """The main one comes first."""

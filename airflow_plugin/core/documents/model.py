@@ -11,7 +11,15 @@ from airflow_plugin.core.documents.base import Document, Summary
 from airflow_plugin.core.documents.dataset import Pooling, Preprocessing, ValueRange
 from airflow_plugin.core.documents.tensor import Tensor
 
-Mode = Literal["int8", "int16", "dynamic", "weights", "float16"]
+GgufType = Literal[
+    "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS",
+    "Q3_K_L", "Q3_K_M", "Q3_K_S", "IQ3_M", "IQ3_S", "IQ3_XS", "IQ3_XXS", "Q2_K", "Q2_K_S", "Q2_0", "IQ2_M", "IQ2_S",
+    "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S", "Q1_0", "TQ2_0", "TQ1_0", "MXFP4_MOE",
+]  # fmt: skip
+GGUF_TYPES = get_args(GgufType)
+WIDER_TYPE = "Q8_0"
+Mode = Literal["int8", "int16", "dynamic", "weights", "float16", "int4", GgufType]
+LANGUAGE_MODEL = "language_model"
 CALIBRATED_MODES = ("int8", "int16")
 Pass = Literal["equalize", "smooth", "split_outputs", "clip_ranges", "round_weights", "correct_bias"]
 PASSES_BY_MODE: dict[str, tuple[Pass, ...]] = {
@@ -47,6 +55,8 @@ class Recipe(Value):
     keep_float: tuple[str, ...] = ()
     int16_layers: tuple[str, ...] = ()
     """Layers whose activations have 16 bits, while their weights have 8."""
+    wider_tensors: tuple[str, ...] = ()
+    """Tensors of a .gguf that get the type Q8_0, whatever the mode would give them."""
 
     @field_validator("passes")
     @classmethod
@@ -57,6 +67,8 @@ class Recipe(Value):
     def _details_need_int8(self) -> Self:
         if self.mode != "int8" and self.is_selective:
             raise ValueError(f"mode {self.mode} treats all layers and samples alike")
+        if self.wider_tensors and self.mode not in GGUF_TYPES:
+            raise ValueError("wider_tensors is for the types of a .gguf")
         if unfit := [name for name in self.passes if name not in PASSES_BY_MODE.get(self.mode, ())]:
             raise ValueError(f"the pass {unfit[0]} cannot go with mode {self.mode}")
         if "round_weights" in self.passes and not self.per_channel:
@@ -114,6 +126,8 @@ class Recipe(Value):
             yield f"with {_listed(self.keep_float)} in float"
         if self.int16_layers:
             yield f"with 16-bit activations in {_listed(self.int16_layers)}"
+        if self.wider_tensors:
+            yield f"with {_listed(self.wider_tensors)} in {WIDER_TYPE}"
 
 
 def _listed(names: tuple[str, ...]) -> str:
@@ -151,6 +165,9 @@ class Structure(Value):
     float_operators: list[str] | None = None
     float_weights: float | None = None
     """The share of the weights that are stored in float32."""
+    tensor_types: dict[str, int] | None = None
+    bits_per_weight: float | None = None
+    """Of a language model: how many tensors of each type its file really holds, and the whole file's size by weight."""
     input_limits: dict[str, tuple[float, float]] = {}
     output_limits: dict[str, tuple[float, float]] = {}
     """The lowest and highest real value that each quantised input and output can hold."""
@@ -231,6 +248,13 @@ class ModelFacts(Document):
     tuning_fingerprints: str = ""
     """The hashes of the samples that a repair chose this model on, written as the calibration set's are."""
 
+    def without_its_samples(self) -> Self:
+        return self.model_copy(update={"calibration": None, "tuning_fingerprints": ""})
+
+    @property
+    def is_a_language_model(self) -> bool:
+        return self.structure.tensor_types is not None
+
 
 class ModelSummary(Summary):
     format: str
@@ -262,3 +286,5 @@ class QuantizeSummary(ModelSummary):
     float_operators: list[str] | None
     float_weights: float | None
     simulated_int8: bool
+    tensor_types: dict[str, int] | None = None
+    bits_per_weight: float | None = None

@@ -118,8 +118,8 @@ class _StageRun:
         """Tell whether the stage writes or runs a model of this format."""
         if not model_format.rounds_by_machine_with:
             return False
-        models = [self._inputs[name].path for name in ("model", "baseline_model") if name in self._inputs]
-        is_run = self._spec.RUNS_THE_MODEL and any(may_hold(path, model_format) for path in models)
+        models = [self._inputs[name].path for name in self._spec.models_that_it_runs() if name in self._inputs]
+        is_run = any(may_hold(path, model_format) for path in models)
         return is_run or getattr(self._spec, "format", None) == model_format.name
 
     def reuse_or_run(self, context: JobContext) -> Result:

@@ -4,11 +4,12 @@ import re
 import typing
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.base.tools import LLAMA_CPP
 from airflow_plugin.core.documents.endpoint import SSH_URL, SshLogin
-from airflow_plugin.core.documents.model import Mode, Recipe
+from airflow_plugin.core.documents.model import GGUF_TYPES, Mode, Recipe
 from airflow_plugin.core.documents.target import TFLITE_MICRO
 from airflow_plugin.core.options.spec import Input, OptionalInput, Role, Spec
 
@@ -16,7 +17,7 @@ FRAMEWORKS = ("numpy", "tensorflow", "keras", "tf-keras", "ai-edge-litert", "tor
 IMAGE_LIBRARIES = ("pillow", "simplejpeg", "opencv-python-headless")
 """A stage that is given a folder of images decodes them itself."""
 HUB_LIBRARIES = ("transformers", "sentence-transformers", "timm", "tokenizers")
-_QuantizedFormat = Literal["tflite", "pt2", "onnx"]
+_QuantizedFormat = Literal["tflite", "pt2", "onnx", "gguf"]
 QUANTIZED_FORMATS = typing.get_args(_QuantizedFormat)
 Kernels = Literal["xnnpack", "builtin", "reference"]
 Weights = Annotated[OptionalInput, Field(description="A .safetensors file or state dict for a PyTorch function.")]
@@ -106,7 +107,7 @@ class QuantizingSpec(Spec):
 
     KIND = "model"
     LIBRARIES: ClassVar[tuple[str, ...]] = (*FRAMEWORKS, *IMAGE_LIBRARIES)
-    TOOLS = ("litert-torch",)
+    TOOLS = ("litert-torch", LLAMA_CPP)
 
     model: Input = Field(description="A float model, or an already quantised one to take as it is.")
     calibration: OptionalInput = Field(
@@ -115,7 +116,8 @@ class QuantizingSpec(Spec):
     mode: Mode = Field(
         "int8",
         description="Full INT8; INT8 weights with int16 activations; dynamic range; INT8 weights alone; "
-        "or float16 weights. A transformer from the Hub gets dynamic unless this is set.",
+        "float16 weights; int4 weights in an .onnx; or one of llama.cpp's types, such as Q4_K_M. "
+        "Unless this is set, a transformer from the Hub gets dynamic, and a language model 8-bit weights.",
     )
     interface: Literal["float32", "int8", "uint8", "int16"] = Field(
         "float32", description="Type of a .tflite's inputs and outputs."
@@ -123,11 +125,18 @@ class QuantizingSpec(Spec):
     keep_float: list[str] | None = Field(None, description="Layers to leave in float, as the report names them.")
     per_channel: bool = Field(True, description="One weight scale per output channel, not per tensor.")
     format: _QuantizedFormat | None = Field(
-        None, description="Default: tflite for TensorFlow and onnx for PyTorch, whose pt2 only simulates INT8."
+        None,
+        description="Default: tflite for TensorFlow, gguf for a language model, "
+        "and onnx for PyTorch, whose pt2 only simulates INT8.",
     )
     signature: SignatureName = None
     input_map: InputMap = None
     weights: Weights = None
+
+    @field_validator("mode", mode="before")
+    @classmethod
+    def _in_either_case(cls, mode: object) -> object:
+        return str(mode).upper() if str(mode).upper() in GGUF_TYPES else mode
 
     @model_validator(mode="after")
     def _interface_suits_mode(self) -> Self:

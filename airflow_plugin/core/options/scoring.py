@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from airflow_plugin.core.documents.model import LANGUAGE_MODEL
 from airflow_plugin.core.options.spec import NAME_PATTERN, Role, Spec
 
 MAIN_METRICS = {
@@ -16,6 +17,7 @@ MAIN_METRICS = {
     "embedding": "neighbour_recall",
     "multilabel": "average_precision",
     "regression": "rmse",
+    LANGUAGE_MODEL: "kl_divergence",
 }
 """Every task, by the name of its file in `tasks`, with its main metric. Advice names them in this order."""
 if TYPE_CHECKING:
@@ -66,6 +68,14 @@ class ScoringSpec(TaskSpec):
     )
     metric: Annotated[str | None, Role.AUTHOR] = Field(
         None, description="Your own per-sample score, as module:function. Higher is better."
+    )
+
+
+class ContextSpec(Spec):
+    max_tokens: int | None = Field(
+        None,
+        ge=2,
+        description="A language model reads longer texts in windows of this many. Default: 2,048, or its own limit.",
     )
 
 

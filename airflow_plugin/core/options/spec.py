@@ -186,6 +186,9 @@ class Spec(BaseModel):
         """Return the index and the count of shards, if the stage reads only one shard of this input."""
         return None
 
+    def models_that_it_runs(self) -> tuple[str, ...]:
+        return ("model", "baseline_model") if self.RUNS_THE_MODEL else ()
+
     def members(self) -> list[str]:
         """Return the inputs that become part of the artifact without being copied."""
         return []

@@ -10,6 +10,7 @@ from airflow_plugin.core.base.wording import show
 from airflow_plugin.core.documents.comparison import ComparisonSummary
 from airflow_plugin.core.documents.evaluation import EvaluationSummary, Finding, JudgedSlice
 from airflow_plugin.core.documents.history import with_warning_count
+from airflow_plugin.core.documents.language import KL_DIVERGENCE
 from airflow_plugin.core.documents.load_test import LoadTestSummary
 from airflow_plugin.core.documents.measurements import MetricSummary
 from airflow_plugin.core.documents.repair import RepairSummary
@@ -103,6 +104,10 @@ def _verdict_rows(summary: VerdictSummary) -> Iterator[Row]:
     if metric.reference is not None:
         reference, candidate = show(metric.reference, metric.unit), show(metric.candidate, metric.unit)
         yield metric.title, f"{reference} reference, {candidate} candidate, on {figures.samples:,} samples"
+    if KL_DIVERGENCE.name in summary.metrics:
+        for other in list(summary.metrics.values())[1:]:
+            before = f"{show(other.reference, other.unit)} reference, " * other.by_labels
+            yield other.name.replace("_", " "), f"{before}{show(other.candidate, other.unit)} candidate"
     if summary.provenance.recipe:
         yield "recipe", str(summary.provenance.recipe)
     if summary.size and summary.size.reference and summary.size.ratio:
@@ -237,7 +242,8 @@ def _repair_rows(summary: RepairSummary) -> Iterator[Row]:
     for words, error, _ in summary.wins():
         yield "step", f"{words}: the outputs' error is {show(error, 'share')} of how much they vary"
     yield from summary.costs()
-    yield "float operators", f"{chosen.float_operators:,} of {chosen.operators:,}"
+    if chosen.operators:
+        yield "float operators", f"{chosen.float_operators:,} of {chosen.operators:,}"
     yield "trials", f"{summary.trials} on {summary.tuning_samples:,} tuning samples, and {summary.probes} probes"
 
 

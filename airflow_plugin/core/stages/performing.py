@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from airflow_plugin.core.backends.format import FileClues
+from airflow_plugin.core.backends.gguf.format import GGUF
 from airflow_plugin.core.backends.hub.format import HUB
 from airflow_plugin.core.backends.table import format_named, published_suffixes
 from airflow_plugin.core.backends.tflite.format import C_SOURCE, TFLITE
@@ -17,8 +18,11 @@ from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.execution.runner import run_stage
 from airflow_plugin.core.options.models import QUANTIZED_FORMATS, QuantizingSpec
 from airflow_plugin.core.options.spec import Spec
+from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
 from airflow_plugin.core.stages.export.spec import ExportSpec
+from airflow_plugin.core.stages.importance.spec import ImportanceSpec
 from airflow_plugin.core.stages.table import SPECS
+from airflow_plugin.core.store.artifact import ARTIFACT_PATH
 from airflow_plugin.core.store.hub_models import names_a_repository, source_of
 from airflow_plugin.core.store.inputs import stored_model
 
@@ -65,10 +69,11 @@ def perform(spec: Spec, invocation: Invocation) -> Result:
         check_destination(spec, invocation.output)
         if isinstance(spec, QuantizingSpec) and not spec.format:
             spec = spec.model_copy(update={"format": format_asked_for_by([invocation.output])})
-    export = _export_if_from_the_hub(spec, invocation)
-    spec = spec.model_copy(update={"model": export.uri}) if export else spec
-    if isinstance(spec, QuantizingSpec) and (mode := _mode_that_suits(spec, invocation)):
-        spec = spec.model_copy(update={"mode": mode})
+    argument = "reference" if isinstance(spec, EvaluateSpec) else "model"
+    export = _export_if_from_the_hub(spec, argument, invocation)
+    spec = spec.model_copy(update={argument: export.uri}) if export else spec
+    if isinstance(spec, QuantizingSpec):
+        spec = _with_importance(_with_the_mode_that_suits(spec, invocation), invocation)
     action = f"{__package__}.{spec.stage()}.action"
     result: Result = (import_module(action).perform if find_spec(action) else run_stage)(spec, invocation)
     origin = (export or result).inputs.get("model")
@@ -77,17 +82,33 @@ def perform(spec: Spec, invocation: Invocation) -> Result:
     return result
 
 
-def _export_if_from_the_hub(spec: Spec, invocation: Invocation) -> Result | None:
+def _export_if_from_the_hub(spec: Spec, argument: str, invocation: Invocation) -> Result | None:
     """Only `export` loads such a model, so that every other stage shares its one result."""
-    model = None if isinstance(spec, ExportSpec) else spec.inputs().get("model")
+    model = None if isinstance(spec, ExportSpec) else spec.inputs().get(argument)
     if model and (names_a_repository(model) or HUB.recognises(FileClues(Path(model).expanduser()))):
-        return perform(ExportSpec(model=model, format="native"), replace(invocation, output=None))
+        headed_for = getattr(spec, "format", None) or format_asked_for_by([Path(spec.inputs().get("candidate", ""))])
+        untrusted = ["model"] * (argument in invocation.untrusted)
+        export = ExportSpec.build({"model": model, "format": "native", "headed_for": headed_for})
+        return perform(export, replace(invocation, output=None, untrusted=untrusted))
     return None
 
 
-def _mode_that_suits(spec: QuantizingSpec, invocation: Invocation) -> str | None:
+def _with_the_mode_that_suits(spec: QuantizingSpec, invocation: Invocation) -> QuantizingSpec:
     is_chosen = "mode" in spec.model_fields_set or spec.keep_float or getattr(spec, "recipe", None)
     if is_chosen or not (model := stored_model(spec.model, invocation.store)):
-        return None
+        return spec
     facts = model.read_document(ModelFacts)
-    return facts.card.mode if facts.card and not facts.structure.quantized else None
+    mode = facts.card.mode if facts.card and not facts.structure.quantized else None
+    return spec.model_copy(update={"mode": mode}) if mode else spec
+
+
+def _with_importance(spec: QuantizingSpec, invocation: Invocation) -> QuantizingSpec:
+    """Measuring it takes far longer than quantising, so it is stored by itself."""
+    model = stored_model(spec.model, invocation.store) if spec.calibration else None
+    is_gguf = model.manifest.summary["format"] == GGUF.name if model else spec.model.lower().endswith(GGUF.suffix)
+    if not (spec.calibration and is_gguf) or ARTIFACT_PATH.search(spec.calibration):
+        return spec
+    importance = run_stage(
+        ImportanceSpec(model=spec.model, calibration=spec.calibration), replace(invocation, output=None)
+    )
+    return spec.model_copy(update={"calibration": importance.uri})

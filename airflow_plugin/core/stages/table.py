@@ -4,6 +4,7 @@ import importlib
 
 from airflow_plugin.core.options.spec import Spec
 from airflow_plugin.core.stages.dataset.spec import DatasetSpec, FittedDatasetSpec
+from airflow_plugin.core.stages.importance.spec import ImportanceSpec
 
 _COMMANDS = [
     "dataset", "sample", "export", "preflight", "quantize", "repair", "record", "join", "evaluate", "baseline", "speed",
@@ -22,4 +23,5 @@ SPECS = {command: _spec_of(command) for command in _COMMANDS}
 
 def stored_spec_class(command: str) -> type[Spec]:
     """Return the class of the arguments in a manifest, which are those that the stage itself was given."""
-    return FittedDatasetSpec if command == DatasetSpec.COMMAND else SPECS[command]
+    own: dict[str, type[Spec]] = {DatasetSpec.COMMAND: FittedDatasetSpec, ImportanceSpec.COMMAND: ImportanceSpec}
+    return own.get(command) or SPECS[command]

@@ -15,7 +15,7 @@ WEIGHTS = (("*.safetensors",), ("pytorch_model*.bin", "*/pytorch_model.bin"))
 _URI = re.compile(
     r"hf://(?P<name>[\w.-]+/[\w.-]+)(@(?P<revision>refs/pr/\d+|[^/@]+))?(/(?P<file>(?!(.*/)?\.\./)[^/@][^@]*?))?/?"
 )
-_DESCRIPTIONS = ("*.json", "*.txt", "*.model")
+_DESCRIPTIONS = ("*.json", "*.txt", "*.model", "*.jinja")
 _OTHER_FRAMEWORKS = ["onnx/*", "openvino/*", "coreml/*", "checkpoint-*"]
 _SECONDS_BEFORE_EACH_TRY = (0, 1, 3)
 _TIMEOUT_SECONDS = 10

@@ -15,7 +15,7 @@ from airflow_plugin.core.store.onnx_files import data_files_beside, is_onnx_file
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
 EXTRA_ASSETS = "assets.extra"
 """The folder beside a model in which TensorFlow Serving looks for warm-up requests. Teams keep label files there."""
-_MODEL_FILE = re.compile(r".*\.(tflite|pt2|onnx)", re.IGNORECASE)
+_MODEL_FILE = re.compile(r".*\.(tflite|pt2|onnx|gguf)", re.IGNORECASE)
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{3,})-of-(?P<total>\d{3,})(?P<suffix>\..*)?")
 
 

@@ -10,9 +10,11 @@ import threading
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from airflow_plugin.core.backends.runtime import ModelError
+import numpy as np
+
+from airflow_plugin.core.backends.runtime import ModelError, PackedModel
 from airflow_plugin.core.base.errors import InputError, QuantgateError
 from airflow_plugin.core.base.processes import child_environment, describe_exit
 from airflow_plugin.core.base.values import Json
@@ -50,14 +52,18 @@ class Pipes(abc.ABC):
 
 
 class LocalPipes(Pipes):
-    def __init__(self) -> None:
+    def __init__(
+        self, python: Path | None = None, variables: dict[str, str] | None = None, shared: tuple[int, ...] = ()
+    ) -> None:
+        """`shared` are open files that it inherits."""
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process: Any = subprocess.Popen(
-            [sys.executable, *PYTHON_ARGUMENTS],
+            [python or sys.executable, *PYTHON_ARGUMENTS],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=child_environment(),
+            env=child_environment(str(python) if python else None) | (variables or {}),
+            pass_fds=shared,
             pipesize=1 << 20,
         )
 
@@ -94,6 +100,11 @@ class Link:
         self._has_greeted = False
         self.close = weakref.finalize(self, pipes.close)
         pipes.write(_PROGRAM)
+
+    def open(self, packed: PackedModel) -> Self:
+        content = np.frombuffer(packed.content, np.uint8)
+        self.ask("open", [{"model": content}], engine=packed.engine.read_text(), settings=packed.settings)
+        return self
 
     def ask(self, request: str, calls: list[Arrays] | None = None, **fields: Any) -> tuple[Json, list[Arrays]]:
         try:

@@ -42,8 +42,8 @@ class TargetRuntime(Runtime):
 
     def _open(self) -> None:
         """Workers start side by side. The thread holds nothing of this object, whose end is also the worker's."""
-        background = ThreadPoolExecutor(1)
-        self._link: Future[Link] = background.submit(_opened, self._start_worker, self._packed)
+        background, start_worker, packed = ThreadPoolExecutor(1), self._start_worker, self._packed
+        self._link: Future[Link] = background.submit(lambda: start_worker().open(packed))
         background.shutdown(wait=False)
 
     def for_thread(self) -> Runtime:
@@ -80,12 +80,6 @@ class TargetRuntime(Runtime):
 
     def trace(self, inputs: Arrays) -> Iterator[tuple[Layer, Array]]:
         return self._on_host.trace(inputs)
-
-
-def _opened(start_worker: Callable[[], Link], packed: PackedModel) -> Link:
-    link, content = start_worker(), np.frombuffer(packed.content, np.uint8)
-    link.ask("open", [{"model": content}], engine=packed.engine.read_text(), settings=packed.settings)
-    return link
 
 
 def _timing_of(seconds: "array[float] | list[float]", peak_memory_bytes: int) -> Timing:

@@ -114,6 +114,10 @@ class Requests:
     def facts(self, _calls: Any) -> Any:
         return self._engine.facts(), []
 
+    def call(self, _calls: Any, method: str, arguments: list[Any]) -> Any:
+        """Reach what an engine has besides, as long as that takes and gives plain values."""
+        return {"result": getattr(self._engine, method)(*arguments)}, []
+
     def run(self, calls: Any, resets: bool) -> Any:
         with self._alone():
             timed = [self._timed(inputs, resets) for inputs in calls]

@@ -12,6 +12,7 @@ from airflow_plugin.core.tasks.class_scores import why_no_classifier
 from airflow_plugin.core.tasks.classification import Classification
 from airflow_plugin.core.tasks.detection import Detection
 from airflow_plugin.core.tasks.embedding import Embedding
+from airflow_plugin.core.tasks.language_model import NextToken
 from airflow_plugin.core.tasks.segmentation import Segmentation
 from airflow_plugin.core.tasks.task import MisfitError, Task, TaskSetting
 
@@ -20,7 +21,9 @@ TASKS: dict[str, type[Task]] = {
         found for found in vars(import_module(f"{__package__}.{name}")).values() if getattr(found, "name", None) == name
     )
     for name in MAIN_METRICS
+    if name != NextToken.name
 }
+"""Those that judge recordings."""
 _TASKS_OF_ULTRALYTICS = {
     **dict.fromkeys(("detect", "segment", "pose", "obb"), Detection.name),
     "semantic": Segmentation.name,
@@ -31,7 +34,7 @@ def choose_task(setting: TaskSetting) -> Task | None:
     """Return the task that the user named, or else classification. None leaves a model to its output errors."""
     if name := setting.spec.task or (Detection.name if setting.spec.decoder else _task_of_the_model(setting)):
         try:
-            return TASKS[name](setting)
+            return TASKS.get(name, NextToken)(setting)
         except MisfitError as misfit:
             raise type(misfit)(f"the task {name} does not fit: {misfit}. {advise_on_tasks(setting, name)}") from None
     reason = why_no_classifier(setting)
@@ -86,6 +89,8 @@ def task_of(evaluation: Evaluation | None) -> type[Task]:
     """Return the task that made an evaluation. With none, messages speak of a classifier's metric."""
     if evaluation is None:
         return Classification
+    if evaluation.task == NextToken.name:
+        return NextToken
     if evaluation.task not in TASKS:
         raise InputError(
             f'the evaluation is of the task "{evaluation.task}", which this release lacks; upgrade Quantgate'

@@ -1,5 +1,6 @@
 """A folder in the layout of the Hugging Face Hub. It becomes an .onnx or a .tflite before anything else is done."""
 
+import re
 from pathlib import Path
 
 from airflow_plugin.core.backends.format import FileClues, ModelFile, ModelFormat
@@ -8,6 +9,8 @@ from airflow_plugin.core.backends.tflite.format import TFLITE
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.store.hub_models import WEIGHTS
 from airflow_plugin.core.store.listing import list_files
+
+_CAUSAL = re.compile(rb'"architectures"\s*:\s*\[\s*"\w+(ForCausalLM|LMHeadModel)"')
 
 
 class HubFormat(ModelFormat):
@@ -34,6 +37,10 @@ class HubFormat(ModelFormat):
         from airflow_plugin.core.backends.hub.exporting import export_from_folder
 
         return export_from_folder(model.path, TFLITE if target is TFLITE else ONNX, job)
+
+    def is_causal(self, path: Path) -> bool:
+        """Tell whether the folder holds a language model that predicts the next token."""
+        return _CAUSAL.search((path / "config.json").read_bytes()) is not None
 
 
 HUB = HubFormat()

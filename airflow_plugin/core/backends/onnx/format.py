@@ -21,7 +21,7 @@ class OnnxFormat(ModelFormat):
     rounds_by_machine_with = ("onnxruntime", "onnx", "onnxscript")
     device_runtimes = ("onnxruntime",)
     exports_to = ("onnx",)
-    quantizes_to = {"onnx": ("int8", "int16", "dynamic", "weights")}
+    quantizes_to = {"onnx": ("int8", "int16", "dynamic", "weights", "int4")}
 
     def recognises(self, clues: FileClues) -> bool:
         return starts_as_onnx(clues.head)

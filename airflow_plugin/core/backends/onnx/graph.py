@@ -1,5 +1,6 @@
 """What an ONNX graph tells of its model: how much of it is quantised, its ranges, and what its outputs come from."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
@@ -94,6 +95,14 @@ class OnnxGraph:
             for tensor in graph._wiring.own_weights():
                 counts[tensor.data_type] += graph._wiring.count_of(tensor)
         return sum(counts[data_type] for data_type in data_types) / counts.total() if counts.total() else None
+
+    def weights_by_type(self) -> Iterator[tuple[str, int]]:
+        """Yield the type and the number of the weights in each tensor. Several may be packed into one byte."""
+        for graph in self._with_branches():
+            for tensor in graph._wiring.own_weights():
+                name, count = onnx.TensorProto.DataType.Name(tensor.data_type), graph._wiring.count_of(tensor)
+                packed = round(count / max(1, math.prod(tensor.dims)))
+                yield f"UINT{8 // packed}" if packed > 1 else name, count
 
     @property
     def has_weights_in_branches(self) -> bool:

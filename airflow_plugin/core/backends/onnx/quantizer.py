@@ -111,6 +111,11 @@ class OnnxQuantizer(Quantizer):
         needs_unsigned_weights = recipe.mode != "int16"
         weights = quantization.QuantType.QUInt8 if needs_unsigned_weights else quantization.QuantType.QInt8
         with _explaining_failure():
+            if recipe.mode == "int4":
+                from airflow_plugin.core.backends.onnx.blocks import quantize_in_blocks  # It takes a second to import.
+
+                quantize_in_blocks(self._file_for([]), path, bits=4)
+                return ModelFile(self._request.target, path)
             if recipe.mode == "dynamic":
                 # No type is inferred for what ONNX Runtime's own fused operators give.
                 options = {"EnableSubgraph": True, "DefaultTensorType": onnx.TensorProto.FLOAT}

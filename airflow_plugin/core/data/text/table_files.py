@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import json
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -71,6 +71,14 @@ def read_table(
     whole = _joined({path: table for path, table in zip(paths, tables, strict=True) if len(table)}, paths)
     columns = {name: _as_array(name, whole[name], name in as_typed, place_of) for name in whole.column_names}
     return TableCells(columns, place_of, _class_names_in(tables[0]))
+
+
+def rows_as_they_are(path: Path, note: Callable[[str], None]) -> Iterator[dict[str, Any]]:
+    """Yield each row by its columns' names, with lists and objects kept."""
+    if (table := _read_typed(path)) is None:
+        table = read_csv(path, note, {"text"}).cells
+    for batch in table.to_batches(max_chunksize=256):
+        yield from batch.to_pylist()
 
 
 def _class_names_in(table: Any) -> dict[str, list[str]]:

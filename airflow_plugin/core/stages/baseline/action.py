@@ -10,10 +10,13 @@ import contextlib
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.wording import show
 from airflow_plugin.core.documents.base import Summary
+from airflow_plugin.core.documents.check import OTHER_TEXT
 from airflow_plugin.core.documents.evaluation import Evaluation
+from airflow_plugin.core.documents.history import Promotion
 from airflow_plugin.core.documents.measurements import (
     Measurement,
 )
+from airflow_plugin.core.documents.model import LANGUAGE_MODEL
 from airflow_plugin.core.documents.recording import RecordingIndex
 from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.execution.runner import run_stage
@@ -46,6 +49,8 @@ def perform(spec: BaselineSpec, invocation: Invocation) -> Result:
     promoted = ledger.latest(airflow_run.last_visible_date(airflow_run.night(spec.date)))
     if promoted is None:
         return _skip("no model was promoted before this night", invocation)
+    if spec.task == LANGUAGE_MODEL:
+        return _compare_language_models(spec, promoted, invocation)
     recording = store.open_in_this_store(spec.candidate, argument="candidate", kind="recording")
     comparer = _Comparer(spec, recording, invocation)
     if (target := comparer.index.target and comparer.index.target.name) != spec.target:
@@ -63,6 +68,24 @@ def perform(spec: BaselineSpec, invocation: Invocation) -> Result:
     doubt = own_night and own_night.metric and _why_it_may_flatter(result, own_night.metric)
     if doubt and not comparer.is_as_good_on_the_data_of(ledger.own_verdict(promoted)):
         return _skip(f"version {promoted.version} {doubt}, so its own night's result counts", invocation)
+    return result
+
+
+def _compare_language_models(spec: BaselineSpec, promoted: Promotion, invocation: Invocation) -> Result:
+    """Perplexities can be compared only on the same tokens."""
+    store = invocation.store
+    candidate = store.open_in_this_store(spec.candidate, argument="candidate", kind="model")
+    if candidate.manifest.summary["digest"] == promoted.model_digest:
+        return _skip(f"the candidate is version {promoted.version} itself", invocation)
+    arguments = spec.model_dump(include={*ScoringSpec.model_fields, "max_tokens", "candidate", "dataset"})
+    try:
+        result = run_stage(
+            EvaluateSpec.build({"reference": store.open_path(promoted.model).uri, **arguments}), invocation
+        )
+    except InputError as error:
+        return _skip(f"version {promoted.version} cannot be run beside the candidate: {error}", invocation)
+    if any(finding["code"] in OTHER_TEXT for finding in result.summary["findings"]):
+        return _skip(f"version {promoted.version} reads text otherwise, so its own night's result counts", invocation)
     return result
 
 

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from airflow_plugin.core.backends.gguf.format import GGUF
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.values import digest_json
 from airflow_plugin.core.documents.labels import LIST_FILE, PAGE_FILE, LabelsFile
+from airflow_plugin.core.documents.model import LANGUAGE_MODEL, ModelFacts
 from airflow_plugin.core.documents.recording import RecordingIndex
 from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.execution.runner import run_stage
@@ -15,10 +17,15 @@ from airflow_plugin.core.report.labelling import is_for_labelling
 from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
 from airflow_plugin.core.stages.record.spec import RecordSpec
 from airflow_plugin.core.store.artifact import ARTIFACT_PATH, Artifact
+from airflow_plugin.core.store.inputs import stored_model
 from airflow_plugin.core.store.store import Store
 
 
 def perform(spec: EvaluateSpec, invocation: Invocation) -> Result:
+    if spec.task is None and (
+        spec.reference.lower().endswith(GGUF.suffix) or _is_a_stored_language_model(spec, invocation.store)
+    ):
+        spec = spec.model_copy(update={"task": LANGUAGE_MODEL})
     spec = spec.model_copy(update={"on_host": spec.on_host or _record_on_the_host(spec, invocation)})
     if not spec.counts_disagreements:
         return run_stage(spec, invocation)
@@ -49,6 +56,11 @@ def perform(spec: EvaluateSpec, invocation: Invocation) -> Result:
     if spec.to_label:
         _hand_out(result.artifact, spec.to_label, invocation)
     return result
+
+
+def _is_a_stored_language_model(spec: EvaluateSpec, store: Store) -> bool:
+    model = stored_model(spec.reference, store) if "/artifacts/model/" in spec.reference else None
+    return model is not None and model.read_document(ModelFacts).is_a_language_model
 
 
 def _record_on_the_host(spec: EvaluateSpec, invocation: Invocation) -> str | None:

@@ -8,7 +8,7 @@ from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.data.blocks import Array, fingerprints_from_text, slice_arrays
 from airflow_plugin.core.documents.evaluation import CLASS_COLUMN, CLASS_NAMES, Evaluation
 from airflow_plugin.core.documents.measurements import Measurement, Scope, class_name
-from airflow_plugin.core.documents.model import Calibration, ModelFacts
+from airflow_plugin.core.documents.model import Calibration
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.metrics.definitions import RANK, finite_or_none
 from airflow_plugin.core.metrics.resampling import compare_metric, rank_by_content
@@ -224,8 +224,8 @@ def _assemble(pairing: Pairing, totals: Totals, calibration: Calibration | None,
         only_reference_is_quantized=_is_quantized(reference) and not _is_quantized(candidate),
         settings=candidate.index.settings if candidate.index else {},
         target=candidate.index.target if candidate.index else None,
-        reference=_without_its_samples(reference.model),
-        candidate=_without_its_samples(candidate.model),
+        reference=reference.model and reference.model.without_its_samples(),
+        candidate=candidate.model and candidate.model.without_its_samples(),
         calibration=calibration.model_copy(update={"fingerprints": "", "classes": None}) if calibration else None,
         batches=candidate.index.batches if candidate.index else None,
         inputs=candidate.index.inputs if candidate.index else {},
@@ -248,10 +248,6 @@ def _is_quantized(recording: Recording) -> bool:
     if recording.model:
         return recording.model.structure.quantized
     return any(tensor.scale for tensor in recording.source.description.tensors)
-
-
-def _without_its_samples(model: ModelFacts | None) -> ModelFacts | None:
-    return model.model_copy(update={"calibration": None, "tuning_fingerprints": ""}) if model else None
 
 
 def _diagnoses_left_out(pairing: Pairing, evaluation: Evaluation) -> Iterator[str]:

@@ -16,8 +16,9 @@ from airflow_plugin.core.documents.evaluation import (
     Sizes,
 )
 from airflow_plugin.core.documents.measurements import Interval, Measurement
-from airflow_plugin.core.documents.model import Calibration, ModelFacts
+from airflow_plugin.core.documents.model import LANGUAGE_MODEL, Calibration, ModelFacts
 from airflow_plugin.core.job import Job
+from airflow_plugin.core.language.harness import evaluate_harness_samples, holds_harness_samples
 from airflow_plugin.core.metrics.intervals import (
     share_interval,
     widened_intervals,
@@ -50,6 +51,7 @@ def summarise_evaluation(evaluation: Evaluation) -> EvaluationSummary:
         judged=evaluation.count,
         accuracy=accuracy,
         groups=evaluation.groups,
+        tokens=evaluation.language.tokens if evaluation.language else None,
         task=evaluation.task if metrics or evaluation.agreement is not None else None,
         metrics={metric.name: metric for metric in metrics},
         slices=list_slices(evaluation.measurements_of("slice"), 0.95)[:_SLICES_LISTED],
@@ -109,6 +111,26 @@ def _size(model: ModelFacts | None) -> ModelSize | None:
 
 
 def run(spec: EvaluateSpec, job: Job) -> EvaluationSummary:
+    if holds_harness_samples(job.inputs["reference"]):
+        if given := [name for name in ("dataset", "slice_by", "group_by", "metric") if getattr(spec, name)]:
+            raise InputError(f"{given[0]} does not apply to the samples of lm-evaluation-harness; leave it out")
+        evaluation = evaluate_harness_samples(job.inputs["reference"], job.inputs["candidate"])
+    elif spec.task == LANGUAGE_MODEL:
+        from airflow_plugin.core.stages.evaluate.language import (
+            evaluate_models_on_text,
+        )  # A gate imports this file too.
+
+        evaluation = evaluate_models_on_text(spec, job)
+    else:
+        evaluation = _evaluate_recordings(spec, job)
+    evaluation.write_into(job.output)
+    return summarise_evaluation(evaluation)
+
+
+def _evaluate_recordings(spec: EvaluateSpec, job: Job) -> Evaluation:
+    if spec.max_tokens:
+        raise InputError("max_tokens is for a language model; the texts of recordings are cut already")
+
     def paired(reference: str, candidate: str, dataset: str) -> Pairing:
         recordings = (_open_whole_recording(job.inputs[name]) for name in (reference, candidate))
         source = open_dataset(job.inputs[dataset], job.note) if dataset in job.inputs else None
@@ -127,8 +149,7 @@ def run(spec: EvaluateSpec, job: Job) -> EvaluationSummary:
     if evaluation.target:
         on_host = _open_whole_recording(job.inputs["on_host"]) if spec.on_host else None
         compare_with_the_host(evaluation, pairing, on_host, calibration, spec, job)
-    evaluation.write_into(job.output)
-    return summarise_evaluation(evaluation)
+    return evaluation
 
 
 def _open_whole_recording(item: LocalInput) -> Recording:

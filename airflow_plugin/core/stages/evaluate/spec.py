@@ -4,20 +4,26 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from airflow_plugin.core.base.tools import LLAMA_CPP
+from airflow_plugin.core.documents.model import LANGUAGE_MODEL
 from airflow_plugin.core.options.limits import ignorable_in
-from airflow_plugin.core.options.scoring import ScoringSpec
+from airflow_plugin.core.options.scoring import ContextSpec, ScoringSpec
 from airflow_plugin.core.options.spec import NAME_PATTERN, Input, OptionalInput, Role
 
 
-class EvaluateSpec(ScoringSpec):
+class EvaluateSpec(ScoringSpec, ContextSpec):
     """Compare a candidate's recording with a reference's."""
 
     COMMAND = "evaluate"
     KIND = "evaluation"
     REVISION = 9
     LIBRARIES = ("numpy", "scipy", "pillow")
+    TOOLS = (LLAMA_CPP,)
 
-    reference: Input = Field(description="The float model's recording, or an .npz or .tfrec of outputs.")
+    reference: Input = Field(
+        description="The float model's recording, or an .npz or .tfrec of outputs. For a language model, that model "
+        "itself, or the samples that lm-evaluation-harness logged."
+    )
     candidate: Input = Field(description="The quantised model's recording, or outputs captured on a device.")
     dataset: OptionalInput = Field(
         None,
@@ -61,6 +67,9 @@ class EvaluateSpec(ScoringSpec):
         if bool(self.unlabelled_reference) != bool(self.unlabelled_candidate):
             raise ValueError("give both unlabelled_reference and unlabelled_candidate, or neither")
         return self
+
+    def models_that_it_runs(self) -> tuple[str, ...]:
+        return ("reference", "candidate") if self.task == LANGUAGE_MODEL else ()
 
     @property
     def counts_disagreements(self) -> bool:

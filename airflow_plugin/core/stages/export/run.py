@@ -14,6 +14,7 @@ from airflow_plugin.core.backends.examples import (
 )
 from airflow_plugin.core.backends.facts import deflating, describe_model, stored_facts
 from airflow_plugin.core.backends.format import ModelFile, ModelFormat
+from airflow_plugin.core.backends.hub.format import HUB
 from airflow_plugin.core.backends.runtime import (
     MissingVariablesError,
     ModelError,
@@ -22,7 +23,13 @@ from airflow_plugin.core.backends.runtime import (
     callable_signatures,
     choose_signature,
 )
-from airflow_plugin.core.backends.table import find_or_build_model, format_named, identify_model, published_files
+from airflow_plugin.core.backends.table import (
+    find_model,
+    find_or_build_model,
+    format_named,
+    identify_model,
+    published_files,
+)
 from airflow_plugin.core.backends.tflite.format import TFLITE
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.tools import run_program
@@ -33,6 +40,7 @@ from airflow_plugin.core.data.sources.synthetic import SyntheticSource, sample_t
 from airflow_plugin.core.data.tensor_matching import match_tensors
 from airflow_plugin.core.documents.model import ModelFacts, ModelSummary
 from airflow_plugin.core.job import Job
+from airflow_plugin.core.language.packaging import export_language_model, is_language_model
 from airflow_plugin.core.serving.embedded.servable import Servable, write_warmup_request
 from airflow_plugin.core.serving.embedded.workers import StatusError
 from airflow_plugin.core.serving.protocols.tensorflow_serving import model_spec, predict_request
@@ -100,6 +108,8 @@ def _try_a_likely_size(runtime: Runtime, job: Job) -> None:
 
 
 def run(spec: ExportSpec, job: Job) -> ModelSummary:
+    if not spec.command and (spec.task or is_language_model(job.inputs.get("model"))):
+        return _export_language_model(spec, job)
     if spec.command:
         source = exported = _export_by_command(spec.command, format_named(spec.format), spec, job)
         runnable, signature = None, spec.signature
@@ -115,6 +125,16 @@ def run(spec: ExportSpec, job: Job) -> ModelSummary:
     _check_batch_size(spec.batch_size, facts)
     if "different_answers" not in (spec.ignore or ()):
         _check_answers(runnable, exported, signature, spec, job)
+    facts.write_into(job.output)
+    return ModelSummary.of(facts)
+
+
+def _export_language_model(spec: ExportSpec, job: Job) -> ModelSummary:
+    is_from_the_hub = find_model(job.inputs.get("model")).format is HUB
+    name = spec.format if spec.format not in ("native", "auto") else spec.headed_for if is_from_the_hub else None
+    facts = export_language_model(
+        format_named(name) if name else None, "different_answers" not in (spec.ignore or ()), job
+    )
     facts.write_into(job.output)
     return ModelSummary.of(facts)
 

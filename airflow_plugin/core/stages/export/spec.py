@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from airflow_plugin.core.base.tools import LLAMA_CPP
 from airflow_plugin.core.options.limits import ignorable_in
 from airflow_plugin.core.options.models import (
     FRAMEWORKS,
@@ -15,7 +16,7 @@ from airflow_plugin.core.options.models import (
 )
 from airflow_plugin.core.options.spec import Input, OptionalInput, Role, Spec
 
-_ExportedFormat = Literal["saved_model", "tflite", "pt2", "onnx"]
+_ExportedFormat = Literal["saved_model", "tflite", "pt2", "onnx", "gguf"]
 _RELATIVE_FORMATS = ("native", "auto")
 
 
@@ -26,11 +27,11 @@ class ExportSpec(Spec):
     REVISION = 6
     KIND = "model"
     LIBRARIES = (*FRAMEWORKS, *IMAGE_LIBRARIES, *HUB_LIBRARIES)
-    TOOLS = ("litert-torch", "timm")
+    TOOLS = ("litert-torch", "timm", LLAMA_CPP)
 
     model: Input = Field(
-        description="A .keras, .h5, SavedModel, .tflite, .onnx or .pt2, hf://ORG/NAME or a folder of that layout, "
-        "or a PyTorch module:function."
+        description="A .keras, .h5, SavedModel, .tflite, .onnx, .gguf or .pt2, hf://ORG/NAME or a folder of that "
+        "layout, or a PyTorch module:function."
     )
     format: Literal[_ExportedFormat, "native", "auto"] = Field(
         description="What to write. native is the model's own format, or for Keras a SavedModel. "
@@ -43,6 +44,8 @@ class ExportSpec(Spec):
     signature: SignatureName = None
     dataset: OptionalInput = Field(None, description="Example inputs, for warm-up requests and to trace PyTorch.")
     weights: Weights = None
+    task: Literal["language_model"] | None = Field(None, description="Says that an .onnx is a causal language model.")
+    tokenizer: OptionalInput = Field(None, description="For such an .onnx: its tokenizer's folder, or hf://ORG/NAME.")
     command: Annotated[list[str] | None, Role.AUTHOR] = Field(
         None,
         min_length=1,

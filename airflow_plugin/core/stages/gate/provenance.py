@@ -4,6 +4,7 @@ from airflow_plugin import __version__
 from airflow_plugin.core.backends.onnx.format import ONNX
 from airflow_plugin.core.backends.table import format_named
 from airflow_plugin.core.base.host import Host
+from airflow_plugin.core.base.tools import LLAMA_CPP
 from airflow_plugin.core.base.values import Json, digest_json
 from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.history import Provenance
@@ -15,7 +16,15 @@ from airflow_plugin.core.stages.gate.rules.case import Case
 from airflow_plugin.core.stages.gate.spec import GateSpec
 from airflow_plugin.core.store.hub_models import source_of
 
-_LIBRARIES = (*FRAMEWORKS, *HUB_LIBRARIES, *ONNX.rounds_by_machine_with, INSTRUCTIONS, "pillow", "ethos-u-vela")
+_LIBRARIES = (
+    *FRAMEWORKS,
+    *HUB_LIBRARIES,
+    *ONNX.rounds_by_machine_with,
+    INSTRUCTIONS,
+    "pillow",
+    "ethos-u-vela",
+    LLAMA_CPP,
+)
 
 
 def describe_provenance(case: Case, host: Host, context: JobContext, load_data: str | None) -> Provenance:
@@ -55,7 +64,7 @@ def _add_models_and_data(provenance: Provenance, evaluation: Evaluation) -> None
     if calibration := evaluation.calibration:
         spans = [f"{span.min:.4g} to {span.max:.4g}" for span in calibration.ranges.values() if span.min is not None]
         provenance.calibration = calibration.digest
-        provenance.calibration_note = f"{calibration.count:,} samples, {', '.join(spans)}"
+        provenance.calibration_note = ", ".join([f"{calibration.count:,} samples", *spans])
 
 
 def _load_settings(test: LoadTest) -> Json:

@@ -13,6 +13,7 @@ from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.data.opening import open_dataset
 from airflow_plugin.core.documents.model import (
     CALIBRATED_MODES,
+    GGUF_TYPES,
     ModelFacts,
     ModelSummary,
     QuantizeSummary,
@@ -21,6 +22,8 @@ from airflow_plugin.core.documents.model import (
     Structure,
 )
 from airflow_plugin.core.job import Job
+from airflow_plugin.core.language.packaging import export_language_model, facts_of, is_language_model
+from airflow_plugin.core.language.quantizing import LanguageQuantizer
 from airflow_plugin.core.options.models import QuantizingSpec
 from airflow_plugin.core.stages.export.run import package_model
 from airflow_plugin.core.stages.quantize.spec import QuantizeSpec
@@ -56,6 +59,8 @@ class FloatModel:
             raise InputError(f"interface is {interface}, but a {target.suffix} takes and gives float")
         if (recipe.passes or recipe.mode == "weights") and self.runtime.is_quantization_aware():
             raise InputError("model is quantisation-aware, so it takes neither passes nor the mode weights")
+        if recipe.mode in GGUF_TYPES:
+            raise InputError(f"mode {recipe.mode} is for a causal language model, from the Hub or in a .gguf")
         if recipe.mode not in self.modes:
             other = "" if recipe.mode == "float16" else ", or the format onnx"
             raise InputError(
@@ -111,25 +116,42 @@ def summarise_quantized(facts: ModelFacts, taken_as_it_is: bool = False) -> Quan
         float_operators=facts.structure.float_operators,
         float_weights=facts.structure.float_weights,
         simulated_int8=facts.structure.simulated_int8,
+        tensor_types=facts.structure.tensor_types,
+        bits_per_weight=facts.structure.bits_per_weight,
     )
 
 
 def run(spec: QuantizeSpec, job: Job) -> QuantizeSummary:
     given = job.inputs["recipe"].read_document(RecipeFile, within="model") if spec.recipe else None
+    is_for_language = is_language_model(job.inputs.get("model"))
+    facts, is_as_given = (_quantize_language_model if is_for_language else _quantize_or_take)(spec, given, job)
+    if given:
+        facts.recipe, facts.tuning_fingerprints = given.recipe, given.tuning_fingerprints
+        given.write_into(job.output)
+    facts.write_into(job.output)
+    return summarise_quantized(facts, is_as_given)
+
+
+def _quantize_language_model(spec: QuantizeSpec, given: RecipeFile | None, job: Job) -> tuple[ModelFacts, bool]:
+    is_quantized = facts_of(job.inputs["model"], job).structure.mode not in (None, "float16")
+    if spec.already_quantized or (
+        is_quantized and spec.already_quantized is None and spec.mode == "int8" and not given
+    ):
+        return export_language_model(None, False, job), True
+    quantizer = LanguageQuantizer(spec, job)
+    recipe = given.recipe if given else quantizer.plain_recipe()
+    return quantizer.package(quantizer.quantize(recipe, job.scratch), recipe), False
+
+
+def _quantize_or_take(spec: QuantizeSpec, given: RecipeFile | None, job: Job) -> tuple[ModelFacts, bool]:
     model = FloatModel(spec, job)
     if spec.already_quantized and not model.is_quantized_already:
         raise InputError("model is not quantised; to have it quantised, give calibration in its place")
     if model.is_quantized_already and spec.already_quantized is False:
         raise InputError("model is quantised already; give it as candidate, and its float model as model")
     if model.is_quantized_already:
-        facts = _take_as_it_is(model, spec, job)
-    else:
-        facts = _quantize(model, given or RecipeFile(recipe=spec.plain_recipe()), job)
-    if given:
-        facts.recipe, facts.tuning_fingerprints = given.recipe, given.tuning_fingerprints
-        given.write_into(job.output)
-    facts.write_into(job.output)
-    return summarise_quantized(facts, model.is_quantized_already)
+        return _take_as_it_is(model, spec, job), True
+    return _quantize(model, given or RecipeFile(recipe=spec.plain_recipe()), job), False
 
 
 def _take_as_it_is(model: FloatModel, spec: QuantizeSpec, job: Job) -> ModelFacts:

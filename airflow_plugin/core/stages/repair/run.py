@@ -4,10 +4,13 @@ from typing import get_args
 
 from airflow_plugin.core.backends.format import ModelFile
 from airflow_plugin.core.base.errors import InputError
-from airflow_plugin.core.documents.model import CALIBRATED_MODES, ModelFacts, Pass, RecipeFile
+from airflow_plugin.core.documents.model import CALIBRATED_MODES, Pass
 from airflow_plugin.core.documents.repair import RepairSummary, Trial
 from airflow_plugin.core.job import Job
+from airflow_plugin.core.language.packaging import is_language_model
 from airflow_plugin.core.stages.quantize.run import FloatModel, summarise_quantized
+from airflow_plugin.core.stages.repair.language import repair_language_model
+from airflow_plugin.core.stages.repair.outcome import reason_for, store_with_recipe
 from airflow_plugin.core.stages.repair.search import Choices, Search, closest
 from airflow_plugin.core.stages.repair.spec import RepairSpec
 from airflow_plugin.core.stages.repair.trials import SearchSpentError, TrialRunner
@@ -17,6 +20,10 @@ from airflow_plugin.core.targets.target import Target
 
 
 def run(spec: RepairSpec, job: Job) -> RepairSummary:
+    if is_language_model(job.inputs.get("model")):
+        return repair_language_model(spec, job)
+    if spec.tuning_share or spec.max_tokens:
+        raise InputError("tuning_share and max_tokens are for a language model; give them to dataset")
     with open_target(spec, job) as target:
         return _repair(spec, job, target)
 
@@ -45,7 +52,7 @@ def _repair(spec: RepairSpec, job: Job, target: Target) -> RepairSummary:
     chosen = found or closest(runner.trials)
 
     facts = model.package(runner.model(chosen.recipe), chosen.recipe, samples)
-    _store_with_recipe(facts, chosen, plain, tuning, job)
+    store_with_recipe(facts, chosen, plain, tuning.fingerprints, job)
 
     def latency_over(other: ModelFile | None) -> float | None:
         is_timed = chosen is not plain and not (facts.structure.simulated_int8 or spec.target)
@@ -55,7 +62,7 @@ def _repair(spec: RepairSpec, job: Job, target: Target) -> RepairSummary:
         **dict(summarise_quantized(facts)),
         repaired=found is not None and chosen is not plain,
         within_budget=found is not None,
-        reason=_reason(found, chosen, plain, job),
+        reason=reason_for(found, chosen, plain, job),
         recipe=chosen.recipe,
         keep_float=list(chosen.recipe.keep_float),
         trials=len(runner.trials),
@@ -88,21 +95,3 @@ def _search(runner: TrialRunner, plain: Trial, choices: Choices, job: Job) -> Tr
     except SearchSpentError as spent:
         job.note(f"the search ended early, since {spent}")
     return search.best
-
-
-def _store_with_recipe(facts: ModelFacts, chosen: Trial, plain: Trial, tuning: TuningData, job: Job) -> None:
-    facts.recipe = None if chosen is plain else chosen.recipe
-    facts.tuning_fingerprints = tuning.fingerprints
-    facts.write_into(job.output)
-    RecipeFile(recipe=chosen.recipe, tuning_fingerprints=facts.tuning_fingerprints).write_into(job.output)
-
-
-def _reason(found: Trial | None, chosen: Trial, plain: Trial, job: Job) -> str:
-    if found is None:
-        why_not = chosen.broken_limit or chosen.outcome
-        margin = "" if chosen.broken_limit or (chosen.budget_used or 0) <= 1 else " A margin must be left too."
-        return f"Nothing that was tried fits. The closest is {chosen.recipe}. {why_not}{margin}"
-    if not chosen.passes_gate:
-        job.note("the tuning samples are too few to show that the model is within its budget; more would be safer")
-    verdict = "The model needs no repair" if chosen is plain else f"The model is repaired as {chosen.recipe}"
-    return f"{verdict}. {chosen.outcome}"

@@ -6,10 +6,11 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from airflow_plugin.core.base.values import Json
 from airflow_plugin.core.documents.repair import RepairSummary
+from airflow_plugin.core.options.limits import Share
 from airflow_plugin.core.options.models import (
     QuantizingSpec,
 )
-from airflow_plugin.core.options.scoring import NightSpec
+from airflow_plugin.core.options.scoring import ContextSpec, NightSpec
 from airflow_plugin.core.options.spec import Input, Role, Spec
 from airflow_plugin.core.stages.gate.spec import GateSpec
 from airflow_plugin.core.stages.gate.trial_spec import TrialSpec
@@ -21,7 +22,7 @@ class RepairSwitch(Spec):
     )
 
 
-class RepairSpec(RepairSwitch, QuantizingSpec, TrialSpec, NightSpec):
+class RepairSpec(RepairSwitch, QuantizingSpec, TrialSpec, ContextSpec, NightSpec):
     """Search for the cheapest quantised model that stays within the gate's budgets."""
 
     COMMAND = "repair"
@@ -30,6 +31,10 @@ class RepairSpec(RepairSwitch, QuantizingSpec, TrialSpec, NightSpec):
 
     model: Input = Field(description="A float model.")
     dataset: Input = Field(description="The tuning data. It must share no sample with the gate's evaluation.")
+    tuning_share: Annotated[Share, Field(gt=0, le=1)] | None = Field(
+        None,
+        description="For a language model: the share of dataset to tune on, which then does not judge. Default: all.",
+    )
     integer_only: bool = Field(False, description="Leave no operator in float, as an NPU or a microcontroller needs.")
     allow_int16: bool = Field(True, description="Try 16-bit activations, which are small, but slow on a CPU.")
     max_trials: PositiveInt = Field(30, description="Most models to measure on all of the tuning data.")

@@ -20,6 +20,8 @@ from airflow_plugin.core.data.source import Source
 from airflow_plugin.core.documents.speed import Speed, SpeedSummary
 from airflow_plugin.core.documents.target import TargetFacts, Timing
 from airflow_plugin.core.job import Job
+from airflow_plugin.core.language.packaging import is_language_model
+from airflow_plugin.core.language.timing import time_language_models
 from airflow_plugin.core.options.models import FeedingSpec
 from airflow_plugin.core.stages.record.padding import Padding
 from airflow_plugin.core.stages.speed.spec import SpeedSpec
@@ -81,6 +83,10 @@ def _time_one(runtime: Runtime, inputs: Arrays) -> float:
 
 def run(spec: SpeedSpec, job: Job) -> SpeedSummary:
     file, float_file = (find_model(job.inputs[name]) for name in ("model", "baseline_model"))
+    if is_language_model(job.inputs["baseline_model"]):
+        if spec.target:
+            raise InputError("target does not apply to a language model; leave it out")
+        return _stored(time_language_models(file, float_file, spec.threads, job), job)
     baseline = float_file.open(RuntimeOptions(spec.signature, spec.threads))
     source = open_dataset(job.inputs["dataset"], job.note, baseline.inputs, baseline.card)
 
@@ -96,7 +102,10 @@ def run(spec: SpeedSpec, job: Job) -> SpeedSummary:
         figures = measure(spec)
     except ModelError:  # It was recorded one sample at a time, then, and that stage has said so.
         figures = measure(spec.model_copy(update={"batch_size": None}))
-    speed = Speed(**figures, model_digest=file.digest(), threads=spec.threads)
+    return _stored(Speed(**figures, model_digest=file.digest(), threads=spec.threads), job)
+
+
+def _stored(speed: Speed, job: Job) -> SpeedSummary:
     speed.write_into(job.output)
     return SpeedSummary(**dict(speed))
 

@@ -2,6 +2,7 @@
 
 from pydantic import Field
 
+from airflow_plugin.core.base.tools import LLAMA_CPP
 from airflow_plugin.core.options.models import FeedingSpec, RuntimeSpec
 from airflow_plugin.core.options.spec import Input
 from airflow_plugin.core.stages.record.spec import RecordSpec
@@ -13,6 +14,7 @@ class SpeedSpec(RuntimeSpec, FeedingSpec):
     COMMAND = "speed"
     KIND = "speed"
     LIBRARIES = RecordSpec.LIBRARIES
+    TOOLS = (LLAMA_CPP,)
 
     model: Input = Field(description="The quantised model.")
     baseline_model: Input = Field(description="The float model.")

@@ -8,7 +8,9 @@ from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.base.wording import Unit, option, show, show_range
 from airflow_plugin.core.documents.check import Check, Status
 from airflow_plugin.core.documents.evaluation import CLASSIFICATION, Evaluation, Finding
+from airflow_plugin.core.documents.language import KL_DIVERGENCE, PERPLEXITY
 from airflow_plugin.core.documents.measurements import RIGHT_DECISIONS, Disagreements, Interval, Measurement
+from airflow_plugin.core.documents.model import LANGUAGE_MODEL
 from airflow_plugin.core.metrics.disagreements import LABELS_FOR_AN_ESTIMATE, labels_needed, leading_drops
 from airflow_plugin.core.metrics.intervals import drop_interval, has_interval, samples_needed
 from airflow_plugin.core.options.limits import amount_of, why_it_allows_everything
@@ -39,13 +41,15 @@ class Budget(NamedTuple):
     @property
     def share(self) -> float:
         """How much it allows, on a scale that does not depend on the metric's unit."""
-        is_a_share = self.is_relative or self.metric.unit == "share"
+        is_a_share = self.is_relative or self.metric.unit == "share" or self.metric.name == KL_DIVERGENCE.name
         return self.amount if is_a_share else self.amount / (abs(self.metric.reference or 0) or float("inf"))
 
 
 def like_the_default(argument: str, metric: Measurement, amount: float, evaluation: Evaluation | None) -> Budget:
     """A classifier's budget is in points. One point would mean little for an mAP of 0.2, and nothing for an RMSE."""
     is_in_points = evaluation is None or evaluation.task == CLASSIFICATION or metric.name == RIGHT_DECISIONS.name
+    if evaluation and evaluation.task == LANGUAGE_MODEL:  # A divergence of 0.01 nats is about 1% of the perplexity.
+        is_in_points = metric.name != PERPLEXITY.name
     return Budget(argument, metric, amount, is_relative=not is_in_points)
 
 
@@ -65,18 +69,25 @@ def main_metric(evaluation: Evaluation | None) -> Measurement:
 
 def all_budgets(limits: GateSpec, evaluation: Evaluation | None) -> list[Budget]:
     """Return those that were given, and the main metric's default unless one of them is about that metric."""
-    main, budgets = main_metric(evaluation), []
-    if limits.max_accuracy_drop is not None:
-        budgets.append(like_the_default("max_accuracy_drop", main, limits.max_accuracy_drop, evaluation))
-    if limits.min_relative_accuracy is not None:
-        budgets.append(Budget("min_relative_accuracy", main, 1 - limits.min_relative_accuracy, is_relative=True))
+    others = [metric for metric in evaluation.metrics if metric.name in evaluation.also_gated] if evaluation else []
+    mains, budgets = [main_metric(evaluation), *others], []
+    for main in mains:
+        if limits.max_accuracy_drop is not None:
+            budgets.append(like_the_default("max_accuracy_drop", main, limits.max_accuracy_drop, evaluation))
+        if limits.min_relative_accuracy is not None:
+            budgets.append(Budget("min_relative_accuracy", main, 1 - limits.min_relative_accuracy, is_relative=True))
     for argument, is_relative in (("max_drop", False), ("max_relative_drop", True)):
         for name, written in (getattr(limits, argument) or {}).items():
             budgets.append(as_written(argument, _named_metric(argument, name, evaluation), written, is_relative))
-    is_gated = any(budget.metric.name == main.name for budget in budgets) or limits.ignores("max_accuracy_drop")
-    if main is not _UNMEASURED and not is_gated:
-        budgets.insert(0, like_the_default("max_accuracy_drop", main, DEFAULT_MAX_ACCURACY_DROP, evaluation))
-    return budgets
+    gated = {budget.metric.name for budget in budgets}
+    ungated = [
+        main
+        for main in mains
+        if main is not _UNMEASURED and main.name not in gated and not limits.ignores("max_accuracy_drop")
+    ]
+    return [
+        like_the_default("max_accuracy_drop", main, DEFAULT_MAX_ACCURACY_DROP, evaluation) for main in ungated
+    ] + budgets
 
 
 def strictest_budget(limits: GateSpec, evaluation: Evaluation, metric: Measurement | None = None) -> Budget:
@@ -131,6 +142,8 @@ def _with_unlabelled_samples(metric: Measurement, evaluation: Evaluation) -> str
 
 
 def title_of_a_loss(metric: Measurement) -> str:
+    if metric.name == KL_DIVERGENCE.name:
+        return f"The {metric.title}, in nats a token,"
     return f"The {metric.title} {'drop' if metric.higher_is_better else 'increase'}"
 
 

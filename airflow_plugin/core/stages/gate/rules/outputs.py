@@ -28,18 +28,20 @@ def finite_outputs(case: Case) -> Outcomes:
     if case.evaluation:
         non_finite = sum(found.non_finite + found.non_finite_references for found in case.evaluation.outputs.values())
         non_finite += case.evaluation.unlabelled_data.non_finite if case.evaluation.unlabelled_data else 0
+        non_finite += case.evaluation.language.non_finite if case.evaluation.language else 0
         yield Check.of_limit("finite_outputs", "The number of NaN and infinite outputs", non_finite, 0, "count")
 
 
 def errors(case: Case) -> Outcomes:
     for argument, title, figure_name, unit in ERROR_LIMITS:
-        if case.evaluation:
+        if case.evaluation and case.evaluation.outputs:
             for output, limit in limits_by_output(case.limits, argument, case.evaluation).items():
                 figure = getattr(case.evaluation.outputs[output], figure_name)
                 yield Check.of_limit(argument, f'{title} of "{output}"', figure, limit, unit)
         elif (given := getattr(case.limits, argument)) is not None:
             any_limit = next(iter(given.values())) if isinstance(given, dict) else given
-            yield Check.of_limit(argument, title, None, any_limit, unit, NO_EVALUATION)
+            why_missing = "a language model's outputs are not compared" if case.evaluation else NO_EVALUATION
+            yield Check.of_limit(argument, title, None, any_limit, unit, why_missing)
 
 
 def limits_by_output(limits: GateSpec, argument: str, evaluation: Evaluation) -> dict[str, float]:

@@ -9,6 +9,7 @@ from airflow_plugin.core.base.wording import option, show
 from airflow_plugin.core.documents.check import Check
 from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.documents.history import OwnNight
+from airflow_plugin.core.documents.language import PERPLEXITY
 from airflow_plugin.core.documents.measurements import Interval, Measurement, Scope
 from airflow_plugin.core.metrics.intervals import (
     confidence_of_each,
@@ -100,7 +101,7 @@ def by_stored_results(limits: GateSpec, evaluation: Evaluation, own_night: OwnNi
 
 def in_the_unit_of(tonight: Measurement, earlier: Measurement) -> Measurement:
     """The labels may be in other units now, which shows in the error of always answering their mean."""
-    if earlier.unit == "share" or not (earlier.chance and tonight.chance):
+    if earlier.unit == "share" or earlier.name == PERPLEXITY.name or not (earlier.chance and tonight.chance):
         return earlier
     factor = tonight.chance / earlier.chance
     if _SPREAD_OF_OTHER_DATA[0] < factor < _SPREAD_OF_OTHER_DATA[1]:
@@ -242,7 +243,9 @@ def _why_no_drop_could_show(case: Case, baseline: Evaluation) -> str | None:
 
 def _by_the_metrics(limits: GateSpec, baseline: Evaluation) -> Iterator[Check]:
     if limits.max_baseline_drop is not None:
-        budgets = [like_the_default(NAME, main_metric(baseline), limits.max_baseline_drop, baseline)]
+        # Two language models that were trained apart diverge, however good both are.
+        main = (baseline.metric_by_labels if baseline.language else None) or main_metric(baseline)
+        budgets = [like_the_default(NAME, main, limits.max_baseline_drop, baseline)]
     else:
         budgets = [strictest_budget(limits, baseline, metric) for metric in [baseline.metric_by_labels] if metric]
         if baseline.metric and limits.max_metric_drop is not None:

@@ -11,6 +11,7 @@ from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.base.wording import option, show
 from airflow_plugin.core.documents.check import Check, Status
 from airflow_plugin.core.documents.evaluation import CLASSIFICATION, Evaluation, Finding
+from airflow_plugin.core.documents.language import KL_DIVERGENCE
 from airflow_plugin.core.documents.measurements import FALSE_ANSWERS, Interval, Measurement
 from airflow_plugin.core.metrics.intervals import widened_intervals
 from airflow_plugin.core.options.limits import amount_of
@@ -102,7 +103,11 @@ def _allowed(found: Measurement, limits: GateSpec, main: Budget) -> float:
         share = max(whole_share, min(_DEFAULT_BUDGET, max(_LEAST_DEFAULT_BUDGET, found.reference / 2)))
     else:
         share = max(whole_share, _DEFAULT_BUDGET)
-    return share if found.unit == "share" else share * abs((whole or found).reference or 0)
+    return (
+        share
+        if found.unit == "share" or found.name == KL_DIVERGENCE.name
+        else share * abs((whole or found).reference or 0)
+    )
 
 
 def check_worst(name: str, kind: str, judged: list[Judged], way_on: str | None = None) -> Check:

@@ -2,7 +2,7 @@
 
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.wording import option, show
-from airflow_plugin.core.documents.check import MISFIT_LABELS, Check
+from airflow_plugin.core.documents.check import MISFIT_LABELS, OTHER_TEXT, Check
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding
 from airflow_plugin.core.metrics.intervals import (
     describe_chance,
@@ -96,6 +96,15 @@ def _gain_beyond_the_budget(case: Case, evaluation: Evaluation) -> str | None:
             amount = show(gain, metric.drop_unit)
             return f"The candidate's {metric.title} is better than the reference's, by at least {amount}."
     return None
+
+
+def same_text(case: Case) -> Outcomes:
+    if case.evaluation and case.evaluation.language:
+        title = "The candidate has the reference's tokenizer, start and end tokens, and chat template"
+        found = [finding for finding in case.evaluation.findings if finding.code in OTHER_TEXT]
+        yield from (_unsound(finding.code, title, f"{finding.title}. {finding.evidence}") for finding in found)
+        if not (found or case.evaluation.language.borrows_tokenizer):
+            yield Check.of_condition("different_tokenizer", title, None)
 
 
 def real_samples(case: Case) -> Outcomes:

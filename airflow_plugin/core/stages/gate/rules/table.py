@@ -16,6 +16,7 @@ OF_THE_COMPARISON: list[Rule] = [
     soundness.same_samples,
     soundness.two_models,
     soundness.right_sides,
+    soundness.same_text,
     soundness.real_samples,
     soundness.unseen_samples,
 ]
