@@ -20,6 +20,7 @@ NAMES = (
     "growth",
     "checking",
     "hub_models",
+    "language_models",
     "pytorch",
     "onnx_models",
     "triton",

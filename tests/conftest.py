@@ -110,3 +110,11 @@ def browser(_chromium):
     yield _chromium
     for context in _chromium.contexts:
         context.close()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A causal language model."""
+    from tests.support.language import TinyModel
+
+    return TinyModel(tmp_path_factory.mktemp("tiny"))

@@ -15,6 +15,7 @@ from airflow_plugin.core.metrics.resampling import compare_metric
 from airflow_plugin.core.stages.gate.rules.budgets import position_of
 from airflow_plugin.core.tasks.decisions import decisions_at
 from airflow_plugin.core.tasks.embedding import nearest_neighbours, shares_kept
+from airflow_plugin.core.tasks.language_model import NextToken, evidence_of_both
 from airflow_plugin.core.tasks.table import TASKS
 
 STATED_RATE = 0.025
@@ -247,3 +248,15 @@ def samples_for_most_to_pass(task, nights):
     sizes = [round(100 * 1.1**step) for step in range(52)]
     place = bisect.bisect_left(sizes, True, key=lambda size: harmless_pass_rate(task, size, nights) >= 0.8)
     return sizes[place] if place < len(sizes) else None
+
+
+def passes_at_its_divergence(figures, documents, nights):
+    """How often a language model whose true divergence is its budget passes. A row has a document's tokens and sum."""
+    tokens, divergence = np.array(figures).T
+    random, passes = np.random.default_rng(0), 0
+    for _ in range(nights):
+        rows = random.integers(len(tokens), size=documents)
+        evidence = evidence_of_both(tokens[rows], divergence[rows], (tokens[rows],) * 2, tokens[rows])
+        drops = compare_metric(NextToken.metrics[0], *evidence, np.arange(documents)).overall.drops
+        passes += has_interval(drops) and drop_interval(drops).upper <= divergence.sum() / tokens.sum()
+    return passes / nights

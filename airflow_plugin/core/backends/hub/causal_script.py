@@ -7,11 +7,13 @@ trial.npy, the tokenizer's files into `tokenizer`, and for the format onnx the m
 """
 
 import json
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tokenizers
 import torch
 import transformers
 
@@ -58,6 +60,18 @@ def write_onnx(model: Any, path: Path) -> None:
     )
 
 
+def keep_its_own_tokenizer(own: Path, loaded: Any, texts: list[str], output: Path) -> None:
+    """transformers builds some tokenizers anew, and may drop a rule of the file that the model was trained with.
+
+    Its version stays only where it adds what that file lacks, such as a start token.
+    """
+    if own.is_file():
+        original = tokenizers.Tokenizer.from_file(str(own))
+        original.no_padding()
+        if all(original.encode(text).ids == loaded(text)["input_ids"] for text in texts):
+            shutil.copyfile(own, output / "tokenizer" / own.name)
+
+
 def main(folder: Path, output: Path, model_format: str) -> None:
     is_large = sum(path.stat().st_size for path in folder.iterdir()) > _LARGEST_TO_WIDEN_BYTES
     model, loading = transformers.AutoModelForCausalLM.from_pretrained(
@@ -78,6 +92,7 @@ def main(folder: Path, output: Path, model_format: str) -> None:
     trial["tokens"] = tokenizer(trial["text"])["input_ids"]
     trial["chat"] = tokenizer.chat_template and tokenizer.apply_chat_template(trial["messages"], tokenize=False)
     (output / "trial.json").write_text(json.dumps(trial))
+    keep_its_own_tokenizer(folder / "tokenizer.json", tokenizer, [trial["text"], trial["chat"] or ""], output)
     np.save(output / "trial.npy", model(torch.tensor([trial["tokens"]])).logits[0].float().numpy())
     if model_format == "onnx":
         write_onnx(model, output / "model.onnx")

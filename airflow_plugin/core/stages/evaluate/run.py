@@ -116,9 +116,7 @@ def run(spec: EvaluateSpec, job: Job) -> EvaluationSummary:
             raise InputError(f"{given[0]} does not apply to the samples of lm-evaluation-harness; leave it out")
         evaluation = evaluate_harness_samples(job.inputs["reference"], job.inputs["candidate"])
     elif spec.task == LANGUAGE_MODEL:
-        from airflow_plugin.core.stages.evaluate.language import (
-            evaluate_models_on_text,
-        )  # A gate imports this file too.
+        from airflow_plugin.core.stages.evaluate.language import evaluate_models_on_text
 
         evaluation = evaluate_models_on_text(spec, job)
     else:

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from airflow_plugin.core.options.scoring import MAIN_METRICS
+from airflow_plugin.core.tasks.language_model import NextToken
 from airflow_plugin.core.tasks.table import TASKS
 from tests.support.outputs import evaluate
 from tests.support.running import refused
@@ -33,7 +34,8 @@ def failed_checks(verdict):
 
 
 def test_the_argument_offers_every_task_and_knows_its_main_metric():
-    assert {name: task.metrics[0].label.name for name, task in TASKS.items()} == MAIN_METRICS
+    tasks = TASKS | {NextToken.name: NextToken}
+    assert {name: task.metrics[0].label.name for name, task in tasks.items()} == MAIN_METRICS
 
 
 @pytest.mark.parametrize("task", NEW_TASKS)
