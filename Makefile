@@ -6,7 +6,7 @@ COMPILE := $(BIN)/python -m compileall -q airflow_plugin
 PYTEST := $(BIN)/python -m pytest
 CORE_TESTS := tests --ignore tests/scheduler --ignore tests/cluster --ignore tests/release
 
-.PHONY: tool-litert-torch tool-executorch tool-timm
+.PHONY: tool-litert-torch tool-executorch tool-timm tool-llama.cpp
 .PHONY: install demo ui lint test test-quick test-core test-scheduler test-extended test-cluster test-release benchmark docs cluster
 
 .venv/.created:
@@ -55,7 +55,7 @@ test-core: install
 test-scheduler: install
 	$(PYTEST) tests/scheduler
 
-tool-litert-torch tool-executorch tool-timm: install
+tool-litert-torch tool-executorch tool-timm tool-llama.cpp: install
 	$(BIN)/quantgate install-tool $(@:tool-%=%)
 
 test-extended: tool-litert-torch tool-executorch tool-timm

@@ -15,10 +15,9 @@ from airflow_plugin.core.base.host import usable_cores
 from airflow_plugin.core.base.llama_cpp_build import BUILT
 from airflow_plugin.core.base.settings import Settings
 from airflow_plugin.core.base.tools import LLAMA_CPP, install_tool
-from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.language.models import LlamaCppModel
 from airflow_plugin.core.language.scoring import score_window
-from benchmarks.measuring import forget_everything, in_turn, quantgate, ratio, report, seconds
+from benchmarks.measuring import in_turn, middle, quantgate, ratio, report, seconds
 from tests.support.simulation import passes_at_its_divergence
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,7 +28,7 @@ MANUAL = "\n".join(topics.values())
 def scored(reference, candidate, windows):
     """Each window is its tokens, and which of them count."""
     job, cores = SimpleNamespace(tools=Settings.load().tools), usable_cores().number
-    with LlamaCppModel(reference, job, cores) as own, LlamaCppModel(candidate, job, cores) as other:
+    with LlamaCppModel(reference, job) as own, LlamaCppModel(candidate, job) as other:
         own.prepare(WINDOW), other.prepare(WINDOW)
         with ThreadPoolExecutor(cores) as threads:
             return [score_window(own, other, *window, threads) for window in windows]
@@ -78,9 +77,8 @@ def agreement(folder, files, text, windows):
     with torch.no_grad():
         loss = np.mean([model(row[None], labels=row[None]).loss.item() for row in torch.tensor(windows)])
     ours = by_us(files["F16"], files["F16"], text).summary["metrics"]
-    report(
-        f"the whole command: perplexity {ours['perplexity']['reference']:.4f} against {math.exp(loss):.4f} by transformers"
-    )
+    perplexity = ours["perplexity"]["reference"]
+    report(f"the whole command: perplexity {perplexity:.4f} against {math.exp(loss):.4f} by transformers")
     report(f"against itself: KL {ours['kl_divergence']['candidate']}")
 
 
@@ -89,17 +87,11 @@ def cost(folder, files, short, long):
         by_the_rival(folder, files["F16"], long)
         by_the_rival(folder, files["Q4_K_M"], long, "--kl-divergence")
 
-    def ours():
-        forget_everything()
-        return by_us(files["F16"], files["Q4_K_M"], long, memory=True, keep=True)
-
-    runs = in_turn(rival=lambda: seconds(both_runs), ours=ours)
-    last, times = runs["ours"][-1], [run.seconds for run in runs["ours"]]
-    report(f"{last.summary['tokens']:,} tokens: {times[-1]:.0f} s, {ratio(times, runs['rival'])} the rival's two runs")
+    times = in_turn(rival=lambda: seconds(both_runs), ours=lambda: by_us(files["F16"], files["Q4_K_M"], long).seconds)
+    report(f"{middle(times['ours']):.0f} s, which is {ratio(times['ours'], times['rival'])} the rival's two runs")
+    last = by_us(files["F16"], files["Q4_K_M"], long, memory=True, keep=True)
     disk = sum(path.stat().st_size for path in Path(last.uri).iterdir())
     report(f"disk: {disk:,} bytes, against {(folder / 'logits').stat().st_size:,}")
-    later = Evaluation.read_from(Path(last.uri)).measurements_of("slice")[-1]
-    report(f"KL of the tokens {later.scope.value}: {later.candidate:.5f}")
     little = by_us(files["F16"], files["Q4_K_M"], short, memory=True)
     report(f"memory: {little.megabytes:,.0f} MB, and {last.megabytes:,.0f} MB at ten times the text")
 
@@ -135,6 +127,5 @@ def run(folder):
     cost(folder, files, short, text_of(folder, tokenizer, 10 * FEW_WINDOWS)[0])
     figures = figures_by_document(files, tokenizer)
     for documents in (10, 30, 100, 1000):
-        report(
-            f"a model at its budget passes on {passes_at_its_divergence(figures, documents, 2000):.1%} of nights with {documents} documents"
-        )
+        share = passes_at_its_divergence(figures, documents, 2000)
+        report(f"a model at its budget passes on {share:.1%} of nights with {documents} documents")

@@ -20,4 +20,4 @@ def run(folder):
     command = [sys.executable, "-c", SCRIPT, *sorted((ROOT / "dags").glob("*.py"))]
     times = [[float(word) for word in subprocess.check_output(command).split()[-2:]] for _ in range(7)]
     airflow, own = (middle(column) for column in zip(*times, strict=True))
-    report(f"all four DAGs add {own:.2f} s to the {airflow:.2f} s of airflow.sdk")
+    report(f"the example DAGs add {own:.2f} s to the {airflow:.2f} s of airflow.sdk")

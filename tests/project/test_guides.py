@@ -154,3 +154,11 @@ def test_the_guide_to_detectors_finds_every_box_with_either_decoder(reader, zoo)
     _, with_own = reader.main(*shlex.split(command.replace("yolo", "heads:decode"))[1:])
     for printed in (with_yolo, with_own):
         assert re.search(r"^mAP +(1|100.00%) reference", printed, re.M), printed
+
+
+def test_the_guide_to_language_models_writes_a_gguf(tiny, reader):
+    shutil.copy(tiny.chats, reader.folder)
+    page, model = "how-to/check-a-language-model.md", "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+    first, repaired = follow(tiny.quantgate, page, **{model: str(tiny.folder)})
+    assert (reader.folder / "model.gguf").read_bytes() == tiny.quantized("Q8_0").read_bytes()
+    assert all(re.search("^verdict +PASS", text, re.M) for text in (first, repaired))

@@ -37,6 +37,7 @@ class Site:
         copy_example_dags(self.airflow.dags, replace=True)
         for path in self.airflow.dags.glob("*.py"):
             source = path.read_text().replace("seconds=30", "seconds=1")  # The delay before a retry.
+            source = re.sub(r'"hf://.*"', '"tiny.gguf"', source)
             if path.stem != "nightly_tflite":  # Unpausing the others would start a scheduled run that no test reads.
                 source = _never_scheduled(source)
             path.write_text(source)

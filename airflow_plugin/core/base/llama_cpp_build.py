@@ -36,6 +36,8 @@ target_compile_options(llama PRIVATE -O1)
 foreach(target llama-common cpp-httplib llama-imatrix)
   target_compile_options(${target} PRIVATE -O0)
 endforeach()
+target_precompile_headers(llama-common PRIVATE <common.h> <chat.h> <regex> <filesystem> <fstream> <sstream> <thread>)
+target_precompile_headers(llama PRIVATE <llama-model.h> <llama-graph.h> <algorithm> <sstream>)
 """
 
 

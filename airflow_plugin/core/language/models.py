@@ -64,11 +64,11 @@ class LanguageModel(abc.ABC):
 
 
 def open_language_model(model: ModelFile, job: Job, threads: int | None = None) -> LanguageModel:
-    threads = threads or usable_cores().number
+    """Without `threads`, it shares all the cores with another model that runs at the same time."""
     if model.format is GGUF:
         return LlamaCppModel(model.path, job, threads)
     if model.format is ONNX:
-        return _OnnxModel(model, threads)
+        return _OnnxModel(model, threads or usable_cores().number)
     raise no_language_model(model)
 
 
@@ -111,10 +111,11 @@ class _OnnxModel(LanguageModel):
 class LlamaCppModel(LanguageModel, TextTokenizer):
     """A worker runs it, since llama.cpp aborts on a damaged file. The logits come back through shared memory."""
 
-    def __init__(self, path: Path, job: Job, threads: int = 1, only_describes: bool = False) -> None:
-        tool, self._threads = programs.tool_folder(job), threads
+    def __init__(self, path: Path, job: Job, threads: int | None = None, only_describes: bool = False) -> None:
+        tool, self._threads = programs.tool_folder(job), threads or usable_cores().number
         self._shared = os.fdopen(os.memfd_create("logits"), "r+b")
         variables = {"PYTHONPATH": str(tool / SOURCE), "LLAMA_CPP_LIB_PATH": str(tool / BUILT)}
+        variables |= {} if threads else {"OMP_WAIT_POLICY": "PASSIVE"}  # A thread that waits leaves its core free.
         self._link = Link(LocalPipes(tool / "bin/python", variables, (self._shared.fileno(),)), "llama.cpp")
         settings = {"path": str(path), "only_describes": only_describes, "shared_memory": self._shared.fileno()}
         try:

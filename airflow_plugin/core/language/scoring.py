@@ -9,7 +9,7 @@ import numpy as np
 from airflow_plugin.core.data.blocks import Array
 from airflow_plugin.core.language.models import LanguageModel
 
-_ROWS_AT_ONCE = 4
+_LOGITS_AT_ONCE = 1 << 16
 """Few enough that the intermediate arrays stay in the processor's cache."""
 _LOWEST_LOGIT = -1e4
 """A model may rule a token out with minus infinity, which has no difference from another such."""
@@ -53,13 +53,13 @@ def score_window(
     next_tokens = np.array(tokens[1 : last + 1])[wanted]
 
     def steps() -> Iterator[Array]:
-        done = 0
-        for logits in zip(reference.read_all(given, wanted), candidate.read_all(given, wanted), strict=True):
-            arrays = (*logits, next_tokens[done : done + len(logits[0])])
-            starts = range(0, len(logits[0]), _ROWS_AT_ONCE)
-            yield from threads.map(
-                compare_logits, *([array[at : at + _ROWS_AT_ONCE] for at in starts] for array in arrays)
-            )
-            done += len(logits[0])
+        done, readers = 0, [model.read_all(given, wanted) for model in (reference, candidate)]
+        while done < len(next_tokens):
+            expected, actual = threads.map(next, readers)
+            arrays = (expected, actual, next_tokens[done : done + len(expected)])
+            rows = max(1, _LOGITS_AT_ONCE // expected.shape[1])
+            parts = ([array[at : at + rows] for at in range(0, len(expected), rows)] for array in arrays)
+            yield from threads.map(compare_logits, *parts)
+            done += len(expected)
 
     return TokenScores(*np.concatenate(list(steps()), axis=1))

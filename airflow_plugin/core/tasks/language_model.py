@@ -23,14 +23,11 @@ class PerToken(MetricDefinition):
         return lambda kept: (np.exp if self.is_exponent else np.asarray)(divide(kept @ sums, kept @ tokens))
 
     def sample_weights(self, evidence: Evidence) -> list[Array]:
-        """A divergence has no bound, so a document that the samples happen not to show is taken to multiply it."""
+        """A divergence has no bound, so a document that the samples happen not to show is taken to double it."""
         if self.label.unit == "share":
             return [shares_of(as_columns(evidence["tokens"]))]
-        weights = _GROWTH * np.nan_to_num(as_columns(evidence["at_stake"])) / evidence["tokens"].sum()
+        weights = np.nan_to_num(as_columns(evidence["at_stake"])) / evidence["tokens"].sum()
         return [weights * (self.value(evidence) if self.is_exponent else 1)]
-
-
-_GROWTH = 1.0
 
 
 def evidence_of_both(

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pyarrow
@@ -10,6 +11,7 @@ from airflow_plugin.core.data.text.documents import read_documents
 from airflow_plugin.core.language.scoring import compare_logits
 from tests.support.language import chat, write_rows
 from tests.support.running import refused
+from tests.support.simulation import STATED_RATE, passes_at_its_divergence
 
 
 def read(path):
@@ -48,3 +50,10 @@ def test_every_form_of_a_file_gives_the_same_documents(tmp_path):
 def test_a_row_of_another_layout_is_named(tmp_path, row, words):
     with refused(words):
         read(write_rows(tmp_path / "rows.jsonl", [row]))
+
+
+@pytest.mark.parametrize("documents", [10, 100, 600])
+def test_a_model_at_its_budget_seldom_passes(documents):
+    """The figures are SmolLM2-135M's in Q4_K_M, from `figures_by_document` of the benchmark."""
+    figures = json.loads(Path(__file__).with_name("figures_by_document.json").read_text())
+    assert passes_at_its_divergence(figures, documents, 400) <= STATED_RATE
