@@ -220,7 +220,7 @@ class _Chain:
         if "unlabelled" not in self._options:
             return dataset, tuning, None
         if dataset is None:
-            arguments = self._given(PREPARING)
+            arguments = self._given([*PREPARING, "task"])
         else:
             names = [name for name in PREPARING_THE_POOL if not name.startswith("label_")]
             arguments = {"like": dataset, **self._given(names + ["metadata"] * ("group_by" in self._options))}
@@ -230,7 +230,7 @@ class _Chain:
 
     def _prepare_dataset(self, model: Any) -> tuple[Any, Any]:
         """Return the evaluation data, and the tuning data if there may be a repair."""
-        arguments = {"source": self._options["dataset"], "model": model, **self._given(PREPARING)}
+        arguments = {"source": self._options["dataset"], "model": model, **self._given([*PREPARING, "task"])}
         if "repair" not in self._options:
             return self._step("prepare_dataset", DatasetSpec, **arguments), None
         arguments |= self._given(["seed", "tuning_share", "group_by"])

@@ -122,6 +122,44 @@ def detection(random, count, struck, noise, positives):
         yield {"matches": matches, "boxes": boxes}
 
 
+def speech(random, count, struck, noise, positives):
+    """Rare positives are here the few long recordings. Most that are struck fall silent, and one in five loops."""
+    words = 1 + random.poisson(np.where(random.random(count) < positives, 25, 6))
+    before = random.binomial(words, random.beta(1, 12, count))
+    after = (before + random.poisson(0.1 * noise * words) - random.binomial(before, min(1, noise))).clip(0)
+    after = np.where(struck, words * np.where(random.random(count) < 0.2, 3, 1), after)
+    return (
+        {"word_errors": errors, "words": words, "character_errors": 2 * errors, "characters": 5 * words}
+        for errors in (before, after)
+    )
+
+
+def tagging(random, count, struck, noise, positives):
+    """Positives are the sentences that have entities. A wrong answer misses one, and often names another."""
+    labelled = (random.random(count) < positives) * (1 + random.poisson(1, count))
+    before = random.binomial(labelled, 0.9)
+    changed = random.binomial(labelled - before, min(1, noise)) - random.binomial(before, 0.15 * noise)
+    for found in (before, np.where(struck, 0, before + changed)):
+        named = labelled + found + np.ceil((labelled - found) / 2)
+        words = {"words": 8 + 3 * labelled, "right": 8 + labelled + 2 * found}
+        yield {"all_found": 2 * found, "all_named": named, "all_labelled": labelled, **words}
+
+
+def retrieval(random, count, struck, noise, positives):
+    """A query has one relevant document, which rare positives find first. A struck pair gets the lowest similarity."""
+    rank = np.exp(random.exponential(2 - 2 * positives, count))
+    label = np.round(random.uniform(0, 5, count), 1)
+    similarity = random.normal(label)
+    blur = noise * random.normal(size=count)
+    for place, score in (
+        (rank, similarity),
+        (np.where(struck, 99, rank * np.exp(blur)), np.where(struck, -9, similarity + blur)),
+    ):
+        place = np.floor(place).clip(1)
+        is_found = (place <= 10).astype(float)
+        yield {"ndcg": is_found / np.log2(1 + place), "recall": is_found, "similarity": score, "label": label}
+
+
 def draw(task, scenario, random, count):
     """Return both models' evidence, and the groups."""
     struck = random.random(count) < scenario.struck
@@ -231,6 +269,7 @@ HARMLESS = {
     "embedding": Scenario(0, noise=0.01),
 }
 HARMLESS |= dict.fromkeys(("classification", "binary", "multilabel", "regression", "anomaly"), Scenario(0, noise=0.03))
+HARMLESS |= dict.fromkeys(("speech", "tagging", "retrieval"), Scenario(0, noise=0.02))
 
 
 def harmless_pass_rate(task, samples, nights):
@@ -238,7 +277,7 @@ def harmless_pass_rate(task, samples, nights):
     random, definition, passes = np.random.default_rng([samples, nights]), TASKS[task].metrics[0], 0
     for _ in range(nights):
         found = compare_metric(definition, *draw(task, HARMLESS[task], random, samples)).overall
-        budget = 0.01 * (1 if task == "classification" else found.reference)
+        budget = 0.01 * (1 if task in ("classification", "speech") else found.reference)
         passes += has_interval(found.drops) and drop_interval(found.drops).upper <= budget
     return passes / nights
 

@@ -30,7 +30,7 @@ MODULES_BY_EXTRA = {
     "airflow": ("airflow",),
     "stages": (
         "numpy", "scipy", "matplotlib", "PIL", "cv2", "simplejpeg", "pyarrow", "grpc", "google", "google_crc32c",
-        "uvloop", "xxhash", "zlib_ng", "flatbuffers", "soundfile", "soxr", "yaml",
+        "uvloop", "xxhash", "zlib_ng", "flatbuffers", "soundfile", "soxr", "yaml", "rapidfuzz",
     ),
     "litert": ("ai_edge_litert",),
     "tensorflow": ("tensorflow", "keras", "tf_keras", "h5py"),

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.documents.dataset import TEXT
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]
@@ -33,7 +34,7 @@ class Block:
     fingerprints: Array | None = None
     """A hash of each sample as its source held it, where that differs from `arrays` or is known already."""
     targets: Array | None = None
-    """Labels that are more than a class number: values, a mask or boxes. They can be as large as the samples."""
+    """Labels that are more than a class number: values, a mask, boxes or a text. They can be as large as a sample."""
     columns: Arrays = field(default_factory=dict)
     """A text for each sample, by column, to slice or group by. No model is fed these."""
 
@@ -60,7 +61,7 @@ class Block:
         return sum(array[:1].nbytes for array in self._large_arrays().values())
 
     def _large_arrays(self) -> Arrays:
-        return self.arrays if self.targets is None else self.arrays_and_labels()
+        return self.arrays if self.targets is None or is_text(self.targets) else self.arrays_and_labels()
 
     def arrays_and_labels(self) -> Arrays:
         labels = self.labels if self.targets is None else self.targets
@@ -68,6 +69,14 @@ class Block:
 
     def source_fingerprints(self) -> Array:
         return fingerprint(self.arrays) if self.fingerprints is None else self.fingerprints
+
+
+def is_text(array: Array) -> bool:
+    return array.dtype.kind in "UO"
+
+
+def type_name(dtype: np.dtype[Any]) -> str:
+    return TEXT if dtype.kind in "UO" else dtype.name
 
 
 def row_count(arrays: Arrays) -> int:
@@ -146,7 +155,10 @@ def fingerprint(arrays: Arrays) -> Array:
 
 
 def hash_rows(array: Array) -> Array:
-    """Return a 64-bit hash of each row's bytes."""
+    """Return a 64-bit hash of each row's bytes. A text's does not depend on the longest one beside it."""
+    if is_text(array):
+        texts = array.reshape(len(array), -1).tolist()
+        return np.array([xxh3_64_intdigest("\0".join(row).encode()) for row in texts], np.uint64)
     rows: Any = np.ascontiguousarray(array).reshape(len(array), -1).view(np.uint8)
     return np.fromiter(map(xxh3_64_intdigest, rows), np.uint64, len(rows))
 

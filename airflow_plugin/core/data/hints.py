@@ -1,14 +1,14 @@
 """The user's settings for reading a dataset, where its files cannot tell. `SourceSpec` explains each."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from airflow_plugin.core.data.class_lists import ClassList
 from airflow_plugin.core.data.class_numbers import are_all_listed
 from airflow_plugin.core.data.images.encoded import Decoding
 from airflow_plugin.core.data.text.tokens import Tokenizing
-from airflow_plugin.core.documents.dataset import SoundForm
+from airflow_plugin.core.documents.dataset import RETRIEVAL, SoundForm
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,18 @@ class Hints:
     columns: Sequence[str] = ()
     features: Sequence[str] = ()
     sound: SoundForm | None = None
+    workers: int | None = None
     tokenizing: Callable[[], Tokenizing] | None = None
     """Called only if the source holds text. None where there is no tokenizer."""
+    task: str | None = None
+    """One of those whose labels are texts, where the user or the model has named it."""
+    embeds: bool = False
+    """Whether the model gives a vector for one text at a time."""
+    prompts: Mapping[str, str] = field(default_factory=dict)
     without_labels: bool = False
     """Whatever labels it has are dropped, so a table's need not be readable."""
+    may_lack_labels: bool = False
+    """It only calibrates, or is unlabelled data."""
     outputs: bool = False
     """The file holds a model's outputs, so an array named "label" is one of them."""
 
@@ -43,6 +51,10 @@ class Hints:
             return self.classes or in_the_folder
         fits = in_the_folder is None or are_all_listed(labels, list(self.model_classes))
         return list(self.model_classes) if fits else in_the_folder
+
+    @property
+    def may_hold_scored_pairs(self) -> bool:
+        return self.embeds or self.task == RETRIEVAL
 
     @property
     def label_names(self) -> list[str]:

@@ -26,7 +26,9 @@ from airflow_plugin.core.data.sounds import AS_THEY_ARE, SET_A_RATE, has_sound_s
 from airflow_plugin.core.data.source import ChainedSource, Source
 from airflow_plugin.core.data.sources.arrays import ArrayFile, ArraySource, is_idx, open_idx, open_npy, open_npz
 from airflow_plugin.core.data.sources.image_folders import ImageFolder
+from airflow_plugin.core.data.sources.search_data import is_search_data, open_search_data
 from airflow_plugin.core.data.sources.tables import Table, open_table
+from airflow_plugin.core.data.sources.tagged_texts import open_tagged_texts
 from airflow_plugin.core.data.sources.tensor_records import TensorRecordSource
 from airflow_plugin.core.data.sources.texts import TextSource, texts_in_files, texts_in_table
 from airflow_plugin.core.data.splits import check_one_whole_split, refuse_files_of_several_splits
@@ -34,6 +36,9 @@ from airflow_plugin.core.data.tensor_matching import refuse_text_inputs
 from airflow_plugin.core.data.text.table_files import is_table
 from airflow_plugin.core.data.text.tokens import IDS, Tokenizing
 from airflow_plugin.core.documents.dataset import (
+    RETRIEVAL,
+    SPEECH,
+    TASKS_WITH_TEXT_LABELS,
     TOKENIZER_FILE,
     DatasetIndex,
     Description,
@@ -56,8 +61,14 @@ _IMAGES_THAT_SETTLE_THE_KIND = 20
 def recognise(path: Path, hints: Hints) -> Source:
     index_file = path / DatasetIndex.FILE_NAME
     if index_file.is_file() and DatasetIndex.FORMAT.encode() in first_bytes(index_file):
-        return PartsSource.in_folder(path, DatasetIndex.read_from(path))
+        prepared = PartsSource.in_folder(path, DatasetIndex.read_from(path))
+        prepared.description.tokenizer_file = path / TOKENIZER_FILE if (path / TOKENIZER_FILE).is_file() else None
+        return prepared
     base, names = list_files(path)
+    if hints.sound and any(
+        has_sound_suffix(name) or (hints.task == SPEECH and is_table(base / name)) for name in names
+    ):
+        return _preprocessed(AS_THEY_ARE, path, hints)
     images = [name for name in names[:_FILES_CHECKED_FOR_IMAGES] if is_image(base, name)]
     kinds = {}
     if len(images) <= _IMAGES_THAT_SETTLE_THE_KIND:  # Otherwise looking into every file would only cost time.
@@ -68,6 +79,10 @@ def recognise(path: Path, hints: Hints) -> Source:
         raise InputError(f"{path} holds sound; give the rate that the model was trained on, as in {SET_A_RATE}")
     if hints.metadata or hints.label_map:
         raise InputError(f"metadata and label_map go with a folder of files, and {path} holds arrays or a table")
+    if not kinds and hints.tokenizing and is_search_data(names):
+        return open_search_data(base, names, hints)
+    if not kinds and hints.tokenizing and (tagged := open_tagged_texts(path, base, names, hints)):
+        return tagged
     if not kinds and (tables := [base / name for name in names if is_table(base / name)]):
         check_one_whole_split(path, tables)
         table = Table(tables, hints)
@@ -87,6 +102,16 @@ def recognise(path: Path, hints: Hints) -> Source:
         raise InputError(f"{path} holds files of several kinds ({quoted(kinds, 4)}); name one dataset's files")
     openers = {"tfrecord": _open_records, "npz": _open_npz_files, "npy": _open_npy_files, "idx": _open_idx_files}
     return openers[next(iter(kinds.values()))](path, [base / name for name in kinds], hints)
+
+
+def _preprocessed(function: str, path: Path, hints: Hints) -> Source:
+    from airflow_plugin.core.data.sources.own_preprocessing import OwnPreprocessing  # Only it needs multiprocessing.
+
+    return OwnPreprocessing(function, path, hints, hints.workers or usable_cores().number)
+
+
+def holds_arrays(item: LocalInput) -> bool:
+    return bool(item.manifest) or (item.path.is_file() and _file_kind(item.path) is not None)
 
 
 def _file_kind(path: Path) -> _FileKind | None:
@@ -190,6 +215,7 @@ def open_dataset(
     note: Callable[[str], None] = lambda _: None,
     model_inputs: Sequence[Tensor] = (),
     card: ModelCard | None = None,
+    task: str | None = None,
 ) -> Source:
     """Open any source as it is. Encoded images get the default recipe, at the model's size."""
     item.expect("dataset")
@@ -205,8 +231,23 @@ def open_dataset(
 
     tokenizer = card.tokenizer_file if card else None
     tokenizing = partial(Tokenizing.of, tokenizer, None, model_inputs) if tokenizer else None
-    classes = card.classes_to_choose_from if card else ()
-    return recognise(item.path, Hints(decoding, note, model_classes=classes, tokenizing=tokenizing))
+    hints = Hints(decoding, note, tokenizing=tokenizing, sound=card.sound if card else None, may_lack_labels=True)
+    source = recognise(item.path, _for_the_model(hints, card, task))
+    source.description.tokenizer_file = source.description.tokenizer_file or tokenizer
+    return source
+
+
+def _for_the_model(hints: Hints, card: ModelCard | None, task: str | None, like: Description | None = None) -> Hints:
+    """Add what the model tells, or else the dataset that was prepared for it. One that tells nothing is an embedder."""
+    task = task or (card and card.task) or (like and like.task) or None
+    reranks = card.task != "embedding" if card else bool(like and like.features[1:] and not like.window_column)
+    return replace(
+        hints,
+        task=task if task in TASKS_WITH_TEXT_LABELS else None,
+        embeds=not reranks and (card is not None or task == RETRIEVAL),
+        model_classes=card.classes_to_choose_from if card and not hints.without_labels else (),
+        prompts=card.prompts if card else {},
+    )
 
 
 def open_outputs(item: LocalInput) -> Source:
@@ -225,13 +266,14 @@ def open_prepared(
     model_inputs: Sequence[Tensor] = (),
     card: ModelCard | None = None,
     without_labels: bool = False,
+    task: str | None = None,
 ) -> PreparedSource:
     """Open the source under the spec's preprocessing and classes, which override those of the dataset `like`."""
     item.expect("dataset")
     like = open_dataset(job.inputs["like"]).description if "like" in job.inputs else Description()
     inherited = like.preprocessing.model_dump(exclude_none=True) if like.preprocessing else {}
     settings = Preprocessing(**inherited | spec.model_dump(include=set(Preprocessing.model_fields), exclude_none=True))
-    sound = _sound_form(item, spec, like)
+    sound = _sound_form(spec, like, card)
     if sound:
         settings.channels = None
     elif settings.channels not in (None, 1, 3):
@@ -254,7 +296,6 @@ def open_prepared(
         job.note,
         classes,
         class_list,
-        model_classes=card.classes_to_choose_from if card else (),
         labels=job.inputs["labels"].path if "labels" in job.inputs else None,
         metadata=job.inputs["metadata"].path if "metadata" in job.inputs else None,
         image_feature=spec.image_feature,
@@ -264,18 +305,17 @@ def open_prepared(
         columns=spec.columns or (),
         features=spec.features or (() if like.text else like.features),
         sound=sound,
+        workers=workers,
+        may_lack_labels=without_labels or spec.COMMAND != "dataset",
         tokenizing=partial(Tokenizing.of, tokenizer, spec.max_tokens, model_inputs or like_inputs)
         if tokenizer
         else None,
     )
     if without_labels:
-        hints = replace(hints, classes=None, class_list=None, model_classes=(), without_labels=True)
-    if spec.preprocess or hints.sound:
-        from airflow_plugin.core.data.sources.own_preprocessing import (
-            OwnPreprocessing,  # Only it needs multiprocessing.
-        )
-
-        source: Source = OwnPreprocessing(spec.preprocess or AS_THEY_ARE, item.path, hints, workers)
+        hints = replace(hints, classes=None, class_list=None, without_labels=True)
+    hints = _for_the_model(hints, card, task, like)
+    if spec.preprocess or spec.sample_rate:
+        source = _preprocessed(spec.preprocess or AS_THEY_ARE, item.path, hints)
     else:
         source = recognise(item.path, hints)
     own_classes = None if without_labels else source.description.classes
@@ -285,10 +325,11 @@ def open_prepared(
     )
     prepared.description.classes = own_classes or classes
     prepared.description.pooling = (card and card.pooling) or like.pooling or source.description.pooling
+    prepared.description.task = source.description.task or hints.task
     if isinstance(source, TextSource):
-        if card and card.task == "embedding" and len(source.description.features) > 1:
-            raise InputError("the model embeds one text at a time, but the table has pairs; set features to one column")
         source.tokenizing.tokenizer.save(str(job.output / TOKENIZER_FILE), pretty=False)
+    elif hints.task == SPEECH and hints.tokenizing:  # It turns the model's tokens into text.
+        hints.tokenizing().tokenizer.save(str(job.output / TOKENIZER_FILE), pretty=False)
     elif spec.max_tokens or (spec.tokenizer and not card):
         raise InputError(
             f"{'max_tokens' if spec.max_tokens else 'tokenizer'} is set, but {item.argument} holds no text"
@@ -304,11 +345,13 @@ def _tokenizer_for(job: Job, like: Description, card: ModelCard | None) -> Path 
     return card.tokenizer_file if card else None
 
 
-def _sound_form(item: LocalInput, spec: SourceSpec, like: Description) -> SoundForm | None:
-    if spec.sample_rate:
-        return SoundForm(sample_rate=spec.sample_rate, channels=spec.channels or 1)
-    may_hold_sound = like.sound and (spec.preprocess or any(map(has_sound_suffix, list_files(item.path)[1])))
-    return like.sound if may_hold_sound else None
+def _sound_form(spec: SourceSpec, like: Description, card: ModelCard | None) -> SoundForm | None:
+    own = like.sound or (card.sound if card else None)
+    if spec.sample_rate and own and own.feature_extractor:
+        if (spec.sample_rate, spec.channels or 1) != (own.sample_rate, 1):
+            raise InputError(f"the model takes one channel at {own.sample_rate:,} Hz; leave sample_rate out")
+        return own
+    return SoundForm(sample_rate=spec.sample_rate, channels=spec.channels or 1) if spec.sample_rate else own
 
 
 def _still_to_apply(settings: Preprocessing, source: Source, argument: str) -> Preprocessing | None:

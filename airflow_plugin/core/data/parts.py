@@ -1,7 +1,7 @@
 """How the store holds samples, of datasets and recordings alike: as numbered, uncompressed .npz parts.
 
-A part holds samples of one shape, as the arrays tensor_0, tensor_1 and so on. Texts are padded for that, and are read
-without their padding.
+A part holds its samples as the arrays tensor_0, tensor_1 and so on. Texts are padded for that, and are read without
+their padding. Other samples of several shapes lie end to end in values_0, and shapes_0 gives the shape of each stretch.
 docs/reference/datasets.md lists its other members.
 """
 
@@ -60,16 +60,27 @@ def write_npz_member(archive: zipfile.ZipFile, name: str, rows: int, blocks: Ite
             member.write(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
 
 
-def write_part(path: Path, block: Block, names: Sequence[str]) -> None:
-    """Write the samples, with the named arrays as their tensors. The file appears whole or not at all."""
-    members: dict[str, Array | None] = {f"tensor_{number}": block.arrays[name] for number, name in enumerate(names)}
+def write_part(path: Path, block: Block, names: Sequence[str], others: Sequence[Block] = ()) -> None:
+    """Write the samples, with the named arrays as their tensors. The file appears whole or not at all.
+
+    `others` follow them, and have other shapes.
+    """
+    members: dict[str, Array | None] = {}
+    for number, name in enumerate(names):
+        stretches = [each.arrays[name] for each in (block, *others)]
+        if others:
+            members[f"values_{number}"] = np.concatenate([stretch.ravel() for stretch in stretches])
+            members[f"shapes_{number}"] = np.array([stretch.shape for stretch in stretches], np.int64)
+        else:
+            members[f"tensor_{number}"] = stretches[0]
+    block = join_blocks([replace(each, arrays={}) for each in (block, *others)])
     members |= {"id": block.ids, "label": block.labels, "fingerprint": block.fingerprints, "target": block.targets}
     members |= {f"column_{number}": block.columns[name] for number, name in enumerate(sorted(block.columns))}
     unfinished = path.with_name(f".{path.name}.partial")
     with zipfile.ZipFile(unfinished, "w") as archive:
         for name, array in members.items():
             if array is not None:
-                write_npz_member(archive, name, len(array), [array])
+                write_npz_member(archive, name, len(array), [array.astype(str) if array.dtype == object else array])
     os.replace(unfinished, path)
 
 
@@ -91,9 +102,26 @@ class PartWriter:
         self.tensors: list[Tensor] = []
 
     def write(self, blocks: Iterable[Block]) -> None:
-        for block in regroup(blocks, self._rows_per_part):
-            write_part(self._next_path(), block, [tensor.name for tensor in self.tensors] or list(block.arrays))
-            self._count_part(describe_arrays(block), len(block))
+        for first, *others in self._in_parts(regroup(blocks, self._rows_per_part)):
+            write_part(self._next_path(), first, [tensor.name for tensor in self.tensors] or list(first.arrays), others)
+            self._count_part([first, *others])
+
+    def _in_parts(self, stretches: Iterable[Block]) -> Iterator[list[Block]]:
+        """Where the shape changes with every sample, as a sound's does, a part for each would be too many files."""
+        part: list[Block] = []
+        rows = size = 0
+        for block in stretches:
+            if len(block) == self._rows_per_part(block):  # It is written at once, so that a retry can start from it.
+                yield from filter(None, (part, [block]))
+                part, rows, size = [], 0, 0
+                continue
+            rows, size = rows + len(block), size + len(block) * block.row_bytes
+            if part and (rows > self.max_rows or size > _PART_BYTES or _kind_of(block) != _kind_of(part[0])):
+                yield part
+                part, rows, size = [], len(block), len(block) * block.row_bytes
+            part.append(block)
+        if part:
+            yield part
 
     def resume(self, names: list[str]) -> int:
         """Take over the whole parts that an earlier attempt left, and return how many samples they hold."""
@@ -102,7 +130,7 @@ class PartWriter:
                 blocks = list(_read_samples(path, _read_catalog(path), names))
             except (InputError, KeyError):
                 break
-            self._count_part(describe_arrays(blocks[0]), sum(map(len, blocks)))
+            self._count_part(blocks)
         return sum(self.part_sizes)
 
     def _rows_per_part(self, block: Block) -> int:
@@ -111,9 +139,15 @@ class PartWriter:
     def _next_path(self) -> Path:
         return self._folder / part_name(len(self.part_sizes))
 
-    def _count_part(self, tensors: list[Tensor], size: int) -> None:
-        self.part_sizes.append(size)
-        self.tensors = merge_shapes(self.tensors or tensors, tensors)
+    def _count_part(self, blocks: list[Block]) -> None:
+        self.part_sizes.append(sum(map(len, blocks)))
+        for tensors in map(describe_arrays, blocks):
+            self.tensors = merge_shapes(self.tensors or tensors, tensors)
+
+
+def _kind_of(block: Block) -> object:
+    """Return what the samples of one part must agree on."""
+    return {name: (array.dtype, array.ndim) for name, array in block.arrays.items()}, replace(block, arrays={}).layout
 
 
 def merge_shapes(tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
@@ -137,13 +171,28 @@ def _read_catalog(path: Path, column_names: Sequence[str] = ()) -> Block:
 
 def _read_samples(path: Path, catalog: Block, names: Sequence[str]) -> Iterator[Block]:
     """Yield a part's samples, with their tensors under these names."""
-    for rows, values in read_side_by_side(open_npz(path, _is_large)):
+    members = open_npz(path, _is_large)
+    if "shapes_0" in members:
+        yield from _read_stretches({name: member.whole() for name, member in members.items()}, catalog, names)
+        return
+    for rows, values in read_side_by_side(members):
         arrays = {name: values[f"tensor_{number}"] for number, name in enumerate(names)}
         yield replace(catalog[rows], arrays=arrays, targets=values.get("target"))
 
 
+def _read_stretches(members: Arrays, catalog: Block, names: Sequence[str]) -> Iterator[Block]:
+    by_name = {}
+    for number, name in enumerate(names):
+        shapes = members[f"shapes_{number}"]
+        pieces = np.split(members[f"values_{number}"], shapes.prod(axis=1).cumsum()[:-1])
+        by_name[name] = list(map(np.reshape, pieces, shapes))
+    samples, sizes = replace(catalog, targets=members.get("target")), members["shapes_0"][:, 0]
+    for place, end in enumerate(sizes.cumsum()):
+        yield replace(samples[end - sizes[place] : end], arrays={name: by_name[name][place] for name in names})
+
+
 def _is_large(member: str) -> bool:
-    return member.startswith(("tensor_", "target"))
+    return member.startswith(("tensor_", "values_", "shapes_", "target"))
 
 
 class PartsSource(Source):
@@ -215,19 +264,25 @@ class StoredRows:
     def __init__(self, source: PartsSource) -> None:
         self._source, self._first_rows = source, np.array(source.first_rows)
         largest_bytes = max(part.path.stat().st_size for part in source.parts[:64])
-        self._arrays_of_part = functools.lru_cache(max(2, _KEPT_BYTES // largest_bytes))(self._read)
+        self._blocks_of_part = functools.lru_cache(max(2, _KEPT_BYTES // largest_bytes))(self._read)
 
     def take(self, rows: Array) -> Iterator[Arrays]:
-        """Yield the arrays of these rows in their order, in one piece for each stretch that lies in one part."""
+        """Yield the arrays of these rows in their order, in one piece for each stretch of one shape in one part."""
         part_numbers = self._first_rows.searchsorted(rows, side="right") - 1
         for stretch in stretches_of(part_numbers):
             number = int(part_numbers[stretch.start])
             places = rows[stretch] - self._first_rows[number]
-            without_a_copy = slice(places[0], places[0] + 1)
-            yield slice_arrays(self._arrays_of_part(number), without_a_copy if len(places) == 1 else places)
+            blocks, starts = self._blocks_of_part(number)
+            block_numbers = starts.searchsorted(places, side="right") - 1
+            for within in stretches_of(block_numbers):
+                own = places[within] - starts[block_numbers[within.start]]
+                without_a_copy = slice(own[0], own[0] + 1)
+                yield slice_arrays(blocks[block_numbers[within.start]].arrays, without_a_copy if len(own) == 1 else own)
 
-    def _read(self, number: int) -> Arrays:
-        return join_blocks(list(self._source.read_part(number))).arrays
+    def _read(self, number: int) -> tuple[list[Block], Array]:
+        """Return a block for each stretch of one shape, and each one's first row."""
+        blocks = list(regroup(self._source.read_part(number), lambda _: self._source.parts[number].size))
+        return blocks, np.cumsum([0, *map(len, blocks)])
 
 
 def stretches_of(values: Array) -> Iterator[slice]:

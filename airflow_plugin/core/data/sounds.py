@@ -2,12 +2,16 @@
 
 import contextlib
 import io
+import json
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.base.tools import require_modules
 from airflow_plugin.core.base.wording import option
 from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.documents.dataset import SoundForm
@@ -32,6 +36,30 @@ def is_sound(content: bytes) -> bool:
 def as_they_are(samples: Array) -> Arrays:
     """The preprocessing of a model that takes the sound itself."""
     return {"audio": samples}
+
+
+def features_of(samples: Array, form: SoundForm, name: str) -> Arrays:
+    """Make the input of a model from the Hub, with its own feature extractor."""
+    extractor = _feature_extractor(json.dumps(form.feature_extractor))
+    if len(samples) > getattr(extractor, "n_samples", len(samples)):  # It would drop the rest without a word.
+        raise InputError(
+            f'"{name}" lasts {len(samples) / form.sample_rate:.1f} s, but the model hears at most '
+            f"{extractor.chunk_length} s; cut it into shorter recordings"
+        )
+    main = extractor.model_input_names[0]
+    return {main: np.asarray(extractor(samples, sampling_rate=form.sample_rate)[main][0], np.float32)}
+
+
+@cache
+def _feature_extractor(settings: str) -> Any:
+    require_modules("transformers")
+    import transformers
+
+    arguments = json.loads(settings)
+    kind = str(arguments.pop("feature_extractor_type", None))
+    if not (kind.endswith("FeatureExtractor") and hasattr(transformers, kind)):
+        raise InputError(f'the model needs the feature extractor "{kind}", which transformers lacks')
+    return getattr(transformers, kind)(**arguments)
 
 
 def read_sound(file: Path | bytes, form: SoundForm, name: str) -> Array:

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from airflow_plugin.core.base.errors import InputError, quoted
-from airflow_plugin.core.data.blocks import Array, Block, join_blocks
+from airflow_plugin.core.data.blocks import Array, Block, join_blocks, rows_per_block, type_name
 from airflow_plugin.core.data.tensor_matching import may_be_a_column
-from airflow_plugin.core.documents.dataset import Description
+from airflow_plugin.core.documents.dataset import BACKGROUND, Description
 from airflow_plugin.core.documents.evaluation import CLASS_NAMES
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.store.shards import even_share
@@ -99,6 +99,16 @@ class ChainedSource(SequentialSource):
                 start += len(block)
 
 
+class InMemory(SequentialSource):
+    def __init__(self, samples: Block, has_ids: bool, classes: list[str] | None = None) -> None:
+        self._samples, self.count = samples, len(samples)
+        self.description = describe_block(samples, has_ids, classes)
+
+    def stream(self) -> Iterator[Block]:
+        step = rows_per_block(self._samples.row_bytes)
+        return (self._samples[start : start + step] for start in range(0, len(self._samples), step))
+
+
 class SomeRows(SequentialSource):
     """The given rows of another source, under the ids that they have there."""
 
@@ -144,7 +154,9 @@ def rows_within(rows: Rows, start: int, count: int) -> slice | Array:
 
 
 def describe_arrays(block: Block) -> list[Tensor]:
-    return [Tensor(name=name, dtype=array.dtype.name, shape=array.shape[1:]) for name, array in block.arrays.items()]
+    return [
+        Tensor(name=name, dtype=type_name(array.dtype), shape=array.shape[1:]) for name, array in block.arrays.items()
+    ]
 
 
 def describe_block(block: Block, has_ids: bool = False, classes: list[str] | None = None) -> Description:
@@ -155,7 +167,9 @@ def describe_block(block: Block, has_ids: bool = False, classes: list[str] | Non
         labelled=block.labels is not None,
         has_ids=has_ids,
         classes=classes,
-        target=None if targets is None else Tensor(name="label", dtype=targets.dtype.name, shape=targets.shape[1:]),
+        target=None
+        if targets is None
+        else Tensor(name="label", dtype=type_name(targets.dtype), shape=targets.shape[1:]),
         columns=list(block.columns),
     )
 
@@ -191,6 +205,12 @@ def group_names(source: Source, catalog: Block, group_by: str | None) -> list[st
     cells = catalog.labels if is_the_class else read_cells(source, catalog, column, "group_by")
     refuse_empty_groups(column, names := list(map(str, np.asarray(cells).tolist())))
     return names
+
+
+def is_background(description: Description, catalog: Block) -> Array:
+    """Mark the samples that are only searched."""
+    column = description.background_column
+    return np.asarray(catalog.columns[column] == BACKGROUND) if column else np.zeros(len(catalog), bool)
 
 
 def refuse_empty_groups(name: str, values: Collection[str]) -> None:

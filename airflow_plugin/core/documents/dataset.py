@@ -1,6 +1,7 @@
 """dataset.json: what a prepared dataset holds. The samples themselves lie beside it, in numbered .npz parts."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt, TypeAdapter, WrapValidator
@@ -11,6 +12,10 @@ from airflow_plugin.core.documents.tensor import Tensor
 
 TOKENIZER_FILE = "tokenizer.json"
 """Its name in a prepared dataset, and among the extra assets of a model."""
+SPEECH, TAGGING, RETRIEVAL = TASKS_WITH_TEXT_LABELS = "speech", "tagging", "retrieval"
+TEXT = "str"
+"""The type of a label or an output that is a text of any length."""
+BACKGROUND = "document"
 
 
 def _one_side_or_two(value: object, _handler: object) -> object:
@@ -86,6 +91,8 @@ class SoundForm(Value):
 
     sample_rate: int
     channels: int = 1
+    feature_extractor: Json | None = None
+    """The settings of the transformers class that then made the model's input."""
 
 
 class TextForm(Value):
@@ -132,6 +139,15 @@ class Description(Value):
     """Whether they are a part of the evaluation data, which was picked to calibrate on."""
     class_ids: list[int] | None = None
     """Each class's id in a COCO file, where those are not 0, 1, 2 and so on. Some detectors answer with them."""
+    task: str | None = None
+    """The one that the samples were read for, where they would be read otherwise for another."""
+    background_column: str | None = None
+    """It is BACKGROUND for each sample that is searched, and not judged. None of those is ever left out."""
+    tokenizer_file: Path | None = Field(default=None, exclude=True)
+
+    @property
+    def has_text_labels(self) -> bool:
+        return self.target is not None and self.target.dtype == TEXT
 
 
 class DrawnLabels(Value):

@@ -31,7 +31,6 @@ from airflow_plugin.core.documents.upgrade import upgrade_evaluation, upgrade_su
 CLASS_COLUMN = "class"
 CLASS_NAMES = (CLASS_COLUMN, "label")
 """What an argument that takes a column may call the classes."""
-"""The name under which slices by class are asked for and listed."""
 CLASSIFICATION = "classification"
 
 
@@ -103,6 +102,8 @@ class View(Value):
     text: str
     picture: str | None = None
     """A JPEG, in base 64."""
+    pieces: list[str] = []
+    """A longer text, of which every second piece is marked as wrong."""
 
 
 class Example(Value):

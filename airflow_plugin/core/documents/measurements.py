@@ -54,6 +54,8 @@ class PairedDrops(Value):
     freedom: float | None = None
     """The degrees of freedom of that jackknife's `deviation`."""
     are_groups: bool = False
+    counted_as: str | None = None
+    """The task's own word for them, such as "queries"."""
     is_share: bool = False
     samples_per_group: float = 1
     """Beside `lost_and_gained`, where samples are related: how many of them count as one."""
@@ -66,7 +68,7 @@ class PairedDrops(Value):
 
     @property
     def counted(self) -> str:
-        return "groups" if self.are_groups else "samples"
+        return self.counted_as or ("groups" if self.are_groups else "samples")
 
 
 class MetricLabel(Value):
@@ -80,6 +82,8 @@ class MetricLabel(Value):
     higher_is_better: bool = True
     by_labels: bool = True
     """False for likeness to the reference, which cannot tell the better of two models that were trained apart."""
+    question: str | None = None
+    """One that every verdict answers, by whether this metric would hold the main one's budget."""
 
     @property
     def heading(self) -> str:

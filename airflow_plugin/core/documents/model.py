@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from airflow_plugin.core.base.values import Json, Value
 from airflow_plugin.core.documents.base import Document, Summary
-from airflow_plugin.core.documents.dataset import Pooling, Preprocessing, ValueRange
+from airflow_plugin.core.documents.dataset import TAGGING, Pooling, Preprocessing, SoundForm, ValueRange
 from airflow_plugin.core.documents.tensor import Tensor
 
 GgufType = Literal[
@@ -182,6 +182,10 @@ class ModelCard(Value):
     classes: list[str] = []
     preprocessing: Preprocessing | None = None
     pooling: Pooling | None = None
+    sound: SoundForm | None = None
+    prompts: dict[str, str] = {}
+    """What an embedder wants before each "query" and each "document"."""
+    compares_by_dot_product: bool = False
     mode: Mode | None = None
     """The one that suits it."""
     tokenizer_file: Path | None = Field(default=None, exclude=True)
@@ -197,7 +201,7 @@ class ModelCard(Value):
 
     @property
     def classes_to_choose_from(self) -> list[str]:
-        return self.classes if self.task in ("classify", "classification") else []
+        return self.classes if self.task in ("classify", "classification", TAGGING) else []
 
 
 class ModelSource(Value):

@@ -100,6 +100,16 @@ class RatioOf(MetricDefinition):
         return [shares_of(as_columns(evidence[name])) for name in (self.labelled, self.denominator)]
 
 
+@dataclass(frozen=True)
+class Overlap(RatioOf):
+    """What is right, over all that is labelled or answered, as in an IoU or an F1."""
+
+    def sample_weights(self, evidence: Evidence) -> list[Array]:
+        """A sample can lose what it has right."""
+        right, union = (as_columns(evidence[name]) for name in (self.numerator, self.denominator))
+        return [right / np.maximum(1, union.sum(axis=0))]
+
+
 def as_columns(array: Array) -> Array:
     return array.reshape(len(array), -1).astype(np.float64)
 

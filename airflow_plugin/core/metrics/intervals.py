@@ -138,7 +138,7 @@ def guarded_interval(drops: PairedDrops, count: int, confidence: float) -> Inter
     by_usual_losses = t * t * usual / 2 + t * math.sqrt(variance + (t * usual / 2) ** 2)
     upper = drops.mean + max(by_usual_losses, t * math.sqrt(variance + (t * weight) ** 2))
     lower = drops.mean - t * math.sqrt(variance + weight**2)  # One more sample might have gone the other way.
-    bound = 1 if drops.is_share else math.inf
+    bound = 1 if drops.is_share and abs(drops.mean) <= 1 else math.inf  # An error rate can exceed 100%.
     return Interval(estimate=drops.mean, lower=max(-bound, lower), upper=min(bound, upper))
 
 

@@ -31,7 +31,7 @@ def rank_by_content(reference: Evidence, candidate: Evidence, inputs: Array | No
     for array in (array for side in (reference, candidate) for array in side.values()):
         if array.dtype.kind == "f" or (array.dtype.kind == "i" and array.ndim > 1):
             keys.append(np.fmax.reduce(array.reshape(len(array), -1), axis=1))
-        elif array.dtype == object and array[0].dtype.names:  # A detector's boxes.
+        elif array.dtype == object and isinstance(array[0], np.ndarray) and array[0].dtype.names:  # A detector's boxes.
             keys.append(np.array([boxes["score"].sum() for boxes in array]))
     keys += [] if inputs is None else [inputs]
     ranks = np.arange(row_count(reference))

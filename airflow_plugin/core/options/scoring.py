@@ -17,6 +17,9 @@ MAIN_METRICS = {
     "embedding": "neighbour_recall",
     "multilabel": "average_precision",
     "regression": "rmse",
+    "speech": "wer",
+    "tagging": "entity_f1",
+    "retrieval": "ndcg10",
     LANGUAGE_MODEL: "kl_divergence",
 }
 """Every task, by the name of its file in `tasks`, with its main metric. Advice names them in this order."""

@@ -15,7 +15,7 @@ class SourceSpec(Spec, Preprocessing):
     """How to read and preprocess a source."""
 
     KIND = "dataset"
-    REVISION = 5
+    REVISION = 6
     RUNS_THE_MODEL = False
     LIBRARIES = (
         "numpy",
@@ -26,6 +26,7 @@ class SourceSpec(Spec, Preprocessing):
         "soundfile",
         "soxr",
         "tokenizers",
+        "transformers",
     )
     OUTPUT_SUFFIXES = (".npz", ".tfrec")
 
@@ -33,7 +34,8 @@ class SourceSpec(Spec, Preprocessing):
     classes: OptionalInput = Field(None, description="A file of class names in the model's order, or a data.yaml.")
     labels: OptionalInput = Field(
         None,
-        description="Labels apart from the data: a table, IDX, .npy, COCO JSON, or a folder of YOLO, VOC or masks.",
+        description="Labels apart from the data: a table, IDX, .npy, COCO JSON, qrels, "
+        "or a folder of YOLO, VOC or masks.",
     )
     label_map: dict[Annotated[str, Field(pattern=r"^(\*|[0-5]?\d{1,4}|#[0-9a-fA-F]{6})$")], _MaskValue] | None = Field(
         None, description="The model's class for each value or #rrggbb in the masks, as OLD=NEW, with * for the rest."

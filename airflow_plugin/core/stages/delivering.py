@@ -117,6 +117,8 @@ def _write_outputs(recorded: Source, path: Path, as_float: bool) -> None:
 
 def _write_samples(source: Source, path: Path, convert: Callable[[Block], Block]) -> None:
     described, drawn = source.description, None
+    if described.has_text_labels:
+        raise InputError("output cannot hold labels that are texts; leave it out, and use the dataset's URI")
     if described.target and described.target.name in (BOXES_IN_PIXELS, MASK):
         drawn = DrawnLabels(name=described.target.name, classes=described.classes, class_ids=described.class_ids)
     if path.suffix.lower() == ".tfrec":

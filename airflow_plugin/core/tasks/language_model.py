@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from airflow_plugin.core.data.blocks import Array, Arrays
+from airflow_plugin.core.data.blocks import Array
 from airflow_plugin.core.documents.language import KL_DIVERGENCE, PERPLEXITY, TOP_TOKEN_AGREEMENT
 from airflow_plugin.core.documents.model import LANGUAGE_MODEL
 from airflow_plugin.core.metrics.definitions import Evidence, Measure, MetricDefinition, as_columns, divide, shares_of
@@ -51,6 +51,3 @@ class NextToken(Task):
 
     def __init__(self, setting: TaskSetting) -> None:
         raise MisfitError("it takes the two models themselves, and no recordings")
-
-    def evidence(self, outputs: Arrays, labels: Array | None, inputs: Arrays) -> Evidence:
-        raise NotImplementedError

@@ -1,7 +1,6 @@
 """Models that give every pixel a class, as scores or as class numbers."""
 
 import colorsys
-from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
@@ -13,7 +12,7 @@ from airflow_plugin.core.data.images.placement import IGNORED_PIXEL, resize_mask
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding
 from airflow_plugin.core.documents.measurements import MetricLabel
 from airflow_plugin.core.documents.tensor import Tensor, format_shape
-from airflow_plugin.core.metrics.definitions import Evidence, RatioOf, as_columns, divide, mean_over_classes
+from airflow_plugin.core.metrics.definitions import Evidence, Overlap, RatioOf, divide, mean_over_classes
 from airflow_plugin.core.tasks.class_order import unfound_classes_finding
 from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting, TooLittleDataError
 
@@ -21,15 +20,7 @@ _NEEDS = "a mask of class numbers for each sample"
 _GOLDEN_RATIO = 0.618034
 
 
-@dataclass(frozen=True)
-class _IntersectionOverUnion(RatioOf):
-    def sample_weights(self, evidence: Evidence) -> list[Array]:
-        """A mask can lose the pixels that it has right."""
-        right, union = (as_columns(evidence[name]) for name in (self.numerator, self.denominator))
-        return [right / np.maximum(1, union.sum(axis=0))]
-
-
-_MIOU = _IntersectionOverUnion(MetricLabel(name="miou", title="mIoU", unit="share"), "right", "union", "labelled")
+_MIOU = Overlap(MetricLabel(name="miou", title="mIoU", unit="share"), "right", "union", "labelled")
 _PIXEL_ACCURACY = RatioOf(
     MetricLabel(name="pixel_accuracy", title="pixel accuracy", unit="share"), "all_right", "pixels", "pixels"
 )

@@ -5,6 +5,7 @@ from importlib import import_module
 
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.wording import option
+from airflow_plugin.core.documents.dataset import SPEECH
 from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.options.scoring import MAIN_METRICS
 from airflow_plugin.core.tasks.anomaly import Anomaly
@@ -52,6 +53,9 @@ def choose_task(setting: TaskSetting) -> Task | None:
 
 def _task_of_the_model(setting: TaskSetting) -> str | None:
     """Return the task that the model's own file names, if the data has the labels that it needs."""
+    read_for = setting.dataset.description.task if setting.dataset else None
+    if read_for and (setting.target or read_for == SPEECH):
+        return read_for
     is_for_text = setting.dataset is not None and setting.dataset.description.text is not None
     names = {tensor.name for tensor in setting.reference.description.tensors}
     if setting.is_pooled or (is_for_text and names == {"last_hidden_state"} and not setting.spec.metric):
@@ -61,7 +65,7 @@ def _task_of_the_model(setting: TaskSetting) -> str | None:
     if card.is_from_ultralytics:
         return _TASKS_OF_ULTRALYTICS.get(card.task) if setting.target else None
     has_labels = setting.target is not None or setting.labels is not None
-    needs_none = card.task in (Embedding.name, "binary", "multilabel")
+    needs_none = card.task in (Embedding.name, "binary", "multilabel", SPEECH)
     return card.task if card.task in TASKS and (has_labels or needs_none) else None
 
 

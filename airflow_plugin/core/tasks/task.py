@@ -1,8 +1,9 @@
 """The interface of a task: a kind of model, with the metrics that measure it. A task never sees a budget."""
 
 import abc
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from airflow_plugin.core.backends.feeding import dequantize
 from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.data.blocks import Array, Arrays, row_count, single_samples
 from airflow_plugin.core.data.source import Source
-from airflow_plugin.core.documents.evaluation import Evaluation, Finding
+from airflow_plugin.core.documents.evaluation import Evaluation, Finding, View
 from airflow_plugin.core.documents.measurements import Measurement, MetricLabel
 from airflow_plugin.core.documents.model import ModelCard
 from airflow_plugin.core.documents.tensor import Tensor, format_shape
@@ -57,6 +58,14 @@ class TaskSetting:
         """What each label is, where it is more than a class number: some values, a mask or boxes."""
         return self.dataset.description.target if self.dataset else None
 
+    @property
+    def has_text_labels(self) -> bool:
+        return self.dataset is not None and self.dataset.description.has_text_labels
+
+    def first_text_label(self) -> str:
+        assert self.dataset
+        return " ".join(np.ravel(next(self.dataset.read_targets())[0]).tolist())
+
     def is_unlabelled_for(self, task: str) -> bool:
         """Tell whether the data is known to have no labels, and the model to be of this kind."""
         is_named = (self.spec.task or (self.card and self.card.task)) == task
@@ -64,6 +73,8 @@ class TaskSetting:
 
     def first_labels(self, needs: str) -> Array:
         """Return the labels of the first few samples, of whichever kind they are. `needs` says what the task takes."""
+        if self.has_text_labels:
+            raise MisfitError(f"it needs {needs}, but the labels are texts")
         if self.dataset and self.target:
             return next(self.dataset.read_targets())[:256]
         if self.labels is None:
@@ -120,7 +131,12 @@ class Paired(NamedTuple):
     candidate: Evidence
     first_rows: Array | None = None
     units: Array | None = None
-    """Where several samples were merged into one row: the first sample of each row, and the row of each sample."""
+    """Where several samples were merged into one row: the first sample of each row, and the row of each sample.
+
+    That is -1 for a sample that belongs to no row.
+    """
+    counted_as: str | None = None
+    """What a row is, in the plural."""
 
 
 class Answers(NamedTuple):
@@ -130,6 +146,13 @@ class Answers(NamedTuple):
     """[samples, decisions]: one class number, or for a multilabel model a flag for each class."""
     sureness: Array
     """A score for each sample. It shows whether two sets of samples are alike."""
+
+
+def marked(words: Sequence[str], wrong: Collection[int], caption: str = "") -> View:
+    """Show a text, with the words at some places marked."""
+    stretches = [list(places) for _, places in groupby(range(len(words)), wrong.__contains__)]
+    pieces = [" ".join(words[place] for place in stretch) for stretch in stretches]
+    return View(text=caption, pieces=[""] * (0 in wrong) + pieces)
 
 
 class Task(abc.ABC):
@@ -145,6 +168,10 @@ class Task(abc.ABC):
     """Where the main metric sees only a ranking: the figures at the threshold that are watched in each slice."""
     class_counts: ClassVar[str | None] = None
     """Where the main metric is a mean over classes: the array of the evidence that counts each in a sample's label."""
+    usual_slices: ClassVar[tuple[str, ...]] = ()
+    """Columns of the dataset, or else arrays of the evidence, that it is sliced by without being asked."""
+    setup: Mapping[str, str] = {}
+    """How it reads the answers, in words, for the report."""
     class_names: list[str] | None = None
     """The names of the labels, where the task has found them to be others than its setting had."""
     needs_inputs: bool = False
@@ -168,9 +195,15 @@ class Task(abc.ABC):
     def __init__(self, setting: TaskSetting) -> None:
         """Raise MisfitError unless the outputs and the labels are of this kind."""
 
-    @abc.abstractmethod
     def evidence(self, outputs: Arrays, labels: Array | None, inputs: Arrays) -> Evidence:
         """Reduce a batch of one model's outputs, which are dequantised already, to what the metrics need."""
+        raise NotImplementedError
+
+    def evidence_of_both(
+        self, reference: Arrays, candidate: Arrays, labels: Array | None, inputs: Arrays
+    ) -> tuple[Evidence, Evidence]:
+        """Override it where one model's evidence depends on the other's answers. The batches come in their order."""
+        return self.evidence(reference, labels, inputs), self.evidence(candidate, labels, inputs)
 
     def answers(self, outputs: Arrays) -> Answers:
         raise NotImplementedError
@@ -192,7 +225,7 @@ class Task(abc.ABC):
         return ()
 
     def add_results(self, evaluation: Evaluation, reference: Evidence, candidate: Evidence) -> None:  # noqa: B027
-        """Add what the report shows beyond the metrics, which the evaluation holds already."""
+        """Add what the report shows beyond the metrics, which the evaluation holds already, and any findings."""
 
     def damage(self, reference: Evidence, candidate: Evidence) -> Array:
         """Return how much worse the candidate did on each sample. The report shows the worst of those above 0."""
@@ -204,6 +237,11 @@ class Task(abc.ABC):
 
     def describe_answer(self, evidence: Evidence) -> str:
         return ""
+
+    def views(self, reference: Evidence, candidate: Evidence) -> list[View]:
+        """Show one sample's label and both answers."""
+        texts = self.describe_label(reference), self.describe_answer(reference), self.describe_answer(candidate)
+        return [View(text=text) for text in texts]
 
     def draw_label(self, image: Image.Image, label: Array) -> Image.Image:
         return image

@@ -41,4 +41,5 @@ def test_the_interval_is_narrow_enough_to_pass_a_healthy_model_and_to_fail_a_dam
         compare_metric(definition, *simulation.draw(task, Scenario(0, struck, noise=0.001), random, 4000)).overall
         for struck in (0, 0.1)
     )
-    assert drop_interval(healthy.drops).upper < 0.01 * healthy.reference < drop_interval(damaged.drops).lower
+    budget = 0.01 * (1 if task == "speech" else healthy.reference)
+    assert drop_interval(healthy.drops).upper < budget < drop_interval(damaged.drops).lower

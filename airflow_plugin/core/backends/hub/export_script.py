@@ -29,6 +29,7 @@ _TRIAL_IMAGE_SIZES = ((259, 300), (341, 203))
 _KINDS = {
     "ForImageClassification": "AutoModelForImageClassification",
     "ForSequenceClassification": "AutoModelForSequenceClassification",
+    "ForTokenClassification": "AutoModelForTokenClassification",
     "ForObjectDetection": "AutoModelForObjectDetection",
     "ForMaskedLM": "AutoModel",
     "Model": "AutoModel",
@@ -83,6 +84,10 @@ def load_sentence_transformers(folder: Path) -> Loaded:
     modes = np.ravel(parts["Pooling"].get_config_dict()["pooling_mode"]).tolist()
     steps = [mode.removesuffix("token") for mode in modes] + ["a dense layer"] * ("Dense" in parts)
     card = {"task": "embedding", "pooling": {"method": " and ".join(steps), "normalized": "Normalize" in parts}}
+    card |= {
+        "compares_by_dot_product": model.similarity_fn_name == "dot",
+        "prompts": _prompts_of(model, parts["Pooling"]),
+    }
     return Loaded(
         model,
         lambda inputs: {"sentence_embedding": model(dict(inputs))["sentence_embedding"]},
@@ -91,13 +96,23 @@ def load_sentence_transformers(folder: Path) -> Loaded:
     )
 
 
+def _prompts_of(model: Any, pooling: Any) -> dict[str, str]:
+    for_documents = next(filter(None, map(model.prompts.get, ("document", "passage", "corpus"))), None)
+    prompts = {"query": model.prompts.get("query"), "document": for_documents}
+    if any(prompts.values()) and not pooling.get_config_dict().get("include_prompt", True):
+        sys.exit("refused: it leaves its prompts out when it pools, which is not supported")
+    return {role: prompt for role, prompt in prompts.items() if prompt}
+
+
 def load_transformers(folder: Path) -> Loaded:
     import transformers
 
     architecture = (json.loads((folder / "config.json").read_bytes()).get("architectures") or ["Model"])[0]
     kind = next((kind for kind in _KINDS if architecture.endswith(kind)), None)
     if kind is None or architecture.endswith("LMHeadModel"):
-        sys.exit(f"refused: it is a {architecture}, and only classifiers, detectors and embedders are supported")
+        sys.exit(
+            f"refused: it is a {architecture}, and no classifier, tagger, detector, embedder, CTC model or Whisper"
+        )
     model, loading = getattr(transformers, _KINDS[kind]).from_pretrained(
         folder, output_loading_info=True, **_PLAIN_KERNELS, **_SAFELY
     )
@@ -114,6 +129,8 @@ def load_transformers(folder: Path) -> Loaded:
         card, outputs = {"task": "embedding"}, ["pooler_output" if has_a_pooler else "last_hidden_state"]
     elif kind == "ForObjectDetection":
         card["task"], outputs = "detection", ["logits", "pred_boxes"]
+    elif kind == "ForTokenClassification":
+        card["task"] = "tagging"
     elif config.problem_type == "multi_label_classification":
         card["task"] = "multilabel"
     elif config.problem_type == "regression":
@@ -215,7 +232,8 @@ def export(loaded: Loaded, output: Path, model_format: str) -> None:
 def _write_onnx(loaded: Loaded, named: Any, traced_on: dict[str, Any], answers: list[str], output: Path) -> None:
     axes = {name: {0: "batch"} for name in (*traced_on, *answers)}
     if loaded.tokenizer:
-        axes |= {name: {0: "batch", 1: "tokens"} for name in axes if name in (*traced_on, "last_hidden_state")}
+        by_token = "logits" if loaded.card["task"] == "tagging" else "last_hidden_state"
+        axes |= {name: {0: "batch", 1: "tokens"} for name in axes if name in (*traced_on, by_token)}
     elif loaded.card["preprocessing"].get("fit") == "scale":
         axes["pixel_values"] |= {2: "height", 3: "width"}
     # Tracing is several times as quick as PyTorch's newer exporter. The trials show if it fixed a size.

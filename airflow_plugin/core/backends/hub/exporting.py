@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from airflow_plugin.core.backends.torch.tools import run_tool
 from airflow_plugin.core.base.errors import InputError, first_line
 from airflow_plugin.core.base.text_files import decode_text
 from airflow_plugin.core.base.tools import require_modules, run_program, tool_program, tool_versions
-from airflow_plugin.core.data.blocks import Array
+from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.data.images import recipes
 from airflow_plugin.core.documents.dataset import TOKENIZER_FILE
 from airflow_plugin.core.documents.model import ModelCard
@@ -26,6 +27,7 @@ from airflow_plugin.core.job import Job
 from airflow_plugin.core.store.listing import EXTRA_ASSETS
 
 _LARGEST_PIXEL_ERROR = 1e-3
+_SPEECH_MODEL = re.compile(r"\w+ForCTC|WhisperForConditionalGeneration")
 _OWN_CLASSES = ("sentence_transformers.", "torch.nn.modules.")
 
 
@@ -33,7 +35,9 @@ def export_from_folder(folder: Path, target: ModelFormat, job: Job) -> ModelFile
     config, output = _read_json(folder / "config.json"), job.scratch / "hub"
     library = _library_of(folder, config)
     output.mkdir()
-    script = [_python_for(library, config, job), "-P", Path(__file__).with_name("export_script.py")]
+    hears = _SPEECH_MODEL.fullmatch(str((config.get("architectures") or [""])[0]))
+    file = Path(__file__).with_name("speech_script.py" if hears else "export_script.py")
+    script = [_python_for(library, config, job), "-P", file]
     command = ["env", "HF_HUB_OFFLINE=1", *script, library, folder, output, "onnx" if target is ONNX else "pt2"]
     run_program(f"export the model with {library}", command, job.scratch)
     try:
@@ -107,8 +111,16 @@ def _check_against_the_library(model: ModelFile, card: ModelCard) -> None:
         if card.preprocessing:
             _check_preprocessing(path.with_suffix(".png"), card, inputs["pixel_values"])
         answers = {tensor.name: expected[tensor.name] for tensor in runtime.outputs}
-        if difference := first_difference(answers, runtime.run(inputs)):
+        actual = runtime.run(inputs)
+        if difference := first_difference(answers, actual) or _other_first_tokens(answers, actual):
             raise InputError(f"the model's export does not answer as {card.library} does: {difference}")
+
+
+def _other_first_tokens(expected: Arrays, actual: Arrays) -> str | None:
+    if "tokens" not in expected:
+        return None
+    wanted, found = expected["tokens"][0].tolist(), actual["tokens"][0].tolist()
+    return None if found[: len(wanted)] == wanted else f"it begins with the tokens {found[:8]}, and not {wanted}"
 
 
 def _check_preprocessing(image: Path, card: ModelCard, expected: Array) -> None:

@@ -13,6 +13,8 @@ from airflow_plugin.core.backends.onnx.reading import is_too_large_for_one_file,
 
 _BLOCK_WEIGHTS = 32
 _IR_VERSION_OF_4_BITS = 10
+_MULTIPLIES_IN_INT8 = 4
+"""At any other level, a CPU unpacks all 8-bit weights again for each token that it writes."""
 
 
 def quantize_in_blocks(source: Path, destination: Path, bits: int) -> None:
@@ -25,7 +27,9 @@ def quantize_in_blocks(source: Path, destination: Path, bits: int) -> None:
         tensor.name for tensor in model.graph.initializer if len(tensor.dims) == 2 and tensor.data_type == tensor.FLOAT
     }
     others = [node.name for node in model.graph.node if node.op_type == "Gather" and node.input[0] not in tables]
-    config = DefaultWeightOnlyQuantConfig(_BLOCK_WEIGHTS, op_types_to_quantize=operators, bits=bits)
+    config = DefaultWeightOnlyQuantConfig(
+        _BLOCK_WEIGHTS, accuracy_level=_MULTIPLIES_IN_INT8, op_types_to_quantize=operators, bits=bits
+    )
     quantizer = MatMulNBitsQuantizer(model, algo_config=config, nodes_to_exclude=others)
     quantizer.process()
     model = quantizer.model.model

@@ -124,6 +124,7 @@ class OnnxQuantizer(Quantizer):
                     path,
                     per_channel=recipe.per_channel,
                     weight_type=weights,
+                    nodes_to_exclude=self._convolutions_of_sound(),
                     use_external_data_format=self._is_large,
                     extra_options=options,
                 )
@@ -140,6 +141,11 @@ class OnnxQuantizer(Quantizer):
             if needs_unsigned_weights:
                 make_lstm_weights_unsigned(model, path.parent)
         return ModelFile(self._request.target, path)
+
+    def _convolutions_of_sound(self) -> list[str]:
+        """One range for a whole recording drowns its quiet parts. In wav2vec 2.0, that triples the wrong frames."""
+        card = self._request.runtime.card
+        return [node.name for node in self._graph.nodes if node.op_type == "Conv" and card and card.sound]
 
     def _quantize_statically(self, recipe: Recipe, path: Path, weights: Any) -> None:
         if self._graph.has_weights_in_branches and not any(layer.weights for layer in self._graph.layers):

@@ -19,6 +19,7 @@ import numpy as np
 
 from airflow_plugin.core.base.errors import InputError, first_line, quoted
 from airflow_plugin.core.data.blocks import (
+    BLOCK_BYTES,
     Array,
     Arrays,
     Block,
@@ -26,12 +27,13 @@ from airflow_plugin.core.data.blocks import (
     check_record_size,
     rows_per_block,
     slice_arrays,
+    type_name,
 )
 from airflow_plugin.core.data.class_numbers import class_numbers, number_named_labels
 from airflow_plugin.core.data.compression import first_bytes, looks_compressed, open_stream
 from airflow_plugin.core.data.hints import Hints
 from airflow_plugin.core.data.source import SequentialSource
-from airflow_plugin.core.documents.dataset import Description
+from airflow_plugin.core.documents.dataset import TASKS_WITH_TEXT_LABELS, Description
 from airflow_plugin.core.documents.tensor import Tensor
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -95,7 +97,7 @@ class ArrayFile:
 
     def whole(self) -> Array:
         no_rows = np.empty((0, *self.shape[1:]), self.dtype.newbyteorder("="))
-        return np.concatenate([no_rows, *self.rows(rows_per_block(self.row_bytes))])
+        return np.concatenate([no_rows, *self.rows(max(1, BLOCK_BYTES // max(1, self.row_bytes)))])
 
     def _rows_in_c_order(self, file: IO[bytes], step: int) -> Iterator[Array]:
         for start in range(0, self.shape[0], step):
@@ -197,7 +199,9 @@ class ArraySource(SequentialSource):
         if labels is None and (texts := [name for name in columns if name not in hints.columns]):
             hints.note(f"{where} holds text in {quoted(texts)}; if those are labels, set label_feature")
         self._ids = _read_ids(ids) if ids else None
-        self._labels, classes = _read_labels(labels, hints) if labels else (None, hints.classes)
+        self._labels, classes = (None, hints.classes)
+        if labels and not (labels.dtype.kind == "U" and hints.task in TASKS_WITH_TEXT_LABELS):
+            self._labels, classes = _read_labels(labels, hints)
         self._targets = labels if self._labels is None else None
         self.description = Description(
             tensors=[_describe(name, file) for name, file in self._arrays.items()],
@@ -225,7 +229,7 @@ class ArraySource(SequentialSource):
 
 
 def _describe(name: str, file: ArrayFile) -> Tensor:
-    return Tensor(name=name, dtype=file.dtype.name, shape=file.shape[1:])
+    return Tensor(name=name, dtype=type_name(file.dtype), shape=file.shape[1:])
 
 
 def _common_length(columns: list[ArrayFile]) -> int:

@@ -20,8 +20,11 @@ from airflow_plugin.core.data.blocks import Array, Arrays, Block
 from airflow_plugin.core.data.class_numbers import composed
 from airflow_plugin.core.data.hints import Hints
 from airflow_plugin.core.data.labels.folders import CLASS_LIST, FolderLabels
+from airflow_plugin.core.data.labels.tables import read_column_table
 from airflow_plugin.core.data.sounds import (
+    AS_THEY_ARE,
     SET_A_RATE,
+    features_of,
     has_sound_suffix,
     is_sound,
     read_sound,
@@ -31,7 +34,8 @@ from airflow_plugin.core.data.source import SequentialSource, describe_block
 from airflow_plugin.core.data.sources.tables import Table
 from airflow_plugin.core.data.splits import check_one_whole_split
 from airflow_plugin.core.data.text.table_files import file_in_cell, is_table
-from airflow_plugin.core.documents.dataset import SoundForm
+from airflow_plugin.core.data.text.transcripts import TRANSCRIPT_HEADINGS, read_transcripts, transcripts_of_files
+from airflow_plugin.core.documents.dataset import SPEECH, SoundForm
 from airflow_plugin.core.store.listing import list_files
 
 _DOCUMENT = re.compile(r"(readme|licen[cs]e|notice)(\.\w+)?|.*\.md", re.IGNORECASE)
@@ -57,6 +61,11 @@ class OwnPreprocessing(SequentialSource):
         self.description = describe_block(first_sample, has_ids=True, classes=classes)
         self.description.window_column = _WINDOW_COLUMN if self._has_windows else None
         self.description.sound = hints.sound
+        if hints.task == SPEECH:  # Only the first has been seen.
+            for tensor in self.description.tensors:
+                tensor.shape = (-1,) if len(tensor.shape or ()) == 1 else tensor.shape
+        if self._has_windows and self.description.has_text_labels:
+            raise InputError("preprocess gives several windows for one sound, but a transcript is of the whole")
 
     def _name(self, row: int) -> str:
         return str(self._origins.ids[row])
@@ -71,7 +80,10 @@ class OwnPreprocessing(SequentialSource):
         )
         call = self._call
         pool = partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("spawn"))
-        results = map(call, chunks) if self._workers == 1 else map_in_order(call, chunks, self._workers, pool)
+        if self._function == AS_THEY_ARE:  # Its libraries let other threads run, and take seconds to import.
+            results = map_in_order(call, chunks, self._workers)
+        else:
+            results = map(call, chunks) if self._workers == 1 else map_in_order(call, chunks, self._workers, pool)
         try:
             for row, result in enumerate(itertools.chain.from_iterable(results)):
                 yield from self._samples(row, result)
@@ -155,6 +167,8 @@ def _files_in(path: Path, hints: Hints) -> _Items:
         raise InputError(f"{path} holds no {'sound file, but sample_rate is set' if hints.sound else 'file to read'}")
     if files == tables:
         hints.note(f"preprocess gets each table as a file; to get rows, give one, or name them as {_SHARD_EXAMPLE}")
+    if hints.task == SPEECH:
+        return _transcribed(path, files, hints), lambda row: base / files[row], hints.classes
     labels = FolderLabels(base, files, side_files, hints)
     if labels.drawn:
         raise InputError('boxes and masks cannot follow what preprocess does to an image; let it return "label"')
@@ -162,10 +176,28 @@ def _files_in(path: Path, hints: Hints) -> _Items:
     return origins, lambda row: base / files[row], labels.classes
 
 
+def _transcribed(folder: Path, files: list[str], hints: Hints) -> Block:
+    ids, where = list(map(composed, files)), hints.labels or folder
+    can_have_some = hints.labels or (
+        folder.is_dir() and not hints.without_labels and not _is_beside(hints.metadata, folder)
+    )
+    found = read_transcripts(where, hints.note, hints.label_names or TRANSCRIPT_HEADINGS) if can_have_some else None
+    rows = transcripts_of_files(found, ids, where) if found else Block({}, np.array(ids))
+    return replace(rows, columns=rows.columns | (read_column_table(hints.metadata, files) if hints.metadata else {}))
+
+
+def _is_beside(metadata: Path | None, folder: Path) -> bool:
+    """A table in the folder that is given as metadata is not the labels."""
+    return metadata is not None and metadata.parent == folder
+
+
 def _call(function: str, sound: SoundForm | None, items: list[tuple[str, Any]]) -> list[Arrays | list[Arrays]]:
     results: list[Arrays | list[Arrays]] = []
     for name, item in items:
         item = read_sound(item, sound, name) if sound else item
+        if sound and sound.feature_extractor and function == AS_THEY_ARE:
+            results.append(features_of(item, sound, name))
+            continue
         try:
             result = _load_once(function)(item)
             is_windows = isinstance(result, list | Iterator)

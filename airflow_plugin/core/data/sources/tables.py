@@ -8,15 +8,22 @@ from pathlib import Path
 import numpy as np
 
 from airflow_plugin.core.base.errors import InputError, quoted
-from airflow_plugin.core.data.blocks import MAX_COLUMN_CHARACTERS, Array, Arrays, Block, row_count, rows_per_block
+from airflow_plugin.core.data.blocks import MAX_COLUMN_CHARACTERS, Array, Arrays, Block, row_count
 from airflow_plugin.core.data.class_numbers import are_all_listed, labels_from_text
 from airflow_plugin.core.data.hints import Hints
 from airflow_plugin.core.data.images.encoded import EncodedImage, ImageSource, starts_as_image
-from airflow_plugin.core.data.source import SequentialSource, Source, describe_block
+from airflow_plugin.core.data.source import InMemory, Source, describe_block
 from airflow_plugin.core.data.sources.arrays import ID_ARRAY, checked_ids
+from airflow_plugin.core.data.text.delimited import first_named
 from airflow_plugin.core.data.text.table_files import file_in_cell, read_table
+from airflow_plugin.core.data.text.transcripts import TRANSCRIPT_HEADINGS
+from airflow_plugin.core.documents.dataset import SPEECH
 
 _USUAL_LABEL_NAMES = ("label", "labels")
+PAIR_HEADINGS = (
+    ("sentence1", "sentence2"), ("question1", "question2"), ("premise", "hypothesis"), ("question", "sentence"),
+)  # fmt: skip
+_SCORE_HEADINGS = ("score", "similarity_score", "similarity", "relatedness_score")
 
 
 class Table:
@@ -42,9 +49,18 @@ class Table:
         ]:
             raise InputError(f"{self.where} has no column {quoted(missing)}; it has {quoted(self.cells, 20)}")
         self._label_names = hints.label_names or [name for name in self.cells if name in usual]
+        if hints.task == SPEECH and not hints.label_names:
+            self._label_names = first_named(self.cells, TRANSCRIPT_HEADINGS)
+        elif hints.may_hold_scored_pairs and not hints.label_names and self._has_pairs():
+            self._label_names = first_named(self.cells, _SCORE_HEADINGS) or self._label_names
         if len(self._label_names) > 1 and not hints.label_names:
             raise InputError(f"{self.where} has both {quoted(self._label_names)}; set label_feature to one")
         self.classes = hints.classes
+
+    def _has_pairs(self) -> bool:
+        if self._hints.features:
+            return len(self._hints.features) == 2
+        return any(set(pair) <= set(map(str.lower, self.cells)) for pair in PAIR_HEADINGS)
 
     @property
     def unclaimed(self) -> Arrays:
@@ -63,6 +79,8 @@ class Table:
         rows = Block({}, ids, columns={name: self.cells[name].astype(str) for name in (*self._hints.columns, *names)})
         if not self._label_names or self._hints.without_labels:
             return rows
+        if self._hints.task == SPEECH:
+            return replace(rows, targets=self.cells[self._label_names[0]].astype(str))
         for name in self._label_names:
             if not all(cell is None or np.isscalar(cell) for cell in self.cells[name].flat):
                 raise InputError(
@@ -98,7 +116,7 @@ def _is_short_text(cells: Array) -> bool:
     return cells.dtype == object and all(isinstance(cell, str) and len(cell) <= MAX_COLUMN_CHARACTERS for cell in cells)
 
 
-class TableSource(SequentialSource):
+class TableSource(InMemory):
     """The numbers of a row are one float32 vector, and a column of lists is an array of its own."""
 
     def __init__(self, table: Table, hints: Hints) -> None:
@@ -123,13 +141,8 @@ class TableSource(SequentialSource):
             arrays["input"] = np.column_stack([chosen[name] for name in scalars]).astype(np.float32)
             hints.note(f"the input is made of {quoted(scalars, 12)}, in that order")
         rows = table.rows(with_whole_numbers=bool(hints.features))
-        self._samples, self.count = replace(rows, arrays=arrays), len(rows)
-        self.description = describe_block(self._samples, has_ids=ID_ARRAY in table.cells, classes=table.classes)
+        super().__init__(replace(rows, arrays=arrays), ID_ARRAY in table.cells, table.classes)
         self.description.features = list(chosen)
-
-    def stream(self) -> Iterator[Block]:
-        step = rows_per_block(self._samples.row_bytes)
-        return (self._samples[start : start + step] for start in range(0, len(self._samples), step))
 
 
 class ImageTable(ImageSource):

@@ -16,14 +16,13 @@ from airflow_plugin.core.data.hints import Hints
 from airflow_plugin.core.data.labels.folders import CLASS_LIST, FolderLabels
 from airflow_plugin.core.data.source import Rows, Source, describe_block, rows_within
 from airflow_plugin.core.data.sources.arrays import ID_ARRAY
-from airflow_plugin.core.data.sources.tables import Table
+from airflow_plugin.core.data.sources.tables import PAIR_HEADINGS, Table
 from airflow_plugin.core.data.text.delimited import read_text
+from airflow_plugin.core.documents.dataset import RETRIEVAL
 
-_USUAL_COLUMNS = (
-    ("sentence1", "sentence2"), ("question1", "question2"), ("premise", "hypothesis"), ("question", "sentence"),
-    ("text",), ("sentence",),
-)  # fmt: skip
+_USUAL_COLUMNS = (*PAIR_HEADINGS, ("text",), ("sentence",))
 _TEXTS_AT_ONCE, _FEW_FILES = 256, 20
+_PAIR_COLUMN = "pair"
 
 
 class TextSource(Source):
@@ -49,13 +48,16 @@ class TextSource(Source):
         wanted, cut_count = np.arange(len(self._texts))[rows_within(rows, 0, len(self._texts))].tolist(), 0
         for start in range(0, len(wanted), _TEXTS_AT_ONCE):
             some = wanted[start : start + _TEXTS_AT_ONCE]
-            for row, (arrays, is_cut) in zip(
+            for row, (arrays, tokens) in zip(
                 some, self.tokenizing.encode([self._texts[row] for row in some]), strict=True
             ):
-                cut_count += is_cut
-                yield replace(self._rows[row : row + 1], arrays=arrays)
+                cut_count += bool(tokens.overflowing)
+                yield replace(self._row(row, tokens), arrays=arrays)
         if cut_count:
             self._note(f"{cut_count:,} of the texts are cut to {self.tokenizing.form.max_tokens:,} tokens")
+
+    def _row(self, row: int, tokens: Any) -> Block:
+        return self._rows[row : row + 1]
 
 
 def texts_in_table(table: Table, hints: Hints) -> TextSource:
@@ -68,11 +70,35 @@ def texts_in_table(table: Table, hints: Hints) -> TextSource:
     rows = replace(rows, columns={name: cells for name, cells in rows.columns.items() if name not in names})
     if empty := sum(not all(row) for row in zip(*columns, strict=True)):
         hints.note(f"{table.where.name}: {empty:,} of the texts are empty, and are judged as such")
-    source = TextSource(texts, rows, table.classes, ID_ARRAY in table.cells, hints)
+    if len(names) == 2 and hints.may_hold_scored_pairs:
+        source = _scored_pairs(table, texts, rows, hints)
+    else:
+        source = TextSource(texts, rows, table.classes, ID_ARRAY in table.cells, hints)
     source.description.features = names
     if rows.labels is None and rows.targets is None and rows.columns and not hints.without_labels:
         example = option("label_feature", list(rows.columns)[-1])
         hints.note(f'{table.where.name} has no column "label"; if another holds the labels, name it, as in {example}')
+    return source
+
+
+def _scored_pairs(table: Table, pairs: list[Any], rows: Block, hints: Hints) -> TextSource:
+    """An embedder reads each text by itself, so the two are windows of their pair. A reranker reads them as one."""
+    scores = rows.targets if rows.labels is None else None if table.classes else rows.labels.astype(np.float64)
+    if scores is None and not hints.may_lack_labels:
+        raise InputError(
+            f'{table.where} has pairs of texts, but no column "score" of numbers; add one, '
+            "or set features to one column"
+        )
+    rows = replace(rows, labels=None, targets=scores)
+    if hints.embeds:
+        ids, twice = rows.ids.astype(str), rows[np.repeat(np.arange(len(rows)), 2)]
+        both = np.array([f"{name}#{side}" for name in ids for side in (0, 1)])
+        rows = replace(twice, ids=both, columns=twice.columns | {_PAIR_COLUMN: ids.repeat(2)})
+        source = TextSource([text for pair in pairs for text in pair], rows, None, True, hints)
+        source.description.window_column = _PAIR_COLUMN
+    else:
+        source = TextSource(pairs, rows, None, ID_ARRAY in table.cells, hints)
+    source.description.task = RETRIEVAL
     return source
 
 

@@ -82,6 +82,8 @@ def _names_for_texts_with_no_heading(path: Path, grid: Grid, first_row: list[str
     text = int(np.argmax([sum(map(len, column)) for column in columns]))
     if len(cells) == 1:
         return ["text"]
+    if len(cells) == 3 and all(is_sentence[:2]) and as_number(cells[2].replace(",", ".")) is not None:
+        return ["sentence1", "sentence2", "label"]
     if len(cells) > 2 or is_sentence[1 - text] or (cells[1 - text] and not is_label[1 - text]):
         raise InputError(f'{path} needs a heading that names its columns, such as "text" and "label"')
     return ["label", "text"] if text else ["text", "label"]

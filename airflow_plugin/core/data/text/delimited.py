@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -59,6 +60,12 @@ class Grid:
 def heading_word(cell: str) -> str:
     """Reduce a heading to its letters, so that "Class Name" and "class_name" are the same."""
     return re.sub(r"[^a-z]", "", cell.lower())
+
+
+def first_named(headings: Iterable[str], wanted: Iterable[str]) -> list[str]:
+    """Return, as a list of at most one, the heading that comes first among the wanted ones, in any spelling."""
+    by_word = {heading_word(heading): heading for heading in headings}
+    return [by_word[word] for word in map(heading_word, wanted) if word in by_word][:1]
 
 
 def read_text(path: Path) -> str:

@@ -85,7 +85,8 @@ def _class_names_in(table: Any) -> dict[str, list[str]]:
     """Hugging Face's Parquet files describe their columns in the schema."""
     with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
         features = json.loads(table.schema.metadata[b"huggingface"])["info"]["features"]
-        return {name: list(map(str, column["names"])) for name, column in features.items() if "names" in column}
+        items = {name: column.get("feature", column) for name, column in features.items() if isinstance(column, dict)}
+        return {name: list(map(str, item["names"])) for name, item in items.items() if "names" in item}
     return {}
 
 

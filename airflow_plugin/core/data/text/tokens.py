@@ -47,13 +47,13 @@ class Tokenizing:
         )
         return cls(tokenizer, form, any(tensor.name == TYPES for tensor in inputs))
 
-    def encode(self, texts: Sequence[Any]) -> Iterator[tuple[Arrays, bool]]:
-        """Yield each text's arrays as a batch of one, and whether it was cut. A text may be a pair."""
+    def encode(self, texts: Sequence[Any]) -> Iterator[tuple[Arrays, Any]]:
+        """Yield each text's arrays as a batch of one, and the tokenizer's own account of it. A text may be a pair."""
         for tokens in self.tokenizer.encode_batch(list(texts)):
             arrays = {IDS: tokens.ids or [self.form.pad_id], MASK: tokens.attention_mask or [1]}
             if self.has_types:
                 arrays[TYPES] = tokens.type_ids or [0]
-            yield {name: np.array([values], np.int64) for name, values in arrays.items()}, bool(tokens.overflowing)
+            yield {name: np.array([values], np.int64) for name, values in arrays.items()}, tokens
 
 
 def _load_tokenizer(path: Path, max_tokens: int | None) -> Any:
@@ -97,7 +97,7 @@ def in_padded_groups(blocks: Iterable[Block], size: int, pad_id: int, padding: s
     """Yield `size` samples at a time, at one length: that of the longest text, or the number in `padding`."""
     samples = single_samples(blocks)
     while group := list(islice(samples, size)):
-        length = max(map(_length_of, group))
+        length = max(map(length_of, group))
         if padding.isdecimal():
             if length > int(padding):
                 raise InputError(
@@ -109,10 +109,10 @@ def in_padded_groups(blocks: Iterable[Block], size: int, pad_id: int, padding: s
 
 
 def without_padding(blocks: Iterable[Block]) -> Iterator[Block]:
-    return (_at_length(sample, _length_of(sample), 0) for sample in single_samples(blocks))
+    return (_at_length(sample, length_of(sample), 0) for sample in single_samples(blocks))
 
 
-def _length_of(sample: Block) -> int:
+def length_of(sample: Block) -> int:
     return int(1 + np.flatnonzero(sample.arrays[MASK]).max(initial=0))
 
 

@@ -10,7 +10,7 @@ from airflow_plugin.core.data.images.encoded import ImageSource
 from airflow_plugin.core.data.opening import open_prepared
 from airflow_plugin.core.data.prepared import PreparedSource
 from airflow_plugin.core.data.saving import Survey, save_dataset
-from airflow_plugin.core.data.source import Source, group_names
+from airflow_plugin.core.data.source import Source, group_names, is_background
 from airflow_plugin.core.data.sources.synthetic import SyntheticSource, sample_tensors
 from airflow_plugin.core.documents.dataset import DatasetSummary, Preprocessing
 from airflow_plugin.core.documents.tensor import Tensor
@@ -27,8 +27,9 @@ def rows_of_split(source: Source, spec: DatasetSpec) -> Array:
     hashes = np.array([xxh3_64_intdigest(unit.encode(), spec.seed) for unit in units], np.uint64)
     is_for_tuning = hashes / 2**64 < (spec.tuning_share or DEFAULT_TUNING_SHARE)
     # Groups on both sides can hold the same sample, such as a silent frame. The evaluation keeps it.
-    is_judged = np.isin(fingerprints, fingerprints[~is_for_tuning])
-    rows = np.flatnonzero((~is_judged if spec.split == "tuning" else ~is_for_tuning)[: spec.count])
+    is_searched = is_background(source.description, catalog)
+    is_judged = np.isin(fingerprints, fingerprints[~is_for_tuning & ~is_searched])
+    rows = np.flatnonzero(((~is_judged if spec.split == "tuning" else ~is_for_tuning) & ~is_searched)[: spec.count])
     if not len(rows):
         counted = f"{len(set(units)):,} {'groups' if groups else 'samples'}"
         raise InputError(f"split is {spec.split}, but none of the {counted} fell to it; change tuning_share or seed")
@@ -41,11 +42,15 @@ def run(spec: FittedDatasetSpec, job: Job) -> DatasetSummary:
     if spec.synthetic:
         source = _synthetic_source(spec, model_inputs)
     else:
-        source = open_prepared(job.inputs["source"], spec, job, model_inputs, card, bool(spec.without_labels))
+        source = open_prepared(
+            job.inputs["source"], spec, job, model_inputs, card, bool(spec.without_labels), spec.task
+        )
     if spec.count and spec.count > source.total():
         raise InputError(f"count is {spec.count:,}, but the source has only {source.total():,} samples")
     survey = Survey()
     rows = rows_of_split(source, spec) if spec.split else range(spec.count) if spec.count else None
+    if rows is not None and source.description.background_column:
+        rows = np.union1d(rows, np.flatnonzero(is_background(source.description, source.whole_catalog())))
     # A sample of a split keeps its row in the whole set as its id.
     description = source.description.model_copy(update={"has_ids": True}) if spec.split else source.description
     if isinstance(source.source, ImageSource):

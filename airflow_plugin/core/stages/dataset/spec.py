@@ -2,12 +2,14 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
+from airflow_plugin.core.documents.dataset import TASKS_WITH_TEXT_LABELS
 from airflow_plugin.core.documents.model import ModelCard
 from airflow_plugin.core.documents.recording import DecodedImages
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.options.limits import Share
+from airflow_plugin.core.options.scoring import TaskName
 from airflow_plugin.core.options.source import SourceSpec
 from airflow_plugin.core.options.spec import OptionalInput
 
@@ -38,9 +40,17 @@ class DatasetSpec(SourceSpec):
     )
     group_by: str | None = Field(None, description="The column whose equal values stay on one side of the split.")
     without_labels: bool | None = Field(None, description="Drop any labels, such as the names of the images' folders.")
+    task: TaskName | None = Field(
+        None, description="speech, tagging and retrieval have data of their own kinds. Default: as the model says."
+    )
     value_range: list[float] | None = Field(
         None, min_length=2, max_length=2, description="Lowest and highest synthetic value. Default: 0,255."
     )
+
+    @field_validator("task")
+    @classmethod
+    def _only_where_it_matters(cls, task: str | None) -> str | None:
+        return task if task in TASKS_WITH_TEXT_LABELS else None
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:

@@ -6,11 +6,13 @@ import numpy as np
 
 from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.data.blocks import Array, fingerprints_from_text, slice_arrays
+from airflow_plugin.core.data.source import column_names
 from airflow_plugin.core.documents.evaluation import CLASS_COLUMN, CLASS_NAMES, Evaluation
 from airflow_plugin.core.documents.measurements import Measurement, Scope, class_name
 from airflow_plugin.core.documents.model import Calibration
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.metrics.definitions import RANK, finite_or_none
+from airflow_plugin.core.metrics.intervals import has_interval
 from airflow_plugin.core.metrics.resampling import compare_metric, rank_by_content
 from airflow_plugin.core.stages.evaluate.disagreeing import Labelling
 from airflow_plugin.core.stages.evaluate.examples import add_pictures, worst_examples
@@ -45,6 +47,8 @@ def measure(task: Task, paired: Paired, groups: Array | None, class_names: list[
     for metric, _ in compared:
         if metric.drops and paired.first_rows is not None:
             metric.drops.are_groups = True
+        if metric.drops:
+            metric.drops.counted_as = None if groups is not None else paired.counted_as
         if metric.name in chances:
             metric.chance = finite_or_none(chances[metric.name])
         yield metric
@@ -82,7 +86,8 @@ def by_row_of_evidence(cells: Array, paired: Paired, argument: str) -> Array:
     """Return a column for the rows of evidence, each of which may stand for several samples that must then agree."""
     if paired.first_rows is None:
         return cells
-    if not np.array_equal(cells[paired.first_rows][paired.units], cells):
+    assert paired.units is not None
+    if not np.all((cells[paired.first_rows][paired.units] == cells) | (paired.units < 0)):
         raise InputError(f"{argument} names a column that varies among the windows that make up one score")
     return np.asarray(cells[paired.first_rows])
 
@@ -124,7 +129,8 @@ def _compare(
         evaluation = _assemble(pairing, totals, calibration, job)
         if was_calibrated_on is not None:
             evaluation.calibration_overlap = int(was_calibrated_on.sum())
-            evaluation.only_calibration_samples = bool(was_calibrated_on.all()) and not counts_those
+            is_all = bool((was_calibrated_on | pairing.is_background).all())
+            evaluation.only_calibration_samples = is_all and not counts_those
         evaluation.task_settings = spec.model_dump(include=_TASK_SETTINGS, exclude_none=True)
         if totals.task:
             _add_task_results(evaluation, totals, pairing, columns, job)
@@ -145,7 +151,7 @@ def _compare(
         evaluation.left_out.append(
             f"The raw values of {quoted(uncompared)} are not compared, since their differences mean nothing."
         )
-    evaluation.setup = dict(describe_setup(evaluation, pairing))
+    evaluation.setup = {**dict(describe_setup(evaluation, pairing)), **(totals.task.setup if totals.task else {})}
     if spec.counts_disagreements:
         labelling.add_to(evaluation, totals.task, pairing, totals.rows, pool, calibration)
     return evaluation
@@ -159,9 +165,12 @@ def _columns_to_slice_by(pairing: Pairing, totals: Totals, spec: EvaluateSpec) -
             + ", or set task" * (totals.task is None)
         )
     own_classes = CLASS_NAMES if totals.task and totals.task.class_counts else ()
+    usual = totals.task.usual_slices if totals.task else ()
+    at_hand = column_names(pairing.dataset.source) if pairing.dataset else []
     return {
         name: None if name in own_classes else read_column(pairing, name, "slice_by").of_rows(totals.rows)
-        for name in spec.slice_by or ()
+        for name in (*(spec.slice_by or ()), *usual)
+        if name in at_hand or name not in usual
     }
 
 
@@ -173,6 +182,8 @@ def _add_task_results(
     evaluation.task, evaluation.scores_output = task.name, task.output
     evaluation.classes = task.class_names or evaluation.classes
     groups = None if totals.groups is None else by_row_of_evidence(totals.groups, paired, "group_by")
+    if groups is not None and pairing.is_background.any():
+        evaluation.groups = len(np.unique(groups))
     if groups is not None and len(np.unique(groups)) == len(groups):
         groups = None  # Each row is a group of its own.
     sample_rows = np.arange(totals.count) if totals.rows is None else totals.rows
@@ -182,6 +193,9 @@ def _add_task_results(
         paired.reference, paired.candidate, None if inputs is None else inputs[sample_rows]
     )
     evaluation.measurements = list(measure(task, paired, groups, evaluation.classes))
+    for name in task.usual_slices:
+        if name in paired.reference and name not in columns:
+            columns[name] = Column.of(paired.reference[name])
     for name, column in columns.items():
         if column is None:
             evaluation.measurements += [
@@ -191,7 +205,13 @@ def _add_task_results(
             ]
         else:
             column = Column(column.values, by_row_of_evidence(column.places, paired, "slice_by"))
-            evaluation.measurements += measure_slices(name, column, task, paired, groups)
+            if name in evaluation.task_settings.get("slice_by", ()):
+                evaluation.measurements += measure_slices(name, column, task, paired, groups)
+            elif (
+                1 < len(column.values) <= _MAX_SLICES
+            ):  # Nobody asked, so nobody is warned of those that are too small.
+                slices = measure_slices(name, column, task, paired, groups)
+                evaluation.measurements += (found for found in slices if has_interval(found.drops))
     for found in [found for found in evaluation.measurements if found.why_undefined][:_UNDEFINED_SLICES_NOTED]:
         job.note(f"{found.scope.title} has no {found.title}, since {found.why_undefined}")
     task.add_results(evaluation, paired.reference, paired.candidate)
@@ -206,7 +226,7 @@ def _assemble(pairing: Pairing, totals: Totals, calibration: Calibration | None,
     content = compare_recorded_content(pairing)
     tuning = candidate.model.tuning_fingerprints if candidate.model else ""
     return Evaluation(
-        count=totals.count,
+        count=totals.count - int(pairing.is_background.sum()),
         copies=totals.copies,
         calibration_left_out=reference.source.total() - totals.count - (totals.copies or 0) - totals.unlabelled,
         unlabelled=totals.unlabelled,

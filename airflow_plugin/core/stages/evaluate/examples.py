@@ -9,7 +9,7 @@ from PIL import Image
 
 from airflow_plugin.core.data.blocks import Array, Block, single_samples, slice_arrays
 from airflow_plugin.core.data.source import Source
-from airflow_plugin.core.documents.evaluation import Example, View
+from airflow_plugin.core.documents.evaluation import Example
 from airflow_plugin.core.documents.measurements import Flip
 from airflow_plugin.core.stages.evaluate.pairing import AlignedSource, Pairing, real_values
 from airflow_plugin.core.tasks.task import Paired, Task
@@ -69,7 +69,7 @@ def worst_examples(task: Task, paired: Paired, pairing: Pairing, sample_rows: Ar
     for place in worst:
         row = int(sample_rows[place])
         before, after = (slice_arrays(evidence, place) for evidence in (paired.reference, paired.candidate))
-        views = [View(text=text) for text in (task.describe_label(before), *map(task.describe_answer, (before, after)))]
+        views = task.views(before, after)
         image = picture_of(samples[row], pairing.dataset.source, _PICTURE_SIDE) if pairing.dataset else None
         if image and can_draw and (targets := samples[row].targets) is not None:
             outputs = real_values(

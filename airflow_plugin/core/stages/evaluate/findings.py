@@ -25,7 +25,7 @@ def diagnose(evaluation: Evaluation) -> list[Finding]:
     return [
         *_different_data(evaluation),
         *_identical_samples(evaluation),
-        *(own := task_of(evaluation).findings(evaluation)),
+        *(own := [*evaluation.findings, *task_of(evaluation).findings(evaluation)]),
         *(() if {finding.code for finding in own} & MISFIT_LABELS else _reference_near_chance(evaluation)),
         *_target_kernels(evaluation),
         *_calibration_ranges(evaluation),

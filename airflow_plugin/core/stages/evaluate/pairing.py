@@ -11,9 +11,9 @@ import numpy as np
 
 from airflow_plugin.core.backends.feeding import dequantize
 from airflow_plugin.core.base.errors import InputError, quoted
-from airflow_plugin.core.data.blocks import Array, Arrays, Block, rows_per_block
+from airflow_plugin.core.data.blocks import Array, Arrays, Block, is_text, join_blocks, rows_per_block
 from airflow_plugin.core.data.class_numbers import check_same_classes
-from airflow_plugin.core.data.source import Source, TargetsOf, keep_rows
+from airflow_plugin.core.data.source import Source, TargetsOf, is_background, keep_rows
 from airflow_plugin.core.data.tensor_matching import match_tensors
 from airflow_plugin.core.documents.dataset import Pooling
 from airflow_plugin.core.documents.tensor import Tensor, format_shape, shapes_fit
@@ -153,6 +153,9 @@ class AlignedSource:
 
 def _read_reordered(source: Source, order: Array) -> Iterator[Block]:
     """Yield the rows in the given order, by way of a temporary file. The blocks' ids are then row numbers."""
+    if all(map(is_text, source.first_sample().arrays.values())):  # Texts have no fixed size, and are small.
+        yield Block(join_blocks(list(source.read()))[order].arrays, order)
+        return
     with tempfile.TemporaryFile() as file:
         row_type = _write_rows(source, file)
         size, step = row_type.itemsize, rows_per_block(row_type.itemsize)
@@ -241,6 +244,13 @@ class Pairing:
         if self.dataset:
             return self.dataset.source.description.tensors
         return self.reference.index.dataset.tensors if self.reference.index else []
+
+    @cached_property
+    def is_background(self) -> Array:
+        """Marks the samples that are only searched."""
+        if self.dataset is None or not self.dataset.source.description.background_column:
+            return np.zeros(self.reference.source.total(), bool)
+        return self.dataset.in_order(is_background(self.dataset.source.description, self.dataset.catalog))
 
     def _agreed_labels(self) -> Array | None:
         """Return the labels, of which the recordings and the dataset may each hold a copy."""

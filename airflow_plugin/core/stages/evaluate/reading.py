@@ -6,7 +6,7 @@ import numpy as np
 
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.user_code import load_function
-from airflow_plugin.core.data.blocks import Array, Arrays, Block, fingerprint, join_arrays, row_count
+from airflow_plugin.core.data.blocks import Array, Arrays, Block, fingerprint, is_text, join_arrays, row_count
 from airflow_plugin.core.data.source import SomeRows
 from airflow_plugin.core.documents.evaluation import OutputErrors, OwnMetricResult, SampleCosine
 from airflow_plugin.core.documents.measurements import MetricLabel, PairedDrops
@@ -141,7 +141,7 @@ class Totals:
     def _leave_out(self, is_unwanted: Array) -> int:
         """Return how many more rows that drops. It drops none if none would be left."""
         rows = np.arange(len(is_unwanted)) if self.rows is None else self.rows
-        if not 0 < (count := int(is_unwanted[rows].sum())) < len(rows):
+        if not 0 < (count := int(is_unwanted[rows].sum())) < np.count_nonzero(~self._pairing.is_background[rows]):
             return 0
         self.rows = rows[~is_unwanted[rows]]
         return count
@@ -178,8 +178,9 @@ class Totals:
         labels = targets if self._labels is None else self._labels[rows]
         self._add_errors(reference_block.ids, reference, candidate)
         if self.task:
-            for evidence, outputs in zip(self._evidence, (reference, candidate), strict=True):
-                evidence.append(self.task.evidence(outputs, labels, inputs))
+            both = self.task.evidence_of_both(reference, candidate, labels, inputs)
+            for pieces, evidence in zip(self._evidence, both, strict=True):
+                pieces.append(evidence)
         if self.own_metric:
             self.own_metric.add(reference, candidate, inputs, labels)
         if self._output_hashes is not None:
@@ -193,9 +194,7 @@ class Totals:
                 errors.add(ids, reference[name], candidate[name])
             if self.are_identical:
                 self.are_identical = np.array_equal(reference[name], candidate[name])
-                self.are_whole_numbers = self.are_whole_numbers and np.array_equal(
-                    reference[name], np.rint(reference[name])
-                )
+                self.are_whole_numbers &= is_text(reference[name]) or not (reference[name] % 1).any()
         if self.task and by_box:
             rows, places_before, places_after = self.task.pair_boxes(reference, candidate)
             for name in by_box if len(rows) else ():

@@ -5,6 +5,7 @@ import math
 from airflow_plugin.core.backends.calibration import describe_calibration
 from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.data.opening import open_dataset
+from airflow_plugin.core.documents.dataset import SPEECH
 from airflow_plugin.core.documents.evaluation import (
     Evaluation,
     EvaluationSummary,
@@ -29,6 +30,7 @@ from airflow_plugin.core.stages.evaluate.on_host import compare_with_the_host
 from airflow_plugin.core.stages.evaluate.pairing import Pairing
 from airflow_plugin.core.stages.evaluate.samples import compare_recorded_content, refuse_other_dataset
 from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
+from airflow_plugin.core.stages.evaluate.transcripts import pair_transcripts
 from airflow_plugin.core.stages.evaluate.unlabelled import refuse_other_models
 from airflow_plugin.core.stages.record.reading import Recording, open_recording
 from airflow_plugin.core.store.inputs import LocalInput
@@ -131,11 +133,12 @@ def _evaluate_recordings(spec: EvaluateSpec, job: Job) -> Evaluation:
 
     def paired(reference: str, candidate: str, dataset: str) -> Pairing:
         recordings = (_open_whole_recording(job.inputs[name]) for name in (reference, candidate))
-        source = open_dataset(job.inputs[dataset], job.note) if dataset in job.inputs else None
+        source = open_dataset(job.inputs[dataset], job.note, task=spec.task) if dataset in job.inputs else None
         return Pairing(next(recordings), next(recordings), source, spec.output_map)
 
     pool = paired("unlabelled_reference", "unlabelled_candidate", "unlabelled") if spec.unlabelled_reference else None
-    pairing = paired("reference", "candidate", "dataset" if pool or spec.dataset else "unlabelled")
+    pairing = pair_transcripts(job) if spec.task == SPEECH else None
+    pairing = pairing or paired("reference", "candidate", "dataset" if pool or spec.dataset else "unlabelled")
     if pool:
         refuse_other_models(pool, pairing)
         if pool.dataset and "different_data" not in (spec.ignore or ()):

@@ -88,7 +88,7 @@ def calibrated_on(calibration: Calibration, pairing: Pairing, group_by: str | No
         return None
     was_seen = np.isin(samples, fingerprints_from_text(calibration.fingerprints))
     groups = groups_of(pairing, group_by) if calibration.set_aside else None
-    return was_seen if groups is None else np.isin(groups, groups[was_seen])
+    return np.asarray((was_seen if groups is None else np.isin(groups, groups[was_seen])) & ~pairing.is_background)
 
 
 def tuned_on(pairing: Pairing, hashes: Array) -> Array:
@@ -97,7 +97,7 @@ def tuned_on(pairing: Pairing, hashes: Array) -> Array:
     if dataset := pairing.dataset:
         as_stored = np.concatenate([fingerprint(block.arrays) for block in dataset.source.read()])
         was_seen |= np.isin(dataset.in_order(as_stored), hashes)
-    return was_seen
+    return np.asarray(was_seen & ~pairing.is_background)
 
 
 def first_of_each_sample(pairing: Pairing, groups: Array | None) -> Array | None:
@@ -134,6 +134,11 @@ class Column(NamedTuple):
     places: Array
     """Each sample's place among them."""
 
+    @classmethod
+    def of(cls, cells: Array) -> "Column":
+        values, places = np.unique(cells, return_inverse=True)
+        return cls(list(map(str, values.tolist())), places)
+
     def of_rows(self, rows: Array | None) -> "Column":
         return self if rows is None else Column(self.values, self.places[rows])
 
@@ -146,9 +151,7 @@ def read_column(pairing: Pairing, name: str, argument: str) -> Column:
         return Column([class_name(pairing.class_names, label) or str(label) for label in labels.tolist()], places)
     if dataset is None:
         raise InputError(f'{argument} names the column "{name}", but no dataset was given')
-    cells = dataset.in_order(read_cells(dataset.source, dataset.catalog, name, argument))
-    values, places = np.unique(cells, return_inverse=True)
-    return Column(list(map(str, values.tolist())), places)
+    return Column.of(dataset.in_order(read_cells(dataset.source, dataset.catalog, name, argument)))
 
 
 def groups_of(pairing: Pairing, group_by: str | None) -> Array | None:

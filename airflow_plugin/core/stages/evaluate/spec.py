@@ -16,13 +16,13 @@ class EvaluateSpec(ScoringSpec, ContextSpec):
 
     COMMAND = "evaluate"
     KIND = "evaluation"
-    REVISION = 9
+    REVISION = 10
     LIBRARIES = ("numpy", "scipy", "pillow")
     TOOLS = (LLAMA_CPP,)
 
     reference: Input = Field(
-        description="The float model's recording, or an .npz or .tfrec of outputs. For a language model, that model "
-        "itself, or the samples that lm-evaluation-harness logged."
+        description="The float model's recording, an .npz or .tfrec of outputs, or a file of transcripts. "
+        "For a language model, that model itself, or the samples that lm-evaluation-harness logged."
     )
     candidate: Input = Field(description="The quantised model's recording, or outputs captured on a device.")
     dataset: OptionalInput = Field(

@@ -59,7 +59,7 @@ def package_model(model: ModelFile, source: ModelFile, signature: str | None, jo
     else:
         if can_load(model.format, signature):
             job.note("the inputs have no fixed size, so there is no warm-up request; give a dataset to get one")
-        if not is_compared:
+        if not (is_compared or (runtime.card and runtime.card.sound)):
             _try_a_likely_size(runtime, job)
 
     facts, earlier = describe_model(model, runtime, compressed_bytes), stored_facts(job.inputs.get("model"))

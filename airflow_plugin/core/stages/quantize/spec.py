@@ -15,7 +15,7 @@ class QuantizeSpec(QuantizingSpec):
     """Quantise a model after training."""
 
     COMMAND = "quantize"
-    REVISION = 8
+    REVISION = 9
 
     recipe: OptionalInput = Field(
         None, description="A repaired model's URI, or its recipe.json, in place of mode, keep_float and per_channel."

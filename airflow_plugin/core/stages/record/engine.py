@@ -9,13 +9,20 @@ from airflow_plugin.core.backends.runtime import Runtime, RuntimePool
 from airflow_plugin.core.base.host import map_in_order, usable_cores
 from airflow_plugin.core.data.blocks import Block, join_blocks, row_count, rows_per_block
 from airflow_plugin.core.stages.record.batch_plan import BatchPlan
+from airflow_plugin.core.stages.record.padding import Padding, without_answers_to_padding
 
 _SECONDS_PER_CHUNK = 0.05
 """How much work a thread takes at a time: enough to hide the hand-over, and little enough to share evenly."""
 
 
 def infer(
-    runtime: Runtime, feed: Feed, plan: BatchPlan, workers: int, blocks: Iterable[Block], sample_count: int | None
+    runtime: Runtime,
+    feed: Feed,
+    plan: BatchPlan,
+    workers: int,
+    blocks: Iterable[Block],
+    sample_count: int | None,
+    padding: Padding | None = None,
 ) -> Iterator[Block]:
     """Yield each sample's outputs, in order, with its id, its label and its input's fingerprint."""
     workers *= runtime.requests_in_flight
@@ -28,7 +35,8 @@ def infer(
         results, start = [], 0
         for outputs in output_groups:  # There are several only where the outputs' shapes differ between samples.
             samples = chunk[start : start + row_count(outputs)]
-            results.append(Block(outputs, samples.ids, samples.labels, samples.fingerprints))
+            answers = Block(outputs, samples.ids, samples.labels, samples.fingerprints)
+            results += without_answers_to_padding(answers, samples, runtime.outputs) if padding else [answers]
             start += len(samples)
         return results
 
@@ -39,6 +47,7 @@ def infer(
     # A worker needs the GIL for a moment between calls, and by default would wait 5 ms for it.
     # The setting holds for the whole process, which is the stage's own.
     sys.setswitchinterval(0.0002)
+    blocks = padding.apply(blocks) if padding else blocks
     for results in map_in_order(run_chunk, whole_batches(blocks, plan.batching.samples, rows_per_chunk), workers):
         yield from results
 

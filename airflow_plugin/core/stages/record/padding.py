@@ -1,12 +1,14 @@
 """Padding texts into batches as production does, and saying how a model was fed."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from airflow_plugin.core.base.errors import InputError
-from airflow_plugin.core.data.blocks import Block
+from airflow_plugin.core.data.blocks import Block, single_samples
 from airflow_plugin.core.data.source import Source
-from airflow_plugin.core.data.text.tokens import MASK, has_tokens, in_padded_groups, lengths_vary
+from airflow_plugin.core.data.text.tokens import MASK, has_tokens, in_padded_groups, length_of, lengths_vary
+from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.options.models import FeedingSpec
 
 
@@ -28,6 +30,22 @@ class Padding(NamedTuple):
 
     def apply(self, blocks: Iterable[Block]) -> Iterator[Block]:
         return in_padded_groups(blocks, self.batch_size, self.pad_id, self.length)
+
+
+def without_answers_to_padding(answers: Block, samples: Block, outputs: list[Tensor]) -> list[Block]:
+    """Cut each output that has a row for each token to its text's own length, so that any two batchings compare."""
+    width = samples.arrays[MASK].shape[1]
+    by_token = [
+        tensor.name
+        for tensor in outputs
+        if (tensor.shape or ())[1:2] == (-1,) and answers.arrays[tensor.name].shape[1:-1] == (width,)
+    ]
+    if not by_token:
+        return [answers]
+    return [
+        replace(answer, arrays=answer.arrays | {name: answer.arrays[name][:, : length_of(sample)] for name in by_token})
+        for answer, sample in zip(single_samples([answers]), single_samples([samples]), strict=True)
+    ]
 
 
 def describe_batches(size: int, padding: Padding | None) -> str:

@@ -15,9 +15,9 @@ from airflow_plugin.core.data.opening import open_outputs
 from airflow_plugin.core.data.parts import PartsSource, list_parts, write_npz
 from airflow_plugin.core.data.source import Source
 from airflow_plugin.core.data.sources.arrays import open_npz
+from airflow_plugin.core.documents.dataset import SPEECH, Description
 from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.documents.recording import Layer, RecordingIndex
-from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.store.inputs import LocalInput
 
 IN_BATCHES = "in-batches"
@@ -71,9 +71,11 @@ def recording_in(folder: Path, members: Sequence[Path] = ()) -> Recording:
     return Recording(outputs_in(""), index, folders[0], in_batches)
 
 
-def default_layer_samples(tensors: list[Tensor]) -> int:
-    """Return how many samples of these arrays to trace. The larger they are, the fewer."""
-    sample_bytes = sum(_FLOAT32_BYTES * abs(math.prod(tensor.shape or ())) for tensor in tensors)
+def default_layer_samples(samples: Description) -> int:
+    """Return how many of these samples to trace. The larger they are, the fewer."""
+    if samples.task == SPEECH:
+        return _MIN_TRACED_SAMPLES
+    sample_bytes = sum(_FLOAT32_BYTES * abs(math.prod(tensor.shape or ())) for tensor in samples.tensors)
     samples_that_fit = _TRACED_INPUT_BYTES // max(1, sample_bytes)
     return max(_MIN_TRACED_SAMPLES, min(_MAX_TRACED_SAMPLES, samples_that_fit))
 

@@ -68,8 +68,13 @@ def record(
     if runtime.target and runtime.target.is_a_device:
         cores = CorePlan(1, spec.threads or 1, "one interpreter on the device")
     # Texts seldom have the same length twice in a row, and padding them can change their answers.
-    size = spec.batch_size or (1 if spec.padding or lengths_vary(source.description.tensors) else None)
-    why_unbatched = "the texts differ in length" if size and not spec.batch_size else None
+    is_varied_sound = source.description.sound and any(-1 in (each.shape or ()) for each in source.description.tensors)
+    size = spec.batch_size or (
+        1 if spec.padding or is_varied_sound or lengths_vary(source.description.tensors) else None
+    )
+    why_unbatched = (
+        f"the {'sounds' if is_varied_sound else 'texts'} differ in length" if size and not spec.batch_size else None
+    )
     if runtime.target and not size:
         size, why_unbatched = runtime.fixed_batch, "a target runs the model's own batch size"
     batches = plan_batches(runtime, unbatched, probe, size, sample_count, cores.workers, job.note)
@@ -85,7 +90,7 @@ def record(
     remaining = _without_first(resumed, reader.read(job.inputs["dataset"], source, rows))
     outputs = earlier_result.fill_in(
         remaining,
-        lambda new: infer(runtime, feed, batches, cores.workers, padding.apply(new) if padding else new, sample_count),
+        lambda new: infer(runtime, feed, batches, cores.workers, new, sample_count, padding),
     )
     runtime.take_timing()  # That of the calls which only planned the work.
     started = time.monotonic()
@@ -211,7 +216,7 @@ def _trace_first_samples(
 ) -> list[Layer]:
     if spec.shard_index > 0 or spec.layer_samples == 0:
         return []
-    head = source.head(spec.layer_samples or default_layer_samples(source.description.tensors), rows)
+    head = source.head(spec.layer_samples or default_layer_samples(source.description), rows)
     samples = [feed.convert(sample.arrays) for sample in single_samples(head)]
     try:
         return trace_layers(runtime, unbatched, samples, job.output)

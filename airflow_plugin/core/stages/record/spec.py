@@ -16,7 +16,7 @@ class RecordSpec(RuntimeSpec, FeedingSpec):
 
     COMMAND = "record"
     KIND = "recording"
-    REVISION = 7
+    REVISION = 8
     GROWING_INPUT = "dataset"
     MATCHING_FILE = FedParts.FILE_NAME
     LIBRARIES = ("numpy", "ai-edge-litert", "tensorflow", "torch", *IMAGE_LIBRARIES)

@@ -26,7 +26,7 @@ class RepairSpec(RepairSwitch, QuantizingSpec, TrialSpec, ContextSpec, NightSpec
     """Search for the cheapest quantised model that stays within the gate's budgets."""
 
     COMMAND = "repair"
-    REVISION = 8
+    REVISION = 9
     LIBRARIES = (*QuantizingSpec.LIBRARIES, "scipy")
 
     model: Input = Field(description="A float model.")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from airflow_plugin.core.tasks.table import TASKS
-from tests.support.task_examples import example
+from tests.support.task_examples import dataset_of, example
 
 COUNT = 2400
 
@@ -19,7 +19,7 @@ class Cannot(NamedTuple):
 def everywhere(check, **exceptions):
     """A new task's name must be added here, and so gets every fault that it does not explain away."""
     tasks = "classification", "binary", "multilabel", "regression", "anomaly", "embedding", "segmentation", "detection"
-    return dict.fromkeys(tasks, check) | exceptions
+    return dict.fromkeys((*tasks, "speech", "tagging", "retrieval"), check) | exceptions
 
 
 class Models(NamedTuple):
@@ -49,7 +49,7 @@ def with_rows_mixed_up(outputs, rows):
 
 def dead_class(task, models):
     candidate = models.candidate.copy()
-    is_struck = models.arrays["label"].reshape(COUNT, -1)[:, 0] == 1
+    is_struck = np.equal(models.arrays["label"].reshape(COUNT, -1)[:, 0].astype(object), 1)
     if task == "anomaly":
         candidate[is_struck] = models.arrays["x"][is_struck]
     elif task == "embedding":
@@ -101,8 +101,15 @@ def worse_retrained_model(task, models):
 
 
 _ONLY_THE_ORDER_COUNTS = Cannot("the answer is the highest score, whatever its size")
+_NO_CLASSES = Cannot("it has no classes")
 CAUGHT_BY = {
-    dead_class: everywhere("max_class_drop", regression=Cannot("it has no classes"), embedding="max_accuracy_drop"),
+    dead_class: everywhere(
+        "max_class_drop",
+        regression=_NO_CLASSES,
+        speech=_NO_CLASSES,
+        retrieval=_NO_CLASSES,
+        embedding="max_accuracy_drop",
+    ),
     dead_slice: everywhere("max_slice_drop"),
     dead_output: everywhere("collapsed_output"),
     shrunken_scores: everywhere(
@@ -110,6 +117,9 @@ CAUGHT_BY = {
         regression="max_accuracy_drop",
         classification=_ONLY_THE_ORDER_COUNTS,
         segmentation=_ONLY_THE_ORDER_COUNTS,
+        speech=_ONLY_THE_ORDER_COUNTS,
+        tagging=_ONLY_THE_ORDER_COUNTS,
+        retrieval=Cannot("only the order of the scores counts"),
         embedding=Cannot("a cosine does not depend on the vectors' lengths"),
     ),
     weak_reference: everywhere("reference_near_chance"),
@@ -120,7 +130,7 @@ CAUGHT_BY = {
 
 
 def verdict_on(quantgate, task, models, sliced=False):
-    dataset = quantgate.npz(**models.arrays)
+    dataset = dataset_of(quantgate, task, models.arrays)
 
     def against(reference, **more):
         sides = zip(("reference", "candidate"), (reference, models.candidate), models.beside, strict=True)

@@ -47,7 +47,8 @@ def test_a_damaged_model_fails_on_its_first_metric_and_every_page_speaks_of_that
         quantgate.gate(evaluation=evaluation, pipeline="p"),
         next(iter(evaluation.summary["metrics"].items())),
     )
-    assert (verdict.summary["verdict"], verdict.summary["figures"]["budget"]) == ("fail", 0.01 * metric["reference"])
+    budget = 0.01 * (1 if task == "speech" else metric["reference"])
+    assert (verdict.summary["verdict"], verdict.summary["figures"]["budget"]) == ("fail", budget)
     assert verdict.summary["reason"].startswith(f"The {metric['title']} ")
     page = report_of(verdict)
     assert "Samples on which the candidate did worst" in page

@@ -48,6 +48,7 @@ class Budget(NamedTuple):
 def like_the_default(argument: str, metric: Measurement, amount: float, evaluation: Evaluation | None) -> Budget:
     """A classifier's budget is in points. One point would mean little for an mAP of 0.2, and nothing for an RMSE."""
     is_in_points = evaluation is None or evaluation.task == CLASSIFICATION or metric.name == RIGHT_DECISIONS.name
+    is_in_points |= metric.unit == "share" and not metric.higher_is_better  # An error rate is an accuracy's other side.
     if evaluation and evaluation.task == LANGUAGE_MODEL:  # A divergence of 0.01 nats is about 1% of the perplexity.
         is_in_points = metric.name != PERPLEXITY.name
     return Budget(argument, metric, amount, is_relative=not is_in_points)
@@ -139,6 +140,16 @@ def _with_unlabelled_samples(metric: Measurement, evaluation: Evaluation) -> str
             f"{option('max_drop', f'{decided.name}=1%')} and {option('ignore', 'max_accuracy_drop')}."
         )
     return None
+
+
+def answers_to_questions(limits: GateSpec, evaluation: Evaluation) -> Iterator[str]:
+    for metric in (metric for metric in evaluation.metrics if metric.question and metric.drops):
+        own = [budget for budget in all_budgets(limits, evaluation) if budget.metric.name == metric.name]
+        budget = strictest_budget(limits, evaluation, metric if own else None)._replace(metric=metric)
+        check = check_budget(budget, "", limits, "")
+        answer = {"pass": "Yes", "fail": "No"}.get(check.status, "The samples are too few to tell")
+        ends = f" ({show_range(check.interval.lower, check.interval.upper, check.unit)})" if check.interval else ""
+        yield f"{metric.question} {answer}: that loses {show(check.value, check.unit)}{ends}."
 
 
 def title_of_a_loss(metric: Measurement) -> str:

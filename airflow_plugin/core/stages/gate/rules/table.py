@@ -142,6 +142,8 @@ def _caveats(case: Case, checks: list[Check]) -> Iterator[str]:
             + ["were not calibrated on"] * bool(evaluation.calibration_left_out)
         )
         yield f"Of the {evaluation.total:,} samples, {evaluation.count:,} {counted}, and only those count."
+    if evaluation:
+        yield from budgets.answers_to_questions(case.limits, evaluation)
     if evaluation and (unlabelled := evaluation.unlabelled_data):
         if unlabelled.why_unused:
             yield f"The {unlabelled.samples:,} unlabelled samples do not count, since {unlabelled.why_unused}."
