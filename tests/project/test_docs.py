@@ -21,6 +21,15 @@ from airflow_plugin.core.tasks.table import TASKS
 from tests.support.documents import PAGES, ROOT, blocks, commands
 from tests.support.images import encoded, tree, write_digit_photos
 from tests.support.task_examples import example
+from tests.support.texts import (
+    sentences,
+    tagged_sentences,
+    tagger,
+    text_model,
+    tokenizer,
+    write_conll,
+    write_search_data,
+)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -106,6 +115,23 @@ def write_labelled_photos(folder, task, labels):
     (folder / "instances.json").write_text(json.dumps(coco))
 
 
+def write_texts(folder, task):
+    if task == "speech":
+        texts = sentences(1500)
+        for name, shift in (("metadata", 0), ("float", 7), ("int8", 7)):
+            heard = [text.replace(f"w{shift} ", "") if shift else text for text in texts]
+            heard[0] += " too" * (name == "int8")
+            (folder / f"{name}.csv").write_text(
+                "id,text\n" + "".join(f"{row},{text}\n" for row, text in enumerate(heard))
+            )
+    elif task == "tagging":
+        tagger(folder), write_conll(folder / "test.conll", *tagged_sentences(900))
+    else:
+        text_model(folder / "embedder.onnx", gives_tokens=True), tokenizer(folder / "tokenizer.json")
+        texts = sentences(200)
+        write_search_data(folder / "corpus", [f"{text} w1" for text in texts], texts, [{row: 1} for row in range(200)])
+
+
 @pytest.mark.parametrize("heading", ["Kinds of model", *map(str.capitalize, TASKS)])
 def test_each_tasks_example_passes_a_healthy_model(quantgate, monkeypatch, heading):
     task = "binary" if heading == "Kinds of model" else heading.lower()
@@ -114,6 +140,8 @@ def test_each_tasks_example_passes_a_healthy_model(quantgate, monkeypatch, headi
     quantgate.npz("float", y=reference), quantgate.npz("int8", y=candidate)
     if has_photos:
         write_labelled_photos(quantgate.folder, task, arrays["label"])
+    elif task in ("speech", "tagging", "retrieval"):
+        write_texts(quantgate.folder, task)
     else:
         quantgate.npz("data", **arrays, microphone=np.arange(4000) % 3)
     script = re.search(
@@ -123,4 +151,4 @@ def test_each_tasks_example_passes_a_healthy_model(quantgate, monkeypatch, headi
     for line in script.splitlines():
         status, printed = quantgate.main(*shlex.split(line)[1:])
         assert status == 0, printed
-    assert printed.split()[:3] == ["verdict", "PASS", "reason"]
+    assert re.search("^verdict +PASS\nreason", printed, re.M), printed

@@ -25,6 +25,7 @@ class Spearman(MetricDefinition):
     """The correlation of the ranks of one array of the evidence with those of `label`. Equal values share a rank."""
 
     array: str
+    usual_loss = 1.5
 
     def measure(self, evidence: Evidence) -> Measure:
         columns = [np.unique(evidence[name], return_inverse=True)[1] for name in (self.array, "label")]
@@ -36,7 +37,7 @@ class Spearman(MetricDefinition):
         return correlation
 
     def sample_weights(self, evidence: Evidence) -> list[Array]:
-        """A pair can lose what it adds to the correlation."""
+        """A pair can lose what it adds to the correlation, and usually more, by turning against it."""
         one, other = (
             np.nan_to_num(_standard_ranks(np.unique(evidence[name], return_inverse=True)[1]))
             for name in (self.array, "label")

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import numpy as np
@@ -18,11 +18,20 @@ from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.metrics.definitions import Evidence, MetricDefinition, RatioOf
 from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting, TooLittleDataError, marked
 
-_WER, _CER = (
-    RatioOf(MetricLabel(name=name, title=f"{unit} error rate", unit="share", higher_is_better=False), *arrays)
-    for name, unit in (("wer", "word"), ("cer", "character"))
-    for arrays in [(f"{unit}_errors", f"{unit}s", f"{unit}s")]
-)
+
+@dataclass(frozen=True)
+class _ErrorRate(RatioOf):
+    """A transcript that is lost can have more errors than words."""
+
+    usual_loss = 1.5
+
+
+def _error_rate(name: str, unit: str) -> _ErrorRate:
+    label = MetricLabel(name=name, title=f"{unit} error rate", unit="share", higher_is_better=False)
+    return _ErrorRate(label, f"{unit}_errors", f"{unit}s", f"{unit}s")
+
+
+_WER, _CER = _error_rate("wer", "word"), _error_rate("cer", "character")
 _NORMALISATION = "NFKC and lower case, with a space for each mark of punctuation but an apostrophe within a word"
 _NO_TEXT = re.compile(r"<.*>|\[.*\]")
 """A token such as <blank> or [PAD]."""

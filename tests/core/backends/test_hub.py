@@ -7,6 +7,7 @@ import subprocess
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 import transformers
 from PIL import Image
@@ -19,7 +20,7 @@ from airflow_plugin.core.tasks.box_decoders import choose_decoder
 from tests.support.documents import ROOT, blocks
 from tests.support.images import encoded, tree
 from tests.support.running import in_process, refused
-from tests.support.texts import WORDS, sentences, write_table
+from tests.support.texts import TAGS, WORDS, sentences, tagged_sentences, write_conll, write_table
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
 TIMMS_OWN_ANSWERS = """
@@ -146,3 +147,73 @@ def test_the_decoder_gives_the_boxes_of_transformers_own(kind, bias):
     (own,) = getattr(transformers, f"{kind}ImageProcessorPil")().post_process_object_detection(tensors, 0)
     expected = np.column_stack([own["boxes"], own["scores"], own["labels"]])
     np.testing.assert_allclose(choose_decoder(setting, [outputs]).decode(outputs), expected, atol=1e-6)
+
+
+def test_a_tagger_in_a_folder_has_the_f1_of_its_librarys_first_pieces(quantgate, tmp_path):
+    torch.manual_seed(0)
+    vocabulary = {word: number for number, word in enumerate([*WORDS, "##x", "[CLS]", "[SEP]", "[MASK]"])}
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    config = transformers.BertConfig(vocab_size=len(vocabulary), **sizes, id2label=dict(enumerate(TAGS)))
+    model, tokenizer = (
+        transformers.BertForTokenClassification(config).eval(),
+        transformers.BertTokenizer(vocab=vocabulary),
+    )
+    model.save_pretrained(tmp_path / "model"), tokenizer.save_pretrained(tmp_path / "model")
+    words, tags = tagged_sentences(60)[0], []
+    for sentence in words:
+        pieces = tokenizer(sentence, is_split_into_words=True, return_tensors="pt")
+        best = model(**pieces).logits[0].argmax(-1)
+        tags.append([TAGS[best[pieces.word_ids().index(place)]] for place in range(len(sentence))])
+    result = check(quantgate, model=tmp_path / "model", dataset=write_conll(tmp_path / "test.txt", words, tags))
+    assert (result.metric, result.reference_value) == ("entity_f1", 1)
+
+
+def tiny_recogniser(kind, folder):
+    """Return a function that transcribes as transformers does."""
+    torch.manual_seed(0)
+    if kind == "ctc":
+        (folder / "vocab.json").write_text(json.dumps({token: place for place, token in enumerate("|abcde_")}))
+        tokenizer = transformers.Wav2Vec2CTCTokenizer(folder / "vocab.json", pad_token="_")
+        sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+        model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(vocab_size=7, conv_dim=[8] * 7, **sizes))
+        extractor = transformers.Wav2Vec2FeatureExtractor()
+    else:
+        name, sizes = "openai/whisper-tiny", {"layers": 2, "attention_heads": 2, "ffn_dim": 16}
+        sizes = {f"{part}_{size}": number for part in ("encoder", "decoder") for size, number in sizes.items()}
+        config = transformers.AutoConfig.from_pretrained(
+            name, d_model=16, max_source_positions=100, max_target_positions=12, init_std=0.5, **sizes
+        )
+        model, tokenizer = (
+            transformers.WhisperForConditionalGeneration(config),
+            transformers.AutoTokenizer.from_pretrained(name),
+        )
+        model.generation_config = transformers.GenerationConfig.from_pretrained(name, max_length=12)
+        extractor = transformers.WhisperFeatureExtractor(chunk_length=2)
+    for part in (model.eval(), tokenizer, extractor):
+        part.save_pretrained(folder)
+
+    def transcribe(sound):
+        inputs = extractor(sound, sampling_rate=16000, return_tensors="pt")
+        if kind == "ctc":
+            return tokenizer.decode(model(**inputs).logits[0].argmax(-1))
+        return tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True)
+
+    return transcribe
+
+
+@pytest.mark.parametrize("kind", ["ctc", "whisper"])
+def test_a_recogniser_writes_what_its_library_writes(quantgate, tmp_path, kind):
+    (tmp_path / "model").mkdir(), (tmp_path / "sounds").mkdir()
+    transcribe, random, rows = tiny_recogniser(kind, tmp_path / "model"), np.random.default_rng(0), []
+    for number in range(12):
+        sound = random.normal(0, 0.1, 8000 + 900 * number).astype("f")
+        soundfile.write(tmp_path / f"sounds/{number}.wav", sound, 16000, "FLOAT")
+        rows.append({"file_name": f"{number}.wav", "text": transcribe(sound)})
+    (tmp_path / "sounds/metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    result = check(quantgate, model=tmp_path / "model", dataset=tmp_path / "sounds")
+    assert len({row["text"] for row in rows}) > 1
+    assert (result.metric, result.reference_value, result.summary["metrics"]["cer"]["reference"]) == ("wer", 0, 0)
+    if kind == "whisper":
+        soundfile.write(tmp_path / "sounds/0.wav", np.zeros(40_000), 16000)
+        with refused('"0.wav" lasts 2.5 s, but the model hears at most 2 s'):
+            check(quantgate, model=tmp_path / "model", dataset=tmp_path / "sounds")

@@ -81,7 +81,7 @@ def _from_lines(path: Path, lines: list[str]) -> Transcripts:
     for pattern in (_ID_AT_THE_END, _ID_AT_THE_START):
         matches = list(filter(None, (pattern.fullmatch(line) for line in filled)))
         ids, texts = ([match[part] for match in matches] for part in ("id", "text"))
-        look_like_names = 2 * sum(bool(re.search(r"[\d_/]|\w\.\w", name)) for name in ids) > len(ids)
+        look_like_names = 2 * len({name for name in ids if re.search(r"[\d_/]|\w\.\w", name)}) > len(ids)
         are_no_words = len(set(ids)) == len(ids) >= _LINES_THAT_REPEAT_A_FIRST_WORD and any(texts)
         if len(matches) == len(filled) and (look_like_names or are_no_words or all("\t" in line for line in filled)):
             return _of(ids, texts)
