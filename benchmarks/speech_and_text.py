@@ -102,7 +102,7 @@ def measure(name, data, peer):
     share = ratio(times["bare"], [each.seconds for each in times["ours"]])
     while_running = whole.summary["count"] / ours.summary["samples_per_second"]
     report(
-        f"{whole.summary['count']:,} samples are recorded in {ours.seconds:.0f} s, at {share} the speed of bare sessions, "
+        f"{whole.summary['count']:,} samples take {ours.seconds:.0f} s, at {share} the speed of bare sessions, "
         f"or {times['bare'][0] / while_running:.2f}× without the start; "
         f"{ours.megabytes:,.0f} MB, and {tenth.megabytes:,.0f} MB on a tenth of them"
     )

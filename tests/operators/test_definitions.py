@@ -46,7 +46,7 @@ for path in sys.argv[1:]:
 """
     command = [sys.executable, "-c", script, *sorted(ROOT.glob("dags/*.py"))]
     first, second = (re.findall("^DAG .*", subprocess.check_output(command, text=True), re.M) for _ in range(2))
-    assert len(first) == 4
+    assert len(first) == 5
     assert first == second
 
 

@@ -52,7 +52,7 @@ class Listening(torch.nn.Module):  # type: ignore[misc]
         return (*keys, *(_by_head(each, each.v_proj(heard)) for each in self.readers))
 
 
-class Step(torch.nn.Module):  # type: ignore[misc]
+class NextStep(torch.nn.Module):  # type: ignore[misc]
     """From one token to the next. `past` is [layers × 2, heads, tokens, size]."""
 
     def __init__(self, model: Any, banned: Any) -> None:
@@ -121,7 +121,7 @@ def write_whisper(model: Any, features: Any, folder: Path) -> None:
         {"token": start, "place": start * 0, "past": past} | heard,
         {"past": {2: "before"}, "present": {2: "after"}},
     )
-    step = _traced(Step(model, banned), inputs, ["next", "present"], axes, folder / "step.onnx")
+    step = _traced(NextStep(model, banned), inputs, ["next", "present"], axes, folder / "step.onnx")
     kept = {*inputs, "next", "present"}
     own = {name for node in step.graph.node for name in node.output} | {each.name for each in step.graph.initializer}
     for node in step.graph.node:  # Each export numbers its nameless values from the start.
