@@ -88,7 +88,7 @@ def measure(name, data, peer):
     def recorded(model, dataset, **options):
         return stage("record", "--model", model, "--dataset", dataset, "--batch-size", 1, **options)
 
-    model = stage("export", "--model", f"hf://{name}").uri
+    model = stage("export", "--model", f"hf://{name}", "--format", "onnx").uri
     metric, count, expected = peer(name, data)
     few = prepared("--count", count).uri
     sides = ["--reference", recording := recorded(model, few).uri, "--candidate", recording]

@@ -7,6 +7,7 @@ import pytest
 
 from airflow_plugin.core.documents import check as codes
 from airflow_plugin.core.stages.gate.spec import GateSpec
+from airflow_plugin.core.tasks import speech
 from tests.support.documents import ROOT
 from tests.support.outputs import evaluate
 from tests.support.running import refused
@@ -196,7 +197,7 @@ def test_a_comparison_shows_each_budget_and_warns_if_they_differ(quantgate):
 
 def test_every_code_in_the_source_can_be_named_and_is_documented():
     source = "".join(path.read_text() for path in ROOT.glob("airflow_plugin/core/**/*.py"))
-    raised = set(re.findall(r'\b(?:code=|_unsound\()"(\w+)"', source))
+    raised = set(re.findall(r'\b(?:code=|_unsound\()"(\w+)"', source)) | codes.OTHER_TEXT | set(speech._FAULTS)
     assert raised - {"different_budgets", "synthetic_data", *codes.HOLDS} == codes.FINDINGS | codes.WARNINGS
-    manual = (ROOT / "docs/reference/evaluation.md").read_text()
+    manual = "".join((ROOT / f"docs/reference/{name}.md").read_text() for name in ("evaluation", "language-models"))
     assert [code for code in raised.union(*codes.IGNORABLE.values()) if f"`{code}`" not in manual] == []
