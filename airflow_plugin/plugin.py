@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 from typing import Any
+from urllib.parse import quote
 
 from airflow.plugins_manager import AirflowPlugin
 
@@ -18,6 +19,12 @@ class _Routes:
         from airflow_plugin.web.app import app
 
         await app(scope, receive, send)
+
+
+def _icon(colour: str) -> str:
+    """A curve in steps."""
+    line = f'<path d="M2 20h5v-5h5v-6h5V4h5" fill="none" stroke="{colour}" stroke-width="2.2" stroke-linejoin="round"/>'
+    return "data:image/svg+xml," + quote(f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 24 24">{line}</svg>')
 
 
 def _tab(name: str, destination: str, path: str) -> dict[str, str]:
@@ -35,6 +42,15 @@ class QuantgatePlugin(AirflowPlugin):
     fastapi_apps = [{"name": "Quantgate", "app": _Routes(), "url_prefix": "/quantgate"}]  # noqa: RUF012
     listeners = [listener]  # noqa: RUF012
     external_views = [  # noqa: RUF012
+        {
+            "name": "Quantgate",
+            "destination": "nav",
+            "nav_top_level": True,
+            "url_route": "quantgate",
+            "href": f"{web_root()}/pipelines",
+            "icon": _icon("#161d2d"),
+            "icon_dark_mode": _icon("#f8fafd"),
+        },
         _tab("Quantgate trend", "dag", "trend"),
         _tab("Quantgate report", "dag_run", "runs/{RUN_ID}/report"),
     ]

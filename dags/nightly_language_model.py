@@ -9,6 +9,7 @@ In the backfill form, tick "Override parameters on existing runs", or Airflow dr
 from datetime import datetime, timedelta
 from typing import Any
 
+from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import DAG, BaseOperator, Param, task_group
 
 from airflow_plugin.operators import CompareVerdictsOperator, PromoteModelOperator
@@ -16,6 +17,7 @@ from airflow_plugin.task_groups import check_model
 
 MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 TYPES = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "IQ4_XS", "Q3_K_M", "Q2_K"]
+NAME_OF_THE_TRIAL = "{{ ti.xcom_pull('list_trials')[ti.map_index].pipeline.removeprefix(dag.dag_id ~ '.') }}"
 TEXT = ["null", "string"]
 PARAMS = {
     "model": Param(
@@ -63,11 +65,14 @@ with DAG(
     @task_group
     def trial(mode: str, pipeline: str) -> Any:
         """The export and the importance matrix are made once, and the other trials reuse them."""
-        return check_model(**options, mode=mode, pipeline=pipeline, fail_if_rejected=False).verdict
+        own: dict[str, Any] = {"mode": mode, "pipeline": pipeline, "map_index_template": NAME_OF_THE_TRIAL}
+        return check_model(**options, **own, fail_if_rejected=False).verdict
 
     verdicts: Any = trial.expand_kwargs(ListTrials(task_id="list_trials").output)
     chosen = ChooseType(task_id="choose_type")
-    CompareVerdictsOperator(task_id="compare", verdicts=verdicts) >> chosen
+    # The trials that have a verdict are compared. One that has none still fails the run.
+    CompareVerdictsOperator(task_id="compare", verdicts=verdicts, trigger_rule="all_done") >> chosen
+    verdicts >> EmptyOperator(task_id="every_trial_ran")
     # The winner's results are reused. This makes it the DAG's own night, and holds it to the promoted version.
     checked = check_model(**options, mode=chosen.output)
     dag.get_task("export").set_upstream(chosen)

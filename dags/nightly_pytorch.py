@@ -23,6 +23,12 @@ MODEL = "airflow_plugin.demo.train_torch:Digits"  # It is code, so it is set her
 TARGET = None  # To judge the model on a device, put the id of an SSH connection here.
 TEXT, NUMBER = ["null", "string"], ["null", "number"]
 TASKS = ["classification", "binary", "multilabel", "regression", "anomaly", "embedding", "segmentation", "detection"]
+
+
+def one_of(*choices: str) -> dict[str, Any]:
+    return {"type": TEXT, "enum": [None, *choices], "values_display": {"null": "(empty)"}}
+
+
 PARAMS = {
     "weights": Param("demo/weights.safetensors", "A .safetensors file.", type=TEXT, section="Inputs"),
     "evaluation_data": Param("demo/evaluation.npz", "Arrays, a table or images.", type="string", section="Inputs"),
@@ -31,12 +37,10 @@ PARAMS = {
     "classes": Param(
         None, "The path of a text file with the class names, one on each line.", type=TEXT, section="Preprocessing"
     ),
-    "preset": Param(
-        None, "The recipe for images.", type=TEXT, enum=[None, "torchvision", "tensorflow"], section="Preprocessing"
-    ),
-    "task": Param(None, "The kind of model. Empty is a classifier.", type=TEXT, enum=[None, *TASKS], section="Task"),
+    "preset": Param(None, "The recipe for images.", **one_of("torchvision", "tensorflow"), section="Preprocessing"),
+    "task": Param(None, "The kind of model. Empty is a classifier.", **one_of(*TASKS), section="Task"),
     "threshold": Param(None, "The score from which a sample is positive.", type=NUMBER, section="Task"),
-    "decoder": Param(None, "A detector's outputs.", type=TEXT, enum=[None, "boxes", "tflite", "yolo"], section="Task"),
+    "decoder": Param(None, "A detector's outputs.", **one_of("boxes", "tflite", "yolo"), section="Task"),
     "slice_by": Param(None, "Columns whose values are each judged too.", type=TEXT, section="Task"),
     "group_by": Param(None, "A column that marks samples that belong together.", type=TEXT, section="Task"),
     "format": Param(

@@ -21,6 +21,12 @@ except ImportError:  # Airflow 3.1
 
 TEXT, NUMBER = ["null", "string"], ["null", "number"]
 TASKS = ["classification", "binary", "multilabel", "regression", "anomaly", "embedding", "segmentation", "detection"]
+
+
+def one_of(*choices: str) -> dict[str, Any]:
+    return {"type": TEXT, "enum": [None, *choices], "values_display": {"null": "(empty)"}}
+
+
 PARAMS = {
     "model": Param("demo/model.keras", "A .keras file or a SavedModel.", type="string", section="Inputs"),
     "evaluation_data": Param("demo/evaluation.npz", "Arrays, a table or images.", type="string", section="Inputs"),
@@ -32,9 +38,7 @@ PARAMS = {
     "image_size": Param(
         None, "Such as 224, or 48x64. Empty is the model's.", type=[*TEXT, "integer"], section="Preprocessing"
     ),
-    "fit": Param(
-        None, "Empty crops the centre.", type=TEXT, enum=[None, "crop", "stretch", "letterbox"], section="Preprocessing"
-    ),
+    "fit": Param(None, "Empty crops the centre.", **one_of("crop", "stretch", "letterbox"), section="Preprocessing"),
     "resize": Param(
         None, "Shorter side before the crop. Empty adds 1/7.", type=["null", "integer"], section="Preprocessing"
     ),
@@ -42,9 +46,9 @@ PARAMS = {
         None, "As in training: 255 scales pixels to 0–1.", type=NUMBER, exclusiveMinimum=0, section="Preprocessing"
     ),
     "label_offset": Param(0, "−1 for ImageNet TFRecords.", type="integer", section="Preprocessing"),
-    "task": Param(None, "The kind of model. Empty is a classifier.", type=TEXT, enum=[None, *TASKS], section="Task"),
+    "task": Param(None, "The kind of model. Empty is a classifier.", **one_of(*TASKS), section="Task"),
     "threshold": Param(None, "The score from which a sample is positive.", type=NUMBER, section="Task"),
-    "decoder": Param(None, "A detector's outputs.", type=TEXT, enum=[None, "boxes", "tflite", "yolo"], section="Task"),
+    "decoder": Param(None, "A detector's outputs.", **one_of("boxes", "tflite", "yolo"), section="Task"),
     "slice_by": Param(None, "Columns whose values are each judged too.", type=TEXT, section="Task"),
     "group_by": Param(None, "A column that marks samples that belong together.", type=TEXT, section="Task"),
     "mode": Param(

@@ -8,6 +8,7 @@ In the backfill form, tick "Override parameters on existing runs", or Airflow dr
 from datetime import datetime, timedelta
 from typing import Any
 
+from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import DAG, Asset, BaseOperator, Param, task_group
 
 from airflow_plugin.operators import CompareVerdictsOperator
@@ -20,15 +21,22 @@ except ImportError:  # Airflow 3.1
     from airflow.timetables.trigger import CronTriggerTimetable  # type: ignore[assignment]
 
 MODES = ["int8", "int16", "dynamic", "float16"]
+NAME_OF_THE_TRIAL = "{{ ti.xcom_pull('list_trials')[ti.map_index].pipeline.removeprefix(dag.dag_id ~ '.') }}"
 TEXT, NUMBER = ["null", "string"], ["null", "number"]
 TASKS = ["classification", "binary", "multilabel", "regression", "anomaly", "embedding", "segmentation", "detection"]
+
+
+def one_of(*choices: str) -> dict[str, Any]:
+    return {"type": TEXT, "enum": [None, *choices], "values_display": {"null": "(empty)"}}
+
+
 PARAMS = {
     "model": Param("demo/model.keras", "A .keras file or a SavedModel.", type="string", section="Inputs"),
     "evaluation_data": Param("demo/evaluation.npz", "Arrays, a table or images.", type="string", section="Inputs"),
     "calibration_data": Param("demo/pool.npz", "The pool to sample from.", type="string", section="Inputs"),
-    "task": Param(None, "The kind of model. Empty is a classifier.", type=TEXT, enum=[None, *TASKS], section="Task"),
+    "task": Param(None, "The kind of model. Empty is a classifier.", **one_of(*TASKS), section="Task"),
     "threshold": Param(None, "The score from which a sample is positive.", type=NUMBER, section="Task"),
-    "decoder": Param(None, "A detector's outputs.", type=TEXT, enum=[None, "boxes", "tflite", "yolo"], section="Task"),
+    "decoder": Param(None, "A detector's outputs.", **one_of("boxes", "tflite", "yolo"), section="Task"),
     "slice_by": Param(None, "Columns whose values are each judged too.", type=TEXT, section="Task"),
     "group_by": Param(None, "A column that marks samples that belong together.", type=TEXT, section="Task"),
     "modes": Param(
@@ -49,16 +57,18 @@ PARAMS = {
 
 
 class ListTrials(BaseOperator):
-    """Each mode at each size. The other two modes use no calibration, so they get one."""
+    """Each mode at each size. The other two modes use no calibration, and so are tried once."""
 
     def execute(self, context: Any) -> list[dict[str, Any]]:
         counts = sorted({int(count) for count in context["params"]["calibration_counts"].split(",")})
         usable = ("int8", "int16") if context["params"]["target"] == "tflite-micro" else MODES
         return [
-            {"mode": mode, "count": count, "pipeline": f"{self.dag_id}.{mode}-{count}"}
+            {"mode": mode, "count": count, "pipeline": f"{self.dag_id}.{mode}{suffix}"}
             for mode in dict.fromkeys(context["params"]["modes"])
             if mode in usable
-            for count in (counts if mode in ("int8", "int16") else counts[:1])
+            for count, suffix in (
+                [(count, f"-{count}") for count in counts] if mode in ("int8", "int16") else [(1, "")]
+            )
         ]
 
 
@@ -80,7 +90,10 @@ with DAG(
     def trial(mode: str, count: int, pipeline: str) -> Any:
         """What the trials have in common is made once, and the others reuse it."""
         own: dict[str, Any] = {"mode": mode, "calibration_count": count, "pipeline": pipeline}
+        own["map_index_template"] = NAME_OF_THE_TRIAL
         return check_model(**options, **own, requests=500, fail_if_rejected=False, group_id=None).verdict
 
     verdicts: Any = trial.expand_kwargs(ListTrials(task_id="list_trials").output)
-    CompareVerdictsOperator(task_id="compare", verdicts=verdicts)
+    # The trials that have a verdict are compared. One that has none still fails the run.
+    CompareVerdictsOperator(task_id="compare", verdicts=verdicts, trigger_rule="all_done")
+    verdicts >> EmptyOperator(task_id="every_trial_ran")

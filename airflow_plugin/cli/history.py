@@ -7,10 +7,12 @@ import sys
 
 from airflow_plugin.cli import terminal
 from airflow_plugin.cli.commands import Commands
+from airflow_plugin.core.base.values import Json
 from airflow_plugin.core.base.wording import as_cell, show
 from airflow_plugin.core.documents.history import KeyFigures
-from airflow_plugin.core.history.nights import list_pipelines
-from airflow_plugin.core.history.promotions import Ledger, ListedNight, list_nights
+from airflow_plugin.core.history.nights import known_history, list_pipelines
+from airflow_plugin.core.history.promotions import Ledger
+from airflow_plugin.core.history.states import NightState, describe_live, states_of
 from airflow_plugin.core.store.store import Store
 
 
@@ -25,23 +27,29 @@ def register(commands: Commands) -> None:
 def print_history(arguments: argparse.Namespace, store: Store) -> int:
     """List each night's verdict and figures."""
     pipelines = [arguments.pipeline] if arguments.pipeline else list_pipelines(store)
-    listed = [
-        night for pipeline in pipelines for night in list_nights(store, pipeline, arguments.since, arguments.all_runs)
+    listed = []
+    for pipeline in pipelines:
+        nights = known_history(store, pipeline).nights(every_run=arguments.all_runs)
+        listed += states_of(
+            [night for night in nights if night.date >= str(arguments.since or "")], Ledger(store, pipeline)
+        )
+    rows = [
+        state.to_json() | {"uri": (store.root / path).uri if (path := state.night.artifact) else None}
+        for state in listed
     ]
     if arguments.json:
-        terminal.print_json({"nights": [night.to_json() for night in listed]})
+        terminal.print_json({"nights": rows})
     elif arguments.csv:
-        _print_csv(listed)
+        _print_csv(rows)
     else:
         _print_tables(listed)
         for pipeline in sorted({item.night.pipeline for item in listed}):
-            current = Ledger(store, pipeline).latest()
-            if current and current.restores is not None:
-                print(f"{pipeline}: version {current.version} stands, and restores version {current.restores}")
+            if live := (ledger := Ledger(store, pipeline)).latest():
+                print(f"{pipeline}: {describe_live(ledger, live)}")
     return 0
 
 
-def _print_tables(listed: list[ListedNight]) -> None:
+def _print_tables(listed: list[NightState]) -> None:
     """Print one table for each metric, since pipelines of different tasks cannot share a column."""
     rows_by_metric: dict[str, list[list[str]]] = {}
     latest_metric: dict[str, str] = {}  # A night with no figures stays among its pipeline's others.
@@ -53,7 +61,7 @@ def _print_tables(listed: list[ListedNight]) -> None:
         terminal.print_table(["pipeline", "date", "verdict", metric, "drop", "size", "p99", "version", "changed"], rows)
 
 
-def _table_row(item: ListedNight) -> list[str]:
+def _table_row(item: NightState) -> list[str]:
     night, figures, metric = item.night, item.night.figures, item.night.figures.main_metric
     return [
         night.pipeline,
@@ -63,19 +71,18 @@ def _table_row(item: ListedNight) -> list[str]:
         show(figures.drop, metric.drop_unit),
         show(figures.size_bytes, "bytes"),
         show(figures.p99_ms, "ms"),
-        f"{item.version or ''}{', rolled back' if item.rolled_back else ''}",
+        item.label,
         ", ".join(change.what for change in night.changes),
     ]
 
 
-def _print_csv(listed: list[ListedNight]) -> None:
+def _print_csv(rows: list[Json]) -> None:
     columns = ["pipeline", "date", "verdict", "accepted", *KeyFigures().numbers()]
     columns += ["changed", "version", "rolled_back", "reason", "run_id", "uri", "warnings"]
-    columns += [*KeyFigures().any_tasks_metric(), "target"]
+    columns += [*KeyFigures().any_tasks_metric(), "target", "latency_ratio"]
     writer = csv.writer(sys.stdout)
     writer.writerow(columns)
-    for item in listed:
-        values = item.to_json()
+    for values in rows:
         writer.writerow([_spreadsheet_cell(values[column]) for column in columns])
 
 

@@ -12,7 +12,7 @@ from airflow_plugin.core.documents.history import KeyFigures
 from airflow_plugin.core.documents.manifest import Manifest
 from airflow_plugin.core.execution.invocation import Invocation, Result
 from airflow_plugin.core.history.changes import lineage_differences
-from airflow_plugin.core.history.promotions import known_history
+from airflow_plugin.core.history.nights import known_history
 from airflow_plugin.core.report.text import Row
 from airflow_plugin.core.reproducing import reproduce
 from airflow_plugin.core.store.artifact import Artifact

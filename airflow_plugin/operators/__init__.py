@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import Asset, AssetAlias
 
 from airflow_plugin.airflow_names import AirflowSkipException
+from airflow_plugin.core.documents.history import promoted_asset_name
 from airflow_plugin.core.options.models import QuantizingSpec
 from airflow_plugin.core.options.spec import Spec
 from airflow_plugin.core.stages.baseline.spec import BaselineSpec
@@ -134,7 +135,7 @@ class _PublishingOperator(StageOperator):
 
     def _finish(self, result: "Result", context: "Context") -> Any:
         if result.summary.get("published", True):
-            asset = Asset(f"quantgate.promoted.{result.summary['pipeline']}")
+            asset = Asset(promoted_asset_name(result.summary["pipeline"]))
             context["outlet_events"][_PROMOTIONS].add(asset, extra=result.summary)
         return result.summary["location"]
 

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 Arg: TypeAlias = _T | str | XComArg | DagParam | None
 """A value, a Jinja template, another task's output or a DAG parameter. None takes the default."""
+_STOPPED = "Stopped: Airflow ended the task, as it does when one is cleared, is marked as failed or runs out of time."
 
 
 class StageOperator(BaseOperator):
@@ -68,6 +69,7 @@ class StageOperator(BaseOperator):
         self._launcher: Launcher | None = None
         self._named_inputs: dict[str, str] = {}
         self._result: Result | None = None
+        self._was_stopped = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Give a class that names a spec its constructor. `default_args` and `expand` go by a real signature."""
@@ -111,6 +113,7 @@ class StageOperator(BaseOperator):
             spec, result = self._perform(context)
         except (QuantgateError, OSError) as error:
             failure = from_os_error(error) if isinstance(error, OSError) else error
+            failure = QuantgateError(_STOPPED) if self._was_stopped else failure
             self.log.error("%s", failure)
             self._store_failure(context, str(failure))
             # Bad input stays bad, so it fails the task with no retry.
@@ -127,6 +130,7 @@ class StageOperator(BaseOperator):
         return self._finish(result, context)
 
     def on_kill(self) -> None:
+        self._was_stopped = True
         if self._launcher:
             self._launcher.kill()
 
@@ -235,7 +239,15 @@ def describe_run(task: Any, run: Any, map_index: int) -> "AirflowRun":
 
     moment = run.logical_date or run.run_after  # A run from the command line or an asset has no logical date.
     date = moment.astimezone(task.dag.timezone).date()
-    return AirflowRun(task.dag_id, run.run_id, date, run.run_type == "backfill", task.task_id, map_index)
+    return AirflowRun(
+        task.dag_id,
+        run.run_id,
+        date,
+        run.run_type == "backfill",
+        task.task_id,
+        map_index,
+        getattr(run, "triggering_user_name", None),
+    )
 
 
 def _fetched(value: Any) -> Any:
@@ -247,7 +259,7 @@ def _with_full_paths(spec: Spec, root: str, date: datetime.date | None) -> Spec:
     """Put the run's date in place of `{date}`, and relative paths under the root."""
 
     def full_path(path: str) -> str:
-        path = path.replace("{date}", str(date))
+        path = path.strip().replace("{date}", str(date))  # A path that is pasted into a form often ends in a space.
         return (
             path
             if path.startswith(("/", "~")) or "://" in path or is_mlflow_uri(path)

@@ -165,6 +165,18 @@ def test_a_sharded_recording_survives(cluster, bucket, nightly, zoo, quantgate, 
         cluster.start_worker(checkpoint.parents[3].name)
 
 
+def test_a_browser_finds_the_live_version_and_takes_its_file_from_object_storage(cluster, nightly, browser):
+    page = cluster.site.logged_in(browser, "admin", "quantgate/pipelines")
+    page.get_by_role("link", name="Version 1").click()
+    with page.expect_download() as model:
+        page.get_by_role("link", name="Model,").click()
+    (published,) = (cluster.folder / "models").glob("*/nightly_tflite/1/model.tflite")
+    assert (model.value.suggested_filename, model.value.path().read_bytes()) == (
+        "nightly_tflite-version-1.tflite",
+        published.read_bytes(),
+    )
+
+
 def test_pruning_works_on_object_storage(cluster, nightly):
     time.sleep(1)  # S3 keeps times in whole seconds.
     assert result_of(cluster, "prune", "--older-than-days", 0, "--grace-hours", 0)["summary"]["removed"] > 0

@@ -36,7 +36,7 @@ DAGS = sorted(ROOT.glob("dags/*.py"))
 def surface():
     """One line for each name that the manual shows, with its default."""
     from airflow_plugin import api, hooks, notifications, task_groups
-    from airflow_plugin.web.app import router
+    from airflow_plugin.web.app import app
 
     for name, operator in all_operators().items():
         for argument, field in operator.SPEC.model_fields.items():
@@ -74,7 +74,7 @@ def surface():
         yield from (f"summary {stage} {key}" for key in summary.model_fields if key in documented)
     yield from (f"code {code}" for code in (codes.FINDINGS | codes.WARNINGS).union(*codes.IGNORABLE.values()))
     yield from (f"setting {name}" for name in SETTING_DESCRIPTIONS)
-    yield from (f"route {route.path}" for route in router.routes)
+    yield from (f"route {route.path}" for route in app.routes)
     for path in DAGS:
         dag = runpy.run_path(str(path))["dag"]
         yield from (f"dag {dag.dag_id} {name}={dag.params[name]!r}" for name in dag.params)
@@ -108,7 +108,10 @@ def test_a_store_of_the_first_release_opens_whole(quantgate):
     """The store holds two promoted nights of a model that gives x/2 + 2, and one artifact of every kind."""
     from airflow_plugin.core.documents.comparison import Comparison
     from airflow_plugin.core.documents.verdict import Verdict
-    from airflow_plugin.web.pages import DagPages
+    from airflow_plugin.web.nights import trend_page
+    from airflow_plugin.web.runs import RunPages
+    from airflow_plugin.web.site import DagSite
+    from airflow_plugin.web.versions import VersionPages
 
     shutil.copytree(TESTS / "store_v1", quantgate.root)
     assert all(quantgate.main("show", path)[0] == 0 for path in quantgate.artifacts())
@@ -134,9 +137,12 @@ def test_a_store_of_the_first_release_opens_whole(quantgate):
     )
     assert Verdict.parse((first["gate"] / "verdict.json").read_bytes(), "verdict").accepted
     assert len(Comparison.parse((first["compare"] / "comparison.json").read_bytes(), "comparison").models) == 2
-    pages = DagPages(quantgate.store, "example", "")
-    assert "2 nights" in pages.trend().html
-    assert "good enough to ship" in pages.report("run-1").html
+    site = DagSite(quantgate.store, "example", "")
+    assert "2 nights" in trend_page(site).html
+    assert "good enough to ship" in RunPages(site, "run-1").report().html
+    versions = VersionPages(site, "example")
+    assert "Version 2 is live since 2026-01-02" in versions.listing(1, may_roll_back=False).html
+    assert b"".join(versions.downloads(1).open("model").pieces) == (first["quantize"] / "1/model.tflite").read_bytes()
     assert quantgate.main("rollback", "--pipeline", "example")[0] == 0
     assert (quantgate.root / "promoted/example/3/model.tflite").read_bytes() == (
         first["quantize"] / "1/model.tflite"

@@ -100,6 +100,15 @@ def listening_addresses(processes):
     return addresses
 
 
+def test_a_task_that_is_marked_as_failed_is_called_stopped(site):
+    run = site.trigger("endless")
+    wait_for(lambda: descendants(os.getpid(), "core.stages.load_test"), 60, 0.5)
+    site.api(f"{run.path}/taskInstances/work", {"new_state": "failed"}, "PATCH")
+    admin = site.client("admin")
+    wait_for(lambda: "Stopped: " in admin.get(f"/quantgate/dags/endless/runs/{run.run_id}/report").text, 60, 1)
+    assert "out of memory" not in run.log("work")
+
+
 def test_a_server_opens_no_port_and_survives_no_failure_kill_or_timeout(site):
     last = site.trigger("server_dagrun_timeout")
     wait_for(lambda: last.task("work")["state"] == "running", 60, 0.5)
@@ -139,13 +148,33 @@ def test_a_notifier_gets_the_reason_and_a_person_approves_before_the_asset_event
     assert site.api("assets/events", source_dag_id="approval")["asset_events"][0]["extra"]["version"] == 1
 
 
-def test_a_rollback_emits_the_event_of_a_promotion(site, digits):
+def test_a_rollback_by_a_task_or_from_the_page_emits_the_event_of_a_promotion(site, digits, browser):
     other = tflite_of(site.quantgate.quantize(model=digits.saved, mode="float16"))
     for day, model in enumerate((other, site.data / "int8.tflite"), 1):
         assert ship(site.quantgate, digits, model, day)["version"] == day
     assert site.trigger("roll_back").succeeds()
     (event,) = site.api("assets/events", source_dag_id="roll_back")["asset_events"]
     assert (event["name"], event["extra"]["version"], event["extra"]["restores"]) == ("quantgate.promoted.p", 3, 1)
+
+    page = site.logged_in(browser, "admin", "quantgate/dags/p/pipelines/p")
+    page.locator(".card", has_text="withdrawn").get_by_role("link", name="Roll back").click()
+    page.fill("textarea", "It was the data")
+    page.get_by_role("button", name="Roll back").click()
+    assert re.fullmatch(
+        "Version 4 is live since .* UTC, and restores version 2.", page.inner_text("h1:has-text('live')")
+    )
+    assert "by admin, in Airflow: It was the data" in page.inner_text("main")
+    events = site.api("assets/events", asset_id=event["asset_id"])["asset_events"]
+    assert sorted(event["extra"]["version"] for event in events) == [3, 4]
+
+    address, form = "/quantgate/dags/p/pipelines/p/versions/1/rollback", {"live": 4, "reason": "forged"}
+    with_cookie = site.client()
+    with_cookie.cookies.update({cookie["name"]: cookie["value"] for cookie in page.context.cookies()})
+    assert with_cookie.get(address).status_code == 200
+    for headers in ({}, {"Sec-Fetch-Site": "same-site"}, {"Origin": "http://127.0.0.1:1"}, {"Origin": "null"}):
+        assert with_cookie.post(address, data=form, headers=headers).status_code == 400
+    assert site.client("guest").post(address.replace("/p/", "/pages/", 1), data=form).status_code == 403
+    assert not (site.quantgate.root / "promoted/p/5").exists()
 
 
 def test_wav_files_reach_an_anomaly_detectors_verdict_and_its_trend(site, reference_data):

@@ -28,7 +28,10 @@ def test_every_route_needs_a_login_and_permission_for_its_dag(site, nightly):
         "trend": f"Pass on {date}",
         f"nights/nightly_tflite/{date}": "good enough to ship",
         f"runs/{nightly.run_id}/report": "good enough to ship",
-        f"runs/{nightly.run_id}/tasks/quantize/-1": "float operators",
+        f"runs/{nightly.run_id}/tasks/quantize/-1": "Float operators",
+        "pipelines/nightly_tflite": "Version 1",
+        "pipelines/nightly_tflite/versions/1/download/report": "good enough to ship",
+        f"runs/{nightly.run_id}/tasks/gate/-1/download/recipe": "quantgate.recipe",
     }
     anonymous, guest, admin = site.client(), site.client("guest"), site.client("admin")
     site.unpause("pages")
@@ -43,13 +46,19 @@ def test_every_route_needs_a_login_and_permission_for_its_dag(site, nightly):
         for path in (f"pages/{route}", f"pages/{route}?dag_id=nightly_tflite"):
             reply = guest.get(f"/quantgate/dags/{path}")
             assert (reply.status_code, text in reply.text) == (200 if route == "trend" else 404, False)
-            assert re.search("<h1>No (verdicts yet|such night|report|result)</h1>", reply.text)
+            assert re.search("<h1>No (verdicts yet|such night|such pipeline|such file|report|result)</h1>", reply.text)
         for path in (f"~/{route}", f"pages/runs/..%2F..%2Fnightly_tflite/{route}"):
             reply = guest.get(f"/quantgate/dags/{path}")
             assert (reply.status_code in (403, 404, 422), text in reply.text) == (True, False)
     assert all(anonymous.get(f"/quantgate/{path}").status_code == 404 for path in ("docs", "openapi.json", ""))
     (link,) = site.api(f"{nightly.path}/taskInstances/quantize/links")["extra_links"].values()
-    assert "float operators" in admin.get(link).text
+    assert "Float operators" in admin.get(link).text
+    overviews = [client.get("/quantgate/pipelines") for client in (anonymous, guest, admin)]
+    assert [(reply.status_code, "nightly_tflite" in reply.text) for reply in overviews] == [
+        (401, False),
+        (200, False),
+        (200, True),
+    ]
 
 
 def test_a_link_that_is_opened_logged_out_leads_through_the_login_to_the_result_and_back(site, nightly, browser):
@@ -70,30 +79,33 @@ def test_someone_who_may_read_one_dag_sees_its_current_try_and_nothing_of_anothe
     page = site.logged_in(browser, "guest", f"dags/pages/runs/{run.run_id}")
     page.get_by_role("link", name="Quantgate report").click()
 
-    def shown(name):
-        page.reload()
-        text = page.frame_locator("iframe").locator("main").inner_text()
+    def shown(words, name):
+        """Wait for the words. The page is never loaded again by hand."""
+        text = page.frame_locator("iframe").locator("main", has_text=words).inner_text()
         screenshot(page, name)
         return text
 
-    assert "Pass" in shown("guest_pass")
+    assert "no task of this run promotes it" in shown("Pass", "guest_pass")
     guest, night = site.client("guest"), f"/quantgate/dags/pages/nights/pages/{run.xcom('gate')['date']}"
     assert "<h1>Pass" in guest.get(night).text
     outputs.unlink()
     site.api("dags/pages", {"is_paused": True}, "PATCH")
     site.api(f"{run.path}/clear", {"dry_run": False})
-    assert "The run is in progress" in shown("guest_cleared")
+    assert "Pass" not in shown("The run is in progress", "guest_cleared")
     assert "<h1>No verdict" in guest.get(night).text
     site.unpause("pages")
     assert run.wait() == "failed"
-    text = shown("guest_failed")
-    assert "The run failed in evaluate" in text
+    text = shown("The run failed in evaluate", "guest_failed")
     assert re.search(r"evaluate\s+outputs: .*outputs.npz does not exist", text)  # The form calls it "outputs".
     assert "Pass" not in site.client("guest").get(f"/quantgate/dags/pages/runs/{run.run_id}/tasks/gate/-1").text
+    page.frame_locator("iframe").get_by_role("link", name="Its log").click()
+    page.wait_for_url("**/tasks/evaluate")
     page.goto(f"{site.airflow.url}/dags/pages")
     page.get_by_role("link", name="Quantgate trend").click()
-    text = shown("guest_trend")
-    assert ("A run failed outside the gate" in text, "Pass" in text) == (True, False)
+    assert "Pass" not in shown("A run failed outside the gate", "guest_trend")
+    page.get_by_role("link", name="Quantgate", exact=True).click()
+    text = shown("One needs attention", "guest_overview")
+    assert ("1 pipeline" in text, "nightly_tflite" in text) == (True, False)
     assert "pass" not in site.quantgate.main("history", "--pipeline", "pages", "--csv")[1].split(",")
     for route in ("trend", f"runs/{nightly.run_id}/report"):
         assert page.goto(f"{site.airflow.url}/quantgate/dags/nightly_tflite/{route}").status == 403
@@ -118,13 +130,23 @@ def test_a_person_triggers_from_the_form_and_opens_the_report_and_the_trend(site
     page.goto(f"{site.airflow.url}/dags/nightly_tflite/runs/{run.run_id}")
     page.get_by_role("link", name="Quantgate report").click()
     assert "budget of 4 points" in page.frame_locator("iframe").locator(".reason").inner_text()
+    assert "this model was version 1 already" in page.frame_locator("iframe").locator(".publication").inner_text()
     screenshot(page, "report")
     page.goto(f"{site.airflow.url}/dags/nightly_tflite")
     page.get_by_role("link", name="Quantgate trend").click()
     page.frame_locator("iframe").locator("svg circle").first.wait_for()
     screenshot(page, "trend")
     page.frame_locator("iframe").locator("svg circle").first.click()
-    assert "max_accuracy_drop" in page.frame_locator("iframe").locator("main:has(.tiles)").inner_text()
+    report = page.frame_locator("iframe").locator("main:has(.beside)")
+    assert "max_accuracy_drop" in report.text_content()
+
+    page.evaluate("document.documentElement.classList.replace('light', 'dark')")  # As Airflow's switch does.
+    assert report.evaluate("main => getComputedStyle(main.parentNode).backgroundColor") == "rgb(22, 29, 45)"
+    screenshot(page, "report_dark")
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.frame_locator("iframe").get_by_role("link", name="Whole window").click()
+    page.wait_for_url("**/nights/**")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
 
 def test_a_night_whose_plain_model_fails_is_repaired_and_promoted_and_its_report_says_how(site, digits, browser):
@@ -142,6 +164,7 @@ def test_a_night_whose_plain_model_fails_is_repaired_and_promoted_and_its_report
     page = site.logged_in(browser, "admin", f"dags/repaired/runs/{run.run_id}")
     page.get_by_role("link", name="Quantgate report").click()
     report = page.frame_locator("iframe")
+    report.locator("summary", has_text="Repair").click()
     report.get_by_role("img", name="The share of the budget that each trial used").scroll_into_view_if_needed()
     assert repair["reason"] in report.locator("main").inner_text()
     screenshot(page, "repair")

@@ -17,7 +17,7 @@ _TEXTS_AND_BACKGROUNDS = """[...document.querySelectorAll('main *')]
         const colours = [element instanceof SVGElement ? style.fill : style.color, behind.backgroundColor];
         return colours.map(colour => colour.match(/\\d+/g).slice(0, 3).map(Number));
     })"""
-_CONTROLS = "a[href]:not([tabindex='-1']), summary"
+_CONTROLS = "a[href]:not([tabindex='-1'], #whole), summary, select, textarea, button"
 _HAS_VISIBLE_FOCUS = "element => element == document.activeElement && getComputedStyle(element).outlineStyle == 'solid'"
 
 

@@ -71,6 +71,9 @@ for ending in ("fails", "is_killed", "execution_timeout", "dagrun_timeout"):
         start >> work >> StopServerOperator(task_id="stop", endpoint=start.output).as_teardown(setups=start)
 
 
+with DAG("endless"):
+    LoadTestOperator(task_id="work", model="int8.tflite", rate=5, duration_seconds=300)
+
 with DAG("pooled"):
     LoadTestOperator(task_id="load_test", model="int8.tflite", duration_seconds=1, pool=LOAD_TEST_POOL)
 

@@ -1,5 +1,6 @@
 """What a store remembers between runs: each night, each promotion, and each task's result."""
 
+import datetime
 from collections.abc import Sequence
 from typing import Literal, Self
 
@@ -33,6 +34,8 @@ class KeyFigures(Value):
     p50_ms: float | None = None
     p99_ms: float | None = None
     samples_per_second: float | None = None
+    latency_ratio: float | None = None
+    """The candidate's time over the float model's."""
     task_metric: Metric | None = None
     """The main metric of any other task."""
 
@@ -56,7 +59,7 @@ class KeyFigures(Value):
 
     def numbers(self) -> dict[str, float | None]:
         """Return the plain figures by name, in the order of the history's columns."""
-        return self.model_dump(exclude={"task_metric"})
+        return self.model_dump(exclude={"task_metric", "latency_ratio"})
 
     def any_tasks_metric(self) -> Json:
         """Return the main metric's name and both values, under names that suit every task."""
@@ -81,10 +84,12 @@ class Provenance(Value):
     source: ModelSource | None = None
     candidate_source: ModelSource | None = None
     """Where on the Hub the float model is from, and a candidate that came quantised."""
+    model_format: str | None = None
     data: str | None = None
     data_note: str | None = None
     calibration: str | None = None
     calibration_note: str | None = None
+    calibration_is_of_the_data: bool = False
     settings: Json
     recipe: Recipe | None = None
     libraries: dict[str, str]
@@ -144,6 +149,10 @@ def with_warning_count(verdict: str, count: int) -> str:
     return f"{verdict} with {count} warning{'s' if count > 1 else ''}" if count else verdict
 
 
+def promoted_asset_name(pipeline: str) -> str:
+    return f"quantgate.promoted.{pipeline}"
+
+
 class Promotion(Document):
     FORMAT = "quantgate.promotion"
 
@@ -167,6 +176,11 @@ class Promotion(Document):
     run_id: str | None = None
     target: TargetFacts | None = None
     """Where it was judged, if not on the worker's own runtime."""
+    published_at: datetime.datetime | None = None
+    by: str | None = None
+    """When its version was published, and by whom. A later night of the same version repeats both."""
+    reason: str | None = None
+    """Of a rollback."""
 
 
 class OwnNight(Value):

@@ -39,6 +39,8 @@ class Origins(Value):
     reference: str | None = None
     weights: str | None = None
     data: str | None = None
+    source_digest: str | None = None
+    """Of the float model that the candidate was made from."""
     stored_candidate: str | None = None
     """Where the store holds the candidate's own file."""
 

@@ -1,6 +1,7 @@
 """One use of a command or an operator: all that goes in beside its spec, and the result that comes back."""
 
 import datetime
+import getpass
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,6 +33,7 @@ class AirflowRun:
     backfill: bool = False
     task_id: str | None = None
     map_index: int = -1
+    triggered_by: str | None = None
 
     def night(self, given: datetime.date | None) -> datetime.date:
         """Return the date that a verdict is filed under."""
@@ -62,6 +64,22 @@ class Invocation:
     """Those of the same check. A task finds those of its run in the store."""
     output: Path | None = None
     """Where a command's `--output` wants a copy of the result."""
+
+    user: str | None = None
+    """Who is logged in, where a page makes the call."""
+
+    @property
+    def actor(self) -> str:
+        """Who acts, as the ledger names them."""
+        run = self.airflow_run
+        if self.user:
+            return f"{self.user}, in Airflow"
+        if run.dag_id:
+            return f"the DAG {run.dag_id}" + (f", triggered by {run.triggered_by}" if run.triggered_by else "")
+        try:
+            return f"{getpass.getuser()}, by a command"
+        except (KeyError, OSError):  # A container's user may have no name.
+            return "a command"
 
     def __post_init__(self) -> None:
         if self.launcher is _BY_THE_SETTINGS:

@@ -10,6 +10,7 @@ from airflow_plugin.core.store.artifact import Artifact
 
 _NEVER_A_CAUSE = {"endpoint", "shard_index", "date"}
 """Settings that differ between any two runs."""
+_OF_A_FORMAT = {"format", "kernels", "provider", "interface", "protocol"}
 
 
 def what_changed(before: Provenance, after: Provenance) -> list[Change]:
@@ -31,8 +32,11 @@ def what_changed(before: Provenance, after: Provenance) -> list[Change]:
         for kind in ("data", "calibration"):
             if details[kind] and getattr(before, f"{kind}_note") == getattr(after, f"{kind}_note"):
                 details[kind].append("the other release of Quantgate may only have stored the same samples otherwise")
+    if details["data"] and before.calibration_is_of_the_data and after.calibration_is_of_the_data:
+        details["calibration"] = []
     if not any(details.values()):  # The quantised file follows from all the rest, so it is a cause only on its own.
-        details["model"] = [f"the quantised file, {text}" for text in _digest_change(before.candidate, after.candidate)]
+        files = (side.candidate or side.model for side in (before, after))
+        details["model"] = [f"the quantised file, {text}" for text in _digest_change(*files)]
     return [Change(what=kind, detail="; ".join(lines)) for kind, lines in details.items() if lines]
 
 
@@ -43,6 +47,11 @@ def describe_differences(before: Json, after: Json) -> list[str]:
 
 
 def _setting_changes(before: Provenance, after: Provenance) -> list[str]:
+    if _has_another_format(before, after):
+        before, after = (
+            side.model_copy(update={"settings": _without_what_follows_from_the_format(side)})
+            for side in (before, after)
+        )
     if before.recipe == after.recipe:
         return describe_differences(before.settings, after.settings)
     if after.recipe is None:
@@ -56,7 +65,19 @@ def _setting_changes(before: Provenance, after: Provenance) -> list[str]:
     return [recipe, *describe_differences(*others)]
 
 
+def _has_another_format(before: Provenance, after: Provenance) -> bool:
+    return bool(before.model_format and after.model_format and before.model_format != after.model_format)
+
+
+def _without_what_follows_from_the_format(side: Provenance) -> Json:
+    return {name: value for name, value in side.settings.items() if name not in _OF_A_FORMAT} | {
+        "format": side.model_format
+    }
+
+
 def _model_change(before: Provenance, after: Provenance) -> list[str]:
+    if not (before.candidate or after.candidate) and before.reference and after.reference:
+        return _digest_change(before.reference, after.reference)  # Only speed was judged, and `model` is quantised.
     moved = [
         f"{old.name} from revision {old.revision[:12]} to {new.revision[:12]}"
         if old.name == new.name
@@ -67,7 +88,7 @@ def _model_change(before: Provenance, after: Provenance) -> list[str]:
     if moved:
         are_the_same = (before.model, before.reference) == (after.model, after.reference)
         return [line + ", with the same files" * are_the_same for line in moved]
-    if before.model != after.model:
+    if before.model != after.model or not (before.candidate or after.candidate):
         return _digest_change(before.model, after.model)
     return [f"the reference, {text}" for text in _digest_change(before.reference, after.reference)]
 

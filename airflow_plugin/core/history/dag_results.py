@@ -9,7 +9,7 @@ from airflow_plugin.core.base.values import digest_json
 from airflow_plugin.core.documents.history import AirflowTaskResult, Night
 from airflow_plugin.core.execution.invocation import AirflowRun, Result
 from airflow_plugin.core.history.nights import History
-from airflow_plugin.core.store.locations import Location
+from airflow_plugin.core.store.locations import Location, read_each
 from airflow_plugin.core.store.store import Store
 
 
@@ -30,6 +30,11 @@ def results_by_run(store: Store) -> Iterator[list[Location]]:
     for dag in own_children(store.root / "dags"):
         for run in own_children(dag / "runs"):
             yield own_children(run, rf"{_PATH_STEP}\.-?\d+\.json")
+
+
+def dags_with_results(store: Store, dag_ids: Collection[str]) -> list[str]:
+    present = set((store.root / "dags").children())
+    return sorted(dag_id for dag_id in dag_ids if _path_step(dag_id) in present)
 
 
 class TaskTry(NamedTuple):
@@ -75,7 +80,7 @@ class DagResults:
 
     def run(self, run_id: str) -> list[AirflowTaskResult]:
         folder = self._folder / "runs" / _path_step(run_id)
-        return list(filter(None, (_read(folder / name) for name in folder.children())))
+        return list(filter(None, read_each(_read, [folder / name for name in folder.children()], folder)))
 
     def add_pipeline(self, pipeline: str) -> None:
         (self._folder / "pipelines" / pipeline).write(b"")

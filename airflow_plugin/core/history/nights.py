@@ -7,21 +7,19 @@ import datetime
 import functools
 import re
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.documents.history import UNFINISHED, Night
 from airflow_plugin.core.execution.invocation import today_in_utc
 from airflow_plugin.core.options.spec import NAME_PATTERN
 from airflow_plugin.core.store.artifact import new_attempt_name
-from airflow_plugin.core.store.locations import Location
+from airflow_plugin.core.store.locations import Location, read_each
 from airflow_plugin.core.store.store import Store
 
 _FILE_NAME = re.compile(r"(?P<date>\d{4}-\d\d-\d\d)_[0-9T]+-[0-9a-f]+_(?P<outcome>accepted|rejected|unfinished)\.json")
 """DATE_ATTEMPT_OUTCOME.json, where the attempt starts with the time, so that names sort in the order of the runs."""
 _CACHED_NIGHTS = 20_000
-_PARALLEL_READS = 16
 
 
 def pipeline_folder(base: Location, pipeline: str) -> Location:
@@ -78,9 +76,22 @@ class History:
     def runs_on_dates(self, dates: Collection[str]) -> list[Night]:
         return self._read([file for file in self._files() if file.date in dates])
 
-    def dates(self) -> list[str]:
-        """Return the dates that have a run, in order, without reading any."""
-        return sorted({file.date for file in self._files()})
+    def latest_runs(self, count: int, is_wanted: Callable[[Night], bool]) -> tuple[list[Night], bool]:
+        """Return the wanted runs of at least the last `count` dates that have one, and whether those are all.
+
+        Only as many are read as that needs. A count of 0 asks for all.
+        """
+        files = self._files()
+        dates = sorted({file.date for file in files})
+        while dates and is_in_the_future(dates[-1]):
+            dates.pop()
+        span = count or len(dates)
+        while True:
+            chosen = set(dates[-span:])
+            runs = list(filter(is_wanted, self._read([file for file in files if file.date in chosen])))
+            if len({night.date for night in runs}) >= count or span >= len(dates):
+                return runs, span >= len(dates)
+            span *= 4
 
     def nights(self, *, every_run: bool = False) -> list[Night]:
         """Return the nights, oldest first. Without `every_run`, only the last run of each date counts."""
@@ -99,12 +110,7 @@ class History:
         return [file for file in files if file.outcome != UNFINISHED or file is last_by_date[file.date]]
 
     def _read(self, files: list[_NightFile]) -> list[Night]:
-        locations = [self._folder / file.name for file in files]
-        if self._folder.local:
-            nights = list(map(_read_night, locations))
-        else:
-            with ThreadPoolExecutor(_PARALLEL_READS) as pool:  # Each read waits for the network.
-                nights = list(pool.map(_read_night, locations))
+        nights = read_each(_read_night, [self._folder / file.name for file in files], self._folder)
         return [night for night in nights if night is not None]
 
 
@@ -116,3 +122,10 @@ def is_in_the_future(date: str) -> bool:
 def refuse_future_date(subject: str, date: str) -> None:
     if is_in_the_future(date):
         raise InputError(f"{subject} is {date}, which is in the future; gate with the date of the night itself")
+
+
+def known_history(store: Store, pipeline: str) -> History:
+    pipelines = list_pipelines(store)
+    if pipeline not in pipelines:
+        raise InputError(f'the store {store.root} has no pipeline "{pipeline}"; it has {quoted(pipelines)}')
+    return History(store, pipeline)

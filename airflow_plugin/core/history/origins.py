@@ -7,6 +7,7 @@ from typing import NamedTuple
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.documents.history import StageUse
 from airflow_plugin.core.documents.manifest import InputOrigin, Manifest
+from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.documents.verdict import Origins
 from airflow_plugin.core.store.artifact import Artifact
 from airflow_plugin.core.store.listing import EXTRA_ASSETS
@@ -43,6 +44,7 @@ class Ancestry:
             reference=self._users_file(result_uri, _TOWARDS_THE_REFERENCE),
             weights=next((step.inputs["weights"].uri for step in model_steps if "weights" in step.inputs), None),
             data=None if data == model else data,  # A plain file of outputs names no data.
+            source_digest=candidate.read_document(ModelFacts).source_digest if candidate else None,
             stored_candidate=_file_of(candidate) if candidate else None,
         )
 

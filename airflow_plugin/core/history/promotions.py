@@ -8,11 +8,11 @@ import bisect
 import contextlib
 import datetime
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 
-from airflow_plugin.core.base.errors import InputError, quoted
-from airflow_plugin.core.base.values import Json
+from airflow_plugin.core.backends.format import ModelFile
+from airflow_plugin.core.backends.table import identify_model
+from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.wording import switch
 from airflow_plugin.core.documents.check import HOLDS
 from airflow_plugin.core.documents.evaluation import Evaluation
@@ -20,10 +20,11 @@ from airflow_plugin.core.documents.history import Night, OwnNight, Promotion
 from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.documents.verdict import Verdict
 from airflow_plugin.core.execution.invocation import Invocation, today_in_utc
-from airflow_plugin.core.history.nights import History, is_in_the_future, list_pipelines, pipeline_folder
+from airflow_plugin.core.history.nights import History, is_in_the_future, pipeline_folder
 from airflow_plugin.core.serving.repository import configure_triton, is_published, publish, ready_to_publish
+from airflow_plugin.core.store.inputs import InputFetcher
 from airflow_plugin.core.store.listing import EXTRA_ASSETS, version_folders
-from airflow_plugin.core.store.locations import Location, RemoteLocation
+from airflow_plugin.core.store.locations import Location, RemoteLocation, read_each
 from airflow_plugin.core.store.store import Store
 
 _AFTER_EVERY_DATE = "9999"
@@ -41,8 +42,20 @@ class Ledger:
     def version_folder(self, entry: Promotion) -> Location:
         return self.repository / str(entry.version)
 
-    def entries(self) -> list[Promotion]:
-        return [self._read(name) for name in self._names()]
+    def entries(self, first_date: str = "") -> list[Promotion]:
+        """Return those of that date and later ones."""
+        names = self._names()
+        start = first_date and bisect.bisect_left(
+            range(len(names)), first_date, key=lambda place: self._date_in_order(names[place:])
+        )
+        return read_each(self._read, names[start or 0 :], self._folder)
+
+    def publication_of(self, entry: Promotion) -> Promotion:
+        """Return the entry with which its version was published, or one that says as much."""
+        if entry.new_version or entry.published_at:
+            return entry
+        names = self._names()
+        return self._read(names[bisect.bisect_left(names, entry.version, key=lambda name: self._read(name).version)])
 
     def latest(self, last_date: str = _AFTER_EVERY_DATE) -> Promotion | None:
         """Return what was promoted as of that date. The entries are in order of date, so few need reading."""
@@ -82,14 +95,24 @@ class Ledger:
                     is_retry = last.new_version and last.verdict == requested.verdict and requested.run_id is not None
                     return last, None if is_retry else why_no_new_version
                 entry.version, entry.new_version = last.version, False
+                entry.published_at, entry.by = last.published_at, last.by
             else:
                 check_baseline(last)
-                entry.version = self._next_version(last)
+                self._sign(entry, last)
             if self._claim(next_number, entry):
                 return entry, why_no_new_version
 
-    def roll_back(self, to_version: int | None) -> Promotion:
-        """Publish an earlier model as a new version, since a server takes the highest number."""
+    def _sign(self, entry: Promotion, last: Promotion | None) -> None:
+        entry.version, entry.published_at = self._next_version(last), datetime.datetime.now(datetime.UTC)
+        entry.by = self._invocation.actor if self._invocation else None
+
+    def roll_back(
+        self, to_version: int | None, reason: str | None = None, from_version: int | None = None
+    ) -> Promotion:
+        """Publish an earlier model as a new version, since a server takes the highest number.
+
+        `from_version` is the one that whoever asks has seen live. Nothing is withdrawn that they have not seen.
+        """
         while True:
             next_number, last = self._finish_last_entry()
             target = self._rollback_target(last, to_version) if last else None
@@ -98,15 +121,37 @@ class Ledger:
                 raise InputError(f'the pipeline "{self._pipeline}" has {what_is_missing} to roll back to')
             if target.model_digest == last.model_digest:
                 return last
-            with self._store.local_copy(self._store.open_path(target.model)):  # It must be whole before it is claimed.
+            if from_version not in (None, last.version):
+                raise InputError(f"version {last.version} has been published meanwhile; look at it, and decide again")
+            with (  # It must be whole and ready before it is claimed.
+                self._store.local_copy(self._store.open_path(target.model)),
+                self._ready_again(target) as model,
+            ):
                 # It takes the last entry's date, so that the ledger stays in order of date.
                 date = str(today_in_utc()) if is_in_the_future(last.date) else last.date
                 entry = target.model_copy(update={"date": date, "restores": target.version, "run_id": None})
-                entry.version = self._next_version(last)
+                self._sign(entry, last)
+                entry.reason = reason
                 entry.float_digests = sorted(self._digests(target) - {target.model_digest})
                 entry.withdrawn = sorted(self._withdrawn_by_going_back(last, target))
-                if self._claim(next_number, entry):
+                if self._claim(next_number, entry, model):
                     return entry
+
+    @contextlib.contextmanager
+    def _ready_again(self, entry: Promotion) -> Iterator[ModelFile]:
+        """Take the version's own folder if it is unchanged. That needs no runtime, which an API server may lack."""
+        assert self._invocation
+        with InputFetcher(self._store) as fetcher:
+            try:
+                folder = fetcher.fetch("model", self.version_folder(entry).uri)
+                model: ModelFile | None = identify_model(folder.path, folder.origin.uri)
+            except InputError:
+                model = None
+            if model and model.digest() == entry.model_digest:
+                yield model
+                return
+        with ready_to_publish(self._store.open_path(entry.model).uri, self._invocation) as model:
+            yield model
 
     def withdrawn(self, entry: Promotion | None) -> set[str]:
         """Return the digests of the quantised and the float models that stand withdrawn as of this entry."""
@@ -188,13 +233,13 @@ class Ledger:
         self._publish(last)
         return int(names[-1].removesuffix(".json")) + 1, last
 
-    def _claim(self, number: int, entry: Promotion) -> bool:
+    def _claim(self, number: int, entry: Promotion, model: ModelFile | None = None) -> bool:
         """Add the entry and publish its version, unless another run has just taken that place."""
         try:
             (self._folder / f"{number:08d}.json").write(entry.to_bytes(), exclusive=True)
         except FileExistsError:
             return False
-        self._publish(entry)
+        self._publish(entry, model)
         return True
 
     def _lacks_extra_assets(self, entry: Promotion) -> bool:
@@ -205,66 +250,16 @@ class Ledger:
         stored = {name.partition("/")[2] for name in self._store.open_path(entry.model).manifest.files}
         return any(name.startswith(EXTRA_ASSETS) for name in stored - set(folder.files()))
 
-    def _publish(self, entry: Promotion) -> None:
+    def _publish(self, entry: Promotion, ready: ModelFile | None = None) -> None:
         with contextlib.suppress(InputError):  # A model that is damaged or gone matters only if it must be published.
             configure_triton(self._store.open_path(entry.model).read_document(ModelFacts), self.repository)
         if is_published(self.version_folder(entry)) and not self._lacks_extra_assets(entry):
             return
         assert self._invocation
         with (
-            ready_to_publish(self._store.open_path(entry.model).uri, self._invocation) as model,
+            contextlib.nullcontext(ready)
+            if ready
+            else ready_to_publish(self._store.open_path(entry.model).uri, self._invocation) as model,
             contextlib.suppress(FileExistsError),  # Another run has just done the same.
         ):
             publish(model, self.version_folder(entry), resume=True)
-
-
-@dataclass(frozen=True)
-class ListedNight:
-    night: Night
-    uri: str | None
-    """The verdict's artifact."""
-    version: int | None
-    rolled_back: bool
-
-    def to_json(self) -> Json:
-        return {
-            **self.night.model_dump(include={"pipeline", "date", "verdict", "accepted", "reason", "run_id"}),
-            **self.night.figures.to_json(),
-            **self.night.figures.any_tasks_metric(),
-            "changed": [change.what for change in self.night.changes],
-            "warnings": self.night.warnings,
-            "target": self.night.provenance.target and self.night.provenance.target.name,
-            "version": self.version,
-            "rolled_back": self.rolled_back,
-            "uri": self.uri,
-        }
-
-
-def known_history(store: Store, pipeline: str) -> History:
-    pipelines = list_pipelines(store)
-    if pipeline not in pipelines:
-        raise InputError(f'the store {store.root} has no pipeline "{pipeline}"; it has {quoted(pipelines)}')
-    return History(store, pipeline)
-
-
-def list_nights(store: Store, pipeline: str, since: datetime.date | None, every_run: bool) -> list[ListedNight]:
-    nights = known_history(store, pipeline).nights(every_run=every_run)
-    entries = Ledger(store, pipeline).entries()
-    promotions = [entry for entry in entries if entry.restores is None]
-    version_by_verdict = {entry.verdict: entry.version for entry in promotions}
-    # A second run that passes the same model on the same date adds no entry of its own.
-    version_by_date_and_model: dict[tuple[str, str | None], int] = {
-        (entry.date, entry.model_digest): entry.version for entry in promotions
-    }
-    listed = []
-    for night in nights:
-        if since and night.date < str(since):
-            continue
-        version = version_by_verdict.get(night.artifact)
-        if version is None and night.accepted:
-            version = version_by_date_and_model.get((night.date, night.provenance.candidate))
-        rolled_back = version is not None and night.provenance.candidate in entries[-1].withdrawn
-        listed.append(
-            ListedNight(night, (store.root / night.artifact).uri if night.artifact else None, version, rolled_back)
-        )
-    return listed

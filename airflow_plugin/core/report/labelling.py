@@ -1,25 +1,19 @@
-"""The page for labelling. It is the only one with a script, and can run no other than its own."""
+"""The page for labelling. It can run no other script than its own."""
 
-import base64
-import hashlib
 import json
-from importlib.resources import files
 
 from markupsafe import Markup
 
 from airflow_plugin.core.base.values import Json
-from airflow_plugin.core.report.rendering import render
+from airflow_plugin.core.report.rendering import POLICY, render, script_and_its_source
 
-_SCRIPT = files(__package__).joinpath("templates", "labelling.js").read_text(encoding="utf-8")
-LABELLING_POLICY = (
-    "default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src data:; "
-    f"script-src 'sha256-{base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()}'"
-)
+_SCRIPT, LABELLING_SOURCE = script_and_its_source("labelling")
 _START_OF_THE_CONTENT = b'<script type="application/json" id="content">'
 
 
 def page_for_labelling(content: Json) -> str:
-    return render("labelling", content=content, policy=LABELLING_POLICY, script=Markup(_SCRIPT))
+    policy = f"{POLICY}; media-src data:; script-src {LABELLING_SOURCE}"
+    return render("labelling", content=content, policy=policy, script=Markup(_SCRIPT))
 
 
 def is_for_labelling(page: bytes) -> bool:

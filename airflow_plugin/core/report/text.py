@@ -13,8 +13,10 @@ from airflow_plugin.core.documents.history import with_warning_count
 from airflow_plugin.core.documents.language import KL_DIVERGENCE
 from airflow_plugin.core.documents.load_test import LoadTestSummary
 from airflow_plugin.core.documents.measurements import MetricSummary
+from airflow_plugin.core.documents.model import QuantizeSummary
 from airflow_plugin.core.documents.repair import RepairSummary
 from airflow_plugin.core.documents.target import HostComparison, TargetFacts
+from airflow_plugin.core.documents.tensor import format_shape
 from airflow_plugin.core.documents.verdict import VerdictSummary
 
 Row = tuple[str, str]
@@ -39,6 +41,8 @@ def summary_rows(command: str, summary: Json) -> list[Row]:
         rows = _load_test_rows(LoadTestSummary.model_validate(summary))
     elif command == "repair":
         rows = _repair_rows(RepairSummary.model_validate(summary))
+    elif command == "quantize":
+        rows = _quantize_rows(QuantizeSummary.model_validate(summary))
     elif command == "compare":
         rows = _comparison_rows(ComparisonSummary.model_validate(summary))
     else:
@@ -229,6 +233,28 @@ def _slice_rows(slices: list[JudgedSlice], metric: MetricSummary) -> Iterator[Ro
         )
     if len(slices) > _MAX_SLICES:
         yield "", "The report lists the other slices, which lose less."
+
+
+def _quantize_rows(summary: QuantizeSummary) -> Iterator[Row]:
+    mode = summary.mode or summary.found_mode
+    how = f", in mode {mode}" * bool(mode) + ", as it was given" * (summary.mode is None)
+    yield "model", f"{show(summary.size_bytes, 'bytes')} of {summary.format}{how}"
+    if summary.calibration_samples:
+        yield "calibration", f"{summary.calibration_samples:,} samples"
+    if summary.operators and summary.float_operators is not None:
+        which = f", which are {quoted(summary.float_operators, _MAX_LIST_ITEMS)}" if summary.float_operators else ""
+        yield "float operators", f"{len(summary.float_operators):,} of {summary.operators:,}{which}"
+    if summary.float_weights:
+        yield "float weights", show(summary.float_weights, "share")
+    if summary.simulated_int8:
+        yield "kernels", "INT8 is only simulated in float"
+    if summary.tensor_types:
+        types = ", ".join(f"{count} {kind}" for kind, count in summary.tensor_types.items())
+        yield "tensors", f"{types}; {summary.bits_per_weight:.2f} bits a weight"
+    for label, tensors in (("input", summary.inputs), ("output", summary.outputs)):
+        for name, tensor in tensors.items():
+            yield label, f'"{name}", {tensor["dtype"]} {format_shape(tensor["shape"])}'
+    yield "digest", summary.digest
 
 
 def _repair_rows(summary: RepairSummary) -> Iterator[Row]:

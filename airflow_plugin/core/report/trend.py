@@ -53,8 +53,16 @@ def trend_panels(nights: list[Night]) -> list[Panel]:
         _quality_series(figures),
         _Series("Size", "kB", "bytes", [night.size_bytes for night in figures], scale=1e-3),
         _Series("p99 latency", "ms", "ms", [night.p99_ms for night in figures]),
+        _Series("Time", "multiples of the float model's", "ratio", [night.latency_ratio for night in figures]),
     ]
     return [_lay_out(series, nights) for series in all_series if any(value is not None for value in series.values)]
+
+
+def sparkline(nights: list[Night]) -> Panel | None:
+    """Return the first of the panels, without laying out the others."""
+    figures = [night.figures for night in nights]
+    all_series = _quality_series(figures), _Series("Time", "", "ratio", [night.latency_ratio for night in figures])
+    return next((_lay_out(series, nights) for series in all_series if set(series.values) != {None}), None)
 
 
 def _quality_series(figures: list[KeyFigures]) -> _Series:

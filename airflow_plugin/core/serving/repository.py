@@ -94,7 +94,9 @@ def _copy_and_rename(model: ModelFile, target: Path) -> None:
 
 def configure_triton(facts: ModelFacts, model_folder: Location, every_version: bool = False) -> None:
     """Name the tensors in their whole shapes, which turns Triton's batching off. A file that someone edited stays."""
-    if facts.model_format != ONNX.name:
+    if facts.model_format != ONNX.name:  # One that was written for an earlier .onnx does not describe this version.
+        if _is_replaceable((model_folder / _FILE_NAME).read() or b""):
+            (model_folder / _FILE_NAME).remove()
         return
     lines = ['backend: "onnxruntime"', "max_batch_size: 0", *["version_policy { all {} }"] * every_version]
     lines += _entries(facts)

@@ -7,10 +7,11 @@ import re
 import shutil
 import stat
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
 
 from airflow_plugin.core.base.errors import InputError, QuantgateError, first_line
@@ -25,6 +26,9 @@ _URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+)://(?:(?P<connection>[^/@
 _AZURE_URL = re.compile(r"[^/]+//[^/@]+@(?P<account>\w+)\.(dfs|blob)\.core\.windows\.net(/.*)?", re.DOTALL)
 """What stands before its @ is a container, and not a connection."""
 
+_Item = TypeVar("_Item")
+_Content = TypeVar("_Content")
+_PARALLEL_READS, _STREAMED_BYTES = 16, 4 << 20
 _NO_LINK = (errno.EPERM, errno.EACCES, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV, errno.EMLINK, errno.EINVAL)
 _PASSING_DENIALS = ("ExpiredToken", "TokenRefreshRequired", "RequestExpired")
 _LOST_RACES = ("ConditionalRequestConflict", "PreconditionFailed")
@@ -73,6 +77,14 @@ def locate(text: str, connect: Connect = connect_by_environment) -> "Location":
     if azure and (account := filesystem.service_client.account_name) != azure["account"]:
         raise InputError(f'{text} is in the account "{azure["account"]}", but the credentials are for "{account}"')
     return RemoteLocation(text.rstrip("/"), filesystem)
+
+
+def read_each(read: Callable[[_Item], _Content], items: Sequence[_Item], place: "Location") -> list[_Content]:
+    """In object storage each read waits for the network, so several wait at once."""
+    if place.local or len(items) < 2:
+        return list(map(read, items))
+    with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+        return list(pool.map(read, items))
 
 
 def make_folder(path: Path) -> None:
@@ -149,6 +161,11 @@ class Location:
             return Path(self.uri).read_bytes()
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
+
+    def stream(self) -> Iterator[bytes]:
+        """Yield the file in pieces, or raise FileNotFoundError."""
+        with open(self.uri, "rb") as file:
+            yield from iter(lambda: file.read(_STREAMED_BYTES), b"")
 
     def write(self, content: bytes, *, exclusive: bool = False) -> None:
         """Write the whole file or nothing. With `exclusive`, raise FileExistsError if it is there."""
@@ -246,6 +263,10 @@ class RemoteLocation(Location):
         with contextlib.suppress(FileNotFoundError), self._reaching():
             return bytes(self.filesystem.cat_file(self.key))
         return None
+
+    def stream(self) -> Iterator[bytes]:
+        with self._reaching(), self.filesystem.open(self.key, "rb", cache_type="none") as file:
+            yield from iter(lambda: file.read(_STREAMED_BYTES), b"")
 
     def write(self, content: bytes, *, exclusive: bool = False) -> None:
         with self._reaching():

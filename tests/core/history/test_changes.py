@@ -121,3 +121,19 @@ def test_a_new_digest_of_like_data_may_be_due_to_a_new_release(release, note, is
     before = Provenance(data="a", data_note="9", libraries={"quantgate": "1"}, **shared)
     after = Provenance(data="b", data_note=note, libraries={"quantgate": release}, **shared)
     assert ("the same samples otherwise" in what_changed(before, after)[0].detail) == is_doubted
+
+
+def test_a_change_is_named_without_what_follows_from_it():
+    def changes(before, after):
+        common = {"model": "m", "data": "d", "settings": {}, "libraries": {}, "host": describe_host()}
+        return [
+            (change.what, change.detail)
+            for change in what_changed(*(Provenance(**common | side) for side in (before, after)))
+        ]
+
+    as_onnx = {"model_format": "onnx", "candidate": "a", "settings": {"provider": "cpu"}}
+    as_pt2 = {"model_format": "pt2", "candidate": "b", "settings": {"kernels": "xnnpack"}}
+    assert changes(as_onnx, as_pt2) == [("settings", "format from onnx to pt2")]
+    # A benchmark has only the quantised file, which was calibrated on the data.
+    first, second = ({"reference": "r", "model": name, "data": name} for name in "ab")
+    assert [what for what, _ in changes(first, second)] == ["data"]

@@ -33,6 +33,8 @@ def test_each_verdict_leads_its_page_in_light_and_dark(quantgate, digits, browse
     assert page.inner_text(".reason") == result.summary["reason"].replace("`", "")
     assert "Synthetic data was used for: load test" in page.inner_text("header")
     assert page.locator("svg").count() == 4
+    parts = page.evaluate("[...document.querySelector('main').children].map(part => part.id || part.localName)")
+    assert (parts[:3], set(parts[3:])) == (["header", "table", "advice"], {"details"})
     assert verdict != "fail" or page.evaluate("[...document.images].map(image => image.naturalWidth)") == [8] * 12
 
 
@@ -61,7 +63,8 @@ def test_a_comparison_names_the_smallest_model_that_passes(quantgate, digits, br
     assert [model["verdict"] for model in result.summary["models"]] == ["fail", "pass", "pass"]
     page = opened_report(browser, "comparison", result)
     assert page.inner_text("h1") == "Smallest that passes: float16"
-    assert page.locator("header code").inner_text() == str(tflite_of(models[1]))
+    assert str(tflite_of(models[1])) in page.locator("code").all_inner_texts()
+    assert page.locator("figure svg").count() == 1
 
 
 @pytest.mark.parametrize("task", [task for task in TASKS if task != "classification"])

@@ -1,13 +1,13 @@
 """The charts of a verdict's page."""
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
 from functools import partial
 
 from markupsafe import Markup
 
 from airflow_plugin.core.documents.check import Check
-from airflow_plugin.core.documents.comparison import ComparedModel
+from airflow_plugin.core.documents.comparison import Comparison
 from airflow_plugin.core.documents.evaluation import Chart, LayerError
 from airflow_plugin.core.documents.history import shared_metric
 from airflow_plugin.core.documents.load_test import LoadTest
@@ -86,50 +86,40 @@ def layer_chart(layers: list[LayerError]) -> Markup:
     return svg_chart("Signal to quantisation noise ratio of each layer", draw, height=1.4 + 0.18 * len(named))
 
 
-def comparison_charts(models: list[ComparedModel]) -> list[Markup]:
-    """Draw quality, size and latency, each with a row for each model."""
-
-    def chart(description: str, draw_rows: Callable[[Axes], None]) -> Markup:
-        def draw(axes: Axes) -> None:
-            draw_rows(axes)
-            axes.set_yticks(range(len(models)), [shortened(model.name, 26) for model in models])
-            axes.set_ylim(len(models) - 0.5, -0.5)
-
-        return svg_chart(description, draw, height=0.8 + 0.28 * len(models))
-
-    def bars(label: str, colour: str, lengths: list[float], axes: Axes) -> None:
-        axes.barh(range(len(models)), lengths, 0.55, color=COLOURS[colour])
-        axes.set_xlabel(label)
-
-    sizes = [(model.figures.size_bytes or 0) / 1e3 for model in models]
-    charts = [
-        chart("The quality of each model", partial(_draw_quality, models=models)),
-        chart("The size of each model", partial(bars, "size, kB", "accent", sizes)),
-    ]
-    if any(latencies := [model.figures.p50_ms or 0 for model in models]):
-        charts.append(chart("The latency of each model", partial(bars, "median latency, ms", "second", latencies)))
-    return charts
-
-
-def _draw_quality(axes: Axes, models: list[ComparedModel]) -> None:
-    """Draw each model's drop with its interval. Unless every model has one, draw their SQNR instead."""
+def comparison_chart(comparison: Comparison) -> Markup:
+    """Draw each model's quality against its size, under its row's number. Unless all have a drop, that is the SQNR."""
+    models = comparison.models
     metric = shared_metric([model.figures for model in models])
-    if any(model.figures.drop_of(metric) is None for model in models):
-        for row, model in enumerate(models):
-            axes.plot([model.figures.sqnr_db], [row], "o", color=COLOURS[model.verdict])
-        axes.set_xlabel("SQNR, dB")
-        return
-    in_points = metric.drop_unit == "points"
-    scale = 100 if in_points else 1
-    for row, model in enumerate(models):
-        figures, colour = model.figures, COLOURS[model.verdict]
-        if figures.drop_lower is not None and figures.drop_upper is not None:
-            axes.plot([scale * figures.drop_lower, scale * figures.drop_upper], [row, row], color=colour, linewidth=2)
-        axes.plot([scale * (figures.drop or 0)], [row], "o", color=colour)
-    for budget in {model.figures.budget for model in models}:
-        if budget is not None:
-            axes.axvline(scale * budget, color=COLOURS["ink"], linestyle="--", linewidth=1)
-    axes.set_xlabel(f"{metric.title} drop and budget" + (", points" if in_points else ""))
+    has_drops = all(model.figures.drop_of(metric) is not None for model in models)
+    scale = 100 if metric.drop_unit == "points" else 1
+    unit, bytes_in_it = ("MB", 1e6) if max(model.figures.size_bytes or 0 for model in models) > 2e6 else ("kB", 1e3)
+
+    def draw(axes: Axes) -> None:
+        numbers_by_place, labels = defaultdict(list), set()
+        for number, model in enumerate(models, 1):
+            figures, is_the_winner = model.figures, model is comparison.winner
+            size = (figures.size_bytes or 0) / bytes_in_it
+            quality = scale * (figures.drop or 0) if has_drops else figures.sqnr_db or 0
+            colour = COLOURS[model.verdict]
+            if has_drops and figures.drop_lower is not None and figures.drop_upper is not None:
+                axes.plot(
+                    [size] * 2, [scale * figures.drop_lower, scale * figures.drop_upper], color=colour, linewidth=1
+                )
+            label, marker = ("winner", "*") if is_the_winner else (model.verdict, "o" if model.accepted else "X")
+            shown = None if label in labels else label
+            axes.plot(size, quality, marker, color=colour, markersize=14 if is_the_winner else 7, label=shown)
+            labels.add(label)
+            numbers_by_place[size, quality].append(str(number))
+        for place, numbers in numbers_by_place.items():
+            axes.annotate(", ".join(numbers), place, xytext=(7, 4), textcoords="offset points")
+        for budget in {model.figures.budget for model in models if has_drops} - {None}:
+            axes.axhline(scale * (budget or 0), color=COLOURS["ink"], linestyle="--", linewidth=1)
+        axes.margins(x=0.12)
+        axes.set_xlabel(f"size, {unit}")
+        axes.set_ylabel(f"{metric.title} drop" + ", points" * (scale == 100) if has_drops else "SQNR, dB")
+        add_legend(axes, 4)
+
+    return svg_chart("The quality of each model against its size", draw, height=3)
 
 
 def latency_charts(test: LoadTest) -> list[Markup]:

@@ -2,14 +2,15 @@
 
 import math
 
+from airflow_plugin.core.base.wording import switch
 from airflow_plugin.core.documents.comparison import Comparison
-from airflow_plugin.core.documents.evaluation import Evaluation
+from airflow_plugin.core.documents.evaluation import Evaluation, Finding
 from airflow_plugin.core.documents.history import shared_metric
 from airflow_plugin.core.documents.verdict import Verdict
 from airflow_plugin.core.metrics.intervals import drop_interval, has_interval, share_interval
 from airflow_plugin.core.report.rendering import render
 from airflow_plugin.core.stages.gate.charts import (
-    comparison_charts,
+    comparison_chart,
     interval_chart,
     latency_charts,
     layer_chart,
@@ -48,7 +49,30 @@ class VerdictPage:
         task_charts = [
             (chart, drawing) for chart, drawing in self._task_charts if evaluation and chart in evaluation.charts
         ]
-        return render("verdict", verdict=verdict, evaluation=evaluation, task_charts=task_charts, **self._values)
+        cause = _cause_of(verdict)
+        leading = {"cause": cause, "next_step": cause.next_step if cause else _next_step_of(verdict)}
+        return render(
+            "verdict", verdict=verdict, evaluation=evaluation, task_charts=task_charts, **leading, **self._values
+        )
+
+
+def _cause_of(verdict: Verdict) -> Finding | None:
+    """Return the one thing to look at: a pass's first doubt, or else the likeliest cause of damage."""
+    findings = verdict.evaluation.findings if verdict.evaluation else []
+    if verdict.verdict == "inconclusive" and not verdict.accepted:  # No damage is shown, and more samples come first.
+        return None
+    return next(iter([*verdict.warnings, *findings] if verdict.accepted else findings), None)
+
+
+def _next_step_of(verdict: Verdict) -> str:
+    if verdict.accepted:
+        return "Ship it." if verdict.evaluation else "Judge the model's answers before you ship it."
+    deciding = next(check for check in verdict.checks if check.status == verdict.verdict)
+    if deciding.next_step or verdict.verdict == "inconclusive":
+        return deciding.next_step or "Evaluate on more samples."
+    if deciding.metric and not verdict.repair:
+        return f"Let Quantgate search for a model within the budget, with {switch('repair')}."
+    return "Open the checks below, which say how far the model is from each limit."
 
 
 def _listed(limits: GateSpec, evaluation: Evaluation | None, kind: str) -> list[Judged]:
@@ -63,4 +87,4 @@ def _listed(limits: GateSpec, evaluation: Evaluation | None, kind: str) -> list[
 
 def comparison_page(comparison: Comparison) -> str:
     metric = shared_metric([model.figures for model in comparison.models])
-    return render("comparison", comparison=comparison, metric=metric, charts=comparison_charts(comparison.models))
+    return render("comparison", comparison=comparison, metric=metric, chart=comparison_chart(comparison))

@@ -40,6 +40,7 @@ def describe_provenance(case: Case, host: Host, context: JobContext, load_data: 
         _add_models_and_data(provenance, case.evaluation)
     elif measured := case.load_test or case.compilation:  # `candidate` stays empty, so nothing can be promoted.
         provenance.model, provenance.data = measured.model_digest, load_data
+        provenance.reference = context.origins.source_digest
     if case.load_test:
         provenance.settings |= _load_settings(case.load_test)
     return provenance
@@ -56,14 +57,14 @@ def _add_models_and_data(provenance: Provenance, evaluation: Evaluation) -> None
         provenance.reference = reference.source_digest or reference.digest
     if candidate := evaluation.candidate:
         provenance.model = candidate.source_digest or provenance.model
-        provenance.candidate = candidate.digest
+        provenance.candidate, provenance.model_format = candidate.digest, candidate.model_format
         provenance.settings |= candidate.settings
         provenance.recipe = candidate.recipe
         if "provider" in format_named(candidate.model_format).runtime_options:  # Its recording names kernels too.
             provenance.settings.pop("kernels", None)
     if calibration := evaluation.calibration:
         spans = [f"{span.min:.4g} to {span.max:.4g}" for span in calibration.ranges.values() if span.min is not None]
-        provenance.calibration = calibration.digest
+        provenance.calibration, provenance.calibration_is_of_the_data = calibration.digest, calibration.set_aside
         provenance.calibration_note = ", ".join([f"{calibration.count:,} samples", *spans])
 
 

@@ -60,6 +60,7 @@ def key_figures(case: Case, checks: list[Check]) -> KeyFigures:
     if against_promoted and against_promoted.drops:
         figures.baseline_drop = against_promoted.drops.mean
     figures.p50_ms, figures.p99_ms, figures.samples_per_second = case.latency[:3]
+    figures.latency_ratio = case.latency.ratio
     return figures
 
 

@@ -6,6 +6,7 @@ from airflow_plugin.core.documents.history import Promotion
 from airflow_plugin.core.documents.model import ModelFacts
 from airflow_plugin.core.documents.verdict import Verdict
 from airflow_plugin.core.execution.invocation import Invocation, Result
+from airflow_plugin.core.history.dag_results import DagResults
 from airflow_plugin.core.history.nights import refuse_future_date
 from airflow_plugin.core.history.promotions import Ledger
 from airflow_plugin.core.stages.gate.rules.promoted import by_stored_results
@@ -39,6 +40,8 @@ def perform(spec: PromoteSpec, invocation: Invocation) -> Result:
         raise InputError("pipeline is required, since the verdict has none")
 
     ledger = Ledger(store, pipeline, invocation)
+    if dag_id := invocation.airflow_run.dag_id:  # It may be another than the gate's.
+        DagResults(store, dag_id).add_pipeline(pipeline)
     if verdict.not_promotable and not spec.allow_looser_gate:
         return _result(pipeline, ledger, ledger.latest(), verdict.not_promotable)
     requested = Promotion(

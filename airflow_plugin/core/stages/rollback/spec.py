@@ -14,3 +14,4 @@ class RollbackSpec(Spec):
 
     pipeline: Annotated[str, Role.AUTHOR] = Field(description="Whose model to roll back.")
     to_version: int | None = Field(None, description="Default: the model before the current one.")
+    reason: str | None = Field(None, max_length=500, description="Why, for the list of versions.")
