@@ -15,6 +15,7 @@ from typing import Any, Literal
 from airflow_plugin.core import checking as running
 from airflow_plugin.core.base.errors import InputError, QuantgateError, from_os_error
 from airflow_plugin.core.base.settings import Settings
+from airflow_plugin.core.base.wording import spelt_for_python
 from airflow_plugin.core.documents.verdict import MARKDOWN_FILE, REPORT_FILE, VerdictSummary, file_to_send
 from airflow_plugin.core.execution.invocation import Invocation
 from airflow_plugin.core.execution.reporter import Reporter
@@ -86,9 +87,12 @@ def check(
     chosen = {name: os.fspath(value) for name, value in {"store": store, "python": python}.items() if value}
     try:
         opened = Store(dataclasses.replace(Settings.load(), **chosen))  # type: ignore[arg-type]
-        return _result_of(
-            running.check(options, Invocation(opened, Reporter(_log.info), reuse=reuse), outputs), opened.settings
-        )
+        reporter = Reporter(lambda note: _log.info(spelt_for_python(note)))
+        invocation = Invocation(opened, reporter, reuse=reuse, is_in_python=True)
+        return _result_of(running.check(options, invocation, outputs), opened.settings)
+    except QuantgateError as error:
+        error.args = (spelt_for_python(str(error)),)
+        raise
     except OSError as error:
         raise from_os_error(error) from error
 

@@ -21,6 +21,7 @@ NAMES = (
     "checking",
     "hub_models",
     "language_models",
+    "more_data",
     "speech_and_text",
     "pytorch",
     "onnx_models",

@@ -41,7 +41,29 @@ def run(folder):
     save(folder, np.roll(masks, 2, 1), np.roll(masks, 3, 1), label=masks)
     report_cost("2,000 masks of 512 × 512", evaluate(folder, "segmentation"))
 
-    for width in (128, 512):
-        vectors = random.standard_normal((50_000, width), "f")
-        save(folder, vectors, np.round(vectors * 32) / 32)
-        report_cost(f"Neighbours among 50,000 embeddings of {width} values", evaluate(folder, "embedding"))
+    many_labels(folder, random)
+    neighbours(folder, random)
+
+
+def many_labels(folder, random):
+    label = random.random((100_000, 80)) < 0.05
+    scores = 1 / (1 + np.exp(-random.normal(4 * label - 2.0).astype("f")))
+    save(folder, scores, np.round(scores * 256) / 256, label=label.astype("u1"))
+    report_cost("100,000 samples with 80 labels each", evaluate(folder, "multilabel"))
+
+
+def neighbours(folder, random):
+    """The rival only multiplies each model's vectors with themselves, on all cores."""
+    vectors = random.standard_normal((50_000, 512), "f")
+    save(folder, vectors, np.round(vectors * 32) / 32)
+    products = np.empty((1000, len(vectors)), "f")
+
+    def multiply():
+        for rows in np.split(vectors, len(vectors) // len(products)) * 2:
+            np.matmul(rows, vectors.T, out=products)
+
+    times = in_turn(own=lambda: evaluate(folder, "embedding", memory=False).seconds, plain=lambda: seconds(multiply))
+    report(
+        f"Neighbours among 50,000 embeddings of 512 values: {middle(times['own']):.1f} s, "
+        f"{ratio(times['own'], times['plain'])} their matrix products"
+    )

@@ -1,8 +1,6 @@
 """Quantise a PyTorch model every night, and promote the `.onnx` if it is good enough to ship.
 
 Paths are relative to the first configured root, and `{date}` in a path is the run's date.
-
-In the backfill form, tick "Override parameters on existing runs", or Airflow drops the parameters that you changed.
 """
 
 from datetime import datetime, timedelta
@@ -29,8 +27,10 @@ def one_of(*choices: str) -> dict[str, Any]:
     return {"type": TEXT, "enum": [None, *choices], "values_display": {"null": "(empty)"}}
 
 
+IN_A_BACKFILL = 'A backfill drops all that you change here, unless you tick "Override parameters on existing runs".'
+
 PARAMS = {
-    "weights": Param("demo/weights.safetensors", "A .safetensors file.", type=TEXT, section="Inputs"),
+    "weights": Param("demo/weights.safetensors", f"A .safetensors file. {IN_A_BACKFILL}", type=TEXT, section="Inputs"),
     "evaluation_data": Param("demo/evaluation.npz", "Arrays, a table or images.", type="string", section="Inputs"),
     "labels": Param(None, "A CSV, COCO JSON, or a folder of YOLO files or masks.", type=TEXT, section="Inputs"),
     "calibration_data": Param("demo/pool.npz", "The pool to sample from.", type="string", section="Inputs"),

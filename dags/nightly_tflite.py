@@ -1,8 +1,6 @@
 """Quantise a Keras model or a SavedModel every night, and promote the `.tflite` if it is good enough to ship.
 
 Paths are relative to the first configured root, and `{date}` in a path is the run's date.
-
-In the backfill form, tick "Override parameters on existing runs", or Airflow drops the parameters that you changed.
 """
 
 from datetime import datetime, timedelta
@@ -27,8 +25,12 @@ def one_of(*choices: str) -> dict[str, Any]:
     return {"type": TEXT, "enum": [None, *choices], "values_display": {"null": "(empty)"}}
 
 
+IN_A_BACKFILL = 'A backfill drops all that you change here, unless you tick "Override parameters on existing runs".'
+
 PARAMS = {
-    "model": Param("demo/model.keras", "A .keras file or a SavedModel.", type="string", section="Inputs"),
+    "model": Param(
+        "demo/model.keras", f"A .keras file or a SavedModel. {IN_A_BACKFILL}", type="string", section="Inputs"
+    ),
     "evaluation_data": Param("demo/evaluation.npz", "Arrays, a table or images.", type="string", section="Inputs"),
     "labels": Param(None, "A CSV, COCO JSON, or a folder of YOLO files or masks.", type=TEXT, section="Inputs"),
     "calibration_data": Param("demo/pool.npz", "The pool to sample from.", type="string", section="Inputs"),

@@ -1,8 +1,6 @@
 """Try several modes and calibration sizes, and name the smallest model that passes.
 
 Paths are relative to the first configured root, and `{date}` in a path is the run's date.
-
-In the backfill form, tick "Override parameters on existing runs", or Airflow drops the parameters that you changed.
 """
 
 from datetime import datetime, timedelta
@@ -30,8 +28,12 @@ def one_of(*choices: str) -> dict[str, Any]:
     return {"type": TEXT, "enum": [None, *choices], "values_display": {"null": "(empty)"}}
 
 
+IN_A_BACKFILL = 'A backfill drops all that you change here, unless you tick "Override parameters on existing runs".'
+
 PARAMS = {
-    "model": Param("demo/model.keras", "A .keras file or a SavedModel.", type="string", section="Inputs"),
+    "model": Param(
+        "demo/model.keras", f"A .keras file or a SavedModel. {IN_A_BACKFILL}", type="string", section="Inputs"
+    ),
     "evaluation_data": Param("demo/evaluation.npz", "Arrays, a table or images.", type="string", section="Inputs"),
     "calibration_data": Param("demo/pool.npz", "The pool to sample from.", type="string", section="Inputs"),
     "task": Param(None, "The kind of model. Empty is a classifier.", **one_of(*TASKS), section="Task"),

@@ -1,8 +1,6 @@
 """Measure a quantised model's serving speed against its float twin: their ratio, a curve, and the highest rate.
 
 Paths are relative to the first configured root, and `{date}` in a path is the run's date.
-
-In the backfill form, tick "Override parameters on existing runs", or Airflow drops the parameters that you changed.
 """
 
 from datetime import datetime, timedelta
@@ -26,8 +24,12 @@ except ImportError:  # Airflow 3.1
     from airflow.timetables.trigger import CronTriggerTimetable  # type: ignore[assignment]
 
 LIMIT = ["null", "number"]
+IN_A_BACKFILL = 'A backfill drops all that you change here, unless you tick "Override parameters on existing runs".'
+
 PARAMS = {
-    "model": Param("demo/model.keras", "A .keras file or a SavedModel.", type="string", section="Inputs"),
+    "model": Param(
+        "demo/model.keras", f"A .keras file or a SavedModel. {IN_A_BACKFILL}", type="string", section="Inputs"
+    ),
     "data": Param("demo/pool.npz", "Samples to calibrate on and to send.", type="string", section="Inputs"),
     "server": Param(
         "auto", "auto prefers TensorFlow Serving.", enum=["auto", "embedded", "tensorflow_serving"], section="Load"

@@ -9,9 +9,11 @@ import sys
 
 from airflow_plugin import __version__
 from airflow_plugin.cli import checking, history, installation, results, stages, terminal, tryout
+from airflow_plugin.cli.arguments import option_of
 from airflow_plugin.cli.commands import Commands
 from airflow_plugin.core.base.errors import QuantgateError, first_line, from_os_error
 from airflow_plugin.core.base.settings import Settings
+from airflow_plugin.core.base.wording import spelt_for_the_shell
 from airflow_plugin.core.store.store import Store
 
 
@@ -42,7 +44,7 @@ def run(argv: list[str] | None = None) -> int:
         return 3
     except (QuantgateError, OSError) as error:
         failure = from_os_error(error) if isinstance(error, OSError) else error
-        terminal.say(f"error: {failure}")
+        terminal.say(f"error: {spelt_for_the_shell(str(failure), set(filter(option_of, vars(arguments))))}")
         return failure.exit_status
     except KeyboardInterrupt:
         terminal.say("error: interrupted")

@@ -3,9 +3,9 @@
 It looks at little more than whether a value is given, since in a DAG most are known only when a task runs.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol, get_args
 
 from pydantic import Field, PositiveInt
@@ -127,10 +127,16 @@ def run_chain(step: Step, options: Mapping[str, Any]) -> ChainEnds:
 
 
 def compare_models(
-    step: Step, options: Mapping[str, Any], reference: Any, candidate: Any, dataset: Any, unlabelled: Any = None
+    step: Step,
+    options: Mapping[str, Any],
+    reference: Any,
+    make_candidate: Callable[[], Any],
+    dataset: Any,
+    unlabelled: Any = None,
 ) -> tuple[Any, Any, Any]:
     """Return the candidate's recording, and its evaluations against the reference and the promoted model.
 
+    The reference's recording is begun before the candidate is made, so that the two can overlap.
     `unlabelled` is other data than `dataset`, or the very same.
     """
 
@@ -138,7 +144,7 @@ def compare_models(
         arguments = {"dataset": data, **_among(options, RECORDING)} | more
         expected = step(f"quality.record_reference{suffix}", RecordSpec, model=reference, **arguments)
         arguments |= _among(options, RUNNING_THE_CANDIDATE)
-        return expected, step(f"quality.record_candidate{suffix}", RecordSpec, model=candidate, **arguments)
+        return expected, step(f"quality.record_candidate{suffix}", RecordSpec, model=make_candidate(), **arguments)
 
     expected, actual = record(dataset)
     labelling = {} if unlabelled is None else {"unlabelled": unlabelled, **_among(options, [*LABELLING, "pipeline"])}
@@ -173,20 +179,21 @@ class _Chain:
             exported, reference = self._export(examples=None)
             dataset, tuning, unlabelled = self._prepare_data(model=reference)
             calibration = self._sample_calibration(dataset, unlabelled)
-        candidate = self._take_candidate()
+        given = self._take_candidate()
         trial = self._given(PreflightSpec.model_fields) | {
             "model": reference,
             "dataset": dataset,
-            "candidate": candidate,
+            "candidate": given,
             "is_unlabelled": unlabelled is dataset or None,
         }
         self._step("preflight", PreflightSpec, **trial)
-        if candidate is None:
-            # TensorFlow's converter has more modes for a SavedModel. PyTorch's would only make the reference once more.
-            candidate = self._quantize(reference if is_pytorch else exported, calibration, tuning)
+        # TensorFlow's converter has more modes for a SavedModel. PyTorch's would only make the reference once more.
+        source = reference if is_pytorch else exported
+        make_candidate = cache(lambda: self._quantize(source, calibration, tuning) if given is None else given)
         recording, evaluation, baseline_evaluation = compare_models(
-            self._step, self._options, reference, candidate, dataset, unlabelled
+            self._step, self._options, reference, make_candidate, dataset, unlabelled
         )
+        candidate = make_candidate()
         timing = self._given(["threads", *FEEDING, *RUNNING_THE_CANDIDATE])
         verdict = self._step(
             "gate",

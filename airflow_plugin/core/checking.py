@@ -1,7 +1,10 @@
 """Taking the chain's steps at once, for the command and for Python."""
 
+import contextlib
+import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -9,21 +12,25 @@ from typing import Any
 from airflow_plugin.core.backends.table import published_suffixes
 from airflow_plugin.core.backends.tflite.format import C_SOURCE, TFLITE
 from airflow_plugin.core.base.errors import InputError, naming_arguments_as
+from airflow_plugin.core.base.host import usable_cores
 from airflow_plugin.core.chain import OPTIONS, run_chain, why_unmeasured
 from airflow_plugin.core.documents.model import LANGUAGE_MODEL
 from airflow_plugin.core.documents.target import TFLITE_MICRO
 from airflow_plugin.core.execution.invocation import AirflowRun, Invocation, Result
-from airflow_plugin.core.execution.launcher import OneProcessLauncher
+from airflow_plugin.core.execution.launcher import Launcher, OneProcessLauncher
 from airflow_plugin.core.execution.runner import write_out
 from airflow_plugin.core.history.nights import History
 from airflow_plugin.core.options.scoring import NightSpec
 from airflow_plugin.core.options.spec import Role, Spec, parse_argument
 from airflow_plugin.core.stages.baseline.spec import BaselineSpec
 from airflow_plugin.core.stages.dataset.action import TextIsNotPreparedError
+from airflow_plugin.core.stages.export.spec import ExportSpec
 from airflow_plugin.core.stages.gate.limits_file import read_limits
 from airflow_plugin.core.stages.gate.spec import GateSpec
 from airflow_plugin.core.stages.load_test.spec import LoadTestSpec
 from airflow_plugin.core.stages.performing import format_asked_for_by, perform, refuse_to_overwrite_an_input
+from airflow_plugin.core.stages.quantize.spec import QuantizeSpec
+from airflow_plugin.core.stages.sample.spec import SampleSpec
 
 _OPTIONS_BY_ARGUMENT = {
     "prepare_dataset": {"source": "dataset"},
@@ -60,9 +67,8 @@ def check(values: Mapping[str, Any], invocation: Invocation, outputs: Sequence[P
     if "pipeline" in options:
         date = AirflowRun().night(NightSpec.build({"date": options.get("date")}).date)
         History(invocation.store, options["pipeline"]).begin_again(str(date), None, lambda night: True)
-    with OneProcessLauncher(invocation.store.settings.python) as launcher:
-        invocation = replace(invocation, launcher=launcher)
-        steps = _StepsRunAtOnce(invocation, launcher, options)
+    with _StepsRunAtOnce(invocation, options) as steps:
+        invocation = steps.invocation
         try:
             ends = run_chain(steps, options)
         except TextIsNotPreparedError:  # Only the export has shown the model's kind, and that is reused.
@@ -79,25 +85,54 @@ def check(values: Mapping[str, Any], invocation: Invocation, outputs: Sequence[P
     return FinishedCheck(verdict, ends.model, spec.failure_message(verdict.summary))
 
 
-@dataclass
-class _StepsRunAtOnce:
-    invocation: Invocation
-    launcher: OneProcessLauncher
-    options: Mapping[str, Any]
-    done: list[tuple[Spec, Result]] = field(default_factory=list)
+class _StepsRunAtOnce(contextlib.ExitStack):
+    """The stages take turns in one process. Only the reference is recorded in another, while the model is quantised."""
 
-    def __call__(self, name: str, spec_class: type[Spec], /, **arguments: Any) -> str | None:
-        if spec_class is BaselineSpec and "pipeline" not in self.options:  # There is no history to compare with.
+    def __init__(self, invocation: Invocation, options: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._launcher = self.enter_context(OneProcessLauncher(invocation.store.settings.python))
+        self.invocation, self._options = replace(invocation, launcher=self._launcher), options
+        self.done: list[tuple[Spec, Result]] = []
+        self._recording: Future[tuple[Spec, Result]] | None = None
+
+    def __call__(self, name: str, spec_class: type[Spec], /, **arguments: Any) -> Any:
+        if spec_class is BaselineSpec and "pipeline" not in self._options:  # There is no history to compare with.
             return None
         if spec_class is LoadTestSpec:  # The threads and memory that earlier stages left would be measured too.
-            self.launcher.end_process()
+            self._launcher.end_process()
+        if name == "quality.record_reference" and self._leaves_a_core_idle():
+            self._recording = self._start_aside(spec_class.build(arguments))
+            return self._recording
+        if self._recording and spec_class is not QuantizeSpec:
+            self.invocation.reporter.begin("record reference")
+            self.done.append(self._recording.result())
+            self._recording = None
         self.invocation.reporter.begin(name.rpartition(".")[2].replace("_", " "))
-        with naming_arguments_as(_option_names(name, self.options)):
+        arguments = {key: item.result()[1].uri if isinstance(item, Future) else item for key, item in arguments.items()}
+        with naming_arguments_as(_option_names(name, self._options)):
             spec = spec_class.build(arguments)
             earlier = [result.as_use(spec.COMMAND) for spec, result in self.done]
             result = perform(spec, replace(self.invocation, earlier_stages=earlier))
         self.done.append((spec, result))
         return result.uri
+
+    def _leaves_a_core_idle(self) -> bool:
+        """A quantiser does, if it has work to do. A repair times its trials, and so needs the machine to itself."""
+        is_new = any(not result.reused for spec, result in self.done if isinstance(spec, ExportSpec | SampleSpec))
+        return is_new and self._options.keys().isdisjoint(["candidate", "repair"]) and usable_cores().number > 1
+
+    def _start_aside(self, spec: Spec) -> Future[tuple[Spec, Result]]:
+        launcher, has_ended = Launcher(self.invocation.store.settings.python), threading.Event()
+        invocation = replace(self.invocation, launcher=launcher, reporter=self.invocation.reporter.for_another_stage())
+        future = self.enter_context(ThreadPoolExecutor(1)).submit(lambda: (spec, perform(spec, invocation)))
+        future.add_done_callback(lambda _: has_ended.set())
+
+        @self.callback
+        def end_it() -> None:  # Its process may not have started yet.
+            while not has_ended.wait(0.05):
+                launcher.kill()
+
+        return future
 
 
 def _option_names(step: str, options: Mapping[str, Any]) -> Mapping[str, str]:

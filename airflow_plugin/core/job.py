@@ -39,6 +39,8 @@ class JobContext(Value):
     """For the gate: its arguments as the author would have had them, if all of those are known."""
     keeps_samples: bool = True
     """For the gate and `evaluate`: whether a stored page may show samples."""
+    is_in_python: bool = False
+    """For the gate: whether its report should spell options as a DAG does."""
     repair: Repair | None = None
     """For the gate: the search that chose the candidate, if one did."""
     last_recipe: Recipe | None = None

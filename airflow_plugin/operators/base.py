@@ -4,6 +4,7 @@ Airflow imports this module whenever it parses a DAG, so what only a running tas
 """
 
 import contextlib
+import dataclasses
 import datetime
 import os
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from airflow.sdk.definitions.param import DagParam
 from airflow_plugin.airflow_names import AirflowFailException
 from airflow_plugin.core.base.errors import InputError, QuantgateError, from_os_error, with_argument_names
 from airflow_plugin.core.base.values import strict_json
+from airflow_plugin.core.base.wording import spelt_for_python
 from airflow_plugin.core.options.models import TargetSpec
 from airflow_plugin.core.options.spec import Role, Spec, value_type
 from airflow_plugin.core.store.mlflow_models import is_mlflow_uri
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
 
     from airflow_plugin.core.base.settings import Settings
     from airflow_plugin.core.documents.endpoint import Credentials
-    from airflow_plugin.core.execution.invocation import AirflowRun, Result
+    from airflow_plugin.core.execution.invocation import AirflowRun, Invocation, Result
     from airflow_plugin.core.execution.launcher import Launcher
     from airflow_plugin.core.history.dag_results import TaskTry
     from airflow_plugin.core.store.store import Store
@@ -114,11 +116,12 @@ class StageOperator(BaseOperator):
         except (QuantgateError, OSError) as error:
             failure = from_os_error(error) if isinstance(error, OSError) else error
             failure = QuantgateError(_STOPPED) if self._was_stopped else failure
-            self.log.error("%s", failure)
-            self._store_failure(context, str(failure))
+            message = spelt_for_python(str(failure))
+            self.log.error("%s", message)
+            self._store_failure(context, message)
             # Bad input stays bad, so it fails the task with no retry.
             error_class = AirflowFailException if isinstance(failure, InputError) else QuantgateError
-            raise error_class(str(failure)) from None
+            raise error_class(message) from None
         self._result = result
         self._log_result(spec, result)
         if self.do_xcom_push:
@@ -157,7 +160,6 @@ class StageOperator(BaseOperator):
         from airflow_plugin.core.execution.reporter import Reporter
         from airflow_plugin.core.execution.untrusted import refuse_untrusted
         from airflow_plugin.core.history.dag_results import DagResults
-        from airflow_plugin.core.stages.performing import perform
 
         run = context["dag_run"]
         attempt = self._describe_try(context)
@@ -179,20 +181,27 @@ class StageOperator(BaseOperator):
         self._named_inputs = spec.inputs()
         invocation = Invocation(
             store,
-            Reporter(self.log.info, self.log.debug),
+            Reporter(lambda note: self.log.info(spelt_for_python(note)), self.log.debug),
             reuse=self.reuse,
             untrusted=untrusted,
             authors_values=trust.authors_values(self, {name: self._as_written[name] for name in untrusted}),
             credentials=_credentials_for(spec),
             airflow_run=airflow_run,
+            is_in_python=True,
         )
-        self._launcher = invocation.launcher
-        try:
-            result = perform(spec, invocation)
-        finally:
-            self._launcher = None
+        result = self._run(spec, invocation)
+        result = dataclasses.replace(result, summary=spelt_for_python(result.summary))
         dag_results.add(attempt, spec.COMMAND, result, from_the_run=self._deciding_parameters(spec, untrusted))
         return spec, result
+
+    def _run(self, spec: Spec, invocation: "Invocation") -> "Result":
+        from airflow_plugin.core.stages.performing import perform
+
+        self._launcher = invocation.launcher
+        try:
+            return perform(spec, invocation)
+        finally:
+            self._launcher = None
 
     def _deciding_parameters(self, spec: Spec, untrusted: set[str]) -> dict[str, str]:
         """Return the form's name for each argument that the run set, and that can change the stage's result."""

@@ -2,8 +2,8 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, cast
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, cast
 
 from airflow.sdk import TaskGroup, XComArg
 
@@ -14,6 +14,7 @@ from airflow_plugin.core.chain import OPTIONS, run_chain
 from airflow_plugin.core.options.spec import Spec
 from airflow_plugin.core.stages.baseline.spec import BaselineSpec
 from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
+from airflow_plugin.core.stages.export.spec import ExportSpec
 from airflow_plugin.core.stages.load_test.spec import LOAD_TEST_POOL, LoadTestSpec
 from airflow_plugin.core.stages.preflight.spec import PreflightSpec
 from airflow_plugin.core.stages.quantize.spec import QuantizeSpec
@@ -24,6 +25,9 @@ from airflow_plugin.notifications import notify_verdict
 from airflow_plugin.operators.base import Arg
 from airflow_plugin.operators.parameters import storable
 from airflow_plugin.task_groups.stretches import Evaluated, record_in_shards, serve_and_load_test
+
+if TYPE_CHECKING:
+    from airflow_plugin.core.execution.invocation import Invocation, Result
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,25 @@ class _PrepareSplitOperator(operators.PrepareDatasetOperator):
         return super()._spec_from({**given, "split": None, "tuning_share": None, "group_by": None, "seed": None})
 
 
+class _ExportAndConvertOperator(operators.ExportModelOperator):
+    """While TensorFlow is loaded, it also makes the next task's result, which that task then finds in the store."""
+
+    custom_operator_name = operators.ExportModelOperator.__name__
+
+    def _run(self, spec: Spec, invocation: "Invocation") -> "Result":
+        from airflow_plugin.core.execution.launcher import OneProcessLauncher
+
+        with OneProcessLauncher(invocation.store.settings.python) as launcher:
+            invocation = replace(invocation, launcher=launcher)
+            result = super()._run(spec, invocation)
+            if isinstance(spec, ExportSpec) and not result.reused and result.summary["format"] == "saved_model":
+                shared = spec.model_dump(include={"dataset", "signature", "ignore"})
+                in_float = {"model": result.uri, "format": spec.headed_for or "auto", **shared}
+                with contextlib.suppress(InputError):  # That task meets the same fault, and reports it.
+                    super()._run(ExportSpec.build(in_float), invocation)
+            return result
+
+
 @dataclass
 class _StepsAsTasks:
     repair: Arg[bool]
@@ -151,6 +174,8 @@ class _StepsAsTasks:
             return self._add_load_test(task_id, {"pool": LOAD_TEST_POOL} | arguments)
         if spec_class is RepairSpec:
             arguments |= {"enabled": self.repair, "trigger_rule": "none_failed"}  # The tuning data may be skipped.
+        elif task_id == "export":
+            operator = _ExportAndConvertOperator
         elif "split" in arguments:
             operator, arguments["repair"] = _PrepareSplitOperator, self.repair
         output: XComArg = operator(task_id=task_id, **arguments).output

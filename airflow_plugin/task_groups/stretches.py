@@ -99,7 +99,9 @@ def evaluate_models(
     options = {name: value for name, value in arguments.items() if name in SCORING} | {"pipeline": pipeline}
     options |= {} if target is None else {"target": target}
     with _group(group_id, arguments):
-        recording, evaluation, baseline_evaluation = compare_models(add_task, options, reference, candidate, dataset)
+        recording, evaluation, baseline_evaluation = compare_models(
+            add_task, options, reference, lambda: candidate, dataset
+        )
     return Evaluated(evaluation, baseline_evaluation, recording)
 
 

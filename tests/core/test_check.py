@@ -1,6 +1,7 @@
 """`quantgate check` and `api.check`. tests/operators/test_check_model.py has the same chain as tasks."""
 
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -12,7 +13,8 @@ import pytest
 from airflow_plugin import api
 from tests.support.faults import with_hard_keras_layer
 from tests.support.images import write_digit_photos
-from tests.support.running import bare_outputs, in_process, refused
+from tests.support.pipelines import WEIGHTS, linear_model, samples
+from tests.support.running import bare_outputs, descendants, in_process, refused
 from tests.support.zoo import tflite_of
 
 pytestmark = pytest.mark.slow
@@ -107,6 +109,24 @@ def test_a_mistake_is_refused_before_any_work(check, quantgate, digits, options,
     with refused(message):
         check(calibration=digits.pool, **options)
     assert not quantgate.artifacts()
+
+
+def test_advice_is_spelt_as_its_reader_would_write_it(check, quantgate, digits):
+    files = {"model": tflite_of(digits.float), "candidate": tflite_of(digits.int8), "dataset": digits.data}
+    words = ["check", *(word for name, path in files.items() for word in (f"--{name}", path))]
+    result, (_, printed) = check(**files, max_accuracy_drop="50%"), quantgate.main(*words, "--max-accuracy-drop", "50%")
+    assert "A usual limit is `--max-accuracy-drop 1%`. [" in printed
+    assert result.summary["warnings"][0]["next_step"] == 'A usual limit is `max_accuracy_drop="1%"`.'
+    assert "--max" not in result.html
+    assert "error: --max-p99-ms needs requests" in quantgate.main(*words, "--max-p99-ms", 5)[1]
+
+
+def test_the_reference_is_recorded_beside_the_quantiser_and_ends_with_it(quantgate, tmp_path):
+    model = linear_model(tmp_path / "model.onnx", WEIGHTS)
+    data = quantgate.npz(**samples(2000, 2))
+    with refused("no_such_layer"):
+        api.check(model=model, dataset=data, keep_float="no_such_layer", store=quantgate.root)
+    assert not descendants(os.getpid(), "airflow_plugin.core.stages")
 
 
 def test_models_in_the_wrong_places_are_named_by_their_options(check, digits, tmp_path):

@@ -40,11 +40,11 @@ def test_a_sweeps_trials_have_names_and_fail_alone_and_its_winner_can_be_taken(s
     parameters = {"modes": ["int8", "float16"], "calibration_counts": "0,200", "evaluation_data": "chosen.npz "}
     sweep = site.trigger("quantization_sweep", **parameters)
     assert sweep.wait() == "failed"
-    assert [model["name"] for model in sweep.xcom("compare")["models"]] == ["int8", "float16"]
+    assert [model["name"] for model in sweep.xcom("compare")["models"]] == ["int8, 200 samples", "float16"]
     (hold,) = sweep.xcom("trial.gate", map_index=1)["warnings"]
     assert '"evaluation_data", and so chose what was measured' in hold["evidence"]
     page = site.logged_in(browser, "admin", f"quantgate/dags/quantization_sweep/runs/{sweep.run_id}/report")
-    assert page.inner_text("h1") == "Smallest that passes: int8"
+    assert page.inner_text("h1") == "Smallest that passes: int8, 200 samples"
     assert page.inner_text("h2") == "The run failed in trial.sample_calibration [int8-0]"
     screenshot(page, "sweep")
     with page.expect_download() as winner:

@@ -31,7 +31,7 @@ def test_every_route_needs_a_login_and_permission_for_its_dag(site, nightly):
         f"runs/{nightly.run_id}/tasks/quantize/-1": "Float operators",
         "pipelines/nightly_tflite": "Version 1",
         "pipelines/nightly_tflite/versions/1/download/report": "good enough to ship",
-        f"runs/{nightly.run_id}/tasks/gate/-1/download/recipe": "quantgate.recipe",
+        f"runs/{nightly.run_id}/tasks/gate/-1/download/model": "TFL3",
     }
     anonymous, guest, admin = site.client(), site.client("guest"), site.client("admin")
     site.unpause("pages")

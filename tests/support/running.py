@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import io
 import json
+import re
 import subprocess
 import sys
 import time
@@ -123,6 +124,11 @@ def refused(*parts):
         yield
     for part in parts:
         assert str(part) in str(caught.value)
+    assert count_sentences(str(caught.value).splitlines()[0]) <= 2, caught.value
+
+
+def count_sentences(text):
+    return 1 + len(re.findall(r"[.?] [A-Z]", re.sub(r'"[^"]*"', "", text)))
 
 
 def evaluate_models(quantgate, reference, candidate, data, **options):

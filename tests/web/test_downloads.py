@@ -23,7 +23,8 @@ def of_the_night(nights, date):
 
 
 def test_a_files_name_says_whether_its_model_may_ship(quantgate, nights):
-    models = [nights.run(1), nights.run(1.1), nights.run(1.2, max_size_bytes=10)]
+    recipe = quantgate.recipe_file(mode="int8")
+    models = [nights.run(1, recipe=recipe), nights.run(1.1), nights.run(1.2, max_size_bytes=10)]
     quantgate.main("rollback", "--pipeline", "p")
     names = ["p-version-1.onnx", "p-version-2-WITHDRAWN.onnx", "p-2026-03-03-DID-NOT-PASS.onnx"]
     for day, (model, name) in enumerate(zip(models, names, strict=True), 1):

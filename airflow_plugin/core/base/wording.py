@@ -3,12 +3,16 @@
 import json
 import re
 import shlex
+from collections.abc import Collection
 from decimal import Decimal
-from typing import Literal
+from typing import Literal, TypeVar, cast
 
 Unit = Literal["number", "count", "share", "points", "ratio", "bytes", "dB", "ms", "samples/s", "KiB"]
 """A share of 0.01 reads "1.00%". The difference between two shares is in points, and 0.01 reads "1 point"."""
 _SUFFIXES = {"number": "", "count": "", "ratio": "×"}
+_OPTION = re.compile(r"""`--([a-z][a-z0-9-]*)(?:[ =]([\w@%+=:,./-]+|'[^']*'(?:"'"'[^']*')*))?`""")
+_QUOTATION_OR_WORD = re.compile(r'`[^`]*`|"[^"]*"|[\w/~-]+(?:\.[\w/-]+)*')
+_Content = TypeVar("_Content")
 _BEFORE_A_FORMULA = r"(?='*(?:\s*[=+\-@]|[\t\r]))"
 
 
@@ -59,13 +63,38 @@ def _show_bytes(size: float) -> str:
 
 
 def option(name: str, value: str | float) -> str:
-    """Return both spellings, as in `--mode int16` (in a DAG, `mode="int16"`)."""
+    """Write an option as the shell takes it, as in `--mode int16`. `spelt_for_python` rewrites it for a DAG."""
     # The command line could take a value that starts with a dash for another option.
     separator = "=" if str(value).startswith("-") else " "
-    flag = f"--{name.replace('_', '-')}{separator}{shlex.quote(str(value))}"
-    return f"`{flag}` (in a DAG, `{name}={json.dumps(value, ensure_ascii=False)}`)"
+    return f"`{_flag(name)}{separator}{shlex.quote(str(value))}`"
 
 
 def switch(name: str) -> str:
-    """Return both spellings of an argument that is only on or off."""
-    return f"`--{name.replace('_', '-')}` (in a DAG, `{name}=True`)"
+    """Write an option that is only on or off."""
+    return f"`{_flag(name)}`"
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def spelt_for_python(content: _Content) -> _Content:
+    """Rewrite `--mode int16` as `mode="int16"`, in a text or in all texts of some JSON."""
+
+    def as_keyword(match: re.Match[str]) -> str:
+        name, value = match[1].replace("-", "_"), match[2] and shlex.split(match[2])[0]
+        is_a_number = value and re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", value)
+        return f"`{name}={value if is_a_number else json.dumps(value, ensure_ascii=False) if value else True}`"
+
+    if isinstance(content, dict):
+        return cast(_Content, {name: spelt_for_python(item) for name, item in content.items()})
+    if isinstance(content, list):
+        return cast(_Content, list(map(spelt_for_python, content)))
+    return cast(_Content, _OPTION.sub(as_keyword, content)) if isinstance(content, str) else content
+
+
+def spelt_for_the_shell(message: str, options: Collection[str]) -> str:
+    """Rewrite a bare `label_offset` as `--label-offset`. Quotations and paths stay, and so do plain words."""
+    return _QUOTATION_OR_WORD.sub(
+        lambda word: _flag(word[0]) if "_" in word[0] and word[0] in options else word[0], message
+    )

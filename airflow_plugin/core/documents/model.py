@@ -283,12 +283,12 @@ class QuantizeSummary(ModelSummary):
     """The mode that it was quantised in, if by Quantgate."""
     found_mode: str | None = None
     """For a model that was quantised already: the mode that its graph shows."""
-    interface: list[str]
+    interface: list[str] = []
     """The types in which the model takes and gives real values."""
     calibration_samples: int | None
     operators: int | None
     float_operators: list[str] | None
-    float_weights: float | None
+    float_weights: float | None = None
     simulated_int8: bool
     tensor_types: dict[str, int] | None = None
     bits_per_weight: float | None = None

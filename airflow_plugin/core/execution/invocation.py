@@ -64,7 +64,8 @@ class Invocation:
     """Those of the same check. A task finds those of its run in the store."""
     output: Path | None = None
     """Where a command's `--output` wants a copy of the result."""
-
+    is_in_python: bool = False
+    """Whether the user writes options as in a DAG, and not as in a shell."""
     user: str | None = None
     """Who is logged in, where a page makes the call."""
 

@@ -31,6 +31,10 @@ class Reporter:
             self._written.add(text)
             self._write_note(text)
 
+    def for_another_stage(self) -> "Reporter":
+        """Return one for a stage that runs beside this one's. It passes notes on, and shows its progress seldom."""
+        return Reporter(self.note, self.output, interval_seconds=30)
+
     def begin(self, step: str) -> None:
         """Say which of several stages comes next, to someone who is watching. A task's log has no need of it."""
 

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -17,6 +17,7 @@ RANK = "rank"
 """In the reference's evidence: each row's place in an order that follows from its content alone."""
 Measure = Callable[[Array], Array]
 """From a mask of the samples that count to the figure of each class, or to one figure. NaN is an undefined one."""
+_VALUES_AT_ONCE = 1 << 18
 _PARTIAL_RATE = 0.1
 _PARTIAL_AREA_BY_CHANCE = _PARTIAL_RATE**2 / 2
 
@@ -45,6 +46,10 @@ class MetricDefinition(abc.ABC):
     def hits(self, evidence: Evidence) -> Array | None:
         """Return each sample's hit or miss, if the metric is just the share of hits. That has a better interval."""
         return None
+
+    def by_classes(self, evidence: Evidence) -> Iterator[Evidence]:
+        """Yield the evidence a few classes at a time, if each class's figure needs only its own. That bounds memory."""
+        yield evidence
 
     def value(self, evidence: Evidence) -> float:
         return mean_over_classes(self.measure(evidence)(np.ones(row_count(evidence), bool)))
@@ -99,6 +104,9 @@ class RatioOf(MetricDefinition):
     def sample_weights(self, evidence: Evidence) -> list[Array]:
         return [shares_of(as_columns(evidence[name])) for name in (self.labelled, self.denominator)]
 
+    def by_classes(self, evidence: Evidence) -> Iterator[Evidence]:
+        return few_columns_of(evidence, self.numerator, self.denominator, self.labelled)
+
 
 @dataclass(frozen=True)
 class Overlap(RatioOf):
@@ -112,6 +120,14 @@ class Overlap(RatioOf):
 
 def as_columns(array: Array) -> Array:
     return array.reshape(len(array), -1).astype(np.float64)
+
+
+def few_columns_of(evidence: Evidence, *names: str) -> Iterator[Evidence]:
+    arrays = {name: evidence[name].reshape(len(evidence[name]), -1) for name in names}
+    rows, columns = arrays[names[0]].shape
+    step = max(1, _VALUES_AT_ONCE // rows)
+    for start in range(0, columns, step):
+        yield {name: array[:, start : start + step] for name, array in arrays.items()}
 
 
 def divide(numerator: Array | float, denominator: Array | float) -> Array:
@@ -191,6 +207,9 @@ class RankingMetric(MetricDefinition):
         is_positive = as_columns(evidence["is_positive"])
         is_negative = (1 - is_positive) * ~np.isnan(evidence["score"]).reshape(is_positive.shape)
         return [shares_of(is_positive), self.negative_weight * shares_of(is_negative)]
+
+    def by_classes(self, evidence: Evidence) -> Iterator[Evidence]:
+        return few_columns_of(evidence, "score", "is_positive")
 
 
 AUC = RankingMetric(MetricLabel(name="auc", title="AUC", unit="share"), _area_under_curve)

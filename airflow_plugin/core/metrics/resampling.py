@@ -4,6 +4,7 @@ The result is a spread and a weight. `intervals.guarded_interval` turns the two 
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -49,10 +50,9 @@ def compare_metric(
     units = _units(reference.get(RANK, np.arange(row_count(reference))), groups)
     reference_figures, candidate_figures = (_leave_out(definition, side, units) for side in (reference, candidate))
     drops = (reference_figures - candidate_figures) * (1 if definition.label.higher_is_better else -1)
-    sample_weights = [definition.dependence * weight for weight in definition.sample_weights(reference)]
     is_defined = ~np.isnan(reference_figures[0, :-1])
 
-    def compared(column: int, column_weights: list[Array]) -> Measurement:
+    def compared(column: int, column_weights: Array) -> Measurement:
         paired = _paired_drops(drops[:, column], [np.bincount(units, weight) for weight in column_weights])
         if paired:
             paired.deviation *= definition.dependence
@@ -61,15 +61,23 @@ def compare_metric(
         values = (finite_or_none(figures[0, column]) for figures in (reference_figures, candidate_figures))
         return definition.label.measured(next(values), next(values), paired)
 
-    classes = np.flatnonzero(is_defined).tolist() if len(is_defined) > 1 else []
-    overall = compared(-1, [weight[:, is_defined].sum(axis=1) / max(1, is_defined.sum()) for weight in sample_weights])
+    by_class, total_weights = {}, np.zeros(())
+    for label, weights in enumerate(_weights_of_each_class(definition, reference)):
+        total_weights = total_weights + (weights if is_defined[label] else np.zeros_like(weights))
+        if is_defined[label] and len(is_defined) > 1:
+            by_class[label] = compared(label, weights)
+    overall = compared(-1, total_weights / max(1, is_defined.sum()))
     overall.reference_error, overall.candidate_error = (
         finite_or_none(math.sqrt(np.square(_influences(figures[1:, -1])).sum()))
         for figures in (reference_figures, candidate_figures)
     )
-    return ComparedMetric(
-        overall, {label: compared(label, [weight[:, label] for weight in sample_weights]) for label in classes}
-    )
+    return ComparedMetric(overall, by_class)
+
+
+def _weights_of_each_class(definition: MetricDefinition, reference: Evidence) -> Iterator[Array]:
+    """Yield arrays with a row for each kind of damage, and a column for each sample."""
+    for some_classes in definition.by_classes(reference):
+        yield from definition.dependence * np.stack(definition.sample_weights(some_classes)).transpose(2, 0, 1)
 
 
 def samples_per_group(groups: Array | None) -> float:
@@ -101,8 +109,8 @@ def _leave_out(definition: MetricDefinition, evidence: Evidence, units: Array) -
     unit_count = int(units.max()) + 1
     fold_count = min(unit_count, _MAX_FOLDS)
     folds = (np.random.default_rng(0).permutation(unit_count) % fold_count).astype(np.int8)[units]
-    measure = definition.measure(evidence)
-    rows = [measure(folds != fold) for fold in range(-1, fold_count)]
+    measures = map(definition.measure, definition.by_classes(evidence))
+    rows = np.hstack([[measure(folds != fold) for fold in range(-1, fold_count)] for measure in measures])
     return np.array([[*figures, mean_over_classes(figures)] for figures in rows])
 
 

@@ -93,8 +93,9 @@ def _target_rows(target: TargetFacts | None, on_host: HostComparison | None) -> 
 
 def _finding_rows(findings: Sequence[Finding], label: str = "finding") -> Iterator[Row]:
     for finding in findings:
-        samples = f" See {quoted(finding.samples)}." if finding.samples else ""
-        yield label, f"{finding.title}. {finding.evidence}{samples} {finding.next_step} [{finding.code}]"
+        evidence = re.sub(r"^[A-Z](?=[a-z ])", lambda letter: letter[0].lower(), finding.evidence).removesuffix(".")
+        samples = f", as in {quoted(finding.samples)}" if finding.samples else ""
+        yield label, f"{finding.title}: {evidence}{samples}. {finding.next_step} [{finding.code}]"
 
 
 def _verdict_rows(summary: VerdictSummary) -> Iterator[Row]:

@@ -9,7 +9,6 @@ from airflow_plugin.core.data.blocks import Array, Arrays
 from airflow_plugin.core.documents.tensor import Tensor
 from airflow_plugin.core.metrics.definitions import AUC, PARTIAL_AUC, Evidence, ranking_scores
 from airflow_plugin.core.tasks.binary import ScoringTask
-from airflow_plugin.core.tasks.decisions import decisions_at
 from airflow_plugin.core.tasks.task import MisfitError, Paired, TaskSetting
 
 _DEFAULT_FALSE_ALARM_RATE = 0.1
@@ -51,7 +50,7 @@ class Anomaly(ScoringTask):
             normal_scores = paired.reference["score"][~paired.reference["is_positive"]]
             self.threshold = float(f"{np.quantile(normal_scores, 1 - _DEFAULT_FALSE_ALARM_RATE):.4g}")
         for side in (paired.reference, paired.candidate):
-            side |= decisions_at(self.threshold, side["score"], side["is_positive"])
+            side["fires"] = side["score"] >= self.threshold
         return paired
 
     def _averaged(self, reference: Evidence, candidate: Evidence, windows: Array) -> Paired:

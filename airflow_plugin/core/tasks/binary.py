@@ -24,7 +24,6 @@ from airflow_plugin.core.tasks.decisions import (
     agreement_by_class,
     at_threshold,
     best_balanced_accuracy,
-    decisions_at,
     measure_classes,
     right_decisions,
     threshold_shift,
@@ -110,7 +109,7 @@ class Binary(ScoringTask):
         decisions, scores = self.answers(outputs)
         if labels is None:
             return {"fires": decisions}
-        return {"score": scores, "is_positive": labels == 1, **decisions_at(self.threshold, scores, labels == 1)}
+        return {"score": scores, "is_positive": labels == 1, "fires": scores >= self.threshold}
 
     def answers(self, outputs: Arrays) -> Answers:
         assert self.output and self.threshold is not None

@@ -50,8 +50,8 @@ def offset_finding(fit: ClassFit, chance: float, measure: str = "") -> Finding |
         title="The labels are off by one",
         evidence=f"The reference scores {fit.right:.1%}{measure}, "
         f"but {shifted:.1%} with {offset:+d} added to each label.",
-        next_step=f"Prepare the dataset with label_offset changed by {offset:+d}. "
-        f"If it has none now, that is {option('label_offset', offset)}.",
+        next_step=f"Prepare the dataset with label_offset changed by {offset:+d}, "
+        f"which is {option('label_offset', offset)} if it has none now.",
     )
 
 
@@ -63,7 +63,7 @@ def order_finding(fit: ClassFit, measure: str = "") -> Finding | None:
         title="The classes seem to be in another order than the model's",
         evidence=f"The reference scores {fit.right:.1%}{measure}, but would score about {fit.if_renumbered:.0%} "
         "with the classes numbered otherwise.",
-        next_step="Without a class list, folders and names are numbered alphabetically. Write one name on each "
+        next_step="Folders and names are numbered alphabetically by default, so write one name on each "
         f"line of a file, in the model's order, and give it as {option('classes', 'classes.txt')}.",
     )
 

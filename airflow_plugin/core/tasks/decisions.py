@@ -18,15 +18,36 @@ from airflow_plugin.core.documents.measurements import (
     Scope,
     class_name,
 )
-from airflow_plugin.core.metrics.definitions import RANK, Evidence, MeanOf, Ranking, RatioOf
+from airflow_plugin.core.metrics.definitions import RANK, Evidence, MeanOf, Measure, Ranking, RatioOf, few_columns_of
 from airflow_plugin.core.metrics.resampling import compare_metric, samples_per_group
 from airflow_plugin.core.tasks.task import Paired
 
 _BALANCED_ACCURACY = MetricLabel(name="balanced_accuracy", title="balanced accuracy", unit="share")
 _RARE_BELOW_SAMPLES = 12
-RECALL = RatioOf(CLASS_RECALL, "is_hit", "is_positive", "is_positive")
-PRECISION = RatioOf(MetricLabel(name="precision", title="precision", unit="share"), "is_hit", "fires", "is_positive")
-F1 = RatioOf(MetricLabel(name="f1", title="F1", unit="share"), "is_hit", "f1_weight", "is_positive")
+
+
+class _OfDecisions(RatioOf):
+    """It needs only `fires` and `is_positive`, from which the counts are made for a few classes at a time."""
+
+    def by_classes(self, evidence: Evidence) -> Iterator[Evidence]:
+        return few_columns_of(evidence, "fires", "is_positive")
+
+    def measure(self, evidence: Evidence) -> Measure:
+        return super().measure(self._with_counts(evidence))
+
+    def sample_weights(self, evidence: Evidence) -> list[Array]:
+        return super().sample_weights(self._with_counts(evidence))
+
+    def _with_counts(self, evidence: Evidence) -> Evidence:
+        fires, is_positive = evidence["fires"], evidence["is_positive"]
+        return evidence | {"is_hit": fires & is_positive, "f1_weight": (fires.astype(np.float32) + is_positive) / 2}
+
+
+RECALL = _OfDecisions(CLASS_RECALL, "is_hit", "is_positive", "is_positive")
+PRECISION = _OfDecisions(
+    MetricLabel(name="precision", title="precision", unit="share"), "is_hit", "fires", "is_positive"
+)
+F1 = _OfDecisions(MetricLabel(name="f1", title="F1", unit="share"), "is_hit", "f1_weight", "is_positive")
 POOLED_RECALL = RatioOf(RECALL.label, "hit_count", "positive_count", "positive_count")
 POOLED_PRECISION = RatioOf(PRECISION.label, "hit_count", "answer_count", "positive_count")
 """These two count over all classes at once, and so also see answers in a class that no label has."""
@@ -102,11 +123,6 @@ def _rows_by_value(values: Array) -> Iterator[tuple[int, Array]]:
 
 def _of_rows(groups: Array | None, rows: Array) -> Array | None:
     return None if groups is None else groups[rows]
-
-
-def decisions_at(threshold: float, scores: Array, is_positive: Array) -> Evidence:
-    fires = scores >= threshold
-    return {"fires": fires, "is_hit": fires & is_positive, "f1_weight": (fires.astype(np.float32) + is_positive) / 2}
 
 
 def at_threshold(measurements: Iterable[Measurement]) -> Iterator[Measurement]:

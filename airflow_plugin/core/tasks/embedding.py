@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from airflow_plugin.core.base.host import map_in_order, usable_cores
 from airflow_plugin.core.base.wording import option
 from airflow_plugin.core.data.blocks import Array, Arrays, fingerprint
 from airflow_plugin.core.documents.measurements import MetricLabel
@@ -13,7 +14,8 @@ from airflow_plugin.core.metrics.definitions import Evidence, MeanOf, MetricDefi
 from airflow_plugin.core.tasks.class_scores import vector_length
 from airflow_plugin.core.tasks.task import MisfitError, Paired, Task, TaskSetting, TooLittleDataError
 
-_SIMILARITIES_AT_ONCE = 1 << 25
+_SIMILARITIES_AT_ONCE, _MAX_WORKERS = 1 << 24, 8
+"""Each worker holds so many."""
 _VALUES_AT_ONCE = 1 << 22
 _SPARE = 6
 """Further candidates that are kept from the search in float32, whose rounding could misorder close ones."""
@@ -30,15 +32,22 @@ def nearest_neighbours(vectors: Array, count: int) -> Array:
     bundles = -(-total // _BUNDLE)
     directions = np.zeros((bundles * _BUNDLE, vectors.shape[1]), np.float32)
     np.divide(vectors, norms[:, None], out=directions[:total], casting="same_kind")
-    neighbours = np.empty((total, count), np.int32)
+    workers = min(_MAX_WORKERS, usable_cores().number)
     step = max(1, _SIMILARITIES_AT_ONCE // max(total, wanted * vectors.shape[1]))
-    for start in range(0, total, step):
-        rows = np.arange(start, min(total, start + step))
-        similarities = directions[rows] @ directions.T
-        similarities[:, total:] = similarities[rows - start, rows] = -np.inf
-        shortlist = np.sort(_highest(similarities, wanted), axis=1)
-        exact = np.einsum("nkd,nd->nk", vectors[shortlist], vectors[rows], dtype=np.float64) / norms[shortlist]
-        neighbours[rows] = np.take_along_axis(shortlist, np.argsort(-exact, axis=1, kind="stable")[:, :count], axis=1)
+    neighbours = np.empty((total, count), np.int32)
+
+    def search_share(worker: int) -> None:
+        room = np.empty((min(total, step), len(directions)), np.float32)
+        for start in range(worker * step, total, workers * step):
+            rows = np.arange(start, min(total, start + step))
+            similarities = np.matmul(directions[rows], directions.T, out=room[: len(rows)])
+            similarities[:, total:] = similarities[rows - start, rows] = -np.inf
+            shortlist = np.sort(_highest(similarities, wanted), axis=1)
+            exact = np.einsum("nkd,nd->nk", vectors[shortlist], vectors[rows], dtype=np.float64) / norms[shortlist]
+            nearest = np.argsort(-exact, axis=1, kind="stable")[:, :count]
+            neighbours[rows] = np.take_along_axis(shortlist, nearest, axis=1)
+
+    list(map_in_order(search_share, range(workers), workers))
     return neighbours
 
 

@@ -16,7 +16,6 @@ from airflow_plugin.core.tasks.decisions import (
     agreement_by_class,
     at_threshold,
     best_balanced_accuracy,
-    decisions_at,
     measure_classes,
     right_decisions,
     with_the_rarest_together,
@@ -70,9 +69,16 @@ class Multilabel(Task):
         scores, is_positive = ranking_scores(outputs[self.output].reshape(len(labels), -1)), self._as_flags(labels)
         if labels.ndim > 1:
             scores[np.isnan(labels).reshape(scores.shape)] = np.nan
-        evidence = {"score": scores, "is_positive": is_positive, **decisions_at(self._threshold, scores, is_positive)}
-        counted = {"hit_count": "is_hit", "answer_count": "fires", "positive_count": "is_positive"}
-        return evidence | {name: evidence[flags].sum(axis=1) for name, flags in counted.items()}
+        fires = scores >= self._threshold
+        with np.errstate(over="ignore"):
+            narrow = scores.astype(np.float32)
+        counted = {"hit_count": fires & is_positive, "answer_count": fires, "positive_count": is_positive}
+        return {
+            "score": narrow if np.array_equal(narrow, scores, equal_nan=True) else scores,  # Most memory goes to these.
+            "is_positive": is_positive,
+            "fires": fires,
+            **{name: flags.sum(axis=1) for name, flags in counted.items()},
+        }
 
     def answers(self, outputs: Arrays) -> Answers:
         assert self.output

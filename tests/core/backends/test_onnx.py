@@ -301,6 +301,16 @@ def test_a_promoted_onnx_lies_in_tritons_layout(quantgate, model, data):
         assert file.read_text() == left
 
 
+def test_tritons_configuration_goes_when_a_version_in_another_format_follows(quantgate, model, data, digits):
+    for day, (reference, samples) in enumerate([(model, data), (digits.float, digits.data)], 1):
+        candidate = quantgate.quantize(model=reference, calibration=samples)
+        evaluation = evaluate_models(quantgate, reference, candidate, samples)
+        limits = {"min_sqnr_db": 10, "ignore": "calibration_overlap,max_accuracy_drop"}
+        verdict = quantgate.gate(evaluation=evaluation, pipeline="p", **limits)
+        assert quantgate.promote(model=candidate, verdict=verdict).summary["version"] == day
+        assert (quantgate.root / "promoted/p/config.pbtxt").exists() == (day == 1)
+
+
 def test_an_onnx_model_is_repaired_and_judged_without_any_other_framework(quantgate, model, data, tmp_path):
     """That is all that the slim distribution's extras for ONNX and for the Hub install."""
     for name in ("ai_edge_litert", "tensorflow", "keras", "torch"):

@@ -173,8 +173,8 @@ def _integer_overflow(evaluation: Evaluation) -> Iterator[Finding]:
         yield Finding(
             code="integer_overflow",
             title=f"The model's integer sums can overflow on {where}",
-            evidence="Its weights are signed and use all 8 bits. On an x86 processor without VNNI, ONNX Runtime adds "
-            "their products in 16 bits, which are too few.",
+            evidence="Its weights are signed and use all 8 bits, and on an x86 processor without VNNI, ONNX Runtime "
+            "adds their products in 16 bits, which are too few.",
             next_step="Check and serve it only on processors with VNNI, or let Quantgate quantise the float model, "
             "which gives a file that is right on all.",
         )
@@ -213,7 +213,7 @@ def _collapse(name: str, errors: OutputErrors) -> Finding:
             f"the error is about as large as what varies, while the whole tensor has {errors.sqnr_db:.0f} dB."
         )
     next_step = (
-        "If a finding names a layer, mend that first. Otherwise check the calibration range, "
+        "If a finding names a layer, mend that first; otherwise check the calibration range, "
         "and if the output joins values of different sizes, split it in two."
     )
     return Finding(code="collapsed_output", title=title, evidence=evidence, next_step=next_step)

@@ -33,12 +33,9 @@ _LAYERS_NAMED = 3
 _MIN_CLIPPED_SHARE_TO_MENTION = 0.001
 _BYTES_ADDED_TO_A_WEIGHT_IN_FLOAT = 3
 _FLOAT16_SIZE_RATIO = 0.5
-_OR_A_REPAIR = (
-    " Or let a repair search for the cheapest remedy, by adding `--repair` to the check (in a DAG, `repair=True`)."
-)
+_OR_A_REPAIR = " Or let a repair search for the cheapest remedy, by adding `--repair` to the check."
 _FIRST_A_REPAIR = (
-    "Add `--repair` to the check (in a DAG, `repair=True`), which first tries to give the channels equal ranges, at "
-    "next to no cost in size."
+    "Add `--repair` to the check, which first tries to give the channels equal ranges, at next to no cost in size."
 )
 
 

@@ -43,6 +43,7 @@ def perform(given: GateSpec, invocation: Invocation) -> Result:
         ),
         limits_from_the_run=[name for name in spec.limit_names() if name in invocation.untrusted],
         keeps_samples=store.settings.show_samples != "nowhere",
+        is_in_python=invocation.is_in_python,
     )
     if context.limits_from_the_run and invocation.authors_values.keys() >= set(context.limits_from_the_run):
         authors_own = {name: invocation.authors_values[name] for name in context.limits_from_the_run}

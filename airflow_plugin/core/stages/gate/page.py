@@ -2,7 +2,7 @@
 
 import math
 
-from airflow_plugin.core.base.wording import switch
+from airflow_plugin.core.base.wording import spelt_for_python, switch
 from airflow_plugin.core.documents.comparison import Comparison
 from airflow_plugin.core.documents.evaluation import Evaluation, Finding
 from airflow_plugin.core.documents.history import shared_metric
@@ -24,7 +24,8 @@ from airflow_plugin.core.stages.gate.spec import GateSpec
 class VerdictPage:
     """Draws a verdict's charts once, for its page with samples and its page without."""
 
-    def __init__(self, verdict: Verdict, limits: GateSpec) -> None:
+    def __init__(self, verdict: Verdict, limits: GateSpec, is_in_python: bool) -> None:
+        self._is_in_python = is_in_python
         evaluation, agreement = verdict.evaluation, None
         if evaluation and evaluation.agreement is not None:
             agreement = share_interval(evaluation.agreement, evaluation.independent_count, verdict.confidence)
@@ -50,7 +51,8 @@ class VerdictPage:
             (chart, drawing) for chart, drawing in self._task_charts if evaluation and chart in evaluation.charts
         ]
         cause = _cause_of(verdict)
-        leading = {"cause": cause, "next_step": cause.next_step if cause else _next_step_of(verdict)}
+        next_step = cause.next_step if cause else _next_step_of(verdict)
+        leading = {"cause": cause, "next_step": spelt_for_python(next_step) if self._is_in_python else next_step}
         return render(
             "verdict", verdict=verdict, evaluation=evaluation, task_charts=task_charts, **leading, **self._values
         )

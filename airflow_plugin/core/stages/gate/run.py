@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.host import Host, describe_host
-from airflow_plugin.core.base.wording import option, switch
+from airflow_plugin.core.base.wording import option, spelt_for_python, switch
 from airflow_plugin.core.documents.base import DocumentType
 from airflow_plugin.core.documents.check import Check
 from airflow_plugin.core.documents.compilation import Compilation
@@ -129,9 +129,11 @@ def run(spec: GateSpec, job: Job) -> VerdictSummary:
         origins=context.origins,
         repair=context.repair,
     )
+    if context.is_in_python:
+        verdict = Verdict.model_validate(spelt_for_python(verdict.model_dump()))
     shared = verdict.without_samples()
     verdict = verdict if context.keeps_samples else shared
-    page = VerdictPage(verdict, spec)
+    page = VerdictPage(verdict, spec, context.is_in_python)
     for form, folder in ((verdict, job.output), (shared, job.output / WITHOUT_SAMPLES)):
         folder.mkdir(exist_ok=True)
         form.write_into(folder)

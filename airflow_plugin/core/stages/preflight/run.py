@@ -121,6 +121,6 @@ def _refuse_what_cannot_be_judged(evaluation: Evaluation, spec: PreflightSpec) -
                 "set label_offset if yours count from 1, or give the model's list as classes"
             )
         if check.name in _ABOUT_THE_SETUP and check.status == "fail":
-            raise InputError(f"no verdict would be possible. {check.in_full}")
+            raise InputError(check.in_full)
         if has_no_figure(check):
             raise InputError(f"{check.name} is set, but cannot be measured. {check.detail}")

@@ -12,6 +12,7 @@ from xxhash import xxh3_64_intdigest
 from airflow_plugin.core.backends.feeding import Feed, dequantize
 from airflow_plugin.core.backends.runtime import Runtime
 from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.base.host import map_in_order
 from airflow_plugin.core.base.wording import option
 from airflow_plugin.core.data.blocks import Array, Block, row_count
 from airflow_plugin.core.data.checksums import Checksum, RowHashes, hash_arrays
@@ -25,6 +26,8 @@ from airflow_plugin.core.store.inputs import LocalInput
 HASHES_FILE = "fed.npy"
 NEW = -1
 """In place of a row of an earlier result, for a sample that it lacks."""
+_WORKERS_FOR_EACH_HELPER = 4
+"""Measuring and hashing a sample can take a fifth as long as a quick model, so one reader cannot feed many workers."""
 _ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -36,9 +39,9 @@ class InputMeter:
     def nothing_used(self) -> dict[str, InputUse]:
         return {tensor.name: InputUse() for tensor in self._inputs}
 
-    def add(self, block: Block, uses: dict[str, InputUse]) -> None:
-        for tensor in self._inputs:
-            uses[tensor.name].merge(self._measure(tensor, block.arrays[self._feed.array_names[tensor.name]]))
+    def uses_in(self, block: Block) -> dict[str, InputUse]:
+        arrays = {name: block.arrays[own_name] for name, own_name in self._feed.array_names.items()}
+        return {tensor.name: self._measure(tensor, arrays[tensor.name]) for tensor in self._inputs}
 
     def refuse_if_mostly_clipped(self, uses: dict[str, InputUse]) -> None:
         for tensor in self._inputs:
@@ -50,9 +53,8 @@ class InputMeter:
                     remedy = f"keep pixels as they are with {option('dtype', 'uint8')}, or {remedy}"
                 raise InputError(
                     f'{use.clipped / use.values:.0%} of the values of "{tensor.name}" would be clipped: the data lies '
-                    f"from {use.range.min:.4g} to {use.range.max:.4g}, and the model holds {low:.4g} to {high:.4g}. "
-                    f"Prepare the dataset again, and {remedy}. If the data is right, the calibration set was scaled "
-                    f"otherwise. To record it as it is, add {option('ignore', 'clipped_inputs')}"
+                    f"from {use.range.min:.4g} to {use.range.max:.4g}, and the model was calibrated for {low:.4g} to "
+                    f"{high:.4g}. Prepare the dataset again and {remedy}, or add {option('ignore', 'clipped_inputs')}"
                 )
 
     def _measure(self, tensor: Tensor, array: Array) -> InputUse:
@@ -152,8 +154,9 @@ class EarlierRecording:
 
 
 class InputReader:
-    def __init__(self, meter: InputMeter, feed: Feed, earlier_result: EarlierRecording) -> None:
+    def __init__(self, meter: InputMeter, feed: Feed, earlier_result: EarlierRecording, workers: int) -> None:
         self._meter, self._earlier_result = meter, earlier_result
+        self._helpers = workers // _WORKERS_FOR_EACH_HELPER
         self._fed_names = [feed.array_names[name] for name in sorted(feed.array_names)]
         self.uses = meter.nothing_used()
         self.checksum = Checksum()
@@ -196,11 +199,19 @@ class InputReader:
     def _read_blocks(
         self, blocks: Iterable[Block], uses: dict[str, InputUse], checksum: Checksum
     ) -> Iterator[MatchedBlock]:
-        for block in blocks:
-            self._meter.add(block, uses)
-            hashes = hash_arrays(block)
-            checksum.add(hashes)
-            self._hashes.append(content_hashes(hashes[name] for name in self._fed_names))
-            if block.fingerprints is None:
-                block = replace(block, fingerprints=np.sum([each.fingerprints for each in hashes.values()], axis=0))
-            yield MatchedBlock(block, self._earlier_result.rows_of(self._hashes[-1]))
+        helpers = self._helpers
+        for block, own_uses, own_checksum, hashes in (
+            map_in_order(self._examine, blocks, helpers) if helpers else map(self._examine, blocks)
+        ):
+            checksum.merge(own_checksum)
+            for name, use in own_uses.items():
+                uses[name].merge(use)
+            self._hashes.append(hashes)
+            yield MatchedBlock(block, self._earlier_result.rows_of(hashes))
+
+    def _examine(self, block: Block) -> tuple[Block, dict[str, InputUse], Checksum, Array]:
+        hashes, checksum = hash_arrays(block), Checksum()
+        checksum.add(hashes)
+        if block.fingerprints is None:
+            block = replace(block, fingerprints=np.sum([each.fingerprints for each in hashes.values()], axis=0))
+        return block, self._meter.uses_in(block), checksum, content_hashes(hashes[name] for name in self._fed_names)

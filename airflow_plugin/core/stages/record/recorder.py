@@ -86,7 +86,8 @@ def record(
     usable = None if starts_over else _usable_earlier_result(job, runtime, batches.batching, cores.threads, probe)
     earlier_result = EarlierRecording(usable)
     meter = InputMeter(runtime, feed)
-    reader = InputReader(meter, feed, earlier_result)  # It sees the resumed samples too, which are read but not run.
+    # It sees the resumed samples too, which are read but not run.
+    reader = InputReader(meter, feed, earlier_result, cores.workers)
     remaining = _without_first(resumed, reader.read(job.inputs["dataset"], source, rows))
     outputs = earlier_result.fill_in(
         remaining,

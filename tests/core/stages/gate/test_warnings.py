@@ -119,7 +119,7 @@ def test_warnings_stand_right_below_the_headline_everywhere(quantgate):
     lines = text.splitlines()
     assert (status, lines[0].split()) == (0, ["verdict", "PASS", "with", "2", "warnings"])
     assert [line.split()[0] for line in lines[1:3]] == ["warning", "warning"]
-    assert '`--max-accuracy-drop 1%` (in a DAG, `max_accuracy_drop="1%"`)' in lines[2]
+    assert "`--max-accuracy-drop 1%`" in lines[2]
     page = html.unescape(Path(re.search(r"report +(\S+)", text)[1]).read_text())
     assert re.search(r'<h1>Pass with 2 warnings[^<]*</h1>\s*<ul class="warnings">', page)
     assert "good enough to ship" not in page

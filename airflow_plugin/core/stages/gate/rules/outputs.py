@@ -137,7 +137,7 @@ def _turned_sample(name: str, evaluation: Evaluation, limits: GateSpec) -> Findi
     return Finding(
         code="worst_sample",
         title=f'In one sample at least, the output "{name}" points another way',
-        evidence=f"That sample has a cosine of {show(worst.cosine)}. min_cosine is pooled over all "
+        evidence=f"That sample has a cosine of {show(worst.cosine)}, while min_cosine is pooled over all "
         f"samples, which gives {show(evaluation.outputs[name].cosine)}.",
         samples=[worst.id],
         next_step="Look at that sample, and set max_absolute_error to hold every sample to a limit.",
@@ -159,11 +159,11 @@ def _noisy_output(name: str, found: OutputErrors, has_pooled_limit: bool) -> Fin
     error = found.against_variation
     if error is None or error.overall <= (_NOISY_WITH_A_POOLED_LIMIT if has_pooled_limit else _NOISY_WITH_NO_LIMIT):
         return None
-    why_it_passes = "Its limit counts its mean as signal too" if has_pooled_limit else "No limit applies to it"
+    why_it_passes = "its limit counts its mean as signal too" if has_pooled_limit else "no limit applies to it"
     return Finding(
         code="noisy_output",
         title=f'The output "{name}" is far from the reference\'s',
-        evidence=f"Its error is {error.overall:.0%} of how much it varies. {why_it_passes}.",
+        evidence=f"Its error is {error.overall:.0%} of how much it varies, and {why_it_passes}.",
         next_step=f"Say what it may lose, with {option('max_mean_absolute_error', f'{name}=LIMIT')}.",
     )
 

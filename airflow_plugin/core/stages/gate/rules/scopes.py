@@ -188,8 +188,8 @@ def suspect_class(judged: list[Judged], evaluation: Evaluation, confidence: floa
         return bool(by_chance < (1 - confidence) / 2 / count)
 
     if suspect := next(filter(is_suspect, judged), None):
-        evidence = f"{suspect.fall()} The samples are too few to show that this is beyond its budget."
-        next_step = "Evaluate on more samples of it."
+        evidence = suspect.fall()
+        next_step = "Evaluate on more samples of it, to show whether that is beyond its budget."
         if _is_a_loss(suspect.found):
             yield Finding(code="class_drop", title="A class may be damaged", evidence=evidence, next_step=next_step)
         else:
@@ -220,8 +220,8 @@ def slices(case: Case) -> Outcomes:
         yield Finding(
             code="unjudged_slice",
             title=f"{len(unjudged):,} of the {len(main):,} slices could not be judged",
-            evidence=f"They are {quoted(found.scope.value for found in unjudged)}. "
-            f"In {unjudged[0].scope.title}, {unjudged[0].why_undefined or 'the samples are too few'}.",
+            evidence=f"They are {quoted(found.scope.value for found in unjudged)}, "
+            f"and in {unjudged[0].scope.title}, {unjudged[0].why_undefined or 'the samples are too few'}.",
             next_step="Evaluate on more samples of them, or slice by a coarser column.",
         )
 

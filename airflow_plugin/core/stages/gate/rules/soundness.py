@@ -210,8 +210,8 @@ def enough_samples(case: Case) -> Outcomes:
         yield Finding(
             code="repeated_outputs",
             title="Many samples may be copies of others",
-            evidence=f"The {evaluation.count:,} samples have only {distinct:,} distinct outputs. "
-            "If they are copies, the figures are less certain than they look.",
+            evidence=f"The {evaluation.count:,} samples have only {distinct:,} distinct outputs, "
+            "so the figures may be less certain than they look.",
             next_step=f"Evaluate with {option('dataset', 'DATASET')}, where DATASET is what both models ran on.",
         )
 
