@@ -37,6 +37,8 @@ class RuntimeOptions:
     delegate: str | None = None
     delegate_options: dict[str, str] = field(default_factory=dict)
     provider: str | None = None
+    for_a_few_calls: bool = False
+    """Then opening quickly matters more than running quickly."""
 
     @classmethod
     def of(cls, spec: RuntimeSpec, signature: str | None, threads: int = 1) -> "RuntimeOptions":

@@ -35,6 +35,7 @@ class SavedModelRuntime(ThreadSafeRuntime):
         config = config_pb2.ConfigProto(
             intra_op_parallelism_threads=options.threads, inter_op_parallelism_threads=-1, device_count={"GPU": 0}
         )
+        config.graph_options.rewrite_options.disable_meta_optimizer = options.for_a_few_calls
         graph = tf.Graph()
         self._session = tf.compat.v1.Session(graph=graph, config=config)
         try:

@@ -6,7 +6,7 @@ import numpy as np
 
 from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.user_code import load_function
-from airflow_plugin.core.data.blocks import Array, Arrays, Block, fingerprint, is_text, join_arrays, row_count
+from airflow_plugin.core.data.blocks import Array, Arrays, Block, fingerprint, is_text, row_count
 from airflow_plugin.core.data.source import SomeRows
 from airflow_plugin.core.documents.evaluation import OutputErrors, OwnMetricResult, SampleCosine
 from airflow_plugin.core.documents.measurements import MetricLabel, PairedDrops
@@ -135,7 +135,7 @@ class Totals:
             for before, after in pairing.output_pairs
         }
         self.are_identical = self.are_whole_numbers = True
-        self._evidence: tuple[list[Evidence], list[Evidence]] = [], []
+        self._evidence: tuple[Evidence, Evidence] = {}, {}
         self.count = 0
 
     def _leave_out(self, is_unwanted: Array) -> int:
@@ -179,13 +179,21 @@ class Totals:
         self._add_errors(reference_block.ids, reference, candidate)
         if self.task:
             both = self.task.evidence_of_both(reference, candidate, labels, inputs)
-            for pieces, evidence in zip(self._evidence, both, strict=True):
-                pieces.append(evidence)
+            for of_all, of_these in zip(self._evidence, both, strict=True):
+                self._keep(of_these, of_all, rows)
         if self.own_metric:
             self.own_metric.add(reference, candidate, inputs, labels)
         if self._output_hashes is not None:
             self._output_hashes.append(fingerprint(reference_block.arrays) + fingerprint(candidate_block.arrays))
         self.count = rows.stop
+
+    def _keep(self, of_these: Evidence, of_all: Evidence, rows: slice) -> None:
+        """Joining pieces at the end would take their memory twice."""
+        for name, array in of_these.items():
+            if name not in of_all:
+                of_all[name] = np.zeros((self._reference.total(), *array.shape[1:]), array.dtype)
+            of_all[name] = of_all[name].astype(np.result_type(of_all[name], array), copy=False)
+            of_all[name][rows] = array
 
     def _add_errors(self, ids: Array, reference: Arrays, candidate: Arrays) -> None:
         by_box = self.task.outputs_by_box if self.task else ()
@@ -203,12 +211,9 @@ class Totals:
                 )
 
     def take_evidence(self) -> Paired:
-        """Return both models' evidence for all samples, and let go of its pieces."""
+        """Return both models' evidence for all samples."""
         assert self.task
-        sides = []
-        for pieces in self._evidence:
-            sides.append(join_arrays(pieces))
-            pieces.clear()
+        sides, self._evidence = self._evidence, ({}, {})
         return self.task.combine(sides[0], sides[1], self.groups if self._windows is None else self._windows)
 
     def output_errors(self) -> dict[str, OutputErrors]:

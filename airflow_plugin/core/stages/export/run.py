@@ -52,7 +52,7 @@ def package_model(model: ModelFile, source: ModelFile, signature: str | None, jo
     """Write the model as version 1, with a warm-up request, and return its facts. `source` is what it was made from."""
     is_compared = model.original is not None  # Such an export is run against its library.
     model = model.copy_to(job.output / "1")
-    compressed_bytes, runtime = deflating(model), model.open(RuntimeOptions(signature))
+    compressed_bytes, runtime = deflating(model), model.open(RuntimeOptions(signature, for_a_few_calls=True))
     if inputs := example_inputs(runtime, job):
         if _answers(runtime, inputs, job) and can_load(model.format, signature):
             write_warmup_request(_request_that_is_served(model, runtime, inputs, signature), model.extra_assets)
@@ -149,8 +149,8 @@ def _check_answers(
         if source is None:
             given = find_or_build_model(spec.model, job, "dataset")
             source = given.format.runnable(given, job)
-        expected = source.original or source.open(RuntimeOptions(spec.signature))
-        actual = exported.open(RuntimeOptions(signature))
+        expected = source.original or source.open(RuntimeOptions(spec.signature, for_a_few_calls=True))
+        actual = exported.open(RuntimeOptions(signature, for_a_few_calls=True))
         difference = find_difference(expected, actual, example_samples(actual, SAMPLES_COMPARED, job))
     except (InputError, CannotCompareError) as error:
         job.note(f"the export was not compared with its source: {error}")

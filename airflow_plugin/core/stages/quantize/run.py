@@ -38,7 +38,7 @@ class FloatModel:
         self.file = self.source.format.runnable(
             self.source, job, format_named(spec.format) if spec.format else None, loop_batch_size=1
         )
-        self.runtime = self.file.open(RuntimeOptions(spec.signature))
+        self.runtime = self.file.open(RuntimeOptions(spec.signature, for_a_few_calls=True))
         own, structure = self.file.format, self.runtime.structure()
         wants_integers = not getattr(spec, "already_quantized", None) and (spec.calibration or spec.mode != "int8")
         # An .onnx in half precision can be a candidate. As a source, its quantiser says why it will not do.
