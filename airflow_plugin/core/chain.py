@@ -64,7 +64,7 @@ class _OwnOptions(Spec):
     ignore: list[str] | None = Field(None, description="Default checks and warnings of any stage to turn off.")
 
 
-PREPARING = [*SourceSpec.model_fields]
+PREPARING = [name for name in SourceSpec.model_fields if name != "like"]
 PREPARING_THE_POOL = [
     "label_offset", "image_feature", "label_feature", "columns", "preprocess", "skip_bad_images", "workers",
 ]  # fmt: skip
@@ -75,7 +75,7 @@ QUANTIZING = [
 SEARCHING = ["integer_only", "allow_int16", "max_trials", "max_seconds"]
 _MODES_WITHOUT_CALIBRATION = set(get_args(Mode)) - set(CALIBRATED_MODES)
 FEEDING = [*FeedingSpec.model_fields]
-RECORDING = ["workers", "threads", *FEEDING, "layer_samples", "ignore"]
+RECORDING = ["workers", "threads", *FEEDING, "ignore"]
 RUNNING_THE_CANDIDATE = [*RuntimeSpec.model_fields]
 SCORING = [*ScoringSpec.model_fields, "output_map", "ignore"]
 LABELLING = ["to_label", "labelled"]
@@ -83,6 +83,8 @@ LOADING = ["concurrency", "server", "protocol"]
 GATING = ["limits", *GateSpec.limit_names(), *NightSpec.model_fields, "fail_if_rejected"]
 _LIMITS_ON_LATENCY = ["max_p50_ms", "max_p99_ms", "min_samples_per_second", "min_throughput_ratio"]
 _LIMITS_ON_AN_NPU = ("max_npu_cycles", "max_sram_kib", "max_flash_kib", "max_cpu_operators")
+_ONLY_IN_THE_GATE = (*_LIMITS_ON_AN_NPU, "min_samples_per_second", "min_throughput_ratio")
+"""A check compiles nothing, and its limits on latency say what those on throughput would. A limits file takes these."""
 
 
 def _fields(spec_class: type[Spec], names: list[str]) -> dict[str, FieldInfo]:
@@ -94,12 +96,10 @@ OPTIONS_BY_STAGE = {
     "dataset": _fields(DatasetSpec, PREPARING),
     "quantize": _fields(QuantizeSpec, ["weights", *QUANTIZING]),
     "repair": _fields(DatasetSpec, ["tuning_share"]) | _fields(RepairSpec, SEARCHING),
-    "record": _fields(
-        RecordSpec, ["threads", "batch_size", "padding", "pooling", "layer_samples", *RUNNING_THE_CANDIDATE]
-    ),
+    "record": _fields(RecordSpec, ["threads", "batch_size", "padding", "pooling", *RUNNING_THE_CANDIDATE]),
     "evaluate": _fields(EvaluateSpec, [*SCORING, *LABELLING]),
     "load-test": _fields(LoadTestSpec, LOADING),
-    "gate": _fields(GateSpec, [name for name in GATING if name not in _LIMITS_ON_AN_NPU]),
+    "gate": _fields(GateSpec, [name for name in GATING if name not in _ONLY_IN_THE_GATE]),
 }
 OPTIONS = {name: field for fields in OPTIONS_BY_STAGE.values() for name, field in fields.items()}
 

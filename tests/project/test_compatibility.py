@@ -61,7 +61,7 @@ def surface():
             if option not in ("-h", "--help")
         )
     code = re.findall(r"```.*?```|`[^`\n]+`", "".join(map(Path.read_text, PAGES)), re.DOTALL)
-    documented = set(re.findall(r"\w+", " ".join(code)))
+    documented, released = set(re.findall(r"\w+", " ".join(code))), (TESTS / "public_surface.json").read_text()
     for summary in (
         EvaluationSummary,
         VerdictSummary,
@@ -71,7 +71,8 @@ def surface():
         RepairSummary,
     ):
         stage = summary.__name__.removesuffix("Summary")
-        yield from (f"summary {stage} {key}" for key in summary.model_fields if key in documented)
+        lines = {key: f"summary {stage} {key}" for key in summary.model_fields}
+        yield from (line for key, line in lines.items() if key in documented or f'"{line}"' in released)
     yield from (f"code {code}" for code in (codes.FINDINGS | codes.WARNINGS).union(*codes.IGNORABLE.values()))
     yield from (f"setting {name}" for name in SETTING_DESCRIPTIONS)
     yield from (f"route {route.path}" for route in app.routes)

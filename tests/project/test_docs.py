@@ -1,14 +1,9 @@
 """The manual's commands and examples are real."""
 
 import datetime
-import json
 import re
 import runpy
 import shlex
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,9 +12,8 @@ from airflow_plugin.cli.arguments import spec_from
 from airflow_plugin.cli.main import build_parser
 from airflow_plugin.core.execution.invocation import AirflowRun
 from airflow_plugin.core.stages.table import SPECS
-from airflow_plugin.core.tasks.table import TASKS
 from tests.support.documents import PAGES, ROOT, blocks, commands
-from tests.support.images import encoded, tree, write_digit_photos
+from tests.support.images import encoded, tree
 from tests.support.task_examples import example
 from tests.support.texts import (
     sentences,
@@ -45,6 +39,10 @@ def test_commands_parse_and_links_lead_somewhere(page):
         ]
 
 
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in PAGES if page.name != "arguments.md") <= 20_000
+
+
 @pytest.mark.slow
 def test_the_reference_is_current():
     assert (
@@ -59,20 +57,6 @@ def test_the_example_dags_in_the_docs_parse():
     assert examples
     for code in examples:
         exec(code, {"__file__": "dags/mine.py"})
-
-
-@pytest.mark.slow
-def test_the_readmes_command_passes_and_writes_its_report(quantgate, digits):
-    shutil.copy(digits.keras, quantgate.folder)
-    write_digit_photos(digits, quantgate.folder)
-    (script,) = [code for code in blocks(ROOT / "README.md", "sh") if "model.keras" in code]
-    environment = f"export QUANTGATE_STORE={shlex.quote(str(quantgate.root))} PATH={Path(sys.executable).parent}:$PATH"
-    done = subprocess.run(
-        ["sh", "-e", "-c", f"{environment}\n{script}"], cwd=quantgate.folder, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    assert "PASS" in done.stdout
-    assert (quantgate.folder / "report.html").is_file()
 
 
 @pytest.mark.slow
@@ -92,27 +76,12 @@ def test_the_manuals_rollback_and_pruning_commands_succeed(quantgate, digits):
     assert [quantgate.main(*words)[0] for words in listed] == [0] * 3
 
 
-def write_labelled_photos(folder, task, labels):
+def write_masked_photos(folder, masks):
     """Write the files from which the manual's example makes the same labels again."""
-    random, names = np.random.default_rng(0), [f"{number:04d}.png" for number in range(len(labels))]
-    size = (8, 8) if task == "segmentation" else (128, 128)
-    tree(
-        folder / "photos", {name: encoded(np.resize(random.integers(256, size=8, dtype="u1"), size)) for name in names}
-    )
-    if task == "segmentation":
-        tree(folder / "masks", {name: encoded(mask.astype("u1")) for name, mask in zip(names, labels, strict=True)})
-        return
-    coco = {
-        "images": [{"id": name, "file_name": name, "width": 128, "height": 128} for name in names],
-        "categories": [{"id": 1, "name": "cat"}, {"id": 5, "name": "van"}, {"id": 9, "name": "dog"}],
-        "annotations": [
-            {"image_id": name, "category_id": 1 + 4 * label, "bbox": [x1, y1, x2 - x1, y2 - y1]}
-            for name, boxes in zip(names, labels.astype(int).tolist(), strict=True)
-            for label, x1, y1, x2, y2 in boxes
-            if label >= 0
-        ],
-    }
-    (folder / "instances.json").write_text(json.dumps(coco))
+    random, names = np.random.default_rng(0), [f"{number:04d}.png" for number in range(len(masks))]
+    photos = {name: encoded(np.resize(random.integers(256, size=8, dtype="u1"), (8, 8))) for name in names}
+    tree(folder / "photos", photos)
+    tree(folder / "masks", {name: encoded(mask.astype("u1")) for name, mask in zip(names, masks, strict=True)})
 
 
 def write_texts(folder, task):
@@ -132,14 +101,14 @@ def write_texts(folder, task):
         write_search_data(folder / "corpus", [f"{text} w1" for text in texts], texts, [{row: 1} for row in range(200)])
 
 
-@pytest.mark.parametrize("heading", ["Kinds of model", *map(str.capitalize, TASKS)])
+@pytest.mark.parametrize("heading", ["Kinds of model", "Segmentation", "Speech", "Tagging", "Retrieval"])
 def test_each_tasks_example_passes_a_healthy_model(quantgate, monkeypatch, heading):
     task = "binary" if heading == "Kinds of model" else heading.lower()
-    has_photos = task in ("segmentation", "detection")
+    has_photos = task == "segmentation"
     reference, candidate, arrays = example(task, 300 if has_photos else 4000)
     quantgate.npz("float", y=reference), quantgate.npz("int8", y=candidate)
     if has_photos:
-        write_labelled_photos(quantgate.folder, task, arrays["label"])
+        write_masked_photos(quantgate.folder, arrays["label"])
     elif task in ("speech", "tagging", "retrieval"):
         write_texts(quantgate.folder, task)
     else:

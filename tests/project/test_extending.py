@@ -12,7 +12,6 @@ import pytest
 
 from tests.support.documents import ROOT, blocks
 from tests.support.running import Quantgate
-from tests.support.sockets import serving_bytes
 
 pytestmark = pytest.mark.slow
 GUIDE = ROOT / "docs" / "developing.md"
@@ -120,25 +119,3 @@ def test_a_new_option_reaches_its_stage_and_the_chain(extended):
     extended.result("dataset", "--source", extended.npz(x=images), "--mirror", "--output", output)
     assert np.load(output)["x"].tolist() == np.flip(images, axis=2).tolist()
     assert "--mirror" in extended.printed("check", "--help-all")
-
-
-def test_a_new_protocol_is_recorded_and_load_tested(extended):
-    tensors = [[{"name": name, "dtype": "float32", "shape": [-1, 2]}] for name in "xy"]
-    description = {"ready": True, "version": 3, "inputs": tensors[0], "outputs": tensors[1]}
-    methods = {
-        "Describe": lambda request, context: json.dumps(description).encode(),
-        "Predict": lambda request, context: json.dumps({"y": json.loads(request)["x"]}).encode(),
-    }
-    samples = np.arange(20, dtype="f").reshape(10, 2)
-    dataset, expected = extended.npz(x=samples), extended.npz("expected", y=samples)
-    with serving_bytes("example.Model", methods) as target:
-        printed = extended.python(
-            f"""
-from tests.support.running import *
-quantgate = Quantgate(Path("{extended.folder}"))
-values = dict(endpoint=dict(target="{target}", name="model", protocol="json_arrays"), dataset="{dataset}")
-test = quantgate.load_test(**values, recording="{expected}", requests=100).summary
-print(json.dumps([test["valid"], test["answers_checked"], quantgate.arrays("record", **values)["y"].tolist()]))
-"""
-        )
-    assert json.loads(printed) == [True, 100, samples.tolist()]

@@ -77,7 +77,6 @@ def test_the_tutorial_passes_the_first_model_and_repairs_the_second(reader):
         "integrations",
         "judge-on-a-microcontroller",
         "judge-with-few-labels",
-        "measure-latency",
         "repair-a-model",
     ],
 )
@@ -85,6 +84,11 @@ def test_a_guides_checks_pass(reader, page):
     printed = follow(reader, f"how-to/{page}.md")
     assert printed
     assert all(re.search("^verdict +PASS", text, re.M) for text in printed)
+
+
+def test_the_reference_on_servers_measures_a_latency(reader):
+    (printed,) = follow(reader, "reference/serving.md")
+    assert re.search("^serving +p50", printed, re.M)
 
 
 def test_the_guide_to_devices_passes_on_one(reader, device):
@@ -122,7 +126,7 @@ def test_the_guide_to_sound_tells_four_tones_apart(reader, zoo):
             file.setparams((1, 2, 16000, 0, "NONE", ""))
             tone = np.sin(np.arange(1024) * np.pi * (number % 4 + 0.5) / 4) * (9000 + 10 * number)
             file.writeframes(tone.astype("<i2").tobytes())
-    (printed,) = follow(reader, "how-to/check-sound-or-text.md")
+    (printed,) = follow(reader, "reference/datasets.md", **{"quantgate dataset": "echo"})
     assert "100.00% reference, 100.00% candidate, on 500 samples" in printed
 
 

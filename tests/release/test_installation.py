@@ -43,7 +43,7 @@ def test_the_demo_passes_from_a_wheel_and_git_installs_the_same_files(tmp_path, 
     (tmp_path / "dags").mkdir()
     (tmp_path / "dags" / "nightly_tflite.py").write_text("# mine")
     run("quantgate", *commands(ROOT / "docs/how-to/installing.md", "quantgate")[0])
-    assert len(list(tmp_path.glob("dags/*.py"))) == 4
+    assert len(list(tmp_path.glob("dags/*.py"))) == 5
     assert (tmp_path / "dags" / "nightly_tflite.py").read_text() == "# mine"
     assert "quantgate_load_test" in run("airflow", "pools", "list", "-o", "plain")
 

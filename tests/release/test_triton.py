@@ -56,7 +56,7 @@ def addresses(team, versions):
     for version, path in versions.items():
         tree(standing, {f"net/{version}/model.onnx": path.read_bytes()})
     (standing / "net/config.pbtxt").write_text(BATCHING)
-    command = blocks(ROOT / "docs/reference/onnx.md", "sh")[-1].replace("\\\n", "").replace("STORE", str(team.root))
+    command = blocks(ROOT / "docs/reference/serving.md", "sh")[-1].replace("\\\n", "").replace("STORE", str(team.root))
     flags = [*shlex.split(command)[1:], f"--model-repository={standing}", "--repository-poll-secs=1"]
     with running_triton(team.folder, flags) as addresses:
         yield addresses

@@ -88,7 +88,7 @@ class Site:
     def unpause(self, dag_id):
         def parsed():
             assert not (errors := self.api("importErrors")["import_errors"]), errors
-            return dag_id in [dag["dag_id"] for dag in self.api("dags")["dags"]]
+            return dag_id in [dag["dag_id"] for dag in self.api("dags", dag_id_pattern=dag_id)["dags"]]
 
         wait_for(parsed, 180, 1)
         self.api(f"dags/{dag_id}", {"is_paused": False}, "PATCH")

@@ -23,5 +23,7 @@ def all_operators():
 
 
 def readme_dag():
+    """With the demo's model in place of the Hub's."""
     (code,) = blocks(ROOT / "README.md", "python")
-    return code
+    code = re.sub('"hf://.*"', '"model.keras"', code)
+    return re.sub(r'"sentences.txt".*\)', '"photos/val", divide_by=255)', code)

@@ -13,7 +13,6 @@ from airflow_plugin.core.metrics.boxes import MATCH
 from airflow_plugin.core.metrics.intervals import disagreement_interval, drop_interval, has_interval, widened_intervals
 from airflow_plugin.core.metrics.resampling import compare_metric
 from airflow_plugin.core.stages.gate.rules.budgets import position_of
-from airflow_plugin.core.tasks.decisions import decisions_at
 from airflow_plugin.core.tasks.embedding import nearest_neighbours, shares_kept
 from airflow_plugin.core.tasks.language_model import NextToken, evidence_of_both
 from airflow_plugin.core.tasks.table import TASKS
@@ -54,7 +53,7 @@ def binary(random, count, struck, noise, positives, classes=1):
     before = random.normal(2.5 * is_positive)
     after = np.where(struck[:, None] & is_positive, -9, before + noise * random.normal(size=before.shape))
     return (
-        {"score": scores, "is_positive": is_positive, **decisions_at(1.25, scores, is_positive)}
+        {"score": scores, "is_positive": is_positive, "fires": scores >= 1.25}
         for scores in (before, np.round(after * 64) / 64 if noise else after)
     )
 

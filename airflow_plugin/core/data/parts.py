@@ -2,7 +2,7 @@
 
 A part holds its samples as the arrays tensor_0, tensor_1 and so on. Texts are padded for that, and are read without
 their padding. Other samples of several shapes lie end to end in values_0, and shapes_0 gives the shape of each stretch.
-docs/reference/datasets.md lists its other members.
+docs/reference/store.md lists its other members.
 """
 
 import functools

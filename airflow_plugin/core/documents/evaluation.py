@@ -1,6 +1,6 @@
 """evaluation.json: how a candidate's recording compares with a reference's.
 
-docs/reference/evaluation.md defines each figure.
+docs/reference/evaluation.md defines the main figures.
 """
 
 from typing import Any, Self

@@ -103,7 +103,12 @@ def test_a_text_classifier_in_a_folder_answers_as_its_pipeline_and_follows_the_m
     pages = [ROOT / "README.md", ROOT / "docs/how-to/check-a-hub-model.md"]
     name = "hf://distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     scripts = [code.replace("\\\n", "") for page in pages for code in blocks(page, "sh")]
-    lines = [line.replace(name, "model") for script in scripts for line in script.splitlines() if name in line]
+    lines = [
+        line.replace(name, "model").replace("~/.quantgate/data/", "")
+        for script in scripts
+        for line in script.splitlines()
+        if name in line
+    ]
     assert len(lines) > 1
     for line in lines:
         assert "\nreason " in quantgate.main(*shlex.split(line)[1:])[1]

@@ -1,4 +1,4 @@
-"""The class check's false alarms, in a seeded simulation. docs/reference/evaluation.md states the rate."""
+"""The class check's false alarms, in a seeded simulation. docs/methods.md states the rate."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""A short run of the simulation in benchmarks/intervals.py, whose full figures are in docs/reference/evaluation.md."""
+"""A short run of the simulation in benchmarks/intervals.py, whose full figures are in docs/methods.md."""
 
 import numpy as np
 import pytest

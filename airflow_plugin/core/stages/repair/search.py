@@ -1,4 +1,4 @@
-"""Which recipes to try, in what order, and which one to keep. docs/reference/repair.md describes the steps."""
+"""Which recipes to try, in what order, and which one to keep. docs/methods.md describes the steps."""
 
 import bisect
 import itertools

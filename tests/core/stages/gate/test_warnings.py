@@ -199,5 +199,5 @@ def test_every_code_in_the_source_can_be_named_and_is_documented():
     source = "".join(path.read_text() for path in ROOT.glob("airflow_plugin/core/**/*.py"))
     raised = set(re.findall(r'\b(?:code=|_unsound\()"(\w+)"', source)) | codes.OTHER_TEXT | set(speech._FAULTS)
     assert raised - {"different_budgets", "synthetic_data", *codes.HOLDS} == codes.FINDINGS | codes.WARNINGS
-    manual = "".join((ROOT / f"docs/reference/{name}.md").read_text() for name in ("evaluation", "language-models"))
+    manual = "".join((ROOT / f"docs/reference/{name}.md").read_text() for name in ("evaluation", "tasks"))
     assert [code for code in raised.union(*codes.IGNORABLE.values()) if f"`{code}`" not in manual] == []

@@ -3,8 +3,6 @@
 import datetime
 import json
 import re
-import shlex
-import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +12,6 @@ import pytest
 from airflow_plugin.core.base.errors import QuantgateError
 from airflow_plugin.core.execution.invocation import AirflowRun
 from airflow_plugin.core.stages.repair.tuning import TuningData
-from tests.support.documents import ROOT, blocks
 from tests.support.faults import with_hard_keras_layer
 from tests.support.running import Quantgate, bare_outputs, refused
 from tests.support.zoo import spec, tflite_of
@@ -36,20 +33,6 @@ def test_a_healthy_model_comes_back_as_quantize_makes_it_after_one_trial(quantga
     repair = quantgate.repair(model=digits.saved, calibration=digits.calibration, dataset=digits.pool)
     assert [repair.summary[key] for key in ("repaired", "mode", "keep_float", "trials")] == [False, "int8", [], 1]
     assert tflite_of(repair).read_bytes() == tflite_of(digits.int8).read_bytes()
-
-
-def test_the_manuals_commands_repair_a_keras_model_that_then_passes(quantgate, digits, hard, monkeypatch):
-    for path in (Path(hard["model"].artifact.manifest.inputs["model"].uri), digits.data, digits.pool):
-        shutil.copy(path, quantgate.folder)
-    monkeypatch.chdir(quantgate.folder)
-    uris = {}
-    for line in blocks(ROOT / "docs/reference/repair.md", "sh")[0].replace("\\\n", "").splitlines():
-        words = [uris.get(word, word) for word in shlex.split(line, comments=True)[1:]]
-        status, printed = quantgate.main(*words)
-        assert status == 0, printed
-        uris[line.rpartition("# prints ")[2]] = printed.split()[-1]
-    assert printed.split()[:2] == ["verdict", "PASS"]
-    assert "recipe" in printed
 
 
 def test_quantize_makes_the_same_model_from_the_recipe_and_the_gate_refuses_its_tuning_data(quantgate, digits, hard):
