@@ -1,4 +1,4 @@
-# Start it with `make cluster`, which first writes random secrets to .env. See docs/reference/cluster.md.
+# Start it with `make cluster`, which first writes random secrets to .env. See docs/reference/store.md.
 name: quantgate
 
 x-environment: &environment

@@ -176,6 +176,7 @@ def open_session(
 ) -> Any:
     settings = onnxruntime.SessionOptions()
     if is_for_tracing:  # The higher levels move a layer's range back to an earlier one, even if that is an output.
+        settings.enable_cpu_mem_arena = False  # An arena would keep the memory of all layers for good.
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     if optimized:  # The highest level changes only layouts, and those depend on the processor.
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED

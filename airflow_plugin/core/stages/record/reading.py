@@ -24,6 +24,7 @@ IN_BATCHES = "in-batches"
 """A second recording within one, of a model whose answers depend on a batch size that the user did not state."""
 _VALUES_FILE = "layers.npz"
 _VALUES_PER_SAMPLE = 2048
+_TRACED_RECORDINGS = 2
 _MIN_TRACED_SAMPLES, _MAX_TRACED_SAMPLES = 4, 32
 _TRACED_INPUT_BYTES = 4 << 20
 _FLOAT32_BYTES = 4
@@ -73,8 +74,8 @@ def recording_in(folder: Path, members: Sequence[Path] = ()) -> Recording:
 
 def default_layer_samples(samples: Description) -> int:
     """Return how many of these samples to trace. The larger they are, the fewer."""
-    if samples.task == SPEECH:
-        return _MIN_TRACED_SAMPLES
+    if samples.task == SPEECH:  # One recording has hundreds of frames, whose layers can take a gigabyte.
+        return _TRACED_RECORDINGS
     sample_bytes = sum(_FLOAT32_BYTES * abs(math.prod(tensor.shape or ())) for tensor in samples.tensors)
     samples_that_fit = _TRACED_INPUT_BYTES // max(1, sample_bytes)
     return max(_MIN_TRACED_SAMPLES, min(_MAX_TRACED_SAMPLES, samples_that_fit))
@@ -87,14 +88,15 @@ def trace_layers(runtime: Runtime, unbatched: Batching, samples: list[Arrays], f
     for inputs in samples:
         if runtime.stateful:
             runtime.reset()
-        traced = list(runtime.trace(unbatched.call_inputs(inputs, 0)))
+        traced = [
+            (layer, _thin_out(output[:1] if output.shape[:1] == (unbatched.rows,) else output))
+            for layer, output in runtime.trace(unbatched.call_inputs(inputs, 0))
+        ]
         if not layers:
             layers, values_by_layer = [layer for layer, _ in traced], [[] for _ in traced]
         if [layer.name for layer, _ in traced] != [layer.name for layer in layers]:
             continue  # This sample took another way through the model.
-        for layer_values, (_, output) in zip(values_by_layer, traced, strict=True):
-            is_padded_batch = output.shape[:1] == (unbatched.rows,)
-            rows = _thin_out(output[:1] if is_padded_batch else output)
+        for layer_values, (_, rows) in zip(values_by_layer, traced, strict=True):
             if not layer_values or rows.shape[1] == layer_values[0].shape[1]:
                 layer_values.append(rows)
     if layers:
