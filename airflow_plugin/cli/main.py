@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import io
 import os
+import re
 import signal
 import sys
 
@@ -11,7 +12,7 @@ from airflow_plugin import __version__
 from airflow_plugin.cli import checking, history, installation, results, stages, terminal, tryout
 from airflow_plugin.cli.arguments import option_of
 from airflow_plugin.cli.commands import Commands
-from airflow_plugin.core.base.errors import QuantgateError, first_line, from_os_error
+from airflow_plugin.core.base.errors import QuantgateError, did_you_mean, first_line, from_os_error
 from airflow_plugin.core.base.settings import Settings
 from airflow_plugin.core.base.wording import spelt_for_the_shell
 from airflow_plugin.core.store.store import Store
@@ -33,7 +34,12 @@ def build_parser() -> tuple[argparse.ArgumentParser, Commands]:
 
 
 def run(argv: list[str] | None = None) -> int:
-    arguments = build_parser()[0].parse_args(argv)
+    parser, commands = build_parser()
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        own = commands.parsers[arguments.subcommand]
+        options = re.findall(r"--[\w-]+", own.format_help())
+        own.exit(2, f"error: {unknown[0]} is no option of {arguments.subcommand}{did_you_mean(unknown[0], options)}\n")
     try:
         settings = Settings.load()
         python = getattr(arguments, "python", None) or settings.python

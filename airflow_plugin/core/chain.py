@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 
 from airflow_plugin.core.backends.gguf.format import GGUF
 from airflow_plugin.core.backends.onnx.format import ONNX
-from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.base.errors import InputError, did_you_mean
 from airflow_plugin.core.base.user_code import names_function
 from airflow_plugin.core.documents.model import CALIBRATED_MODES, GGUF_TYPES, LANGUAGE_MODEL, Mode
 from airflow_plugin.core.documents.target import MODES_OF_TFLITE_MICRO, TFLITE_MICRO
@@ -102,6 +102,25 @@ OPTIONS_BY_STAGE = {
     "gate": _fields(GateSpec, [name for name in GATING if name not in _ONLY_IN_THE_GATE]),
 }
 OPTIONS = {name: field for fields in OPTIONS_BY_STAGE.values() for name, field in fields.items()}
+_OPTIONS_BY_ARGUMENT = {
+    "prepare_dataset": {"source": "dataset"},
+    "prepare_tuning": {"source": "dataset"},
+    "prepare_unlabelled": {"source": "unlabelled"},
+    "sample_calibration": {"dataset": "calibration", "count": "calibration_count"},
+}
+"""For each step: the arguments that the user knows under another name."""
+
+
+def option_names(step: str, options: Mapping[str, Any]) -> Mapping[str, str]:
+    return (
+        {"model": "candidate"} if step == "quantize" and "candidate" in options else _OPTIONS_BY_ARGUMENT.get(step, {})
+    )
+
+
+def refuse_unknown_options(names: Iterable[str]) -> None:
+    for name in names:
+        if name not in OPTIONS:
+            raise InputError(f'"{name}" is no option of check{did_you_mean(name, OPTIONS)}')
 
 
 class Step(Protocol):

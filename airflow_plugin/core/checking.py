@@ -5,7 +5,6 @@ import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from airflow_plugin.core.backends.table import published_suffixes
 from airflow_plugin.core.backends.tflite.format import C_SOURCE, TFLITE
 from airflow_plugin.core.base.errors import InputError, naming_arguments_as
 from airflow_plugin.core.base.host import usable_cores
-from airflow_plugin.core.chain import OPTIONS, run_chain, why_unmeasured
+from airflow_plugin.core.chain import OPTIONS, option_names, refuse_unknown_options, run_chain, why_unmeasured
 from airflow_plugin.core.documents.model import LANGUAGE_MODEL
 from airflow_plugin.core.documents.target import TFLITE_MICRO
 from airflow_plugin.core.execution.invocation import AirflowRun, Invocation, Result
@@ -31,14 +30,7 @@ from airflow_plugin.core.stages.load_test.spec import LoadTestSpec
 from airflow_plugin.core.stages.performing import format_asked_for_by, perform, refuse_to_overwrite_an_input
 from airflow_plugin.core.stages.quantize.spec import QuantizeSpec
 from airflow_plugin.core.stages.sample.spec import SampleSpec
-
-_OPTIONS_BY_ARGUMENT = {
-    "prepare_dataset": {"source": "dataset"},
-    "prepare_tuning": {"source": "dataset"},
-    "prepare_unlabelled": {"source": "unlabelled"},
-    "sample_calibration": {"dataset": "calibration", "count": "calibration_count"},
-}
-"""For each step: the arguments that the user knows under another name."""
+from airflow_plugin.core.store.inputs import refuse_if_absent
 
 
 @dataclass(frozen=True)
@@ -109,7 +101,7 @@ class _StepsRunAtOnce(contextlib.ExitStack):
             self._recording = None
         self.invocation.reporter.begin(name.rpartition(".")[2].replace("_", " "))
         arguments = {key: item.result()[1].uri if isinstance(item, Future) else item for key, item in arguments.items()}
-        with naming_arguments_as(_option_names(name, self._options)):
+        with naming_arguments_as(option_names(name, self._options)):
             spec = spec_class.build(arguments)
             earlier = [result.as_use(spec.COMMAND) for spec, result in self.done]
             result = perform(spec, replace(self.invocation, earlier_stages=earlier))
@@ -135,17 +127,8 @@ class _StepsRunAtOnce(contextlib.ExitStack):
         return future
 
 
-def _option_names(step: str, options: Mapping[str, Any]) -> Mapping[str, str]:
-    return (
-        {"model": "candidate"} if step == "quantize" and "candidate" in options else _OPTIONS_BY_ARGUMENT.get(step, {})
-    )
-
-
 def _given_options(values: Mapping[str, Any]) -> dict[str, Any]:
-    for name in values:
-        if name not in OPTIONS:
-            similar = get_close_matches(name, OPTIONS, 1)
-            raise InputError(f'"{name}" is no option of check' + (f'; did you mean "{similar[0]}"?' if similar else ""))
+    refuse_unknown_options(values)
     parsed = {name: parse_argument(name, value, OPTIONS[name].annotation) for name, value in values.items()}
     given = {name: value for name, value in parsed.items() if value is not None}
     if not given.get("repair"):
@@ -157,7 +140,7 @@ def _refuse_mistakes(options: Mapping[str, Any], invocation: Invocation, outputs
     """Check every stage's arguments before the first runs, so that a misspelt limit does not cost a conversion."""
 
     def only_validate(name: str, spec_class: type[Spec], /, **arguments: Any) -> str:
-        with naming_arguments_as(_option_names(name, options)):
+        with naming_arguments_as(option_names(name, options)):
             spec_class.build(arguments)
         return name
 
@@ -166,6 +149,8 @@ def _refuse_mistakes(options: Mapping[str, Any], invocation: Invocation, outputs
     if unmeasured := why_unmeasured(limits, options):
         raise InputError(f"limits has {', which '.join(unmeasured)}")
     inputs = {name: value for name, value in options.items() if Role.INPUT in OPTIONS[name].metadata}
+    for name in inputs.keys() & {"dataset", "unlabelled", "calibration", "labels"}:
+        refuse_if_absent(name, inputs[name], invocation.store)
     allowed = [*GateSpec.OUTPUT_SUFFIXES, *sorted(published_suffixes()), C_SOURCE]
     if "to_label" in options and Path(options["to_label"]).with_suffix(".html").absolute() in map(
         Path.absolute, outputs

@@ -72,6 +72,8 @@ class StageOperator(BaseOperator):
         self._named_inputs: dict[str, str] = {}
         self._result: Result | None = None
         self._was_stopped = False
+        self.names_in_messages: Mapping[str, str] = {}
+        """What the DAG's author calls some arguments, where a task group passes them on under other names."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Give a class that names a spec its constructor. `default_args` and `expand` go by a real signature."""
@@ -117,8 +119,9 @@ class StageOperator(BaseOperator):
             failure = from_os_error(error) if isinstance(error, OSError) else error
             failure = QuantgateError(_STOPPED) if self._was_stopped else failure
             message = spelt_for_python(str(failure))
-            self.log.error("%s", message)
             self._store_failure(context, message)
+            message = with_argument_names(message, self.names_in_messages)
+            self.log.error("%s", message)
             # Bad input stays bad, so it fails the task with no retry.
             error_class = AirflowFailException if isinstance(failure, InputError) else QuantgateError
             raise error_class(message) from None
@@ -224,7 +227,7 @@ class StageOperator(BaseOperator):
         from airflow_plugin.core.execution.invocation import Result
         from airflow_plugin.core.history.dag_results import DagResults
 
-        message = with_argument_names(message, trust.parameter_names(self._as_written))
+        message = with_argument_names(message, {**self.names_in_messages, **trust.parameter_names(self._as_written)})
         with contextlib.suppress(QuantgateError, OSError):  # The store itself may be what failed.
             results = DagResults(configured_store(), self.dag_id)
             results.add(self._describe_try(context), self.SPEC.COMMAND, Result({}), error=message)

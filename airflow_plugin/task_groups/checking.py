@@ -3,14 +3,16 @@
 import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from inspect import signature
 from typing import TYPE_CHECKING, Any, cast
 
-from airflow.sdk import TaskGroup, XComArg
+from airflow.sdk import BaseOperator, TaskGroup, XComArg
 
 from airflow_plugin import operators
 from airflow_plugin.airflow_names import AirflowSkipException
+from airflow_plugin.core.backends.tensorflow.format import SAVED_MODEL
 from airflow_plugin.core.base.errors import InputError, quoted
-from airflow_plugin.core.chain import OPTIONS, run_chain
+from airflow_plugin.core.chain import OPTIONS, option_names, refuse_unknown_options, run_chain
 from airflow_plugin.core.options.spec import Spec
 from airflow_plugin.core.stages.baseline.spec import BaselineSpec
 from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
@@ -22,12 +24,16 @@ from airflow_plugin.core.stages.record.spec import RecordSpec
 from airflow_plugin.core.stages.repair.spec import RepairSpec, RepairSwitch
 from airflow_plugin.core.stages.speed.spec import SpeedSpec
 from airflow_plugin.notifications import notify_verdict
-from airflow_plugin.operators.base import Arg
+from airflow_plugin.operators.base import Arg, StageOperator
 from airflow_plugin.operators.parameters import storable
 from airflow_plugin.task_groups.stretches import Evaluated, record_in_shards, serve_and_load_test
 
 if TYPE_CHECKING:
     from airflow_plugin.core.execution.invocation import Invocation, Result
+
+_ARGUMENTS_OF_ANY_TASK = {
+    name for kind in (BaseOperator, StageOperator) for name in signature(kind.__init__).parameters
+} | {"default_args"}
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,8 @@ def check_model(
     options["repair"] = None if repair is False else repair
     given = {name: value for name, value in options.items() if name in OPTIONS and value is not None}
     for_every_task = {name: value for name, value in options.items() if name not in OPTIONS}
-    steps = _StepsAsTasks(repair, shards, server_tasks, for_every_task, dict(task_arguments or {}))
+    refuse_unknown_options(for_every_task.keys() - _ARGUMENTS_OF_ANY_TASK)
+    steps = _StepsAsTasks(given, repair, shards, server_tasks, for_every_task, dict(task_arguments or {}))
     with TaskGroup(group_id) if group_id else contextlib.nullcontext():
         ends = run_chain(steps, given)
     if notifier:
@@ -112,7 +119,7 @@ class _ExportAndConvertOperator(operators.ExportModelOperator):
         with OneProcessLauncher(invocation.store.settings.python) as launcher:
             invocation = replace(invocation, launcher=launcher)
             result = super()._run(spec, invocation)
-            if isinstance(spec, ExportSpec) and not result.reused and result.summary["format"] == "saved_model":
+            if isinstance(spec, ExportSpec) and not result.reused and result.summary["format"] == SAVED_MODEL.name:
                 shared = spec.model_dump(include={"dataset", "signature", "ignore"})
                 in_float = {"model": result.uri, "format": spec.headed_for or "auto", **shared}
                 with contextlib.suppress(InputError):  # That task meets the same fault, and reports it.
@@ -122,6 +129,7 @@ class _ExportAndConvertOperator(operators.ExportModelOperator):
 
 @dataclass
 class _StepsAsTasks:
+    options: Mapping[str, Any]
     repair: Arg[bool]
     shards: Arg[int]
     server_tasks: bool
@@ -178,7 +186,9 @@ class _StepsAsTasks:
             operator = _ExportAndConvertOperator
         elif "split" in arguments:
             operator, arguments["repair"] = _PrepareSplitOperator, self.repair
-        output: XComArg = operator(task_id=task_id, **arguments).output
+        task = operator(task_id=task_id, **arguments)
+        task.names_in_messages = option_names(task_id, self.options)
+        output: XComArg = task.output
         return output
 
     def _add_load_test(self, task_id: str, arguments: dict[str, Any]) -> XComArg:

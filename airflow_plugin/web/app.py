@@ -22,7 +22,7 @@ from airflow_plugin.core.documents.history import promoted_asset_name
 from airflow_plugin.core.documents.labels import LIST_FILE
 from airflow_plugin.links import airflow_root, full_address, web_root
 from airflow_plugin.web.downloads import Download, Kind
-from airflow_plugin.web.frame import Link, NoSuchPageError, Page, framed, message_page
+from airflow_plugin.web.frame import NoSuchPageError, Page, PageLink, framed, message_page
 from airflow_plugin.web.nights import downloads_of_the_night, night_page, state_on, trend_page
 from airflow_plugin.web.overview import overview_page
 from airflow_plugin.web.run_states import RunStates, announce
@@ -41,7 +41,7 @@ def _respond(page: Page) -> HTMLResponse:
 
 def _message(title: str, text: str, status: int) -> HTMLResponse:
     return _respond(
-        framed(message_page(title, text, status=status), [Link("All pipelines", f"{web_root()}/pipelines")])
+        framed(message_page(title, text, status=status), [PageLink("All pipelines", f"{web_root()}/pipelines")])
     )
 
 

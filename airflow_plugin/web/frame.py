@@ -15,7 +15,7 @@ _OWN_POLICY = re.compile(r'<meta http-equiv="Content-Security-Policy"[^>]*>')
 _THEME = style_sheet("theme")
 
 
-class Link(NamedTuple):
+class PageLink(NamedTuple):
     title: str
     address: str
     is_airflows: bool = False
@@ -67,7 +67,7 @@ def message_page(
     return Page(render("message", title=title, text=text, rows=rows, links=links, failures=failures, tone=tone), status)
 
 
-def framed(page: Page, links: Sequence[Link], date: str | None = None, watched: tuple[str, str] = ("", "")) -> Page:
+def framed(page: Page, links: Sequence[PageLink], date: str | None = None, watched: tuple[str, str] = ("", "")) -> Page:
     """`watched` is an address and what it answers now. The page loads again when that changes."""
     script = Markup('<script data-watch="{}" data-state="{}">').format(*watched)
     head = f"<style>{_THEME}</style>{script}{_SCRIPT}</script></head>"

@@ -14,7 +14,7 @@ from airflow_plugin.core.report.rendering import render_part
 from airflow_plugin.core.report.text import summary_rows
 from airflow_plugin.core.store.artifact import ARTIFACT_PATH
 from airflow_plugin.web.downloads import Downloads
-from airflow_plugin.web.frame import Failure, Link, NoSuchPageError, Page, framed, message_page
+from airflow_plugin.web.frame import Failure, NoSuchPageError, Page, PageLink, framed, message_page
 from airflow_plugin.web.reports import PRUNED, downloads_of, open_report, report_page, state_of
 from airflow_plugin.web.site import REPORTING_OPERATORS, DagSite, TaskState
 
@@ -67,8 +67,8 @@ class RunPages:
         links, address = self._site.links(self._run_id), self._site.run_link(self._run_id)
         if self._evaluation_with_labels_to_give():
             links += [
-                Link("Label the disagreements", f"{address}/to-label"),
-                Link("Their list, as a .csv", f"{address}/to-label.csv"),
+                PageLink("Label the disagreements", f"{address}/to-label"),
+                PageLink("Their list, as a .csv", f"{address}/to-label.csv"),
             ]
         watched = (f"{address}/state", self._state) if follows_the_run and self._tasks else ("", "")
         return framed(page, links, date or (self._run and self._run.date) or None, watched)

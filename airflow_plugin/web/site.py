@@ -10,7 +10,7 @@ from airflow_plugin.core.history.dag_results import DagResults
 from airflow_plugin.core.history.promotions import Ledger
 from airflow_plugin.core.history.states import NightState, states_of
 from airflow_plugin.core.store.store import Store
-from airflow_plugin.web.frame import Link, NoSuchPageError
+from airflow_plugin.web.frame import NoSuchPageError, PageLink
 
 GATE_OPERATOR = "QualityGateOperator"
 REPORTING_OPERATORS = (GATE_OPERATOR, "CompareVerdictsOperator")
@@ -71,12 +71,18 @@ class DagSite:
         cleared = self.airflow.gates_that_have_not_passed(gate_ids) if self.airflow and nights else set()
         return states_of(nights, Ledger(self.store, pipeline), among_the_cleared(cleared))
 
-    def links(self, run_id: str | None = None) -> list[Link]:
-        links = [Link(f"DAG {self.dag_id}", self._in_airflow, is_airflows=True)]
+    def links(self, run_id: str | None = None) -> list[PageLink]:
+        links = [PageLink(f"DAG {self.dag_id}", self._in_airflow, is_airflows=True)]
         if run_id:
-            links.append(Link(f"Run {run_id}", f"{self._in_airflow}/runs/{quote(run_id, safe='')}", is_airflows=True))
-            links.append(Link("The run's report", f"{self.run_link(run_id)}/report"))
-        return [*links, Link("Trend", f"{self._root}/trend"), Link("All pipelines", f"{self._web_root}/pipelines")]
+            links.append(
+                PageLink(f"Run {run_id}", f"{self._in_airflow}/runs/{quote(run_id, safe='')}", is_airflows=True)
+            )
+            links.append(PageLink("The run's report", f"{self.run_link(run_id)}/report"))
+        return [
+            *links,
+            PageLink("Trend", f"{self._root}/trend"),
+            PageLink("All pipelines", f"{self._web_root}/pipelines"),
+        ]
 
     def trend_link(self, pipeline: str, page: int = 1) -> str:
         return f"{self._root}/trend?{urlencode({'pipeline': pipeline, 'page': page})}"

@@ -53,6 +53,8 @@ class _Judged:
             "Size": figures.size_bytes and show(figures.size_bytes, "bytes"),
             "Quality": quality
             if metric.candidate is not None
+            else f"the same top class as in float on {show(figures.agreement, 'share')} of the samples"
+            if figures.agreement is not None
             else figures.sqnr_db and f"SQNR {show(figures.sqnr_db, 'dB')}",
             "Drop": figures.drop is not None and drop,
             "Speed": ", ".join(speeds),

@@ -103,6 +103,7 @@ def test_with_a_pipeline_a_check_is_a_night_that_can_be_promoted_and_compared_wi
         ({"max_trials": 5}, "max_trials needs repair"),
         ({"output": "report.pdf"}, "it must be a file that ends in .html"),
         ({"limits": "absent.toml"}, "absent.toml does not exist"),
+        ({"dataset": "absent.npz"}, "absent.npz does not exist"),
     ],
 )
 def test_a_mistake_is_refused_before_any_work(check, quantgate, digits, options, message):
@@ -177,7 +178,7 @@ def test_a_report_sets_size_and_speed_beside_the_float_models_and_can_limit_the_
 @pytest.mark.parametrize(
     ("labels", "options", "message"),
     [
-        (None, {}, "no verdict would be possible. The data has no labels"),
+        (None, {}, "The data has no labels"),
         (None, {"max_accuracy_drop": "1%", "min_sqnr_db": 10}, "max_accuracy_drop is set, but cannot be measured"),
         (lambda labels: np.append(labels[:-1], 10), {}, "dataset has labels beyond the model's 10 classes"),
         (np.copy, {"task": "binary"}, "the task binary does not fit"),

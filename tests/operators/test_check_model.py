@@ -55,10 +55,14 @@ def test_two_checks_fit_in_one_dag():
 
 
 def test_a_misspelt_option_or_task_is_refused_when_the_dag_is_parsed():
-    with DAG("wrong"), pytest.raises(TypeError, match="max_acuracy_drop"):
+    with DAG("wrong"), refused('did you mean "max_accuracy_drop"?'):
         check_model(**FILES, max_acuracy_drop=0.1)
     with DAG("wrong"), refused('task_arguments names "quantise"'):
         check_model(**FILES, task_arguments={"quantise": {}})
+
+
+def test_the_readmes_dag_has_a_start_date_without_which_switching_it_on_would_start_no_run():
+    assert "start_date=" in readme_dag()
 
 
 def test_only_the_author_names_an_interpreter():

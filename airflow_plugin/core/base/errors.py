@@ -4,6 +4,7 @@ import contextlib
 import errno
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _WRONG_PATH = (errno.EACCES, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.EROFS, errno.EEXIST)
@@ -56,3 +57,12 @@ def first_line(error: BaseException, limit: int = 400) -> str:
     """Return the start of a library's message, without its stack dump."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return (lines[0] if lines else type(error).__name__)[:limit]
+
+
+def first_sentence(text: str) -> str:
+    return re.split(r"(?<=\.) (?=[A-Z])", text, maxsplit=1)[0]
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """Return the end of a message that suggests the nearest name, if one is near."""
+    return "".join(f'; did you mean "{name}"?' for name in get_close_matches(word, list(known), 1))

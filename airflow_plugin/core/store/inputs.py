@@ -188,3 +188,9 @@ def listing_of(location: Location, beside: Sequence[str] = ()) -> Listing:
     assert isinstance(location, RemoteLocation)
     digest = digest_json(object_versions(list_objects(location, beside)[1]))
     return Listing(uri=location.uri, beside=list(beside), digest=digest)
+
+
+def refuse_if_absent(argument: str, text: str, store: Store) -> None:
+    """Look for a local input ahead of the stage that needs it, without reading it."""
+    if not is_registry_uri(text) and (path := store.locate(text).local) and not (path.exists() or list_files(path)[1]):
+        raise InputError(f"{argument}: {path} does not exist")

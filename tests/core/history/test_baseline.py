@@ -24,7 +24,7 @@ def held_back_by(result):
 def test_a_worse_model_fails_and_says_how_to_ship_it_on_purpose(pipeline):
     result = pipeline.check(WORSE)
     assert (held_back_by(result), result.summary["figures"]["baseline_drop"] > 0.1) == ({"max_baseline_drop"}, True)
-    budget = result.reason.partition("`--max-baseline-drop ")[2].partition("`")[0]
+    budget = result.reason.partition('`max_baseline_drop="')[2].partition('"')[0]
     assert pipeline.ship(WORSE, max_baseline_drop=budget)["version"] == 2
 
 
@@ -58,8 +58,7 @@ def test_a_report_names_the_files_of_its_own_run_and_not_those_of_an_earlier_cop
     for name in ("model.onnx", "evaluation.npz"):
         (folder / f"my_{name}").write_bytes((folder / name).read_bytes())
     page = pipeline.check(WEIGHTS, model=folder / "my_model.onnx", dataset=folder / "my_evaluation.npz").html
-    header = page.partition("</header>")[0]
-    assert ("my_model.onnx" in header, "my_evaluation.npz" in header) == (True, True)
+    assert ("my_model.onnx" in page, "my_evaluation.npz" in page) == (True, True)
 
 
 def test_a_pass_is_taken_back_once_a_later_run_of_its_date_fails_before_its_gate(quantgate, pipeline):

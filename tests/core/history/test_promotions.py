@@ -1,6 +1,7 @@
 import datetime
 import importlib.metadata
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -99,7 +100,7 @@ def test_a_rollback_publishes_the_earlier_model_and_the_next_night_does_not_undo
         True,
     ]
     assert "2, rolled back" in (table := quantgate.main("history")[1])
-    assert "version 3 stands, and restores version 1" in table
+    assert re.search("Version 3 is live since .*, and restores version 1", table)
     assert "rolled back" in ship(quantgate, digits, variants[1], 3)["reason"]
     assert quantgate.main("rollback", "--pipeline", "p", "--to-version", 2)[0] == 0
     assert served(quantgate)[4] == variants[1].read_bytes()

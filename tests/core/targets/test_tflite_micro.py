@@ -129,7 +129,7 @@ def test_a_check_gates_the_arena_and_writes_the_model_as_cpp(quantgate, digits):
     assert f"<{text.count('resolver.Add')}>" in header.read_text()
 
     assert [quantgate.main(*check, "--max-arena-bytes", arena - less)[0] for less in (0, 1)] == [0, 1]
-    assert "max_p99_ms needs a device" in quantgate.main(*check, "--max-p99-ms", 5, "--requests", 100)[1]
+    assert "--max-p99-ms needs a device" in quantgate.main(*check, "--max-p99-ms", 5, "--requests", 100)[1]
     assert "needs the target tflite-micro" in quantgate.main(*check[:-2], "--max-arena-bytes", arena)[1]
     header.write_text("// Mine")
     with refused("would replace"):

@@ -33,8 +33,8 @@ class ModelLimits(Spec):
     )
     max_accuracy_drop: LargestShare | None = Field(
         None,
-        description="Largest drop in the main metric: 0.01 or 1% is one point of a classifier's top-1, and for any "
-        "other task 1% of the reference's value. Default: 1%, unless another budget names that metric.",
+        description="Largest drop in the main metric: 0.01 or 1% is one point of a top-1 or a word error rate, "
+        "and else 1% of the reference's value. Default: 1%, unless another budget names that metric.",
     )
     min_relative_accuracy: SmallestShare | None = Field(
         None, description="Share of the reference's main metric to keep: 99%."

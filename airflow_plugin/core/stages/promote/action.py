@@ -1,6 +1,6 @@
 """Publish a model as its pipeline's next version, once it is certain that this very model passed."""
 
-from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.base.errors import InputError, first_sentence
 from airflow_plugin.core.documents.base import Summary
 from airflow_plugin.core.documents.history import Promotion
 from airflow_plugin.core.documents.model import ModelFacts
@@ -66,9 +66,7 @@ def perform(spec: PromoteSpec, invocation: Invocation) -> Result:
 
 def _check_verdict(verdict: Verdict, model: ModelFacts, model_uri: str) -> None:
     if not verdict.accepted:
-        raise InputError(
-            f"only a model that passed can be promoted, and the verdict is {verdict.verdict}: {verdict.reason}"
-        )
+        raise InputError(f"only a model that passed can be promoted, and the verdict is {verdict.verdict}")
     if verdict.provenance.candidate != model.digest:
         raise InputError(f"the verdict is not about the model {model_uri}; evaluate and gate that very model")
     refuse_future_date("the verdict's date", verdict.date)
@@ -96,7 +94,9 @@ def _refuse_a_worse_model(verdict: Verdict, limits: GateSpec, last: Promotion | 
         return
     for check in by_stored_results(limits, verdict.evaluation, ledger.own_night(last)):
         if check.status == "fail":
-            raise InputError(f"the verdict was not held to version {last.version}, so gate again. {check.detail}")
+            raise InputError(
+                f"the verdict was not held to version {last.version}, so gate again. {first_sentence(check.detail)}"
+            )
 
 
 def _result(pipeline: str, ledger: Ledger, current: Promotion | None, why_not_published: str | None) -> Result:

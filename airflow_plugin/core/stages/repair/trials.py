@@ -12,7 +12,7 @@ from typing import NamedTuple
 from airflow_plugin.core.backends.effects import WORST_EFFECT, effect_on_outputs
 from airflow_plugin.core.backends.format import ModelFile
 from airflow_plugin.core.backends.with_passes import QuantizerWithPasses
-from airflow_plugin.core.base.errors import InputError
+from airflow_plugin.core.base.errors import InputError, first_sentence
 from airflow_plugin.core.base.values import Value
 from airflow_plugin.core.base.wording import option, show
 from airflow_plugin.core.data.blocks import Arrays
@@ -249,7 +249,9 @@ class TrialRunner:
     def refuse_what_no_recipe_can_mend(self) -> None:
         checks = checks_of_quality(self._gate, self._tuning.evaluate_float_model())
         if failed := [check for check in checks if check.status == "fail"]:
-            raise InputError(f"dataset: even the float model fails on it, so no repair can pass. {failed[0].detail}")
+            raise InputError(
+                f"dataset: even the float model fails on it, so no repair can pass. {first_sentence(failed[0].detail)}"
+            )
 
     def _probe(self, recipe: Recipe) -> float:
         try:

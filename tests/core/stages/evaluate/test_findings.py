@@ -108,7 +108,7 @@ def test_a_hard_layer_is_named_and_keeping_it_in_float_passes(quantgate, digits)
     (finding,) = [finding for finding in verdict["findings"] if finding["code"] == "layer"]
     assert verdict["verdict"] == "fail"
     assert '"conv2"' in finding["title"]
-    advised = re.search(r'`keep_float="([^"]+)"`\), for about (\d+)% of the float size', finding["next_step"])
+    advised = re.search(r"`--keep-float (\S+)`, for about (\d+)% of the float size", finding["next_step"])
     assert advised[1].split(",") == finding["keep_float"]
     assert "`--mode float16`, for about 50%" in finding["next_step"]
     mended = compare(quantgate, path, digits.data, calibration=digits.calibration, keep_float=advised[1])

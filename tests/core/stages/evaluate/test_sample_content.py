@@ -72,10 +72,10 @@ def test_swapped_models_fail_and_the_report_names_its_model_and_data(quantgate, 
     assert quantgate.gate(evaluation=swapped).summary["reason"].startswith("The reference is quantised itself")
     evaluation = digits.quantgate.evaluate(reference=digits.reference, candidate=digits.candidate)
     verdict = digits.quantgate.gate(evaluation=evaluation, output=quantgate.folder / "report.html").summary
-    header = (quantgate.folder / "report.html").read_text().partition("</header>")[0]
+    page = (quantgate.folder / "report.html").read_text()
     assert (verdict["headline"], verdict["warnings"]) == ("Pass: good enough to ship", [])
-    assert f"<code>{digits.keras}</code>, in mode int8" in header
-    assert f"<code>{digits.data}</code>" in header
+    assert f"<code>{digits.keras}</code>, in mode int8" in page
+    assert f"<code>{digits.data}</code>" in page
 
 
 def test_plain_files_say_which_diagnosis_was_left_out(quantgate):

@@ -121,7 +121,7 @@ def test_warnings_stand_right_below_the_headline_everywhere(quantgate):
     assert [line.split()[0] for line in lines[1:3]] == ["warning", "warning"]
     assert "`--max-accuracy-drop 1%`" in lines[2]
     page = html.unescape(Path(re.search(r"report +(\S+)", text)[1]).read_text())
-    assert re.search(r'<h1>Pass with 2 warnings[^<]*</h1>\s*<ul class="warnings">', page)
+    assert re.search("<h1>Pass with 2 warnings.*Check before you ship", page.partition("<details")[0], re.S)
     assert "good enough to ship" not in page
     assert "pass with 2 warnings" in quantgate.main("history")[1]
     assert "same_recording" in quantgate.main("history", "--csv")[1]

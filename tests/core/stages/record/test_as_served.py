@@ -86,7 +86,7 @@ def test_an_embedder_of_tokens_is_judged_once_its_pooling_is_known(quantgate, fi
     (tmp_path / "texts.txt").write_text("\n".join(TEXTS))
     options = files | {"model": text_model(tmp_path / "embedder.onnx", gives_tokens=True), "mode": "dynamic"}
     options["dataset"] = tmp_path / "texts.txt"
-    with refused("one for each token", "--pooling mean"):
+    with refused("one for each token", 'pooling="mean"'):
         check(quantgate, **options)
     result = check(quantgate, **options, pooling="mean", batch_size=1, requests=100)
 

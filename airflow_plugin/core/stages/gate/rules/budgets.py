@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from airflow_plugin.core.base.errors import InputError, quoted
-from airflow_plugin.core.base.wording import Unit, option, show, show_range
+from airflow_plugin.core.base.wording import Unit, option, show, show_range, switch
 from airflow_plugin.core.documents.check import Check, Status
 from airflow_plugin.core.documents.evaluation import CLASSIFICATION, Evaluation, Finding
 from airflow_plugin.core.documents.language import KL_DIVERGENCE, PERPLEXITY
@@ -210,6 +210,8 @@ def check_budget(budget: Budget, title: str, limits: GateSpec, why_missing: str)
             check.detail += " The drop is so near the budget that even more may not decide it."
         elif interval.estimate > allowed:
             check.detail += " If the drop stays as it is, more will show that the model fails."
+            check.next_step += f" The model is likely beyond its budget, so try {switch('repair')} or a milder mode."
+            return check  # A budget that such a model passes is no advice.
     if (supported := _supported_budget(budget, interval.upper)) is not None:
         check.detail += f" Today's data supports a budget of {supported}."
     return check

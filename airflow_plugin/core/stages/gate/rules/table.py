@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from airflow_plugin.core.base.errors import quoted
-from airflow_plugin.core.base.wording import show
+from airflow_plugin.core.base.wording import option, show
 from airflow_plugin.core.documents.check import Check, Status
 from airflow_plugin.core.documents.evaluation import Finding
 from airflow_plugin.core.job import JobContext
@@ -152,7 +152,7 @@ def _caveats(case: Case, checks: list[Check]) -> Iterator[str]:
     if evaluation and evaluation.batches and case.other_batches:
         yield (
             f"Its answers depend on the batch, so the worse of two runs decides, which is {evaluation.batches} "
-            f"({case.other_batches}). To judge it as it is served, set batch_size."
+            f"({case.other_batches}). To judge it as it is served, state its batch, as in {option('batch_size', 1)}."
         )
     elif evaluation and evaluation.batches:
         yield f"It was judged {evaluation.batches}."
