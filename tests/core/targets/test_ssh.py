@@ -129,7 +129,7 @@ def test_a_loss_is_put_down_to_the_delegate_and_one_that_takes_nothing_is_refuse
     assert recording.summary["target"]["delegated_share"] == 3 / operators
     evaluation = quantgate.evaluate(reference=digits.reference, candidate=recording, dataset=digits.data).summary
     by_quantization, by_kernels = (evaluation["on_host"][f"by_{name}"]["drop"] for name in ("quantization", "kernels"))
-    assert evaluation["findings"][0]["code"] == "target_kernels"
+    assert [finding["code"] for finding in evaluation["findings"]] == ["target_kernels", "collapsed_output"]
     assert by_quantization["upper"] < 0.01 < 0.8 < by_kernels["lower"]
     assert by_quantization["estimate"] + by_kernels["estimate"] == pytest.approx(
         evaluation["accuracy"]["drop"]["estimate"]

@@ -86,7 +86,7 @@ def test_what_it_cannot_run_is_named_before_anything_is_quantised(quantgate, zoo
             model=quantgate.quantize(model=digits.saved, mode="dynamic"), dataset=digits.data, target=MICRO
         )
     with refused("on TFLite Micro, it cannot run the model", "INT64"):
-        wide = zoo.tflite("wide", lambda x: {"y": tf.cast(x, tf.int64) * 3}, spec("x", 1, 4))
+        wide = zoo.tflite("with_int64", lambda x: {"y": tf.cast(x, tf.int64) * 3}, spec("x", 1, 4))
         quantgate.record(model=wide, dataset=data, target=MICRO)
     assert (
         "kernels only for int8"

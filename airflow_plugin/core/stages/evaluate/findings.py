@@ -27,7 +27,6 @@ def diagnose(evaluation: Evaluation) -> list[Finding]:
         *_identical_samples(evaluation),
         *(own := [*evaluation.findings, *task_of(evaluation).findings(evaluation)]),
         *(() if {finding.code for finding in own} & MISFIT_LABELS else _reference_near_chance(evaluation)),
-        *_target_kernels(evaluation),
         *_calibration_ranges(evaluation),
         *_synthetic_calibration(evaluation),
         *_clipped_inputs(evaluation),
@@ -36,6 +35,13 @@ def diagnose(evaluation: Evaluation) -> list[Finding]:
         *_damaged_outputs(evaluation),
         *_calibration_overlap(evaluation),
     ]
+
+
+def add_target_kernels(evaluation: Evaluation) -> None:
+    """That is known only after the other findings. It goes behind those about the data, and before the symptoms."""
+    about_the_data = MISFIT_LABELS | {"different_data", "identical_samples", "reference_near_chance"}
+    findings = [*_target_kernels(evaluation), *evaluation.findings]
+    evaluation.findings = sorted(findings, key=lambda finding: finding.code not in about_the_data)
 
 
 def _reference_near_chance(evaluation: Evaluation) -> Iterator[Finding]:

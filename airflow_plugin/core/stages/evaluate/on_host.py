@@ -12,7 +12,7 @@ from airflow_plugin.core.documents.target import HostComparison
 from airflow_plugin.core.job import Job
 from airflow_plugin.core.metrics.intervals import with_interval
 from airflow_plugin.core.stages.evaluate.comparing import compare_recordings
-from airflow_plugin.core.stages.evaluate.findings import diagnose
+from airflow_plugin.core.stages.evaluate.findings import add_target_kernels
 from airflow_plugin.core.stages.evaluate.pairing import Pairing, in_step
 from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
 from airflow_plugin.core.stages.record.reading import Recording
@@ -57,7 +57,7 @@ def compare_with_the_host(
         by_quantization=first and with_interval(first),
         by_kernels=with_interval(second) if second and second.by_labels else None,
     )
-    evaluation.findings = diagnose(evaluation)
+    add_target_kernels(evaluation)
 
 
 def _run_of(recording: Recording) -> object:

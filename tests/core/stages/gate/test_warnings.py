@@ -113,6 +113,15 @@ def test_a_limit_in_the_outputs_own_unit_settles_how_noisy_it_may_be(quantgate):
     assert quantgate.gate(evaluation=evaluation, max_absolute_error=5).summary["warnings"] == []
 
 
+def test_a_model_that_is_likely_beyond_its_budget_is_not_advised_to_loosen_it(quantgate):
+    label = np.arange(100) % 10
+    answers = np.where(np.arange(100) < 2, (label + 1) % 10, label)
+    evaluation = evaluate(quantgate, np.eye(10)[label], np.eye(10)[answers], label)
+    verdict = quantgate.gate(evaluation=evaluation).summary
+    assert verdict["verdict"] == "inconclusive"
+    assert ("`--repair`" in verdict["reason"], "supports a budget" in verdict["reason"]) == (True, False)
+
+
 def test_warnings_stand_right_below_the_headline_everywhere(quantgate):
     evaluation = evaluate(quantgate, np.eye(10)[LABEL], np.eye(10)[LABEL], LABEL)
     status, text = quantgate.main("gate", "--evaluation", evaluation, "--max-accuracy-drop", "25%", "--pipeline", "p")
