@@ -72,9 +72,7 @@ def test_an_embedder_gives_its_librarys_vectors_and_judges_anothers_file(quantga
     np.testing.assert_allclose(actual["sentence_embedding"], expected, atol=1e-5)
 
     candidate = "hf://Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx"
-    result = check(
-        quantgate, model=f"hf://{model}", candidate=candidate, **files, batch_size=1, min_cosine=0.95, layer_samples=0
-    )
+    result = check(quantgate, model=f"hf://{model}", candidate=candidate, **files, batch_size=1, min_cosine=0.95)
     assert {found["name"]: found["status"] for found in result.summary["checks"]}["min_cosine"] == "pass"
     assert (result.metric, result.summary["setup"]["pooling"]) == ("neighbour_recall", "mean, at unit length")
 
