@@ -59,6 +59,9 @@ def check(values: Mapping[str, Any], invocation: Invocation, outputs: Sequence[P
     if "pipeline" in options:
         date = AirflowRun().night(NightSpec.build({"date": options.get("date")}).date)
         History(invocation.store, options["pipeline"]).begin_again(str(date), None, lambda night: True)
+    for name in ("dataset", "unlabelled", "calibration", "labels"):  # Data that is missing ends the night's pass too.
+        if name in options:
+            refuse_if_absent(name, options[name], invocation.store)
     with _StepsRunAtOnce(invocation, options) as steps:
         invocation = steps.invocation
         try:
@@ -149,8 +152,6 @@ def _refuse_mistakes(options: Mapping[str, Any], invocation: Invocation, outputs
     if unmeasured := why_unmeasured(limits, options):
         raise InputError(f"limits has {', which '.join(unmeasured)}")
     inputs = {name: value for name, value in options.items() if Role.INPUT in OPTIONS[name].metadata}
-    for name in inputs.keys() & {"dataset", "unlabelled", "calibration", "labels"}:
-        refuse_if_absent(name, inputs[name], invocation.store)
     allowed = [*GateSpec.OUTPUT_SUFFIXES, *sorted(published_suffixes()), C_SOURCE]
     if "to_label" in options and Path(options["to_label"]).with_suffix(".html").absolute() in map(
         Path.absolute, outputs
