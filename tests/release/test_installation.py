@@ -36,7 +36,8 @@ def test_the_demo_passes_from_a_wheel_and_git_installs_the_same_files(tmp_path, 
 
     assert first["summary"]["verdict"] == "pass"
     assert first["uri"].startswith(str(tmp_path / "results"))
-    assert not any(first["summary"]["reused_tasks"].values())
+    reused = [task for task, is_reused in first["summary"]["reused_tasks"].items() if is_reused]
+    assert reused == ["export_float"]  # The task before it has made its result, while TensorFlow was loaded.
 
     environment.variables["AIRFLOW_HOME"] = str(tmp_path / "airflow")
     run("airflow", "db", "migrate")

@@ -117,7 +117,7 @@ def test_the_pages_work(site, nightly, browser):
     page.get_by_role("link", name="Quantgate report").click()
     assert "good enough to ship" in page.frame_locator("iframe").locator("h1").inner_text()
     (link,) = site.api(f"{nightly.path}/taskInstances/quantize/links")["extra_links"].values()
-    assert "float operators" in site.client("admin").get(link).text
+    assert "Float operators" in site.client("admin").get(link).text
 
 
 def test_lineage_leads_from_the_users_files_to_the_promoted_version(site, nightly):
