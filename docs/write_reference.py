@@ -8,7 +8,7 @@ from airflow_plugin import operators
 from airflow_plugin.cli.arguments import help_of, option_of
 from airflow_plugin.cli.main import build_parser
 from airflow_plugin.core.base.settings import SETTING_DESCRIPTIONS
-from airflow_plugin.core.chain import OPTIONS_BY_STAGE
+from airflow_plugin.core.check_options import OPTIONS_BY_STAGE
 from airflow_plugin.core.options.spec import Role, value_type
 from airflow_plugin.core.stages.table import SPECS
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
+from airflow_plugin.core.base.wording import flag_of
 from airflow_plugin.core.options.spec import Role, Spec, value_type
 
 _IN_AIRFLOW_ONLY = ("conn_id", "endpoint", "lease_seconds", "enabled", "already_quantized")
@@ -21,7 +22,7 @@ def option_of(argument: str) -> str | None:
     """Return the option that sets a spec's argument, or None if the command line has none."""
     if argument in _IN_AIRFLOW_ONLY:
         return None
-    return _SHORT_NAMES.get(argument, f"--{argument.replace('_', '-')}")
+    return _SHORT_NAMES.get(argument, flag_of(argument))
 
 
 def help_of(field: FieldInfo) -> str:

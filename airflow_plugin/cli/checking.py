@@ -12,7 +12,7 @@ from airflow_plugin.cli.arguments import (
     values_from,
 )
 from airflow_plugin.cli.commands import Commands
-from airflow_plugin.core.chain import OPTIONS, OPTIONS_BY_STAGE
+from airflow_plugin.core.check_options import OPTIONS, OPTIONS_BY_STAGE
 from airflow_plugin.core.checking import check
 from airflow_plugin.core.execution.invocation import Invocation
 from airflow_plugin.core.store.store import Store

@@ -1,9 +1,8 @@
 """Taking the chain's steps at once, for the command and for Python."""
 
 import contextlib
-import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,8 @@ from airflow_plugin.core.backends.table import published_suffixes
 from airflow_plugin.core.backends.tflite.format import C_SOURCE, TFLITE
 from airflow_plugin.core.base.errors import InputError, naming_arguments_as
 from airflow_plugin.core.base.host import usable_cores
-from airflow_plugin.core.chain import OPTIONS, option_names, refuse_unknown_options, run_chain, why_unmeasured
+from airflow_plugin.core.chain import run_chain, why_unmeasured
+from airflow_plugin.core.check_options import OPTIONS, option_names, refuse_unknown_options
 from airflow_plugin.core.documents.model import LANGUAGE_MODEL
 from airflow_plugin.core.documents.target import TFLITE_MICRO
 from airflow_plugin.core.execution.invocation import AirflowRun, Invocation, Result
@@ -117,14 +117,13 @@ class _StepsRunAtOnce(contextlib.ExitStack):
         return is_new and self._options.keys().isdisjoint(["candidate", "repair"]) and usable_cores().number > 1
 
     def _start_aside(self, spec: Spec) -> Future[tuple[Spec, Result]]:
-        launcher, has_ended = Launcher(self.invocation.store.settings.python), threading.Event()
+        launcher = Launcher(self.invocation.store.settings.python)
         invocation = replace(self.invocation, launcher=launcher, reporter=self.invocation.reporter.for_another_stage())
         future = self.enter_context(ThreadPoolExecutor(1)).submit(lambda: (spec, perform(spec, invocation)))
-        future.add_done_callback(lambda _: has_ended.set())
 
         @self.callback
         def end_it() -> None:  # Its process may not have started yet.
-            while not has_ended.wait(0.05):
+            while not wait([future], timeout=0.05).done:
                 launcher.kill()
 
         return future

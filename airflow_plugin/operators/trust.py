@@ -8,14 +8,13 @@ be followed. `core.execution.untrusted` limits what such an argument may name.
 import os
 import re
 from collections.abc import Iterator, Mapping
-from difflib import get_close_matches
 from typing import Any
 
 from airflow.sdk import XComArg
 from airflow.sdk.definitions.param import DagParam
 from jinja2 import Environment, TemplateSyntaxError, nodes
 
-from airflow_plugin.core.base.errors import InputError, quoted
+from airflow_plugin.core.base.errors import InputError, did_you_mean, quoted
 
 _SET_BY_THE_TRIGGER = {"conf", "run_id", "note", "partition_key", "triggering_asset_events"}
 _REACHING_OTHER_TASKS = {"ti", "task_instance", "task", "dag", "dag_run", "var", "inlet_events"}
@@ -31,9 +30,8 @@ def refuse_unknown_params(conf: Mapping[str, Any], dag: Any) -> None:
         declared += [key for key in task.params or () if key not in declared]
     for key in conf:
         if key not in declared:
-            similar = get_close_matches(key, declared, 1)
-            hint = f'did you mean "{similar[0]}"?' if similar else f"it has {quoted(declared, 40)}"
-            raise InputError(f'the run sets "{key}", which is no parameter of this DAG; {hint}')
+            hint = did_you_mean(key, declared) or f"; it has {quoted(declared, 40)}"
+            raise InputError(f'the run sets "{key}", which is no parameter of this DAG{hint}')
 
 
 def untrusted_arguments(

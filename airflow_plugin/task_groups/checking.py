@@ -12,7 +12,8 @@ from airflow_plugin import operators
 from airflow_plugin.airflow_names import AirflowSkipException
 from airflow_plugin.core.backends.tensorflow.format import SAVED_MODEL
 from airflow_plugin.core.base.errors import InputError, quoted
-from airflow_plugin.core.chain import OPTIONS, option_names, refuse_unknown_options, run_chain
+from airflow_plugin.core.chain import run_chain
+from airflow_plugin.core.check_options import OPTIONS, option_names, refuse_unknown_options
 from airflow_plugin.core.options.spec import Spec
 from airflow_plugin.core.stages.baseline.spec import BaselineSpec
 from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec

@@ -6,7 +6,8 @@ from typing import Any
 from airflow.sdk import BaseOperator, TaskGroup, XComArg
 
 from airflow_plugin.airflow_names import AirflowFailException
-from airflow_plugin.core.chain import SCORING, compare_models
+from airflow_plugin.core.chain import compare_models
+from airflow_plugin.core.check_options import SCORING
 from airflow_plugin.core.options.spec import Spec
 from airflow_plugin.core.stages.evaluate.spec import EvaluateSpec
 from airflow_plugin.core.stages.record.spec import RecordSpec

@@ -66,15 +66,15 @@ def option(name: str, value: str | float) -> str:
     """Write an option as the shell takes it, as in `--mode int16`. `spelt_for_python` rewrites it for a DAG."""
     # The command line could take a value that starts with a dash for another option.
     separator = "=" if str(value).startswith("-") else " "
-    return f"`{_flag(name)}{separator}{shlex.quote(str(value))}`"
+    return f"`{flag_of(name)}{separator}{shlex.quote(str(value))}`"
 
 
 def switch(name: str) -> str:
     """Write an option that is only on or off."""
-    return f"`{_flag(name)}`"
+    return f"`{flag_of(name)}`"
 
 
-def _flag(name: str) -> str:
+def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
@@ -96,5 +96,5 @@ def spelt_for_python(content: _Content) -> _Content:
 def spelt_for_the_shell(message: str, options: Collection[str]) -> str:
     """Rewrite a bare `label_offset` as `--label-offset`. Quotations and paths stay, and so do plain words."""
     return _QUOTATION_OR_WORD.sub(
-        lambda word: _flag(word[0]) if "_" in word[0] and word[0] in options else word[0], message
+        lambda word: flag_of(word[0]) if "_" in word[0] and word[0] in options else word[0], message
     )

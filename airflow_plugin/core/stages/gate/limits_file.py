@@ -1,10 +1,9 @@
 """Limits that a team keeps in a TOML file, which the gate and a repair take as if they were arguments."""
 
 import tomllib
-from difflib import get_close_matches
 from typing import TypeVar
 
-from airflow_plugin.core.base.errors import InputError, quoted
+from airflow_plugin.core.base.errors import InputError, did_you_mean, quoted
 from airflow_plugin.core.base.text_files import decode_text
 from airflow_plugin.core.base.values import Json
 from airflow_plugin.core.documents import check as codes
@@ -74,9 +73,8 @@ def _check(limits: Json) -> None:
     known = GateSpec.limit_names()
     for name in limits:
         if name not in known:
-            similar = get_close_matches(name.replace("-", "_"), known, 1)
-            hint = f'did you mean "{similar[0]}"?' if similar else f"the limits are {quoted(known, len(known))}"
-            raise InputError(f'"{name}" is no limit of the gate; {hint}')
+            hint = did_you_mean(name.replace("-", "_"), known) or f"; the limits are {quoted(known, len(known))}"
+            raise InputError(f'"{name}" is no limit of the gate{hint}')
     if empty := [name for name, value in limits.items() if isinstance(value, str) and not value.strip()]:
         raise InputError(f"{empty[0]} is empty; give it a value, or remove its line")
     GateSpec.build({"evaluation": "any", **limits})
