@@ -7,6 +7,7 @@ import json
 import re
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from unittest import mock
@@ -35,12 +36,15 @@ COMMAND = [sys.executable, "-m", "airflow_plugin.cli"]
 class StageInThisProcess(contextlib.nullcontext):
     """Runs the real stage without a child process, which spares each test the import of TensorFlow."""
 
+    _turn = threading.RLock()  # A stage counts on having its interpreter to itself.
+
     def __init__(self, stage, reporter):
         super().__init__(self)
 
     def send(self, request):
         request = StageRequest.model_validate(json.loads(json.dumps(request.to_json())))
-        return json.loads(json.dumps(answer(request, lambda event: None), allow_nan=False))
+        with self._turn:
+            return json.loads(json.dumps(answer(request, lambda event: None), allow_nan=False))
 
 
 def in_process():

@@ -1,9 +1,13 @@
+import ast
 import gzip
 import struct
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+from airflow_plugin.core.data.sources.arrays import open_npz
 from tests.support.data_files import write
 from tests.support.running import refused
 
@@ -64,3 +68,21 @@ def test_idx_files_find_their_labels_and_take_preprocessing(quantgate):
     actual = quantgate.arrays("dataset", source=images, divide_by=255, shape="4,4,1")
     np.testing.assert_array_equal(actual["image"], pixels[..., None].astype("f") / 255)
     assert actual["label"].tolist() == [7, 0, 3]
+
+
+def test_two_threads_can_open_arrays_at_once(quantgate, monkeypatch):
+    """Garbage that is collected within one thread's parsing lets the other one in, unless they take turns."""
+    path = quantgate.npz(x=np.zeros((3, 2)))
+    parse, parsing, most_at_once = ast.parse, [], []
+
+    def parse_slowly(*arguments, **options):
+        parsing.append(None)
+        time.sleep(0.01)
+        most_at_once.append(len(parsing))
+        parsing.pop()
+        return parse(*arguments, **options)
+
+    monkeypatch.setattr(ast, "parse", parse_slowly)
+    with ThreadPoolExecutor(2) as pool:
+        assert set(pool.map(lambda _: open_npz(path)["x"].shape, range(8))) == {(3, 2)}
+    assert max(most_at_once) == 1

@@ -6,6 +6,7 @@ import math
 import shutil
 import struct
 import tempfile
+import threading
 import tokenize
 import zipfile
 import zlib
@@ -47,6 +48,8 @@ _DAMAGE = (
 ID_ARRAY = "sample_id"
 WINDOW_ARRAY = "window_of"
 """The column of an .npz that names the file from which each sample was cut."""
+_PARSING = threading.Lock()
+"""NumPy parses a header as Python, which some releases of 3.11 and 3.12 cannot do on two threads at once."""
 
 
 @contextlib.contextmanager
@@ -134,7 +137,8 @@ def _read_npy_header(where: str, opener: _Opener, size: int) -> ArrayFile:
     with _refusing_damage(where), opener() as file:
         version = np.lib.format.read_magic(file)
         read = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-        shape, fortran_order, dtype = read(file)
+        with _PARSING:
+            shape, fortran_order, dtype = read(file)
         array = ArrayFile(where, opener, file.tell(), shape, dtype, fortran_order and len(shape) > 1)
     if (needed := array.offset + math.prod(shape) * dtype.itemsize) != size:
         raise InputError(f"{where} is cut short or damaged: its shape {shape} needs {needed:,} bytes, not {size:,}")
