@@ -17,13 +17,12 @@ MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 TYPES = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "IQ4_XS", "Q3_K_M", "Q2_K"]
 NAME_OF_THE_TRIAL = "{{ ti.xcom_pull('list_trials')[ti.map_index].pipeline.removeprefix(dag.dag_id ~ '.') }}"
 TEXT = ["null", "string"]
-IN_A_BACKFILL = 'A backfill drops all that you change here, unless you tick "Override parameters on existing runs".'
+IN_A_BACKFILL = 'A backfill drops every changed parameter, unless you tick "Override parameters on existing runs".'
+"""It goes with a parameter that has no section, since the form shows only those without a click."""
 
 PARAMS = {
-    "model": Param(
-        MODEL, "A causal model from the Hub, its folder, or a float .gguf.", type="string", section="Inputs"
-    ),
-    "evaluation_data": Param("chats.jsonl", f"Texts or chats. {IN_A_BACKFILL}", type="string", section="Inputs"),
+    "model": Param(MODEL, f"A causal model from the Hub, its folder, or a float .gguf. {IN_A_BACKFILL}", type="string"),
+    "evaluation_data": Param("chats.jsonl", "Texts or chats.", type="string", section="Inputs"),
     "calibration_data": Param(None, "Other text, for an importance matrix.", type=TEXT, section="Inputs"),
     "types": Param(
         TYPES[:4], "What to try.", type="array", items={"enum": TYPES}, examples=TYPES, minItems=1, section="Sweep"

@@ -25,12 +25,11 @@ def one_of(*choices: str) -> dict[str, Any]:
     return {"type": TEXT, "enum": [None, *choices], "values_display": {"null": "(empty)"}}
 
 
-IN_A_BACKFILL = 'A backfill drops all that you change here, unless you tick "Override parameters on existing runs".'
+IN_A_BACKFILL = 'A backfill drops every changed parameter, unless you tick "Override parameters on existing runs".'
+"""It goes with a parameter that has no section, since the form shows only those without a click."""
 
 PARAMS = {
-    "model": Param(
-        "demo/model.keras", f"A .keras file or a SavedModel. {IN_A_BACKFILL}", type="string", section="Inputs"
-    ),
+    "model": Param("demo/model.keras", f"A .keras file or a SavedModel. {IN_A_BACKFILL}", type="string"),
     "evaluation_data": Param("demo/evaluation.npz", "Arrays, a table or images.", type="string", section="Inputs"),
     "labels": Param(None, "A CSV, COCO JSON, or a folder of YOLO files or masks.", type=TEXT, section="Inputs"),
     "calibration_data": Param("demo/pool.npz", "The pool to sample from.", type="string", section="Inputs"),

@@ -28,12 +28,11 @@ def one_of(*choices: str) -> dict[str, Any]:
     return {"type": TEXT, "enum": [None, *choices], "values_display": {"null": "(empty)"}}
 
 
-IN_A_BACKFILL = 'A backfill drops all that you change here, unless you tick "Override parameters on existing runs".'
+IN_A_BACKFILL = 'A backfill drops every changed parameter, unless you tick "Override parameters on existing runs".'
+"""It goes with a parameter that has no section, since the form shows only those without a click."""
 
 PARAMS = {
-    "model": Param(
-        "demo/model.keras", f"A .keras file or a SavedModel. {IN_A_BACKFILL}", type="string", section="Inputs"
-    ),
+    "model": Param("demo/model.keras", f"A .keras file or a SavedModel. {IN_A_BACKFILL}", type="string"),
     "evaluation_data": Param("demo/evaluation.npz", "Arrays, a table or images.", type="string", section="Inputs"),
     "calibration_data": Param("demo/pool.npz", "The pool to sample from.", type="string", section="Inputs"),
     "task": Param(None, "The kind of model. Empty is a classifier.", **one_of(*TASKS), section="Task"),

@@ -24,12 +24,11 @@ except ImportError:  # Airflow 3.1
     from airflow.timetables.trigger import CronTriggerTimetable  # type: ignore[assignment]
 
 LIMIT = ["null", "number"]
-IN_A_BACKFILL = 'A backfill drops all that you change here, unless you tick "Override parameters on existing runs".'
+IN_A_BACKFILL = 'A backfill drops every changed parameter, unless you tick "Override parameters on existing runs".'
+"""It goes with a parameter that has no section, since the form shows only those without a click."""
 
 PARAMS = {
-    "model": Param(
-        "demo/model.keras", f"A .keras file or a SavedModel. {IN_A_BACKFILL}", type="string", section="Inputs"
-    ),
+    "model": Param("demo/model.keras", f"A .keras file or a SavedModel. {IN_A_BACKFILL}", type="string"),
     "data": Param("demo/pool.npz", "Samples to calibrate on and to send.", type="string", section="Inputs"),
     "server": Param(
         "auto", "auto prefers TensorFlow Serving.", enum=["auto", "embedded", "tensorflow_serving"], section="Load"

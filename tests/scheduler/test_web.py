@@ -114,6 +114,7 @@ def test_someone_who_may_read_one_dag_sees_its_current_try_and_nothing_of_anothe
 def test_a_person_triggers_from_the_form_and_opens_the_report_and_the_trend(site, nightly, browser):
     page = site.logged_in(browser, "admin", "dags/nightly_tflite")
     page.get_by_test_id("trigger-dag-button").first.click()
+    page.get_by_text("A backfill drops every changed parameter").wait_for()  # It shows with no section opened.
     page.get_by_role("button", name="Gate", exact=True).click()
     for name, text in {"max_accuracy_drop": "0.04", "max_class_drop": "30%", "max_p99_ms": "9000.05"}.items():
         page.locator(f"[name=element_{name}]").clear()
