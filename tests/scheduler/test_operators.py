@@ -7,7 +7,6 @@ import json
 import os
 import re
 import shutil
-import time
 
 import numpy as np
 import psutil
@@ -133,16 +132,12 @@ def test_a_notifier_gets_the_reason_and_a_person_approves_before_the_asset_event
     assert failed.xcom("gate")["reason"] in (site.quantgate.folder / "notice.txt").read_text()
     site.unpause("after_promotion")
     run = site.trigger("approval")
-    wait_for(lambda: run.task("approve")["state"] == "awaiting_input", 120, 1)
-    time.sleep(2)  # An answer that arrives before the scheduler has seen the task pause is lost, and asked for again.
+    # Airflow fails a task whose answer arrives before the scheduler has heard that its first process ended.
+    heard = f"TaskInstance Finished: dag_id=approval, task_id=approve, run_id={run.run_id}"
+    wait_for(lambda: heard in (site.airflow.home / "scheduler.log").read_text(errors="replace"), 180, 1)
+    assert run.task("approve")["state"] == "awaiting_input"
     assert not (site.quantgate.root / "promoted" / "approval").exists()
-
-    def approved():
-        if (state := run.task("approve")["state"]) == "awaiting_input":
-            site.api(f"{run.path}/taskInstances/approve/-1/hitlDetails", {"chosen_options": ["Approve"]}, "PATCH")
-        return state == "success"
-
-    wait_for(approved, 120, 1)
+    site.api(f"{run.path}/taskInstances/approve/-1/hitlDetails", {"chosen_options": ["Approve"]}, "PATCH")
     assert run.succeeds()
     assert wait_for(lambda: site.runs("after_promotion"), 60, 1)[0].succeeds()
     assert site.api("assets/events", source_dag_id="approval")["asset_events"][0]["extra"]["version"] == 1
