@@ -6,8 +6,11 @@ import numpy as np
 
 from airflow_plugin.core.data.blocks import Array, Block, fingerprint, hash_rows
 
-_VALUES_IN_CACHE = 1 << 18
-"""So many floats stay in the processor's cache between being made and being hashed."""
+_VALUES_IN_CACHE = 1 << 17
+"""So many floats stay in the processor's cache between being made and being hashed.
+
+They share one buffer, since the system takes longer to hand out new memory than it takes to fill it.
+"""
 
 
 class RowHashes:
@@ -26,8 +29,12 @@ class RowHashes:
         if array.dtype.kind not in "biu":
             return self.fingerprints
         step = max(1, _VALUES_IN_CACHE // max(1, array[:1].size))
-        pieces = (array[start : start + step].astype(np.float32) for start in range(0, len(array), step))
-        return np.concatenate([hash_rows(piece) for piece in pieces])
+        floats, hashes = np.empty((min(step, len(array)), *array.shape[1:]), np.float32), []
+        for start in range(0, len(array), step):
+            piece = array[start : start + step]
+            np.copyto(floats[: len(piece)], piece, casting="unsafe")
+            hashes.append(hash_rows(floats[: len(piece)]))
+        return np.concatenate(hashes)
 
     @cached_property
     def fingerprints(self) -> Array:

@@ -27,8 +27,12 @@ _SIZES_TO_TRY = (4, 16, 64)
 _DOES_NOT_RUN = "the model does not run at it"
 _MIN_GAIN = 0.03
 """A larger batch must be this much faster to be chosen, since so few calls are timed."""
-_SECONDS_PER_CALL_AND_WORKER = 250e-6
-"""Each call holds the interpreter lock for some microseconds, so the more workers there are, the longer it must be."""
+_SECONDS_PER_CALL_AND_WORKER = 2e-3
+"""Workers wait for the interpreter lock between calls, so the more there are, the longer a call must be.
+
+Timing a few calls does not show that. In a virtual machine, a core that waits can take a millisecond to come back.
+"""
+_MAX_LOSS_FOR_A_LONGER_CALL = 0.25
 _MAX_TIMED_CALLS, _TIMING_SECONDS = 12, 0.02
 
 
@@ -139,7 +143,7 @@ def _choose_size(
         except ModelError:
             break
         workers_would_queue = best_size * best_seconds < workers * _SECONDS_PER_CALL_AND_WORKER
-        if workers_would_queue or seconds_each < (1 - _MIN_GAIN) * best_seconds:
+        if seconds_each < best_seconds * (1 + _MAX_LOSS_FOR_A_LONGER_CALL if workers_would_queue else 1 - _MIN_GAIN):
             best_size, best_seconds = size, seconds_each
     return best_size, "batch size measured"
 

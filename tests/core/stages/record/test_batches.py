@@ -91,3 +91,14 @@ def test_batches_do_not_depend_on_how_the_samples_arrive(sizes, batch, rows):
     actual = [task[start : start + batch] for task in tasks for start in range(0, len(task), batch)]
     assert [part.ids.tolist() for part in actual] == [part.arrays["x"][:, 0].tolist() for part in actual] == expected
     assert all(len(task) <= max(batch, rows) for task in tasks)
+
+
+def test_many_workers_store_the_same_recording_as_one(quantgate, zoo):
+    """From four workers on, other threads than the reader measure and hash the inputs."""
+    data = quantgate.npz(x=np.random.default_rng(0).normal(size=(20_000, 4)).astype("f"))
+    one, many = (
+        quantgate.record(model=zoo.dense(), dataset=data, workers=workers, batch_size=64, reuse=False)
+        for workers in (1, 8)
+    )
+    assert (one.summary["workers"], many.summary["workers"]) == (1, 8)
+    assert many.artifact.manifest.files == one.artifact.manifest.files
