@@ -54,7 +54,7 @@ def _print_tables(listed: list[NightState]) -> None:
     rows_by_metric: dict[str, list[list[str]]] = {}
     latest_metric: dict[str, str] = {}  # A night with no figures stays among its pipeline's others.
     for item in listed:
-        if (main := item.night.figures.main_metric).reference is not None:
+        if (main := item.night.figures.quality).candidate is not None:
             latest_metric[item.night.pipeline] = main.title
         rows_by_metric.setdefault(latest_metric.get(item.night.pipeline, "metric"), []).append(_table_row(item))
     for metric, rows in (rows_by_metric or {"metric": []}).items():
@@ -62,7 +62,7 @@ def _print_tables(listed: list[NightState]) -> None:
 
 
 def _table_row(item: NightState) -> list[str]:
-    night, figures, metric = item.night, item.night.figures, item.night.figures.main_metric
+    night, figures, metric = item.night, item.night.figures, item.night.figures.quality
     return [
         night.pipeline,
         night.date,

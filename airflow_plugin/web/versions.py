@@ -40,9 +40,9 @@ class _Judged:
     source: str | None = None
 
     def rows(self) -> list[Row]:
-        figures, made, metric = self.figures, self.provenance, self.figures.main_metric
+        figures, made, metric = self.figures, self.provenance, self.figures.quality
         before, after = (show(value, metric.unit) for value in (metric.reference, metric.candidate))
-        quality = f"{metric.title} {after}, against {before} in float"
+        quality = f"{metric.title} {after}" + f", against {before} in float" * (metric.reference is not None)
         drop = f"{show(figures.drop, metric.drop_unit)}, with a budget of {show(figures.budget, metric.drop_unit)}"
         speeds = [f"{show(figures.latency_ratio, 'ratio')} the float model's time"] * bool(figures.latency_ratio)
         speeds += [f"p99 {show(figures.p99_ms, 'ms')}"] * bool(figures.p99_ms)
@@ -53,8 +53,6 @@ class _Judged:
             "Size": figures.size_bytes and show(figures.size_bytes, "bytes"),
             "Quality": quality
             if metric.candidate is not None
-            else f"the same top class as in float on {show(figures.agreement, 'share')} of the samples"
-            if figures.agreement is not None
             else figures.sqnr_db and f"SQNR {show(figures.sqnr_db, 'dB')}",
             "Drop": figures.drop is not None and drop,
             "Speed": ", ".join(speeds),

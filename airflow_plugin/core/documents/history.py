@@ -13,6 +13,8 @@ from airflow_plugin.core.documents.measurements import TOP1, Measurement, Metric
 from airflow_plugin.core.documents.model import ModelSource, Recipe
 from airflow_plugin.core.documents.target import TargetFacts
 
+_SAME_TOP_CLASS = MetricLabel(name="agreement", title="same top class", unit="share", by_labels=False)
+
 
 class KeyFigures(Value):
     """The figures by which nights and models are compared. `drop` and `budget` are those of the main metric."""
@@ -44,6 +46,18 @@ class KeyFigures(Value):
         """The metric that the gate judged. Its values are None where there was none."""
         return self.task_metric or TOP1.measured(self.reference_top1, self.candidate_top1)
 
+    @property
+    def quality(self) -> Metric:
+        """The one figure to show: the main metric, or for a classifier without labels its agreement."""
+        has_only_that = self.main_metric.candidate is None and self.drop is None and self.agreement is not None
+        return _SAME_TOP_CLASS.measured(None, self.agreement) if has_only_that else self.main_metric
+
+    @property
+    def evidence(self) -> str:
+        """How much the main metric rests on, as in "299 pairs", which are twice as many samples."""
+        drops = self.main_metric.drops
+        return f"{drops.count:,} {drops.counted_as}" if drops and drops.counted_as else f"{self.samples:,} samples"
+
     def set_main_metric(self, metric: Metric) -> None:
         if metric.name == TOP1.name:
             self.reference_top1, self.candidate_top1 = metric.reference, metric.candidate
@@ -55,7 +69,7 @@ class KeyFigures(Value):
         return self.drop if (self.task_metric or TOP1).name == metric.name else None
 
     def candidate_value_of(self, metric: MetricLabel) -> float | None:
-        return self.main_metric.candidate if self.main_metric.name == metric.name else None
+        return self.quality.candidate if self.quality.name == metric.name else None
 
     def numbers(self) -> dict[str, float | None]:
         """Return the plain figures by name, in the order of the history's columns."""
@@ -70,8 +84,9 @@ class KeyFigures(Value):
 
 def shared_metric(rows: Sequence[KeyFigures]) -> Metric:
     """Return the metric that heads a table or a chart of several results: that of the last one that has any."""
-    measured = (figures for figures in reversed(rows) if figures.drop is not None)
-    return next(measured, KeyFigures()).main_metric
+    measured = [figures for figures in rows if figures.drop is not None]
+    agreeing = [figures for figures in rows if figures.agreement is not None]
+    return (measured or agreeing or [KeyFigures()])[-1].quality
 
 
 class Provenance(Value):

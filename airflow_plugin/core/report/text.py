@@ -108,7 +108,7 @@ def _verdict_rows(summary: VerdictSummary) -> Iterator[Row]:
     yield "reason", summary.reason
     if metric.reference is not None:
         reference, candidate = show(metric.reference, metric.unit), show(metric.candidate, metric.unit)
-        yield metric.title, f"{reference} reference, {candidate} candidate, on {figures.samples:,} samples"
+        yield metric.title, f"{reference} reference, {candidate} candidate, on {figures.evidence}"
     if KL_DIVERGENCE.name in summary.metrics:
         for other in list(summary.metrics.values())[1:]:
             before = f"{show(other.reference, other.unit)} reference, " * other.by_labels

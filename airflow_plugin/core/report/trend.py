@@ -69,6 +69,9 @@ def _quality_series(figures: list[KeyFigures]) -> _Series:
     metric = shared_metric(figures)
     drops = [night.drop_of(metric) for night in figures]
     if all(drop is None for drop in drops):
+        if metric.candidate is not None:
+            shares = [night.candidate_value_of(metric) for night in figures]
+            return _Series(metric.heading, "percent of the samples", metric.unit, shares, scale=100)
         return _Series("SQNR", "dB", "dB", [night.sqnr_db for night in figures])
     in_points = metric.drop_unit == "points"
     return _Series(

@@ -81,7 +81,7 @@ def head_by_values(outputs: list[Array], class_count: int | None, mask_weights: 
         return YoloHead(axis, count)
     raise MisfitError(
         f"the output {format_shape(shape)} has {count} values after each box that are not all scores of classes, "
-        f"as if it held key points, an angle or logits. Give the file as Ultralytics exported it, or {OWN_DECODER}"
+        f"as if it held key points, an angle or logits; give the file as Ultralytics exported it, or {OWN_DECODER}"
     )
 
 

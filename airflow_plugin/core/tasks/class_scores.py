@@ -9,6 +9,7 @@ from airflow_plugin.core.backends.feeding import dequantize
 from airflow_plugin.core.base.errors import InputError, quoted
 from airflow_plugin.core.data.blocks import Array
 from airflow_plugin.core.data.source import Source
+from airflow_plugin.core.documents.model import ModelCard
 from airflow_plugin.core.documents.tensor import Tensor, format_shape
 from airflow_plugin.core.tasks.task import MisfitError, TaskSetting
 
@@ -114,3 +115,9 @@ def is_among_five_best(scores: Array, top_class: Array, labels: Array) -> Array:
     ranks_higher = (all_scores > label_scores) | ((all_scores == label_scores) & is_lower_class)
     result[rows] = np.count_nonzero(ranks_higher, axis=1) < 5
     return result
+
+
+def names_of_classes(of_the_data: list[str] | None, card: ModelCard | None, count: int) -> list[str] | None:
+    """Return the data's names or else the model's own, if there is one for each of the model's classes."""
+    names = of_the_data or (card.classes if card else [])
+    return names if len(names) == count else None

@@ -28,6 +28,7 @@ from airflow_plugin.core.tasks.class_scores import (
     decide,
     find_scores,
     is_among_five_best,
+    names_of_classes,
     vector_length,
 )
 from airflow_plugin.core.tasks.decisions import (
@@ -100,6 +101,8 @@ class Classification(Task):
                 f"{vector_length(scores):,} scores, so the labels may not be the model's; "
                 "prepare the dataset with a classes file that lists all of the model's classes"
             )
+        if setting.labels is None:
+            self.class_names = names_of_classes(setting.class_names, setting.card, self.class_count)
         self._are_probabilities = are_probabilities(setting.reference, scores)
         self.probability_outputs = [scores.name] if self._are_probabilities else []
 
@@ -123,7 +126,7 @@ class Classification(Task):
             return class_name(self._setting.class_names, label) or str(label)
 
         if labels is None:
-            yield from agreement_by_class(before[:, None], after[:, None], self._setting.class_names, groups)
+            yield from agreement_by_class(before[:, None], after[:, None], self.class_names, groups)
             return
         classes, places, sizes = np.unique(labels, return_inverse=True, return_counts=True)
         # Dealt to the samples at random, an answer would be right as often as it is given.

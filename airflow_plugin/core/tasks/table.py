@@ -3,7 +3,7 @@
 from dataclasses import replace
 from importlib import import_module
 
-from airflow_plugin.core.base.errors import InputError, first_sentence
+from airflow_plugin.core.base.errors import InputError
 from airflow_plugin.core.base.wording import option
 from airflow_plugin.core.documents.dataset import SPEECH
 from airflow_plugin.core.documents.evaluation import Evaluation
@@ -37,9 +37,7 @@ def choose_task(setting: TaskSetting) -> Task | None:
         try:
             return TASKS.get(name, NextToken)(setting)
         except MisfitError as misfit:
-            has_its_remedy = first_sentence(str(misfit)) != str(misfit)
-            advice = "" if has_its_remedy else f". {advise_on_tasks(setting, name)}"
-            raise type(misfit)(f"the task {name} does not fit: {misfit}{advice}") from None
+            raise type(misfit)(f"the task {name} does not fit: {misfit}. {advise_on_tasks(setting, name)}") from None
     reason = why_no_classifier(setting)
     if reason is None:
         try:

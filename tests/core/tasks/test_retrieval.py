@@ -107,7 +107,11 @@ def test_pairs_give_spearmans_correlation(quantgate, models, tmp_path, heading):
     ]
     rows = zip(DOCUMENTS, seconds, scores, strict=False)
     (tmp_path / "pairs.csv").write_text(heading + "".join(f"{one},{other},{score}\n" for one, other, score in rows))
-    own, mixed = evaluate(quantgate, models, tmp_path / "pairs.csv").summary["metrics"].values()
+    evaluation = evaluate(quantgate, models, tmp_path / "pairs.csv")
+    own, mixed = evaluation.summary["metrics"].values()
+    printed = quantgate.main("gate", "--evaluation", evaluation, "--output", tmp_path / "report.html")[1]
+    assert "candidate, on 120 pairs" in printed
+    assert ", on 120 pairs" in (tmp_path / "report.html").read_text()
     expected = [
         spearmanr((vectors(models[one], DOCUMENTS[:120]) * vectors(models[other], seconds)).sum(axis=1), scores)[0]
         for one, other in ((0, 0), (1, 1), (1, 0))

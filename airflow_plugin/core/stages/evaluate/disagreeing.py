@@ -24,6 +24,7 @@ from airflow_plugin.core.stages.evaluate.unlabelled import (
     sample_name,
     why_unlike,
 )
+from airflow_plugin.core.tasks.class_scores import names_of_classes
 from airflow_plugin.core.tasks.decisions import agreement_by_class
 from airflow_plugin.core.tasks.task import Task
 
@@ -61,9 +62,9 @@ class Labelling:
         if pool and not len(rows := rows_that_may_judge(pool, pairing, calibration, self._spec)):
             raise InputError("unlabelled has only samples that are labelled, or that were calibrated or tuned on")
         unlabelled, labelled = (answered(pool, task, rows, self._spec), own) if pool else (own, None)
-        names = evaluation.classes or (pairing.card and pairing.card.classes)
+        names = names_of_classes(evaluation.classes, pairing.card, task.class_count)
         has_flags = own.reference.decisions.dtype == bool
-        classes = Classes(task.class_count, names if names and len(names) == task.class_count else None, has_flags)
+        classes = Classes(task.class_count, names, has_flags)
         given = self._labels_for(unlabelled, classes)
         disagreements = unlabelled.disagreements()
         evaluation.unlabelled_data = facts = Unlabelled(

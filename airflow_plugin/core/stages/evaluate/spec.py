@@ -16,7 +16,7 @@ class EvaluateSpec(ScoringSpec, ContextSpec):
 
     COMMAND = "evaluate"
     KIND = "evaluation"
-    REVISION = 10
+    REVISION = 11
     LIBRARIES = ("numpy", "scipy", "pillow")
     TOOLS = (LLAMA_CPP,)
 
