@@ -167,5 +167,8 @@ def _measure(
         reference, candidate = (
             {"score": side} for side in (values.astype(bool) if np.isin(values, (0, 1)).all() else values)
         )
-        yield compare_metric(MeanOf(label, "score"), reference, candidate).overall
+        found = compare_metric(MeanOf(label, "score"), reference, candidate).overall
+        if found.drops:  # The evaluation's samples are those of all benchmarks together.
+            found.drops.counted_as = "questions"
+        yield found
         is_first = False

@@ -15,7 +15,7 @@ class SourceSpec(Spec, Preprocessing):
     """How to read and preprocess a source."""
 
     KIND = "dataset"
-    REVISION = 6
+    REVISION = 7
     RUNS_THE_MODEL = False
     LIBRARIES = (
         "numpy",

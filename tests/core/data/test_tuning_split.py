@@ -44,3 +44,16 @@ def test_a_split_that_cannot_be_made_is_refused(quantgate):
         sides(quantgate, source, group_by="camera")
     with refused("need split"):
         quantgate.dataset(source=source, group_by="video")
+
+
+def test_a_sample_that_is_prepared_to_the_values_of_a_judged_one_is_not_tuned_on(quantgate):
+    """Each picture is saved twice, in files that differ."""
+    pictures = [np.full((4, 4), grey, "u1") for grey in range(60)]
+    files = {f"{grey}.png": encoded(picture) for grey, picture in enumerate(pictures)}
+    tree(quantgate.folder / "photos", files | {f"again {name}": content + b"\0" for name, content in files.items()})
+    tuning, evaluation = (
+        set(quantgate.arrays("dataset", source=quantgate.folder / "photos", split=side)["image"].ravel().tolist())
+        for side in ("tuning", "evaluation")
+    )
+    assert tuning
+    assert (tuning | evaluation, tuning & evaluation) == (set(range(60)), set())

@@ -28,6 +28,7 @@ def test_each_benchmark_is_paired_and_gated_by_itself(quantgate, tmp_path):
     assert [metrics[name]["candidate"] for name in ("arc", "piqa")] == pytest.approx([0.6, 0.55])
     verdict = quantgate.gate(evaluation=evaluation).summary
     assert (verdict["verdict"], "piqa" in verdict["reason"]) == ("fail", True)
+    assert "60.00% candidate, on 1,000 questions" in quantgate.main("gate", "--evaluation", evaluation)[1]
     assert quantgate.gate(evaluation=evaluation, max_drop="piqa=0.07").summary["verdict"] == "pass"
 
 

@@ -127,3 +127,21 @@ def test_judgements_that_do_not_fit_are_refused(quantgate, models, tmp_path):
     (tmp_path / "c.jsonl").write_text(json.dumps({"sentence1": "w1 w2", "sentence2": "w3 w4"}))
     with refused('no column "score"'):
         evaluate(quantgate, models, tmp_path / "c.jsonl")
+
+
+@pytest.mark.parametrize("kind", ["pairs", "queries"])
+def test_a_repair_is_judged_although_texts_recur(quantgate, tmp_path, kind):
+    """The tokenizer makes nothing of a second space, and each query is a document too."""
+    if kind == "pairs":
+        rows = [
+            f"{text},{text if row % 2 else DOCUMENTS[row - 1][::-1]},{row % 2}\n" for row, text in enumerate(DOCUMENTS)
+        ]
+        rows += [row.replace(" ", "  ") for row in rows[:40]]
+        (source := tmp_path / "pairs.csv").write_text("sentence1,sentence2,score\n" + "".join(rows))
+    else:
+        source = write_search_data(tmp_path / "data", DOCUMENTS[:120], DOCUMENTS, GRADES)
+    options = {"tokenizer": tokenizer(tmp_path / "t.json"), "pooling": "mean", "task": "retrieval", "max_trials": 1}
+    model = text_model(tmp_path / "float.onnx", gives_tokens=True)
+    with in_process():
+        result = api.check(model=model, dataset=source, repair=True, store=quantgate.root, **options)
+    assert result.summary["metrics"][result.metric]["drops"]["counted_as"] == kind

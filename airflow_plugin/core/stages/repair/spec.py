@@ -26,7 +26,7 @@ class RepairSpec(RepairSwitch, QuantizingSpec, TrialSpec, ContextSpec, NightSpec
     """Search for the cheapest quantised model that stays within the gate's budgets."""
 
     COMMAND = "repair"
-    REVISION = 9
+    REVISION = 10
     LIBRARIES = (*QuantizingSpec.LIBRARIES, "scipy")
 
     model: Input = Field(description="A float model.")

@@ -16,7 +16,7 @@ from airflow_plugin.core.data.images.encoded import ImageSource
 from airflow_plugin.core.data.opening import open_dataset
 from airflow_plugin.core.data.parts import PartsSource
 from airflow_plugin.core.data.saving import Survey, save_dataset
-from airflow_plugin.core.data.source import Source
+from airflow_plugin.core.data.source import Source, is_background
 from airflow_plugin.core.documents.dataset import DatasetIndex
 from airflow_plugin.core.documents.evaluation import Evaluation
 from airflow_plugin.core.job import Job
@@ -54,8 +54,9 @@ class TuningData:
 
     @cached_property
     def fingerprints(self) -> str:
-        """Each sample's hash as its source held it and as it is stored."""
-        hashes = [(block.source_fingerprints(), fingerprint(block.arrays)) for block in self._source.read()]
+        """Each sample's hash as its source held it and as it is stored. A corpus is searched on both sides."""
+        rows = np.flatnonzero(~is_background(self._source.description, self._source.whole_catalog()))
+        hashes = [(block.source_fingerprints(), fingerprint(block.arrays)) for block in self._source.read(rows)]
         return fingerprints_as_text(np.unique(np.concatenate([part for pair in hashes for part in pair])))
 
     def evaluate(self, model: ModelFile, must_fit: bool) -> Evaluation:
