@@ -133,9 +133,8 @@ def test_judgements_that_do_not_fit_are_refused(quantgate, models, tmp_path):
 def test_a_repair_is_judged_although_texts_recur(quantgate, tmp_path, kind):
     """The tokenizer makes nothing of a second space, and each query is a document too."""
     if kind == "pairs":
-        rows = [
-            f"{text},{text if row % 2 else DOCUMENTS[row - 1][::-1]},{row % 2}\n" for row, text in enumerate(DOCUMENTS)
-        ]
+        others = sentences(300, seed=1)
+        rows = [f"{text},{text if row % 2 else others[row]},{row % 2}\n" for row, text in enumerate(DOCUMENTS)]
         rows += [row.replace(" ", "  ") for row in rows[:40]]
         (source := tmp_path / "pairs.csv").write_text("sentence1,sentence2,score\n" + "".join(rows))
     else:
