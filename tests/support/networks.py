@@ -80,10 +80,18 @@ class Inverted(nn.Module):
         return x + self.body(x) if self.skip else self.body(x)
 
 
-def small_mobilenet():
-    """MobileNetV2's first three stages, and its head. The weights are random, with batch statistics from noise."""
+def mobilenet_v2():
+    """Sandler et al.'s table 2. The weights are random, with batch statistics from noise."""
     layers, width = unit(3, 32, 3, 2), 32
-    for expansion, outputs, repeats, stride in [(1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 1, 2)]:
+    for expansion, outputs, repeats, stride in [
+        (1, 16, 1, 1),
+        (6, 24, 2, 2),
+        (6, 32, 3, 2),
+        (6, 64, 4, 2),
+        (6, 96, 3, 1),
+        (6, 160, 3, 2),
+        (6, 320, 1, 1),
+    ]:
         for repeat in range(repeats):
             layers.append(Inverted(width, outputs, 1 if repeat else stride, expansion))
             width = outputs

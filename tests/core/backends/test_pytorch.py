@@ -159,12 +159,13 @@ def test_pytorch_becomes_the_tflite_that_is_gated(quantgate, trained):
 
 
 @pytest.mark.extended
-def test_a_mobilenet_with_random_weights_reaches_a_verdict_and_a_tosa_file(quantgate):
-    """It shows that the architecture goes through, and not its accuracy."""
-    weight_count = sum(weights.numel() for weights in networks.small_mobilenet().parameters())
+def test_mobilenet_v2_with_random_weights_reaches_a_verdict_and_a_tosa_file(quantgate):
+    """No pretrained MobileNetV2 is at hand, so this shows that the architecture goes through, not its accuracy."""
+
+    assert sum(weights.numel() for weights in networks.mobilenet_v2().parameters()) == 3_504_872
     images = np.random.default_rng(0).normal(size=(8, 3, 96, 96)).astype("f")
     data = quantgate.npz(image=images)
-    reference = quantgate.export(model=f"{networks.__name__}:small_mobilenet", dataset=data, format="pt2")
+    reference = quantgate.export(model=f"{networks.__name__}:mobilenet_v2", dataset=data, format="pt2")
     candidate = quantgate.quantize(model=reference, calibration=data, format="pt2")
     evaluation = evaluate_models(quantgate, reference, candidate, data)
     compiled = quantgate.compile(model=reference, calibration=data, output=quantgate.folder / "model.tosa")
@@ -181,7 +182,7 @@ def test_a_mobilenet_with_random_weights_reaches_a_verdict_and_a_tosa_file(quant
         limits = {"min_cosine": floor, "max_size_ratio": 0.5, "ignore": "collapsed_output,calibration_overlap"}
         gated = quantgate.gate(evaluation=evaluation, compilation=compiled, **limits)
         assert gated.summary["verdict"] == verdict
-    assert 0.9 < compiled.summary["tosa_bytes"] / weight_count < 1.4
+    assert 3e6 < compiled.summary["tosa_bytes"] < 5e6
     assert run_reference_model(quantgate, quantgate.folder / "model.tosa", np.zeros((1, 3, 96, 96), "i1")).size == 1000
 
 
