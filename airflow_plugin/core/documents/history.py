@@ -49,8 +49,9 @@ class KeyFigures(Value):
     @property
     def quality(self) -> Metric:
         """The one figure to show: the main metric, or for a classifier without labels its agreement."""
-        has_only_that = self.main_metric.candidate is None and self.drop is None and self.agreement is not None
-        return _SAME_TOP_CLASS.measured(None, self.agreement) if has_only_that else self.main_metric
+        main = self.main_metric
+        has_only_that = main.candidate is None and self.drop is None and self.agreement is not None
+        return _SAME_TOP_CLASS.measured(None, self.agreement) if has_only_that else main
 
     @property
     def evidence(self) -> str:
@@ -69,7 +70,8 @@ class KeyFigures(Value):
         return self.drop if (self.task_metric or TOP1).name == metric.name else None
 
     def candidate_value_of(self, metric: MetricLabel) -> float | None:
-        return self.quality.candidate if self.quality.name == metric.name else None
+        own = self.quality
+        return own.candidate if own.name == metric.name else None
 
     def numbers(self) -> dict[str, float | None]:
         """Return the plain figures by name, in the order of the history's columns."""

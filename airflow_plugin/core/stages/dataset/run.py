@@ -28,12 +28,13 @@ def rows_of_split(source: Source, spec: DatasetSpec) -> Array:
     hashes = np.array([xxh3_64_intdigest(unit.encode(), spec.seed) for unit in units], np.uint64)
     is_for_tuning = hashes / 2**64 < (spec.tuning_share or DEFAULT_TUNING_SHARE)
     is_searched = is_background(source.description, catalog)
-    is_taken = ~is_for_tuning & ~is_searched
+    is_judged = ~is_for_tuning & ~is_searched
     if spec.split == "tuning":
         prepared = _fingerprints_as_prepared(source, catalog, np.flatnonzero(~is_searched))
-        is_taken = ~(
-            np.isin(fingerprints, fingerprints[is_taken]) | np.isin(prepared, prepared[is_taken]) | is_searched
-        )
+        is_like_a_judged_one = np.isin(fingerprints, fingerprints[is_judged]) | np.isin(prepared, prepared[is_judged])
+        is_taken = ~is_like_a_judged_one & ~is_searched
+    else:
+        is_taken = is_judged
     rows = np.flatnonzero(is_taken[: spec.count])
     if not len(rows):
         counted = f"{len(set(units)):,} {'groups' if groups else 'samples'}"
